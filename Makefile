@@ -1,0 +1,39 @@
+# Every target sets up what it needs, in .venv (and .engine for real vLLM pods).
+PYTHON ?= python3
+BIN := .venv/bin
+export VLLM_NO_USAGE_STATS := 1
+export DO_NOT_TRACK := 1
+export VLLM_HOST_IP := 127.0.0.1
+
+.PHONY: build demo lint test test-engine test-install bench clean
+
+build: .venv/.built
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"kvfold needs Python 3.11 or later; name one, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@ .venv/.built
+
+.venv/.built: setup.py $(wildcard cext/*.pyx cext/*.pxd) | .venv/.installed
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	touch $@
+
+demo: build
+	$(BIN)/kvfold demo $(ARGS)
+
+lint: build
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint cext/*.pyx cext/*.pxd
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+bench: build
+	$(BIN)/python benchmarks/index.py $(ARGS)
+
+clean:
+	rm -rf .venv .engine build dist *.egg-info cext/*.so

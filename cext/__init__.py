@@ -1,0 +1,1 @@
+"""The native core, free of I/O: payload reader, prefix names, tables and the fold."""

@@ -1,0 +1,15 @@
+"""Settings: what they are, and how flags, variables and the YAML file combine into them."""
+
+from .loading import ConfigError, describe_errors, load_settings
+from .settings import GroupConfig, MediumWeights, ModelConfig, PodConfig, Settings
+
+__all__ = [
+    "ConfigError",
+    "GroupConfig",
+    "MediumWeights",
+    "ModelConfig",
+    "PodConfig",
+    "Settings",
+    "describe_errors",
+    "load_settings",
+]

@@ -1,0 +1,74 @@
+"""Pod URLs and ZMQ endpoints, as people type them and as engines report them."""
+
+import ipaddress
+from urllib.parse import SplitResult, urlsplit
+
+MAX_PORT = 65535
+
+
+def pod_url(text: str) -> str:
+    """The pod's base URL: with a scheme, and without a trailing slash or /v1."""
+    parts = _split(text, default_scheme="http")
+    if parts.scheme not in ("http", "https") or parts.query or parts.fragment or parts.username:
+        raise ValueError(f"{text!r} is not a pod's URL; write it as http://HOST:PORT")
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+
+
+def zmq_endpoint(text: str) -> str:
+    """The endpoint with its transport spelled out."""
+    if text.startswith("ipc://") and text != "ipc://":
+        return text
+    parts = _split(text, default_scheme="tcp")
+    if parts.scheme != "tcp" or not parts.port or parts.path.strip("/"):
+        raise ValueError(f"{text!r} is not a ZMQ endpoint; write tcp://HOST:PORT or ipc://PATH")
+    return f"tcp://{parts.netloc}"
+
+
+def host_and_port(address: str) -> str:
+    parts = urlsplit(address)
+    return parts.netloc or parts.path
+
+
+def names_no_host(endpoint: str) -> bool:
+    """Whether it is a wildcard, which one can bind but not connect to."""
+    return urlsplit(endpoint).hostname in ("*", "0.0.0.0", "::")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def on_host_of(url: str, endpoint: str) -> str:
+    """Where to reach an endpoint that the pod at `url` has bound."""
+    parts = urlsplit(endpoint)
+    if parts.scheme != "tcp":
+        return endpoint
+    host = (parts.hostname or "").removeprefix("::ffff:")
+    if names_no_host(endpoint):
+        host = urlsplit(url).hostname or ""
+    return f"tcp://[{host}]:{parts.port}" if ":" in host else f"tcp://{host}:{parts.port}"
+
+
+def for_rank(endpoint: str, dp_rank: int) -> str:
+    """vLLM adds a publisher's data-parallel rank to its port."""
+    if dp_rank == 0:
+        return endpoint
+    base, _, port = endpoint.rpartition(":")
+    if not endpoint.startswith("tcp://") or int(port) + dp_rank > MAX_PORT:
+        raise ValueError(f"{endpoint!r} has no TCP port for data-parallel rank {dp_rank}")
+    return f"{base}:{int(port) + dp_rank}"
+
+
+def _split(text: str, default_scheme: str) -> SplitResult:
+    text = text.strip()
+    try:
+        parts = urlsplit(text if "://" in text else f"{default_scheme}://{text}")
+        usable = parts.hostname and parts.port != 0
+    except ValueError as error:
+        raise ValueError(f"{text!r} is not an address: {error}") from None
+    if not usable or " " in text or not (text.isascii() and text.isprintable()):
+        raise ValueError(f"{text!r} is not an address; write it as {default_scheme}://HOST:PORT")
+    return parts

@@ -1,0 +1,136 @@
+"""The settings, as validated models. docs/configuration.md describes each key."""
+
+import difflib
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from . import addresses
+
+Name = Annotated[str, Field(min_length=1)]
+Tokens = Annotated[int, Field(ge=1, lt=2**31)]
+Weight = Annotated[float, Field(ge=0, le=1)]
+Endpoint = Annotated[str, AfterValidator(addresses.zmq_endpoint)]
+GroupKind = Literal[
+    "full_attention",
+    "mla_attention",
+    "sink_full_attention",
+    "sliding_window",
+    "sliding_window_mla",
+    "chunked_local_attention",
+    "mamba",
+]
+MAX_GROUPS = 64  # of one pod; published models have at most about a dozen
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suggest_near_keys(cls, data: Any) -> Any:
+        for key in data if isinstance(data, dict) else ():
+            if key not in cls.model_fields:
+                known = {name.lower(): name for name in cls.model_fields}
+                near = difflib.get_close_matches(str(key).lower(), known, n=1)
+                if near:
+                    raise ValueError(f"unknown key {key!r}; did you mean {known[near[0]]!r}?")
+                raise ValueError(f"unknown key {key!r}; the keys are {', '.join(known.values())}")
+        return data
+
+
+class GroupConfig(_Section):
+    """What a KV-cache group is like, for engines whose events do not say."""
+
+    group_idx: Annotated[int, Field(ge=0, lt=MAX_GROUPS)] = 0
+    kind: GroupKind | None = None
+    block_size: Tokens | None = None
+    sliding_window: Tokens | None = None
+    attention_chunk_size: Tokens | None = None
+    drop_last_block: bool = False
+
+
+class PodConfig(_Section):
+    """One engine server. A plain string stands for its `url`."""
+
+    url: Annotated[str, AfterValidator(addresses.pod_url)] | None = None
+    name: str = ""
+    model: Name | None = None
+    events: Endpoint | None = None
+    replay: Endpoint | None = None
+    dp_size: Annotated[int, Field(ge=1, le=1024)] | None = None
+    groups: list[GroupConfig] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_a_bare_url(cls, data: Any) -> Any:
+        return {"url": data} if isinstance(data, str) else data
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.url is None and (self.events is None or self.model is None):
+            raise ValueError("a pod needs `url`, or else both `events` and `model`")
+        if self.replay and not self.events:
+            raise ValueError("`replay` needs `events`; leave both out to learn them from the pod")
+        for endpoint in filter(None, (self.events, self.replay)):
+            if self.url is None and addresses.names_no_host(endpoint):
+                raise ValueError(f"{endpoint!r} names no host; put in the pod's address")
+            addresses.for_rank(endpoint, (self.dp_size or 1) - 1)
+        if len({group.group_idx for group in self.groups}) < len(self.groups):
+            raise ValueError("each entry of `groups` needs a `group_idx` of its own")
+        self.name = self.name or addresses.host_and_port(self.url or self.events or "")
+        if not self.name.isprintable():
+            raise ValueError(f"the name {self.name!r} has a character that cannot be printed")
+        return self
+
+
+class ModelConfig(_Section):
+    """How one model's prompts become token ids."""
+
+    tokenizer: Name | None = None
+    chat_template: Path | None = None
+
+
+class MediumWeights(_Section):
+    """What a cached token is worth on each medium, against one that needs no loading."""
+
+    GPU: Weight = 1.0
+    CPU: Weight = 0.8
+    STORAGE: Weight = 0.3
+    UNKNOWN: Weight = 0.3
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ignore_case(cls, data: Any) -> Any:
+        return {str(k).upper(): v for k, v in data.items()} if isinstance(data, dict) else data
+
+
+class Settings(_Section):
+    """Everything that `kvfold serve` can be told."""
+
+    pods: list[PodConfig] = []
+    host: Name = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=addresses.MAX_PORT)] = 8080
+    tokenizer: Name | None = None
+    chat_template: Path | None = None
+    models: dict[str, ModelConfig] = {}
+    medium_weights: MediumWeights = MediumWeights()
+    admin_key: Name | None = Field(default=None, repr=False)
+    max_body_bytes: Annotated[int, Field(ge=1)] = 64 << 20
+
+    @model_validator(mode="after")
+    def _names_are_distinct(self) -> Self:
+        for name, count in Counter(pod.name for pod in self.pods).items():
+            if count > 1:
+                raise ValueError(f"{count} pods are named {name!r}; list each pod once")
+        return self
+
+    def for_model(self, model: str) -> ModelConfig:
+        """The model's own entry in `models`, completed from the top-level keys."""
+        own = self.models.get(model, ModelConfig())
+        return ModelConfig(
+            tokenizer=own.tokenizer or self.tokenizer,
+            chat_template=own.chat_template or self.chat_template,
+        )

@@ -1,0 +1,1 @@
+"""The HTTP side: fleet, prompt rendering, policy, gateway and REST API."""

@@ -1,0 +1,27 @@
+"""Compiles cext/*.pyx. Everything else about the package is in pyproject.toml."""
+
+import os
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+# Cython and mypy find `kvfold.cext` by its path, which the checkout does not have.
+IMPORT_ROOT = Path("build/import-root")
+IMPORT_ROOT.mkdir(parents=True, exist_ok=True)
+if not (IMPORT_ROOT / "kvfold").is_symlink():
+    (IMPORT_ROOT / "kvfold").symlink_to("../..")
+
+extensions = [
+    Extension(f"kvfold.cext.{source.stem}", [str(source)], extra_compile_args=["-O3", "-g0"])
+    for source in sorted(Path("cext").glob("*.pyx"))
+]
+setup(
+    ext_modules=cythonize(
+        extensions,
+        build_dir="build/cython",
+        include_path=[str(IMPORT_ROOT)],
+        compiler_directives={"language_level": 3, "cdivision": True, "auto_pickle": False},
+    ),
+    options={"build_ext": {"parallel": os.cpu_count()}},
+)
