@@ -1,0 +1,195 @@
+"""A chat request as the text that vLLM would tokenize.
+
+vLLM does not hand a template the client's JSON: it rebuilds each message and tool, and every
+dropped, added or moved key can change the text. Nothing here changes the request itself.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from .template import ChatTemplate
+from .tokenizer import Tokenizer
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+# The kinds of content part that are plain text, and the key that holds it.
+_TEXT_KEYS = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "refusal": "refusal",
+    "thinking": "thinking",
+}
+_BILLING_HEADER = "x-anthropic-billing-header"  # differs in every request, so vLLM drops its line
+_END_MARK = "CONTINUE_FINAL_MESSAGE_TAG"  # transformers' own, in case a template measures it
+
+
+class RenderError(Exception):
+    """A request's token ids cannot be known here. The message never quotes the request."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason  # one of a few fixed words, fit for a metric's label
+
+
+def field(owner: Any, key: str, kind: type[T], default: T) -> T:
+    """A request's optional field; null counts as absent."""
+    if not isinstance(owner, Mapping):
+        raise RenderError("invalid", f"expected an object with `{key}`")
+    value = owner.get(key)
+    if value is None:
+        return default
+    if type(value) is not kind:
+        raise RenderError("invalid", f"`{key}` is not of type {kind.__name__}")
+    return value
+
+
+def chat_text(body: Mapping[str, Any], tokenizer: Tokenizer) -> str:
+    variables = {**tokenizer.special_tokens, **_arguments(body)}
+    template = tokenizer.templates.get("default")
+    if variables["tools"] is not None:
+        template = tokenizer.templates.get("tool_use", template)
+    if template is None:
+        raise RenderError("no_template", "the model has no chat template; set `chat_template`")
+
+    messages = [_message(sent, template.takes_parts) for sent in field(body, "messages", list, [])]
+    if not messages:
+        raise RenderError("invalid", "there are no `messages`")
+    if not template.knows_developer and any(m["role"] == "developer" for m in messages):
+        messages = _developer_as_system(messages)
+    variables["messages"] = messages
+    if variables.pop("continue_final_message"):
+        return _run_until_final_words(template, variables)
+    return _run(template, variables)
+
+
+def _arguments(body: Mapping[str, Any]) -> Json:
+    """The template's variables. Later sources win, and null and "auto" mean "not set"."""
+    own = field(body, "chat_template_kwargs", dict, {})
+    if body.get("chat_template") is not None or own.get("chat_template") is not None:
+        raise RenderError("unsupported", "the request brings its own chat template")
+    standard = {
+        "add_generation_prompt": field(body, "add_generation_prompt", bool, True),
+        "continue_final_message": field(body, "continue_final_message", bool, False),
+        "documents": body.get("documents"),
+        "reasoning_effort": (effort := body.get("reasoning_effort")),
+    }
+    if effort is not None and "enable_thinking" not in own:
+        standard["enable_thinking"] = effort != "none"
+    arguments: Json = {"tools": None, "documents": None}
+    if body.get("tools") is not None:
+        arguments["tools"] = [_tool(tool) for tool in field(body, "tools", list, [])]
+    for source in (own, standard):
+        arguments |= {key: value for key, value in source.items() if value not in (None, "auto")}
+    return arguments
+
+
+def _present(owner: Json, *keys: str) -> Json:
+    return {key: owner[key] for key in keys if owner.get(key) is not None}
+
+
+def _tool(sent: Any) -> Json:
+    function = field(sent, "function", dict, {})
+    if "name" not in function or sent.get("type", "function") != "function":
+        raise RenderError("invalid", "a tool is not a named function")
+    deferred = _present(sent, "defer_loading")
+    rebuilt = {key: function.get(key) for key in ("name", "description", "parameters")}
+    rebuilt |= _present(function, "strict") | deferred | _present(function, "defer_loading")
+    return {"type": "function", "function": rebuilt, **deferred}
+
+
+def _message(sent: Any, as_parts: bool) -> Json:
+    role = field(sent, "role", str, "")
+    if not role:
+        raise RenderError("invalid", "a message has no `role`")
+    parts = _parts(sent)
+    message: Json = {"role": role, "content": parts}
+    if role == "tool" or not as_parts:
+        message["content"] = "\n".join(p["text"] for p in parts if p["text"] or as_parts)
+    if role == "assistant":
+        if calls := field(sent, "tool_calls", list, []):
+            message["tool_calls"] = [_tool_call(call) for call in calls]
+        for key in _present(sent, "reasoning_content", "reasoning"):
+            reasoning = field(sent, key, str, "")
+            message |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), reasoning)
+    elif role == "tool":
+        message |= _present(sent, "tool_call_id")
+    message |= _present(sent, "name", "task")
+    return message | _present(sent, "tools") if role == "developer" else message
+
+
+def _parts(message: Json) -> list[Json]:
+    content = message.get("content")
+    if not content and message["role"] == "assistant" and message.get("refusal"):
+        content = field(message, "refusal", str, "")
+    parts = []
+    for part in [content] if isinstance(content, str) else field(message, "content", list, []):
+        sent = {"type": "text", "text": part} if isinstance(part, str) else part
+        key = _TEXT_KEYS.get(field(sent, "type", str, ""))
+        if key is None or sent.get("uuid") is not None:
+            raise RenderError("multimodal", "a message has content other than text")
+        if not isinstance(text := sent.get(key), str):
+            raise RenderError("invalid", f"a content part has no `{key}`")
+        if message["role"] == "system" and text.startswith(_BILLING_HEADER):
+            text = text.partition("\n")[2]
+            if not text:
+                continue
+        extras = {name: value for name, value in sent.items() if name not in ("type", key)}
+        parts.append({"type": "text", "text": text, **extras})
+    return parts
+
+
+def _tool_call(sent: Any) -> Json:
+    function = field(sent, "function", dict, {})
+    if "name" not in function:
+        raise RenderError("invalid", "a tool call names no function")
+    arguments = function.get("arguments")
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except ValueError:
+            arguments = None
+    arguments = arguments if isinstance(arguments, dict) else {}
+    rebuilt = {"arguments": arguments, "name": function["name"]}
+    return {**_present(sent, "id"), "function": rebuilt, **_present(sent, "type")}
+
+
+def _developer_as_system(messages: list[Json]) -> list[Json]:
+    """Many templates take one system message, at the start, so several become one."""
+    system = [m for m in messages if m["role"] in ("system", "developer")]
+    others = [m for m in messages if m["role"] not in ("system", "developer")]
+    if len(system) == 1 and system[0] is messages[0]:
+        return [{"role": "system", **_present(system[0], "content", "name", "task")}, *others]
+    contents = (message["content"] for message in system)
+    texts = (c if isinstance(c, str) else "\n".join(p["text"] for p in c) for c in contents)
+    return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *others]
+
+
+def _run(template: ChatTemplate, variables: Json) -> str:
+    try:
+        return template.render(variables)
+    except Exception as error:  # its message may quote the prompt, so only its type goes on
+        raise RenderError(
+            "template_failed", f"the chat template raised {type(error).__name__}"
+        ) from None
+
+
+def _run_until_final_words(template: ChatTemplate, variables: Json) -> str:
+    """Mark where the last message's own text ends, and cut off what the template puts after it."""
+    last = variables["messages"][-1]
+    if variables["add_generation_prompt"] or last["content"] == []:
+        raise RenderError(
+            "invalid", "`continue_final_message` needs text, and `add_generation_prompt` false"
+        )
+    owner, key = (
+        (last, "content") if type(last["content"]) is str else (last["content"][-1], "text")
+    )
+    words = owner[key].strip()
+    owner[key] += f"{_END_MARK} "
+    text, mark, rest = _run(template, variables).rpartition(_END_MARK)
+    if not mark or words not in text:
+        raise RenderError("template_failed", "the chat template drops the message to continue")
+    # A template that trimmed the space after the mark would have trimmed the message's own.
+    return text if rest.startswith(" ") else text.rstrip()

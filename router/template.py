@@ -1,0 +1,114 @@
+"""A model's chat template: untrusted Jinja, run in a sandbox with what transformers gives it."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+
+class ChatTemplate:
+    """A compiled template, and the two things that vLLM infers from its source."""
+
+    def __init__(self, source: str) -> None:
+        self._compiled = _SANDBOX.from_string(source)
+        self.takes_parts = _loops_over_content(_SANDBOX.parse(source))
+        self.knows_developer = any(f"{quote}developer{quote}" in source for quote in "'\"")
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        return self._compiled.render(variables)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training; here they just pass through."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which would change the tokens."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+_SANDBOX = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+)
+_SANDBOX.filters["tojson"] = _tojson
+_SANDBOX.globals["raise_exception"] = _refuse
+_SANDBOX.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+
+
+def _path(node: nodes.Node | None) -> str:
+    """What an expression reads, as `message.content`, seen through filters and slices; or ""."""
+    match node:
+        case nodes.Name(name=name):
+            return name
+        case nodes.NSRef(name=name, attr=key):
+            return f"{name}.{key}"
+        case nodes.Getattr(node=base, attr=key):
+            return f"{_path(base)}.{key}"
+        case nodes.Getitem(node=base, arg=nodes.Const(value=field)):
+            return f"{_path(base)}.{field}"
+        case nodes.Filter(node=inner) | nodes.Getitem(node=inner, arg=nodes.Slice()):
+            return _path(inner)
+    return ""
+
+
+def _names_for_messages(tree: nodes.Template) -> set[str]:
+    """`messages`, and every variable or namespace field that is assigned from it."""
+    copies = []
+    for assignment in tree.find_all(nodes.Assign):
+        target, value = _path(assignment.target), assignment.node
+        copies.append((target, _path(value)))
+        if isinstance(value, nodes.Call) and _path(value.node) == "namespace":
+            copies += [(f"{target}.{field.key}", _path(field.value)) for field in value.kwargs]
+    names = {"messages"}
+    while found := {target for target, origin in copies if target and origin in names} - names:
+        names |= found
+    return names
+
+
+def _loops_over_content(tree: nodes.Template) -> bool:
+    """vLLM's test for a template that wants content as a list of parts.
+
+    It is a heuristic, and its misses count too: the engine then passes a string, and so must we.
+    """
+    messages = _names_for_messages(tree)
+    loops = list(tree.find_all(nodes.For))
+    contents = {f"{_path(loop.target)}.content" for loop in loops if _path(loop.iter) in messages}
+    # A bare name counts in a macro if a call passes content for it, and elsewhere if it says so.
+    bare_names = {id(loop): {"content"} for loop in loops}
+    for macro in tree.find_all(nodes.Macro):
+        passed: list[tuple[str, nodes.Expr]] = []
+        for call in tree.find_all(nodes.Call):
+            if _path(call.node) == macro.name:
+                passed += zip((arg.name for arg in macro.args), call.args, strict=False)
+                passed += ((keyword.key, keyword.value) for keyword in call.kwargs)
+        parameters = {name for name, value in passed if _path(value) in contents}
+        bare_names |= {id(loop): parameters for loop in macro.find_all(nodes.For)}
+    return any(
+        _path(loop.iter) in contents
+        or (isinstance(loop.iter, nodes.Name) and loop.iter.name in bare_names[id(loop)])
+        for loop in loops
+    )

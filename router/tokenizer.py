@@ -1,0 +1,207 @@
+"""A model's tokenizer and chat templates, read from its files the way transformers 5 reads them."""
+
+import json
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import tokenizers
+from huggingface_hub.errors import EntryNotFoundError
+from jinja2 import TemplateSyntaxError
+
+from .template import ChatTemplate
+
+log = logging.getLogger(__name__)
+
+_TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
+_SIDE_FILES = (
+    "config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.json",
+    *_TEMPLATE_FILES.values(),
+)
+_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+# Where transformers obeys a `tokenizer_class` of GPT-2 or Llama. For most other model types it
+# distrusts that name and takes tokenizer.json as it is.
+_OBEDIENT_MODEL_TYPES = (None, "llama", "gpt2", "gpt_neo", "gptj", "opt", "phi", "starcoder2")
+
+
+class TokenizerError(Exception):
+    """A tokenizer or chat template could not be loaded."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tokenizer:
+    """Immutable, so threads may share one."""
+
+    _encode: Callable[[str, bool], list[int]]
+    templates: Mapping[str, ChatTemplate]  # by name: "default", and perhaps "tool_use"
+    special_tokens: Mapping[str, str]  # variables of the templates, such as bos_token
+
+    @classmethod
+    def load(cls, source: str, chat_template: Path | None = None) -> "Tokenizer":
+        """Read a folder, a tokenizer.json file or a Hugging Face name. Blocks."""
+        given = {"default": _given_template(chat_template)} if chat_template else None
+        try:
+            file = _locate(source)
+            config = _config(file.parent)
+            named = _named_tokens(config)
+            return cls(
+                _encoder(_backend(file, config)),
+                given or _own_templates(file.parent, config),
+                {name: _text_of(token) for name, token in named.items()},
+            )
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # a panic in tokenizers' Rust code is no Exception
+            raise TokenizerError(
+                f"cannot load the tokenizer {source!r}: {_one_line(error)}; set `tokenizer` to a "
+                "folder that holds tokenizer.json, or to a Hugging Face name (with HF_TOKEN if "
+                "the model is gated)"
+            ) from error
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """The ids of all of `text`. Other threads run meanwhile."""
+        return self._encode(text, add_special_tokens)
+
+
+def _one_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def _locate(source: str) -> Path:
+    """The tokenizer.json of `source`, with the model's other small files beside it."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return path / "tokenizer.json"
+    if path.exists() or source.startswith(("/", ".", "~")) or path.suffix == ".json":
+        return path
+    file = Path(huggingface_hub.hf_hub_download(source, "tokenizer.json"))
+    for name in _SIDE_FILES:
+        # The cache names the folder after the commit. Pinning it keeps the files together, and
+        # lets a later start find them, or their absence, without asking the Hub.
+        with suppress(EntryNotFoundError):
+            huggingface_hub.hf_hub_download(source, name, revision=file.parent.name)
+    return file
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{file.name} is not a JSON object ({error})") from error
+
+
+def _optional_json(file: Path) -> dict[str, Any]:
+    return _read_json(file) if file.exists() else {}
+
+
+def _config(folder: Path) -> dict[str, Any]:
+    config = _optional_json(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in config:  # only this older layout consults the map
+        config |= _optional_json(folder / "special_tokens_map.json")
+    return config
+
+
+def _text_of(token: Any) -> str:
+    return str(token["content"] if isinstance(token, dict) else token)
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, Any]:
+    named = {key: value for key, value in config.items() if key.endswith("_token")}
+    if isinstance(extra := config.get("extra_special_tokens"), dict):
+        named |= extra
+    return {key: value for key, value in named.items() if value and isinstance(value, str | dict)}
+
+
+def _backend(file: Path, config: dict[str, Any]) -> Any:
+    """`add_bos_token` and `add_eos_token` are left unread: the file's post-processor decides."""
+    spec = _read_json(file) | {"truncation": None, "padding": None}
+    if _optional_json(file.with_name("config.json")).get("model_type") in _OBEDIENT_MODEL_TYPES:
+        spec |= _steps_of_class(spec, config)
+    backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
+
+    listed = config.get("added_tokens_decoder", {})
+    added = [listed[number] for number in sorted(listed, key=int)]
+    known = {_text_of(token) for token in (*spec.get("added_tokens", ()), *added)}
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+    unnamed = extra if isinstance(extra, list) else []
+    for token in (*_named_tokens(config).values(), *unnamed):
+        if _text_of(token) not in known:
+            fields = token if isinstance(token, dict) else {"content": token}
+            added.append(fields | {"special": True})
+    backend.add_tokens(
+        [tokenizers.AddedToken(**{k: t[k] for k in _TOKEN_FIELDS if k in t}) for t in added]
+    )
+    return backend
+
+
+def _steps_of_class(spec: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """These classes keep the file's vocabulary, but split text their own way."""
+    name = str(config.get("tokenizer_class")).removesuffix("Fast")
+    prefix_space = config.get("add_prefix_space")
+    if name == "GPT2Tokenizer":
+        step = {"type": "ByteLevel", "add_prefix_space": bool(prefix_space), "trim_offsets": True}
+    elif name == "LlamaTokenizer" and "ByteLevel" not in json.dumps(spec.get("pre_tokenizer")):
+        scheme = "never" if prefix_space is False else "always" if config.get("legacy") else "first"
+        step = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    else:
+        return {}
+    return {"normalizer": None, "pre_tokenizer": step}
+
+
+def _encoder(backend: Any) -> Callable[[str, bool], list[int]]:
+    if hasattr(backend, "compile"):
+        compiled = backend.compile()
+        return lambda text, special: compiled.encode(text, add_special_tokens=special).ids
+    # Before tokenizers 1.0, only the batch calls release the GIL.
+    return lambda text, special: (
+        backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
+    )
+
+
+def _given_template(file: Path) -> ChatTemplate:
+    try:
+        return ChatTemplate(file.expanduser().read_text(encoding="utf-8"))
+    except Exception as error:
+        line = f"line {error.lineno}: " if isinstance(error, TemplateSyntaxError) else ""
+        raise TokenizerError(
+            f"cannot load the chat template {str(file)!r}: {line}{_one_line(error)}; "
+            "set `chat_template` to the Jinja file that the pods use"
+        ) from error
+
+
+def _own_templates(folder: Path, config: dict[str, Any]) -> dict[str, ChatTemplate]:
+    files = {name: folder / file for name, file in _TEMPLATE_FILES.items()}
+    sources = (
+        {name: file.read_text(encoding="utf-8") for name, file in files.items() if file.exists()}
+        or config.get("chat_template")
+        or {}
+    )
+    if isinstance(sources, str):
+        sources = {"default": sources}
+    elif isinstance(sources, list):
+        sources = {entry["name"]: entry["template"] for entry in sources}
+    # A multimodal processor's template, which vLLM prefers for requests without tools.
+    if processor := _optional_json(folder / "chat_template.json").get("chat_template"):
+        with_tools = sources.get("tool_use") or sources.get("default") or processor
+        sources = {"default": processor, "tool_use": with_tools}
+    try:
+        return {name: ChatTemplate(sources[name]) for name in _TEMPLATE_FILES if name in sources}
+    except TemplateSyntaxError as error:
+        log.warning(
+            "the chat template in %s is broken (line %d: %s), so chats are routed by load; "
+            "set `chat_template` to the Jinja file that the pods use",
+            folder,
+            error.lineno,
+            error.message,
+        )
+        return {}
