@@ -9,19 +9,18 @@ from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import msgpack
 from aiohttp import web
 
-from ..router.prompt import RenderError, render
+from ..router.prompt import Api, RenderError, render
 from ..router.tokenizer import Tokenizer
 from .engine import Engine, Layout
 from .publisher import SEND_LIMIT, Publisher
 from .vocabulary import WORDS
 
 Json = dict[str, Any]
-Api = Literal["chat", "completions"]
 VLLM_VERSION = "0.35.0"
 REPLY_TOKENS = 32  # where the request sets no limit
 MAX_BODY_BYTES = 1 << 30  # vLLM has no limit; aiohttp's default is 1 MiB
@@ -240,17 +239,12 @@ class SimulatedPod:
 
     def _render(self, body: Json, api: Api) -> list[list[int]]:
         try:
-            prompts = render(body, api, self._tokenizer)
+            return render(body, api, self._tokenizer)
         except RenderError as error:
             raise _refusal(str(error)) from None
-        if not prompts:
-            raise _refusal("the list of prompts is empty", "prompt")
-        return prompts
 
     def _plan(self, body: Json, api: Api) -> _Job:
         prompts = self._render(body, api)
-        if not all(prompts):
-            raise _refusal("a prompt is empty", "prompt")
         salt, asked = body.get("cache_salt"), body.get("max_completion_tokens")
         if asked is None:
             asked = body.get("max_tokens")
