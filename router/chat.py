@@ -22,7 +22,7 @@ _TEXT_KEYS = {
     "refusal": "refusal",
     "thinking": "thinking",
 }
-_BILLING_HEADER = "x-anthropic-billing-header"  # differs in every request, so vLLM drops its line
+_BILLING_LINE = "x-anthropic-billing-header"  # differs in every request, so vLLM drops it
 _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG"  # transformers' own, in case a template measures it
 
 
@@ -90,6 +90,11 @@ def _present(owner: Json, *keys: str) -> Json:
     return {key: owner[key] for key in keys if owner.get(key) is not None}
 
 
+def _ordered(owner: Json, *first: str) -> Json:
+    """Validation moves the keys that it knows to the front, and `tojson` shows their order."""
+    return _present(owner, *first) | owner
+
+
 def _tool(sent: Any) -> Json:
     function = field(sent, "function", dict, {})
     if "name" not in function or sent.get("type", "function") != "function":
@@ -111,13 +116,15 @@ def _message(sent: Any, as_parts: bool) -> Json:
     if role == "assistant":
         if calls := field(sent, "tool_calls", list, []):
             message["tool_calls"] = [_tool_call(call) for call in calls]
-        for key in _present(sent, "reasoning_content", "reasoning"):
-            reasoning = field(sent, key, str, "")
-            message |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), reasoning)
+        if names := _present(sent, "reasoning", "reasoning_content"):
+            text = field(sent, next(iter(names)), str, "")  # templates know it by three names
+            message = {"thinking": text, **message, "reasoning": text, "reasoning_content": text}
     elif role == "tool":
         message |= _present(sent, "tool_call_id")
     message |= _present(sent, "name", "task")
-    return message | _present(sent, "tools") if role == "developer" else message
+    if role == "developer" and sent.get("tools") is not None:
+        raise RenderError("unsupported", "a developer message brings its own tools")
+    return message
 
 
 def _parts(message: Json) -> list[Json]:
@@ -132,11 +139,11 @@ def _parts(message: Json) -> list[Json]:
             raise RenderError("multimodal", "a message has content other than text")
         if not isinstance(text := sent.get(key), str):
             raise RenderError("invalid", f"a content part has no `{key}`")
-        if message["role"] == "system" and text.startswith(_BILLING_HEADER):
+        if (message["role"], sent["type"]) == ("system", "text") and text.startswith(_BILLING_LINE):
             text = text.partition("\n")[2]
             if not text:
                 continue
-        extras = {name: value for name, value in sent.items() if name not in ("type", key)}
+        extras = {name: sent[name] for name in sent if name not in ("type", "closed", key)}
         parts.append({"type": "text", "text": text, **extras})
     return parts
 
@@ -151,9 +158,9 @@ def _tool_call(sent: Any) -> Json:
             arguments = json.loads(arguments)
         except ValueError:
             arguments = None
-    arguments = arguments if isinstance(arguments, dict) else {}
-    rebuilt = {"arguments": arguments, "name": function["name"]}
-    return {**_present(sent, "id"), "function": rebuilt, **_present(sent, "type")}
+    function = function | {"arguments": arguments if isinstance(arguments, dict) else {}}
+    function = _ordered(function, "arguments", "name")
+    return _ordered(sent | {"function": function}, "id", "function", "type")
 
 
 def _developer_as_system(messages: list[Json]) -> list[Json]:
@@ -161,7 +168,7 @@ def _developer_as_system(messages: list[Json]) -> list[Json]:
     system = [m for m in messages if m["role"] in ("system", "developer")]
     others = [m for m in messages if m["role"] not in ("system", "developer")]
     if len(system) == 1 and system[0] is messages[0]:
-        return [{"role": "system", **_present(system[0], "content", "name", "task")}, *others]
+        return [system[0] | {"role": "system"}, *others]
     contents = (message["content"] for message in system)
     texts = (c if isinstance(c, str) else "\n".join(p["text"] for p in c) for c in contents)
     return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *others]

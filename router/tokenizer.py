@@ -3,14 +3,13 @@
 import json
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import tokenizers
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import constants, hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from jinja2 import TemplateSyntaxError
 
 from .template import ChatTemplate
@@ -22,8 +21,8 @@ _TEMPLATE_FILES = {
     "tool_use": "additional_chat_templates/tool_use.jinja",
 }
 _SIDE_FILES = (
-    "config.json",
     "tokenizer_config.json",
+    "config.json",
     "special_tokens_map.json",
     "chat_template.json",
     *_TEMPLATE_FILES.values(),
@@ -84,12 +83,17 @@ def _locate(source: str) -> Path:
         return path / "tokenizer.json"
     if path.exists() or source.startswith(("/", ".", "~")) or path.suffix == ".json":
         return path
-    file = Path(huggingface_hub.hf_hub_download(source, "tokenizer.json"))
+    file = Path(hf_hub_download(source, "tokenizer.json"))
     for name in _SIDE_FILES:
-        # The cache names the folder after the commit. Pinning it keeps the files together, and
-        # lets a later start find them, or their absence, without asking the Hub.
-        with suppress(EntryNotFoundError):
-            huggingface_hub.hf_hub_download(source, name, revision=file.parent.name)
+        try:  # the cache names the folder after the commit, which keeps the files together
+            hf_hub_download(source, name, revision=file.parent.name)
+        except LocalEntryNotFoundError:
+            # With the Hub out of reach the cache must do, unless the download was cut short.
+            if name == "tokenizer_config.json" and not constants.HF_HUB_OFFLINE:
+                raise
+            break
+        except EntryNotFoundError:
+            continue
     return file
 
 
@@ -124,14 +128,15 @@ def _named_tokens(config: dict[str, Any]) -> dict[str, Any]:
 
 def _backend(file: Path, config: dict[str, Any]) -> Any:
     """`add_bos_token` and `add_eos_token` are left unread: the file's post-processor decides."""
-    spec = _read_json(file) | {"truncation": None, "padding": None}
+    spec = _read_json(file)
+    spec.update(truncation=None, padding=None)
     if _optional_json(file.with_name("config.json")).get("model_type") in _OBEDIENT_MODEL_TYPES:
         spec |= _steps_of_class(spec, config)
     backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
 
     listed = config.get("added_tokens_decoder", {})
     added = [listed[number] for number in sorted(listed, key=int)]
-    known = {_text_of(token) for token in (*spec.get("added_tokens", ()), *added)}
+    known = {_text_of(token) for token in spec.get("added_tokens", []) + added}
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
     unnamed = extra if isinstance(extra, list) else []
     for token in (*_named_tokens(config).values(), *unnamed):
