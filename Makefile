@@ -26,7 +26,7 @@ demo: build
 lint: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint cext/*.pyx cext/*.pxd
+	PATH="$(BIN):$$PATH" cython-lint cext/*.pyx cext/*.pxd
 	$(BIN)/mypy
 
 test: lint

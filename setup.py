@@ -12,8 +12,10 @@ IMPORT_ROOT.mkdir(parents=True, exist_ok=True)
 if not (IMPORT_ROOT / "kvfold").is_symlink():
     (IMPORT_ROOT / "kvfold").symlink_to("../..")
 
+# Table slots are read both as words and as structs, hence no strict aliasing.
+FLAGS = ["-O3", "-g0", "-fno-strict-aliasing"]
 extensions = [
-    Extension(f"kvfold.cext.{source.stem}", [str(source)], extra_compile_args=["-O3", "-g0"])
+    Extension(f"kvfold.cext.{source.stem}", [str(source)], extra_compile_args=FLAGS)
     for source in sorted(Path("cext").glob("*.pyx"))
 ]
 setup(

@@ -1,0 +1,134 @@
+"""The fold across ranks: which prefix lengths can every KV-cache group serve?
+
+With C chunks and R ranks, bit `(g*C + j)*R + r` of `found` is chunk j of group g on rank r, and
+a chunk counts only if every rank has it. `windows` has one size a group, in chunks: the group
+needs that many last chunks, or all of them if it is 0 or less. Mamba is a window of 1.
+"""
+
+from enum import Enum
+from operator import index
+
+from kvfold.cext.bitmap cimport Bitmap
+
+
+class TrimPolicy(Enum):
+    """Which of the chunks found are worth keeping."""
+
+    PREFIX = "prefix"  # only the run from the start
+    SPARSE = "sparse"  # all
+
+
+def fold(Bitmap found not None, num_chunks, num_ranks, windows):
+    """C bits, of which bit j says that every group serves j + 1 chunks."""
+    windows = tuple(windows)
+    expected = _layout_size(num_chunks, num_ranks, windows)
+    if found.size != expected:
+        raise ValueError(
+            f"`found` has {found.size} bits, but {len(windows)} groups of {num_chunks} chunks "
+            f"on {num_ranks} ranks need {expected}"
+        )
+    cdef Py_ssize_t chunks = num_chunks, group, i
+    cdef Bitmap served = Bitmap(chunks)
+    if chunks:
+        for group in range(len(windows)):
+            _mark_unserved(served, found, group, num_ranks, _reach(windows[group], chunks))
+        for i in range((chunks + 63) // 64):
+            served.words[i] = ~served.words[i]
+        served.words[chunks // 64] &= (1ULL << (chunks % 64)) - 1
+    return served
+
+
+cdef void _mark_unserved(
+    Bitmap unserved, Bitmap found, Py_ssize_t group, Py_ssize_t ranks, Py_ssize_t reach
+) noexcept nogil:
+    """A missing chunk rules out the `reach` lengths that would need it."""
+    cdef Py_ssize_t chunks = unserved.size, first = group * chunks * ranks
+    cdef Py_ssize_t stop = first + chunks * ranks, gap = found.next_bit(False, first, stop)
+    cdef Py_ssize_t gap_end, until
+    while gap < stop:
+        gap_end = found.next_bit(True, gap, stop)
+        until = min((gap_end - 1 - first) // ranks + reach, chunks)
+        unserved.fill((gap - first) // ranks, until)
+        gap = stop if until == chunks else found.next_bit(False, gap_end, stop)
+
+
+cdef Py_ssize_t _reach(window, Py_ssize_t chunks) except -1:
+    window = index(window)
+    return window if 0 < window < chunks else chunks
+
+
+cdef object _layout_size(num_chunks, num_ranks, tuple windows):
+    """In Python's integers, which cannot overflow."""
+    if not windows:
+        raise ValueError("`windows` needs a size for at least one group")
+    if num_chunks < 0:
+        raise ValueError(f"the number of chunks must be at least 0, not {num_chunks}")
+    if num_ranks < 1:
+        raise ValueError(f"the number of ranks must be at least 1, not {num_ranks}")
+    return len(windows) * index(num_chunks) * index(num_ranks)
+
+
+def highest_set_bit(Bitmap bitmap not None):
+    """Its index, or -1. On a fold's result, the hit is that plus one."""
+    return bitmap.highest()
+
+
+def unfold_range(hit, window):
+    """The chunks `lo <= j < hi` that a group needs for a hit of that many chunks."""
+    if hit <= 0:
+        return 0, 0
+    return (max(0, hit - window) if window > 0 else 0), hit
+
+
+def unfold(hit, num_chunks, num_ranks, windows):
+    """The chunks that all groups and ranks need for a hit (capped at C), laid out like `found`."""
+    windows = tuple(windows)
+    cdef Bitmap needed = Bitmap(_layout_size(num_chunks, num_ranks, windows))
+    cdef Py_ssize_t chunks = num_chunks, length = max(0, min(index(hit), chunks))
+    cdef Py_ssize_t group, ranks, stop
+    if length:
+        ranks = num_ranks
+        for group in range(len(windows)):
+            stop = group * chunks + length
+            needed.fill((stop - _reach(windows[group], length)) * ranks, stop * ranks)
+    return needed
+
+
+def fold_unfold_ranked(Bitmap found not None, num_chunks, num_ranks, windows):
+    """The hit in chunks, and the chunks that it needs."""
+    windows = tuple(windows)
+    hit = highest_set_bit(fold(found, num_chunks, num_ranks, windows)) + 1
+    return hit, unfold(hit, num_chunks, num_ranks, windows)
+
+
+def fold_unfold(Bitmap found not None, num_chunks, windows):
+    """`fold_unfold_ranked` on one rank."""
+    return fold_unfold_ranked(found, num_chunks, 1, windows)
+
+
+def merge_bitmaps(bitmaps, n):
+    """The union, as n bits. A shorter bitmap fills the first of them."""
+    cdef Bitmap merged = Bitmap(n)
+    for bitmap in bitmaps:
+        if not isinstance(bitmap, Bitmap):
+            raise TypeError(f"expected a Bitmap, got {type(bitmap).__name__}")
+        if len(bitmap) > merged.size:
+            raise ValueError(f"a bitmap of {len(bitmap)} does not fit in {n} bits")
+        merged.add(bitmap)
+    return merged
+
+
+def select_retained(Bitmap found not None, n, policy=TrimPolicy.PREFIX):
+    """A new bitmap of n: the leading run of `found` under `PREFIX`, else all its set bits."""
+    if found.size != n:
+        raise ValueError(f"`found` has {found.size} bits, not {n}")
+    cdef Bitmap retained = Bitmap(n)
+    if TrimPolicy(policy) is TrimPolicy.PREFIX:
+        retained.fill(0, found.next_bit(False, 0, found.size))
+    else:
+        retained.add(found)
+    return retained
+
+
+# The cimport above is for C only; this makes the class importable from here.
+globals()["Bitmap"] = Bitmap

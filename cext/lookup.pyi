@@ -1,0 +1,31 @@
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias, final
+
+from .holders import Holders
+
+_Tier: TypeAlias = tuple[int, Sequence[tuple[int, int, int, int, int]], bool]
+
+@final
+class Hit:
+    @property
+    def pod(self) -> Any: ...
+    @property
+    def hit_tokens(self) -> int: ...
+    @property
+    def score(self) -> float: ...
+    @property
+    def by_medium(self) -> dict[str, int]: ...
+
+@final
+class Cohort:
+    def __init__(self, pods: dict[int, Any], tiers: Sequence[_Tier]) -> None: ...
+
+def lookup(
+    holders: Holders,
+    cohorts: Iterable[Cohort],
+    tokens: Sequence[int],
+    adapter: str | None,
+    salt: str | None,
+    images: Iterable[tuple[str, int]],
+    weights: Sequence[float],
+) -> list[Hit]: ...
