@@ -1,5 +1,6 @@
 """Settings: what they are, and how flags, variables and the YAML file combine into them."""
 
+from . import addresses
 from .loading import ConfigError, describe_errors, load_settings
 from .settings import GroupConfig, MediumWeights, ModelConfig, PodConfig, Settings
 
@@ -10,6 +11,7 @@ __all__ = [
     "ModelConfig",
     "PodConfig",
     "Settings",
+    "addresses",
     "describe_errors",
     "load_settings",
 ]

@@ -1,0 +1,228 @@
+"""The ZMQ side: one thread that owns every pod's sockets and drives their streams."""
+
+import logging
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from uuid import uuid4
+
+import zmq
+
+from .index import PodCache, PrefixIndex
+from .recovery import ReplayRequest, Stream
+
+log = logging.getLogger(__name__)
+
+END_OF_REPLAY = b"\xff" * 8
+BURST = 256  # messages from one socket before the others get their turn
+TICK_MS = 100  # between looks at the deadlines, while a replay is awaited
+MAX_SOCKETS = 16384  # a publisher takes three, and a fourth during a replay
+# An idle engine and a vanished host look the same, so let TCP tell them apart.
+KEEPALIVE = {
+    zmq.TCP_KEEPALIVE: 1,
+    zmq.TCP_KEEPALIVE_IDLE: 10,
+    zmq.TCP_KEEPALIVE_INTVL: 5,
+    zmq.TCP_KEEPALIVE_CNT: 3,
+}
+
+_Socket = zmq.Socket[bytes]
+
+
+@dataclass(eq=False)
+class Feed:
+    """A subscription to one publisher. Other threads may read it, and must not change it."""
+
+    events: str
+    replay: str | None
+    stream: Stream
+
+
+@dataclass
+class _Link:
+    feed: Feed
+    live: _Socket
+    monitor: _Socket
+    dealer: _Socket | None = None
+    asked: ReplayRequest | None = None
+
+
+class Subscriber:
+    """Follows any number of publishers. Its methods return at once, from any thread."""
+
+    def __init__(self, index: PrefixIndex) -> None:
+        self._index = index
+        self._context = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
+        self._poller = zmq.Poller()
+        self._readers: dict[_Socket, Callable[[], None]] = {}
+        self._links: dict[Feed, _Link] = {}
+        self._recovering: dict[Feed, _Link] = {}
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._bell, self._bell_push = socket.socketpair()
+        self._bell_push.setblocking(False)
+        self._thread = threading.Thread(target=self._run, name="kvfold-subscriber", daemon=True)
+        self._thread.start()
+
+    def subscribe(self, cache: PodCache, events: str, replay: str | None = None) -> Feed:
+        feed = Feed(events, replay, Stream(cache, can_replay=replay is not None))
+        self._send(partial(self._open, feed))
+        return feed
+
+    def unsubscribe(self, feed: Feed) -> None:
+        """Close its sockets, and remove its cache from the index."""
+        self._send(partial(self._shut, feed))
+
+    def close(self) -> None:
+        self._send(None)
+        self._thread.join()
+        self._bell.close()
+        self._bell_push.close()
+
+    def _send(self, command: Callable[[], None] | None) -> None:
+        self._commands.put(command)
+        try:
+            self._bell_push.send(b"\0")
+        except BlockingIOError:
+            return  # it is ringing already
+
+    def _run(self) -> None:
+        self._poller.register(self._bell, zmq.POLLIN)
+        try:
+            while self._step():
+                pass
+        finally:
+            self._context.destroy(linger=0)
+
+    def _step(self) -> bool:
+        for ready, _ in self._poller.poll(TICK_MS if self._recovering else None):
+            if ready in self._readers:
+                _survive(self._readers[ready])
+            elif ready == self._bell.fileno() and not self._obey():
+                return False
+        for link in list(self._recovering.values()):
+            _survive(partial(self._check_deadline, link))
+        return True
+
+    def _obey(self) -> bool:
+        self._bell.recv(4096)
+        while not self._commands.empty():
+            command = self._commands.get()
+            if command is None:
+                return False
+            _survive(command)
+        return True
+
+    def _open(self, feed: Feed) -> None:
+        live = self._new_socket(zmq.SUB, feed.events)
+        live.subscribe(b"")
+        # pyzmq's default address goes by descriptor, and can clash with one that is still closing.
+        monitor = live.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED, f"inproc://{uuid4()}")
+        link = self._links[feed] = _Link(feed, live, monitor)
+        self._watch(link.monitor, partial(self._read_monitor, link))
+        self._watch(live, partial(self._read_live, link))
+        live.connect(feed.events)
+
+    def _shut(self, feed: Feed) -> None:
+        self._recovering.pop(feed, None)
+        if link := self._links.pop(feed, None):
+            link.live.disable_monitor()
+            for each in (link.live, link.monitor, link.dealer):
+                self._discard(each)
+        self._index.remove_pod(feed.stream.cache)
+
+    def _read_monitor(self, link: _Link) -> None:
+        if _receive(link.monitor) is not None:
+            link.feed.stream.on_connect(time.monotonic())
+            self._follow_request(link)
+
+    def _read_live(self, link: _Link) -> None:
+        stream, now = link.feed.stream, time.monotonic()
+        self._read_monitor(link)  # a new process's batches must not be taken for the old one's
+        for _ in range(BURST):
+            if (frames := _receive(link.live)) is None:
+                break
+            if _is_batch(frames, stream, now):
+                stream.on_live(int.from_bytes(frames[-2]), frames[-1], now)
+        self._follow_request(link)
+
+    def _read_replay(self, link: _Link) -> None:
+        stream = link.feed.stream
+        for _ in range(BURST):
+            if not link.dealer or stream.request is not link.asked:
+                break
+            if (frames := _receive(link.dealer)) is None:
+                break
+            now = time.monotonic()
+            if not _is_batch(frames, stream, now):
+                continue
+            if frames[-2] == END_OF_REPLAY:
+                stream.on_replay_end(now)
+            else:
+                stream.on_replayed(int.from_bytes(frames[-2]), frames[-1], now)
+        self._follow_request(link)
+
+    def _check_deadline(self, link: _Link) -> None:
+        self._read_replay(link)  # if this thread was busy, the silence was not the engine's
+        link.feed.stream.on_time(time.monotonic())
+        self._follow_request(link)
+
+    def _follow_request(self, link: _Link) -> None:
+        """Each request gets a socket of its own, so that no late reply is taken for the next's."""
+        request = link.feed.stream.request
+        if request is link.asked:
+            return
+        self._discard(link.dealer)
+        link.dealer, link.asked = None, request
+        if request is None or link.feed.replay is None:
+            self._recovering.pop(link.feed, None)
+            return
+        self._recovering[link.feed] = link
+        link.dealer = self._new_socket(zmq.DEALER, link.feed.replay)
+        link.dealer.set(zmq.RCVHWM, 0)  # up to vLLM 0.32, a reader that pushes back loses replies
+        self._watch(link.dealer, partial(self._read_replay, link))
+        link.dealer.connect(link.feed.replay)
+        link.dealer.send_multipart([b"", request.start_seq.to_bytes(8)], zmq.NOBLOCK)
+
+    def _new_socket(self, kind: int, endpoint: str) -> _Socket:
+        made = self._context.socket(kind)
+        # With IPV6 on, a name such as localhost may resolve to an address that nobody has bound.
+        for option, value in {zmq.LINGER: 0, zmq.IPV6: int("[" in endpoint), **KEEPALIVE}.items():
+            made.set(option, value)
+        return made
+
+    def _watch(self, watched: _Socket, reader: Callable[[], None]) -> None:
+        self._readers[watched] = reader
+        self._poller.register(watched, zmq.POLLIN)
+
+    def _discard(self, watched: _Socket | None) -> None:
+        if watched is not None:
+            del self._readers[watched]
+            self._poller.unregister(watched)
+            watched.close()
+
+
+def _receive(source: _Socket) -> list[bytes] | None:
+    try:
+        return source.recv_multipart(zmq.NOBLOCK)
+    except zmq.Again:
+        return None
+
+
+def _is_batch(frames: list[bytes], stream: Stream, now: float) -> bool:
+    """Whatever comes before them, the last two frames are the sequence number and the payload."""
+    if len(frames) >= 2 and len(frames[-2]) == 8:
+        return True
+    stream.on_malformed("its message has no 8-byte sequence frame", now)
+    return False
+
+
+def _survive(work: Callable[[], None]) -> None:
+    """One pod's trouble, such as running out of sockets, must not stop the others' events."""
+    try:
+        work()
+    except Exception:
+        log.exception("the subscriber hit an error and carries on")
