@@ -1,0 +1,109 @@
+"""The routes under /kv/v1: scores and pods."""
+
+import json
+from typing import Annotated, Any, TypeVar
+
+from fastapi import APIRouter, Depends, Request, Response
+from pydantic import BaseModel, ValidationError
+
+from ..config import PodConfig, describe_errors
+from ..indexer import Prompt
+from .bodies import read_json
+from .errors import ApiError
+from .fleet import Candidates, await_first_probes, targets_of
+from .gateway import Gateway
+from .guard import check_access
+from .prompt import Api, RenderError
+from .scores import ScoreRequest, score_reply
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+async def _guarded(request: Request) -> Gateway:
+    gateway: Gateway = request.app.state.gateway
+    check_access(gateway.settings, request.headers)
+    return gateway
+
+
+def json_body(example: dict[str, Any]) -> dict[str, Any]:
+    """The OpenAPI entry of a route that reads its own body."""
+    content = {"application/json": {"schema": {"type": "object"}, "example": example}}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+Guarded = Annotated[Gateway, Depends(_guarded)]
+routes = APIRouter(prefix="/kv/v1")
+
+
+@routes.post("/score", openapi_extra=json_body({"model": "m", "tokens": [1, 2, 3]}))
+async def score(
+    request: Request, gateway: Guarded, api: Api | None = None, explain: bool = False
+) -> Response:
+    """The best pod for `tokens`, or for a chat or completions body, and every pod with a hit."""
+    raw, body = await read_json(request, gateway.settings.max_body_bytes)
+    candidates = gateway.fleet.serving(body.get("model"))
+    unscored = {}
+    if "tokens" in body and api is None:
+        prompts = [_prompt_from_tokens(body, candidates)]
+    else:
+        try:
+            prompts = await gateway.renderer.prompts(
+                body, len(raw), api or _api_of(body), candidates
+            )
+        except RenderError as error:
+            if error.reason == "invalid":
+                raise ApiError(400, str(error)) from None
+            prompts, unscored = [], {"unscored": str(error)}
+
+    owners = targets_of(filter(gateway.fleet.is_current, candidates.pods))
+    quote = gateway.policy.quote(owners, prompts)
+    reply = score_reply(quote, lambda target: owners[target].healthy, prompts if explain else None)
+    return _json(reply | unscored)
+
+
+@routes.get("/pods")
+async def list_pods(gateway: Guarded) -> Response:
+    """Every pod, once for each data-parallel rank."""
+    return _json(
+        {"pods": [entry for pod in gateway.fleet.pods.values() for entry in pod.describe()]}
+    )
+
+
+@routes.post("/pods", status_code=201, openapi_extra=json_body({"url": "http://127.0.0.1:8001"}))
+async def add_pod(request: Request, gateway: Guarded) -> Response:
+    """Add a pod, given as in the settings."""
+    _, body = await read_json(request, gateway.settings.max_body_bytes)
+    pod = gateway.fleet.add(_validated(PodConfig, body))
+    await await_first_probes([pod])
+    return _json({"pods": pod.describe()}, 201)
+
+
+@routes.delete("/pods/{name:path}", status_code=204)
+async def remove_pod(name: str, gateway: Guarded) -> None:
+    """Remove a pod and free its name. Its open streams finish."""
+    gateway.fleet.remove(name)
+
+
+def _prompt_from_tokens(body: dict[str, Any], candidates: Candidates) -> Prompt:
+    asked = _validated(ScoreRequest, body)
+    images = [(image.hash, image.offset) for image in asked.mm or ()]
+    return Prompt(asked.tokens, asked.lora_name or candidates.lora_name, asked.cache_salt, images)
+
+
+def _api_of(body: dict[str, Any]) -> Api:
+    if "messages" in body:
+        return "chat"
+    if "prompt" in body:
+        return "completions"
+    raise ApiError(400, "the body needs `tokens`, `prompt` or `messages`")
+
+
+def _validated(model: type[_Model], body: dict[str, Any]) -> _Model:
+    try:
+        return model.model_validate(body)
+    except ValidationError as error:
+        raise ApiError(400, describe_errors(error.errors())) from None
+
+
+def _json(content: object, status: int = 200) -> Response:
+    return Response(json.dumps(content), status, media_type="application/json")

@@ -1,0 +1,127 @@
+"""Asking a pod about itself over HTTP."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import aiohttp
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+
+from ..config import PodConfig, addresses, describe_errors
+
+TIMEOUT = aiohttp.ClientTimeout(total=5)
+
+_T = TypeVar("_T")
+
+
+class PodError(Exception):
+    """The pod did not answer, or not as an engine does."""
+
+
+class Endpoints(NamedTuple):
+    events: str
+    replay: str | None
+
+
+class ModelCard(BaseModel):
+    model_config = ConfigDict(extra="allow")  # so that /v1/models can pass it on whole
+
+    id: str
+    root: str | None = None  # the Hugging Face name or the folder that the pod loaded
+    parent: str | None = None  # of an adapter: its base model
+
+
+class _ModelList(BaseModel):
+    data: list[ModelCard]
+
+
+class _Source(BaseModel):
+    enable_kv_cache_events: bool = True
+    publisher: str | None = "zmq"
+    endpoint: str | None = None
+    replay_endpoint: str | None = None
+
+
+class _Tokenized(BaseModel):
+    tokens: list[int]
+
+
+_MODEL_LIST = TypeAdapter(_ModelList)
+_SOURCES = TypeAdapter(dict[int, _Source | None])
+_TOKENIZED = TypeAdapter(_Tokenized)
+
+
+async def check_health(session: aiohttp.ClientSession, url: str) -> None:
+    """vLLM answers 503 once its engine has died. A 4xx still shows a live server."""
+    status, _ = await _call(session, "GET", f"{url}/health")
+    if status >= 500:
+        raise PodError(f"{url}/health answered {status}")
+
+
+async def fetch_models(session: aiohttp.ClientSession, url: str) -> list[ModelCard]:
+    return (await _fetch(session, "GET", f"{url}/v1/models", _MODEL_LIST)).data
+
+
+async def fetch_sources(session: aiohttp.ClientSession, url: str) -> dict[int, Endpoints]:
+    """Where each data-parallel rank publishes. Empty if the pod has its events off."""
+    sources = await _fetch(session, "GET", f"{url}/kv_event_sources", _SOURCES)
+    try:
+        return {
+            rank: _reachable(url, source.endpoint, source.replay_endpoint)
+            for rank, source in sorted(sources.items())
+            if source and source.endpoint and source.enable_kv_cache_events
+            if source.publisher != "null"
+        }
+    except ValueError as error:
+        raise PodError(f"{url}/kv_event_sources: {error}") from None
+
+
+async def fetch_tokens(
+    session: aiohttp.ClientSession, url: str, body: Mapping[str, Any], headers: Mapping[str, str]
+) -> list[int]:
+    route = f"{url}/tokenize"
+    return (await _fetch(session, "POST", route, _TOKENIZED, json=body, headers=headers)).tokens
+
+
+def endpoints_by_rank(
+    config: PodConfig, reported: Mapping[int, Endpoints]
+) -> dict[int, Endpoints | None]:
+    """What is configured overrules what the pod reported. None is a rank with no known events."""
+    ranks = range(config.dp_size) if config.dp_size else list(reported) or [0]
+    if config.events is None:
+        return {rank: reported.get(rank) for rank in ranks}
+    events, replay = _reachable(config.url or "", config.events, config.replay)
+    return {
+        rank: Endpoints(addresses.for_rank(events, i), replay and addresses.for_rank(replay, i))
+        for i, rank in enumerate(ranks)
+    }
+
+
+def _reachable(url: str, events: str, replay: str | None) -> Endpoints:
+    def reach(endpoint: str) -> str:
+        return addresses.on_host_of(url, addresses.zmq_endpoint(endpoint))
+
+    return Endpoints(reach(events), reach(replay) if replay else None)
+
+
+async def _fetch(
+    session: aiohttp.ClientSession, method: str, url: str, shape: TypeAdapter[_T], **options: Any
+) -> _T:
+    status, body = await _call(session, method, url, **options)
+    if status != 200:
+        raise PodError(f"{url} answered {status}")
+    try:
+        return shape.validate_json(body)
+    except ValidationError as error:
+        raise PodError(f"{url} gave an odd answer ({describe_errors(error.errors())})") from None
+
+
+async def _call(
+    session: aiohttp.ClientSession, method: str, url: str, **options: Any
+) -> tuple[int, bytes]:
+    try:
+        async with session.request(
+            method, url, timeout=TIMEOUT, allow_redirects=False, **options
+        ) as reply:
+            return reply.status, await reply.read()
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        raise PodError(f"{url}: {str(error) or 'no answer in time'}") from None

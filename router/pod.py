@@ -1,0 +1,153 @@
+"""One pod of the fleet: what it serves, whether it is up, and its subscriptions."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import aiohttp
+
+from ..config import PodConfig
+from ..indexer import Feed, History, PrefixIndex, Subscriber
+from . import discovery
+from .discovery import Endpoints, ModelCard, PodError
+from .policy import Target
+
+log = logging.getLogger(__name__)
+
+PROBE_INTERVAL_S = 1.0
+DESCRIBE_INTERVAL_S = 10.0  # adapters come and go while a pod runs
+FAILURES_TO_EJECT = 2  # a busy pod may miss one probe
+
+
+class Pod:
+    def __init__(self, config: PodConfig, index: PrefixIndex, subscriber: Subscriber) -> None:
+        self.config = config
+        self.name = config.name
+        self.model = config.model
+        self.healthy = config.url is None
+        self.problem: str | None = None  # why it is unhealthy, or has no events
+        self.cards: dict[str, ModelCard] = {}  # by the name that a request gives as `model`
+        self.targets: dict[int, Target] = {}  # by data-parallel rank
+        self.probed = asyncio.Event()
+        self._index = index
+        self._subscriber = subscriber
+        self._feeds: dict[int, Feed] = {}
+        self._sources: dict[int, Endpoints] = {}
+        self._described_at = float("-inf")
+        self._failures = 0
+        self._take_cards([])
+        self._follow()
+
+    def describe(self) -> list[dict[str, Any]]:
+        """Its entries in GET /kv/v1/pods, one a rank."""
+        return [
+            {
+                "name": self.name,
+                "dp_rank": rank,
+                "url": self.config.url,
+                "model": self.model,
+                "healthy": self.healthy,
+                "problem": self.problem,
+                "in_flight": self.targets[rank].in_flight if self.targets else 0,
+                **_describe_feed(self._feeds.get(rank)),
+            }
+            for rank in self.targets or range(self.config.dp_size or 1)
+        ]
+
+    def eject(self, problem: str) -> None:
+        """Give it no traffic until a probe succeeds."""
+        self.healthy = False
+        self._report(problem)
+
+    def close(self) -> None:
+        for feed in self._feeds.values():
+            self._subscriber.unsubscribe(feed)
+
+    async def watch(
+        self, session: aiohttp.ClientSession, url: str, on_described: Callable[["Pod"], None]
+    ) -> None:
+        while True:
+            try:
+                await discovery.check_health(session, url)
+                if not self.healthy or time.monotonic() > self._described_at + DESCRIBE_INTERVAL_S:
+                    await self._ask_what_it_is(session, url)
+                    on_described(self)
+                self.healthy, self._failures = True, 0
+            except (PodError, ValueError) as error:
+                self._failures += 1
+                if self._failures >= FAILURES_TO_EJECT or not self.healthy:
+                    self.eject(str(error))
+            self.probed.set()
+            await asyncio.sleep(PROBE_INTERVAL_S)
+
+    async def _ask_what_it_is(self, session: aiohttp.ClientSession, url: str) -> None:
+        """Whatever the pod fails to say now stays as it last said, or as configured."""
+        try:
+            self._take_cards(await discovery.fetch_models(session, url))
+        except PodError as error:
+            if self.model is None:
+                raise PodError(f"{error}; set this pod's `model`") from None
+        if self.model is None:
+            raise PodError(f"{url}/v1/models lists no model; set this pod's `model`")
+
+        problem = "its KV events are off; start vLLM with --kv-events-config"
+        if not (self.config.events and self.config.dp_size):
+            try:
+                self._sources = await discovery.fetch_sources(session, url)
+            except PodError as error:
+                problem = f"{error}; before vLLM 0.31, set this pod's `events` and `replay`"
+        self._follow()
+        self._described_at = time.monotonic()
+        self._report(None if self._feeds else f"routed by load alone: {problem}")
+
+    def _take_cards(self, cards: list[ModelCard]) -> None:
+        bases = (card.id for card in cards if card.parent is None)
+        self.model = self.config.model or next(bases, self.model)
+        self.cards = {card.id: card for card in cards}
+        if self.model is not None:
+            self.cards.setdefault(self.model, ModelCard(id=self.model))
+
+    def _follow(self) -> None:
+        """Have a target for each rank, subscribed to where that rank now publishes."""
+        if self.model is None:
+            return
+        wanted = discovery.endpoints_by_rank(self.config, self._sources)
+        for rank, feed in list(self._feeds.items()):
+            unchanged = wanted.get(rank) == (feed.events, feed.replay)
+            if not unchanged or self.targets[rank].model != self.model:
+                self._subscriber.unsubscribe(self._feeds.pop(rank))
+                self.targets[rank].cache = None
+        known = self.targets
+        self.targets = {r: known.get(r) or Target(self.name, r, self.model) for r in wanted}
+        for rank, endpoints in wanted.items():
+            target = self.targets[rank]
+            target.model = self.model
+            if endpoints and rank not in self._feeds:
+                target.cache = self._index.add_pod(
+                    self.name, self.model, dp_rank=rank, groups=self.config.groups
+                )
+                self._feeds[rank] = self._subscriber.subscribe(target.cache, *endpoints)
+
+    def _report(self, problem: str | None) -> None:
+        if problem and problem != self.problem:
+            log.warning("pod %s: %s", self.name, problem)
+        elif not problem and (self.problem or not self.probed.is_set()):
+            log.info("pod %s: up, serving %r", self.name, self.model)
+        self.problem = problem
+
+
+def _describe_feed(feed: Feed | None) -> dict[str, Any]:
+    stream = feed.stream if feed else None
+    return {
+        "events": feed.events if feed else None,
+        "subscribed": stream.has_connected if stream else False,
+        "last_seq": stream.last_seq if stream else None,
+        "history": stream.history if stream else History.PARTIAL,
+        "blocks": stream.cache.blocks if stream else {},
+        "gaps": stream.gaps if stream else 0,
+        "orphans": stream.cache.orphans if stream else 0,
+        "malformed_batches": stream.malformed_batches if stream else 0,
+        "ignored_events": stream.cache.ignored_events if stream else 0,
+    }

@@ -1,0 +1,103 @@
+"""Passing one request to a pod and its reply back: exact bytes, unbuffered, with back-pressure."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping
+from urllib.parse import quote
+
+import aiohttp
+from starlette.types import Receive, Scope, Send
+from yarl import URL
+
+CONNECT_TIMEOUT_S = 5.0  # nothing else has a deadline: a reply may take any time
+KEEPALIVE_S = 4.0  # vLLM closes an idle connection after 5 s
+RANK_HEADER = b"x-data-parallel-rank"
+_HOP_BY_HOP = frozenset(
+    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
+    b"transfer-encoding upgrade".split()
+)
+_NOT_TO_THE_POD = _HOP_BY_HOP | {b"host", b"content-length", b"expect", RANK_HEADER}
+_NOT_TO_THE_CLIENT = _HOP_BY_HOP | {b"date", b"server", b"x-kvfold-pod", b"x-kvfold-hit-tokens"}
+
+Headers = list[tuple[bytes, bytes]]
+
+
+class NoReply(Exception):
+    """The pod sent not one byte, so another may be tried."""
+
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(str(cause) or type(cause).__name__)
+        unreachable = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+        self.unreachable = isinstance(cause, unreachable)
+
+
+class BrokenReply(Exception):
+    """The pod failed part-way. The client's connection must end without a clean finish."""
+
+
+def open_session() -> aiohttp.ClientSession:
+    """A client that adds nothing, decodes nothing and remembers nothing."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_S),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT_S),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+        skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
+    )
+
+
+async def relay(
+    session: aiohttp.ClientSession,
+    pod_url: str,
+    scope: Scope,
+    body: bytes,
+    send: Send,
+    *,
+    dp_rank: int | None,
+    reply_headers: Mapping[str, str],
+    on_chunk: Callable[[], None],
+) -> None:
+    headers = _without(scope["headers"], _NOT_TO_THE_POD)
+    if dp_rank is not None:
+        headers.append((RANK_HEADER, b"%d" % dp_rank))
+    query = "?" + scope["query_string"].decode("latin-1") if scope["query_string"] else ""
+    try:
+        reply = await session.post(
+            URL(pod_url + scope["path"] + query, encoded=True),
+            data=body,
+            headers=[(name.decode(), value.decode(errors="replace")) for name, value in headers],
+            skip_auto_headers=("Content-Type",),
+            allow_redirects=False,
+        )
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise NoReply(error) from None
+
+    async with reply:  # left early, it closes the connection, which is how the pod learns to stop
+        headers = _without(reply.raw_headers, _NOT_TO_THE_CLIENT)
+        headers += [(k.encode(), quote(v, ":/[]@").encode()) for k, v in reply_headers.items()]
+        await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+        try:
+            async for chunk in reply.content.iter_any():
+                on_chunk()
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        except aiohttp.ClientError as error:
+            raise BrokenReply(type(error).__name__) from None
+    await send({"type": "http.response.body"})
+
+
+async def unless_client_leaves(work: "asyncio.Task[None]", receive: Receive) -> None:
+    """Wait for the work, or cancel it as soon as the client has gone. The body has been read."""
+    leaving = asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        leaving.cancel()
+        work.cancel()
+    if work.done() and not work.cancelled():
+        work.result()
+
+
+def _without(headers: Iterable[tuple[bytes, bytes]], names: frozenset[bytes]) -> Headers:
+    lowered = [(name.lower(), value) for name, value in headers]
+    listed = b",".join(value for name, value in lowered if name == b"connection")
+    names |= set(listed.lower().replace(b" ", b"").split(b","))
+    return [(name, value) for name, value in lowered if name not in names]
