@@ -1,0 +1,68 @@
+"""`kvfold serve`."""
+
+import asyncio
+import contextlib
+import logging
+import resource
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ..config import ConfigError, Settings, load_settings
+
+log = logging.getLogger(__name__)
+
+
+def serve(
+    pod: Annotated[
+        list[str] | None, Option(metavar="URL", help="A vLLM pod. Repeat it for each.")
+    ] = None,
+    config: Annotated[Path | None, Option(metavar="FILE", help="Settings, in YAML.")] = None,
+    host: Annotated[str | None, Option(help="Listen here.", show_default="127.0.0.1")] = None,
+    port: Annotated[int | None, Option(help="Listen here.", show_default="8080")] = None,
+    tokenizer: Annotated[
+        str | None,
+        Option(metavar="NAME_OR_FOLDER", help="Use this one.", show_default="the pod's model's"),
+    ] = None,
+    chat_template: Annotated[
+        Path | None, Option(metavar="FILE", help="The template that the pods were given, if any.")
+    ] = None,
+) -> None:
+    """Route requests to vLLM pods by what they have cached, and answer scores over REST."""
+    import uvloop
+
+    settings = load_settings(
+        config,
+        pods=pod or None,
+        host=host,
+        port=port,
+        tokenizer=tokenizer,
+        chat_template=chat_template,
+    )
+    _check_files(settings)
+    with contextlib.suppress(ValueError, OSError):  # a pod takes about six descriptors
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        runner.run(_serve(settings))
+
+
+def _check_files(settings: Settings) -> None:
+    for model in map(settings.for_model, ["", *settings.models]):
+        if model.chat_template and not model.chat_template.is_file():
+            raise ConfigError(f"chat_template: there is no file {model.chat_template}")
+        folder = model.tokenizer or ""
+        if folder.startswith(("/", ".", "~")) and not Path(folder).expanduser().exists():
+            raise ConfigError(f"tokenizer: there is no folder {folder}")
+
+
+async def _serve(settings: Settings) -> None:
+    from ..router.server import serving, stop_event
+
+    stop = stop_event()
+    async with serving(settings) as url:
+        log.info("listening on %s", url)
+        if not settings.pods:
+            log.warning("there are no pods yet; give --pod URL, or POST one to /kv/v1/pods")
+        await stop.wait()
