@@ -1,7 +1,9 @@
 """A simulated pod, seen through its sockets."""
 
 import asyncio
+import random
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
@@ -13,9 +15,12 @@ import openai
 import pytest
 import zmq
 
+from kvfold.config.settings import PodConfig, Settings
+from kvfold.replay.engine import Layout
 from kvfold.replay.pod import SimulatedPod
 from kvfold.replay.publisher import Publisher
 from kvfold.replay.vocabulary import WORDS, write_tokenizer
+from kvfold.router.server import serving
 from kvfold.router.tokenizer import Tokenizer
 
 # The openai client deprecates /v1/completions, which vLLM still serves.
@@ -236,3 +241,59 @@ def test_a_client_that_leaves_frees_its_blocks(folder: Path, slow: str, stream: 
             await until(lambda: pod.engine.pinned_blocks == 0)
 
     asyncio.run(scenario())
+
+
+async def caught_up(gateway: aiohttp.ClientSession, pods: list[SimulatedPod]) -> None:
+    published = {pod.url: (True, "complete", pod.publisher.last_seq) for pod in pods}
+    for _ in range(2000):
+        async with gateway.get("/ready") as ready, gateway.get("/kv/v1/pods") as listing:
+            listed = (await listing.json())["pods"]
+        seen = {pod["url"]: (pod["healthy"], pod["history"], pod["last_seq"]) for pod in listed}
+        if ready.ok and seen == published:
+            return
+        await asyncio.sleep(0.005)
+    pytest.fail(f"the gateway stayed at {seen}, not {published}")
+
+
+@pytest.mark.parametrize("layout", ["full", "swa", "mamba"])
+def test_the_gateway_predicts_each_hit_under_eviction(folder: Path, layout: Layout) -> None:
+    rng = random.Random(0)
+
+    def says(role: str, words: int) -> dict[str, str]:
+        return {"role": role, "content": "".join(rng.choices(WORDS, k=words))}
+
+    async def converse(gateway: aiohttp.ClientSession, pods: list[SimulatedPod]) -> Counter[str]:
+        systems = [says("system", 150), says("system", 40)]
+        chats = [[rng.choice(systems)] for _ in range(10)]
+        last_prompt = [0] * len(chats)
+        seen: Counter[str] = Counter()
+        for _ in range(150):
+            n = rng.randrange(len(chats))
+            if last_prompt[n] > 450:
+                chats[n], last_prompt[n] = [rng.choice(systems)], 0
+            messages = [*chats[n], says("user", rng.randint(1, 60))]
+            body = {"model": "sim", "messages": messages, "max_tokens": rng.randint(1, 40)}
+            if n == 0:
+                body["cache_salt"] = "tenant"
+            for _ in range(rng.choice([1, 1, 1, 2])):  # a repeat stores second copies
+                await caught_up(gateway, pods)
+                async with gateway.post("/v1/chat/completions", json=body) as response:
+                    reply = await response.json()
+                cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+                assert int(response.headers["x-kvfold-hit-tokens"]) == cached
+                if last_prompt[n]:
+                    seen["evicted" if cached < last_prompt[n] // 16 * 16 else "kept"] += 1
+            chats[n] = [*messages, reply["choices"][0]["message"]]
+            last_prompt[n] = reply["usage"]["prompt_tokens"]
+        return seen
+
+    async def scenario() -> Counter[str]:
+        options: Any = {"layout": layout, "blocks": 60 if layout == "full" else 100}
+        async with SimulatedPod(folder, **options) as a, SimulatedPod(folder, **options) as b:
+            settings = Settings(pods=[PodConfig(url=a.url), PodConfig(url=b.url)], port=0)
+            settings.tokenizer = str(folder)
+            async with serving(settings) as url, aiohttp.ClientSession(url) as gateway:
+                return await converse(gateway, [a, b])
+
+    seen = asyncio.run(scenario())
+    assert min(seen["evicted"], seen["kept"]) >= 10
