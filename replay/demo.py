@@ -20,11 +20,12 @@ from .vocabulary import write_tokenizer
 
 MODEL = "sim"
 PODS = 4
-CHATS = 48
+CHATS = 36
 BLOCKS = 1024  # of 16 tokens: one pod cannot hold all the open chats, but the fleet can
-# Fast enough that round-robin is not overloaded, which would inflate its times without limit.
-PREFILL_SECONDS_PER_TOKEN = 50e-6
-DECODE_SECONDS_PER_TOKEN = 5e-3
+# Slow enough to outweigh this process's own work on a busy machine. Fast enough that round-robin's
+# pods prefill only about half the time: overload would inflate its times without limit.
+PREFILL_SECONDS_PER_TOKEN = 125e-6
+DECODE_SECONDS_PER_TOKEN = 10e-3
 START_SECONDS = 20
 POLL_SECONDS = 0.02
 # Longer than a block, so that sending it again gives a hit.
