@@ -6,22 +6,26 @@ are copies counted, in order. A block that cannot be named (an orphan) is counte
 and starts to match if a later event names it.
 
 Invariant: between batches, the pod's bit in `Holders` is set for exactly the named entries that
-have a copy in that lane. A lane is one group on one medium.
+have a copy in that lane (a group on a medium).
 """
 
 cimport cython
 from libc.stdint cimport UINT16_MAX, UINT32_MAX, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport free
-from libc.string cimport memcmp, memcpy, memmove, memset
+from libc.string cimport memmove, memset
 
 from kvfold.cext.batch cimport (
     CLEARED, GPU, MEDIA, REMOVED, STORED, UNKNOWN_TYPE, Batch, Event, Mark, free_batch, parse_batch,
 )
-from kvfold.cext.holders cimport BANK, MAX_GROUPS, Flip, Holders, holders_key, lane_salt
-from kvfold.cext.machine cimport gcd, prefetch
-from kvfold.cext.naming cimport (
-    ADAPTER_MARK, OPAQUE_MARK, TEXT_MARK, Namer, extend, mark_term, minus, plus, retract,
+from kvfold.cext.events cimport (
+    blocks_spanned, hashes_of, key_term, makes_sense, marks_of, root_terms, tokens_of,
 )
+from kvfold.cext.holders cimport BANK, Flip, Holders, holders_key, lane_salt
+from kvfold.cext.lanes cimport (
+    Lane, Lanes, add_lane, has_other_block_size, lane_of, learn_chunk_end, learn_from_store,
+)
+from kvfold.cext.machine cimport prefetch
+from kvfold.cext.naming cimport Namer, extend, minus, plus, retract
 from kvfold.cext.table cimport (
     Table, as_key, erase, find, home_slot, insert, rebuild, reserve, shrink_if_sparse,
 )
@@ -40,67 +44,12 @@ cdef struct Entry:  # followed by one uint16_t count of copies for each lane
     uint32_t end  # the prefix's length in tokens; 0 while it has no name
 
 
-cdef struct Lane:
-    uint32_t group, medium
-    uint32_t size  # GPU: the block size. Elsewhere: the gcd of the positions where chunks end
-    uint32_t window
-    uint8_t kind[32]
-    size_t kind_size
-    uint64_t salt, copies
-
-
 cdef inline uint16_t *_copies(Entry *entry) noexcept nogil:
     return <uint16_t *>(<char *>entry + ENTRY_HEAD)
 
 
 cdef inline size_t _stride(size_t lanes) noexcept nogil:
     return (ENTRY_HEAD + lanes * sizeof(uint16_t) + 7) // 8
-
-
-cdef inline uint64_t *_keys(Batch *batch, const Event *event) noexcept nogil:
-    return <uint64_t *>batch.hashes.items + event.hashes.first
-
-
-cdef inline size_t _blocks_spanned(const Event *event) noexcept nogil:
-    return event.tokens.count // event.block_size if event.block_size else 0
-
-
-cdef bint _makes_sense(Batch *batch, const Event *event) noexcept nogil:
-    cdef size_t i
-    if event.type == UNKNOWN_TYPE or event.group >= MAX_GROUPS or event.keys_misaligned:
-        return False
-    if event.tokens.count:
-        if _blocks_spanned(event) < max(event.hashes.count, <size_t>1):
-            return False
-        # LMCache, on other media, sends one token too many.
-        if event.medium == GPU and event.tokens.count % event.block_size:
-            return False
-    if event.has_parent:
-        for i in range(event.hashes.count):
-            if _keys(batch, event)[i] == event.parent:
-                return False
-    return True
-
-
-cdef uint64_t _root_terms(const Namer *namer, const Event *event) noexcept nogil:
-    """What the adapter, and a salt sent as a field, add to a prompt's first block."""
-    cdef size_t after = event.block_size - 1
-    cdef uint64_t total = 0
-    if event.lora_name.value:
-        total = mark_term(namer, ADAPTER_MARK, event.lora_name.data, event.lora_name.value, after)
-    elif event.has_lora_id:  # before 0.14 there is only a number, which no request carries
-        total = mark_term(namer, OPAQUE_MARK, NULL, 0, after)
-    if event.cache_salt.value:
-        total += mark_term(namer, TEXT_MARK, event.cache_salt.data, event.cache_salt.value, after)
-    return plus(total, 0)
-
-
-cdef uint64_t _key_term(const Namer *namer, const Mark *mark, size_t block_size) noexcept nogil:
-    if mark.offset >= block_size:
-        return mark_term(namer, OPAQUE_MARK, NULL, 0, 0)
-    return mark_term(
-        namer, mark.kind, mark.text.data, mark.text.value, block_size - 1 - mark.offset
-    )
 
 
 @cython.final
@@ -111,11 +60,9 @@ cdef class Ledger:
     cdef size_t seat
     cdef cython.pythread_type_lock lock
     cdef Table entries
-    cdef Lane lanes[MAX_GROUPS * MEDIA]
-    cdef size_t lane_count
+    cdef Lanes lanes
     cdef Vector flips  # of the batch in hand
     cdef Vector retired  # keys of entries that lost their last copy, oldest first
-    cdef readonly uint64_t layout_version  # changes when `layout()` does
     cdef readonly uint64_t orphans  # stores of blocks that had no name
     cdef readonly uint64_t ignored  # events of unknown type, or that contradict themselves
 
@@ -152,15 +99,20 @@ cdef class Ledger:
             self._drop_copies(gpu_only=False)
             self._publish()
             self._forget_retired(keep=0)
-            self.lane_count = 0
-            self.layout_version += 1
+            self.lanes.count = 0
+            self.lanes.version += 1
+
+    @property
+    def layout_version(self):
+        """Changes when `layout()` does."""
+        return self.lanes.version
 
     def layout(self):
         """(group, medium, size, kind, window) for each lane, as learned from the events."""
         cdef Lane lane
         found = []
         with self.lock:
-            for lane in self.lanes[:self.lane_count]:
+            for lane in self.lanes.at[:self.lanes.count]:
                 kind = lane.kind[:lane.kind_size].decode("utf-8", "replace")
                 found.append((lane.group, lane.medium, lane.size, kind, lane.window))
         return found
@@ -169,8 +121,8 @@ cdef class Ledger:
         """How many blocks each medium holds. It takes no lock, so a batch may be half counted."""
         cdef size_t i
         totals = [0] * MEDIA
-        for i in range(self.lane_count):
-            totals[self.lanes[i].medium] += self.lanes[i].copies
+        for i in range(self.lanes.count):
+            totals[self.lanes.at[i].medium] += self.lanes.at[i].copies
         return totals
 
     cdef int _apply(self, Batch *batch) except -1 nogil:
@@ -204,49 +156,23 @@ cdef class Ledger:
         for i in range(batch.events.count):
             event = <Event *>batch.events.items + i
             event.parent = as_key(event.parent ^ seed)
-            if not _makes_sense(batch, event):
+            if not makes_sense(batch, event):
                 event.type = UNKNOWN_TYPE
                 self.ignored += 1
             elif event.type == STORED:
-                self._learn(event)
+                if lane_of(&self.lanes, event) == self.lanes.count:
+                    self._add_lane(event)
+                learn_from_store(&self.lanes, event)
                 stored += event.hashes.count
         return reserve(&self.entries, stored)
 
-    cdef size_t _lane_of(self, const Event *event) noexcept nogil:
-        """The lane's number, or `lane_count` if it is new."""
-        cdef size_t i
-        for i in range(self.lane_count):
-            if self.lanes[i].group == event.group and self.lanes[i].medium == event.medium:
-                return i
-        return self.lane_count
-
-    cdef int _learn(self, const Event *event) except -1 nogil:
-        cdef size_t number = self._lane_of(event)
-        cdef Lane *lane = &self.lanes[number]
-        cdef Lane before
-        if number == self.lane_count:
-            if _stride(number + 1) > self.entries.stride:
-                rebuild(&self.entries, self.entries.used, _stride(number + 1))
-            memset(lane, 0, sizeof(Lane))
-            lane.group, lane.medium = event.group, event.medium
-            lane.salt = lane_salt(&self.holders.namer, self.seat // BANK, lane.group, lane.medium)
-            self.lane_count += 1
-            self.layout_version += 1
-        memcpy(&before, lane, sizeof(Lane))
-        if event.medium == GPU and event.tokens.count:
-            lane.size = max(lane.size, event.block_size)  # partial blocks have a smaller one
-        if event.kind.value:
-            lane.kind_size = min(event.kind.value, sizeof(lane.kind))
-            memcpy(lane.kind, event.kind.data, lane.kind_size)
-            lane.window = event.window
-        self.layout_version += memcmp(&before, lane, sizeof(Lane)) != 0
+    cdef int _add_lane(self, const Event *event) except -1 nogil:
+        cdef size_t stride = _stride(self.lanes.count + 1), bank = self.seat // BANK
+        if stride > self.entries.stride:
+            rebuild(&self.entries, self.entries.used, stride)
+        cdef uint64_t salt = lane_salt(&self.holders.namer, bank, event.group, event.medium)
+        add_lane(&self.lanes, event, salt)
         return 0
-
-    cdef void _learn_chunk(self, Lane *lane, uint32_t end) noexcept nogil:
-        """A tier's chunk size is not sent, but every chunk ends on a multiple of it."""
-        if lane.medium != GPU and end and (lane.size == 0 or end % lane.size):
-            lane.size = <uint32_t>gcd(lane.size, end)
-            self.layout_version += 1
 
     # Naming hashes
 
@@ -259,14 +185,14 @@ cdef class Ledger:
             unnamed = 0
             for i in range(batch.events.count):
                 event = &events[i]
-                if event.type == STORED and 0 < event.hashes.count == _blocks_spanned(event):
+                if event.type == STORED and 0 < event.hashes.count == blocks_spanned(event):
                     unnamed += self._name_dense(batch, event)
             if unnamed in (0, unnamed_before):
                 break
             unnamed_before = unnamed
         for i in range(batch.events.count):
             event = &events[i]
-            if event.type == STORED and 1 < event.hashes.count < _blocks_spanned(event):
+            if event.type == STORED and 1 < event.hashes.count < blocks_spanned(event):
                 self._name_sparse(batch, event)
         return 0
 
@@ -280,19 +206,19 @@ cdef class Ledger:
     cdef Py_ssize_t _name_dense(self, Batch *batch, const Event *event) except -1 nogil:
         """Name the hashes of an event that lists every block; say how many stay unnamed."""
         cdef const Namer *namer = &self.holders.namer
-        cdef const uint32_t *tokens = <uint32_t *>batch.tokens.items + event.tokens.first
-        cdef const Mark *mark = <Mark *>batch.marks.items + event.marks.first
+        cdef const uint32_t *tokens = tokens_of(batch, event)
+        cdef const Mark *mark = marks_of(batch, event)
         cdef const Mark *marks_end = mark + event.marks.count
         cdef size_t size = event.block_size, i
         cdef Py_ssize_t unnamed = 0
         cdef Entry prefix = self._parent_of(event)
-        cdef uint64_t terms = 0 if event.has_parent else _root_terms(namer, event)
+        cdef uint64_t terms = 0 if event.has_parent else root_terms(namer, event)
         cdef Entry *entry
         for i in range(event.hashes.count):
             while mark < marks_end and mark.block == i:
-                terms = plus(terms, _key_term(namer, mark, size))
+                terms = plus(terms, key_term(namer, mark, size))
                 mark += 1
-            entry = <Entry *>insert(&self.entries, _keys(batch, event)[i])
+            entry = <Entry *>insert(&self.entries, hashes_of(batch, event)[i])
             # Other media send no extra keys, so the GPU's word on a hash stands over theirs.
             if prefix.key and (event.medium == GPU or not entry.end):
                 prefix.name = plus(extend(namer, prefix.name, tokens + i * size, size), terms)
@@ -309,31 +235,24 @@ cdef class Ledger:
         Counting back from that needs none of the skipped blocks' extra keys, which are not sent.
         """
         cdef const Namer *namer = &self.holders.namer
-        cdef const uint32_t *tokens = <uint32_t *>batch.tokens.items + event.tokens.first
-        cdef const Mark *marks = <Mark *>batch.marks.items + event.marks.first
+        cdef const uint32_t *tokens = tokens_of(batch, event)
+        cdef const Mark *marks = marks_of(batch, event)
         cdef size_t size = event.block_size, marks_left = event.marks.count, i, stop
         cdef Entry start = self._parent_of(event), later
         cdef Entry *entry
-        if not start.key or not self._has_other_block_size(size):
+        if not start.key or not has_other_block_size(&self.lanes, size):
             return 0
         for i in range(event.hashes.count - 1, 0, -1):
-            later = (<Entry *>find(&self.entries, _keys(batch, event)[i]))[0]
+            later = (<Entry *>find(&self.entries, hashes_of(batch, event)[i]))[0]
             while marks_left and marks[marks_left - 1].block == i:
                 marks_left -= 1
-                later.name = minus(later.name, _key_term(namer, &marks[marks_left], size))
-            entry = <Entry *>insert(&self.entries, _keys(batch, event)[i - 1])
+                later.name = minus(later.name, key_term(namer, &marks[marks_left], size))
+            entry = <Entry *>insert(&self.entries, hashes_of(batch, event)[i - 1])
             stop = <size_t>later.end - start.end
             if not entry.end and later.end > start.end and size < stop <= event.tokens.count:
                 later.name = retract(namer, later.name, tokens + stop - size, size)
                 self._name(entry, later.name, later.end - size)
         return 0
-
-    cdef bint _has_other_block_size(self, size_t size) noexcept nogil:
-        cdef size_t i
-        for i in range(self.lane_count):
-            if self.lanes[i].medium == GPU and self.lanes[i].size != size:
-                return True
-        return False
 
     cdef int _name(self, Entry *entry, uint64_t name, uint64_t end) except -1 nogil:
         """Give an entry its name, and move the copies that it already has there."""
@@ -341,24 +260,24 @@ cdef class Ledger:
         if end > UINT32_MAX or (entry.end and entry.name == name):
             return 0
         cdef Entry renamed = Entry(entry.key, name, <uint32_t>end)
-        for i in range(self.lane_count):
+        for i in range(self.lanes.count):
             if _copies(entry)[i]:
-                self._flip(entry, &self.lanes[i], False)
-                self._flip(&renamed, &self.lanes[i], True)
-                self._learn_chunk(&self.lanes[i], renamed.end)
+                self._flip(entry, &self.lanes.at[i], False)
+                self._flip(&renamed, &self.lanes.at[i], True)
+                learn_chunk_end(&self.lanes, &self.lanes.at[i], renamed.end)
         entry.name, entry.end = renamed.name, renamed.end
         return 0
 
     # Counting copies
 
     cdef int _count_stored(self, Batch *batch, const Event *event) except -1 nogil:
-        cdef size_t number = self._lane_of(event), i
-        cdef Lane *lane = &self.lanes[number]
+        cdef size_t number = lane_of(&self.lanes, event), i
+        cdef Lane *lane = &self.lanes.at[number]
         # A self-describing offload event is one chunk, and lists all its blocks.
         cdef bint one_chunk = event.kind.value and event.tokens.count
         cdef Entry *entry
         for i in range(event.hashes.count):
-            entry = <Entry *>insert(&self.entries, _keys(batch, event)[i])
+            entry = <Entry *>insert(&self.entries, hashes_of(batch, event)[i])
             if _copies(entry)[number] == UINT16_MAX:
                 continue  # it will count as gone too early, which is the safe side
             if _copies(entry)[number] == 0:
@@ -367,21 +286,24 @@ cdef class Ledger:
             lane.copies += 1
             self.orphans += entry.end == 0
             if not one_chunk or i == event.hashes.count - 1:
-                self._learn_chunk(lane, entry.end)
+                learn_chunk_end(&self.lanes, lane, entry.end)
         return 0
 
     cdef int _count_removed(self, Batch *batch, const Event *event) except -1 nogil:
-        cdef size_t number = self._lane_of(event), i
-        if number < self.lane_count:
+        cdef size_t number = lane_of(&self.lanes, event), i
+        cdef const uint64_t *keys = hashes_of(batch, event)
+        if number < self.lanes.count:
             for i in range(event.hashes.count):
-                self._release(<Entry *>find(&self.entries, _keys(batch, event)[i]), number, 1)
+                self._release(<Entry *>find(&self.entries, keys[i]), number, 1)
         return 0
 
     cdef int _drop_copies(self, bint gpu_only) except -1 nogil:
         cdef size_t number, i
         cdef Entry *entry
-        for number in range(self.lane_count):
-            if self.lanes[number].copies and (self.lanes[number].medium == GPU or not gpu_only):
+        cdef Lane *lane
+        for number in range(self.lanes.count):
+            lane = &self.lanes.at[number]
+            if lane.copies and (lane.medium == GPU or not gpu_only):
                 for i in range(self.entries.capacity):
                     entry = <Entry *>(self.entries.slots + i * self.entries.stride)
                     self._release(entry, number, _copies(entry)[number])
@@ -391,16 +313,16 @@ cdef class Ledger:
         if _copies(entry)[number] == 0:
             return 0
         _copies(entry)[number] -= copies
-        self.lanes[number].copies -= copies
+        self.lanes.at[number].copies -= copies
         if _copies(entry)[number] == 0:
-            self._flip(entry, &self.lanes[number], False)
+            self._flip(entry, &self.lanes.at[number], False)
             if not self._is_held(entry):
                 (<uint64_t *>append(&self.retired, 1, sizeof(uint64_t)))[0] = entry.key
         return 0
 
     cdef inline bint _is_held(self, Entry *entry) noexcept nogil:
         cdef size_t i
-        for i in range(self.lane_count):
+        for i in range(self.lanes.count):
             if _copies(entry)[i]:
                 return True
         return False

@@ -63,6 +63,14 @@ cdef inline Item _integer(Reader *reader, size_t size, bint is_signed) noexcept 
     return Item(UNSIGNED, value, NULL)
 
 
+cdef inline Item _extension(Reader *reader, uint64_t size) noexcept nogil:
+    """Negative type codes are reserved; the only one defined is the timestamp."""
+    cdef Item item = _bytes(reader, EXTENSION, 1 + size)
+    if reader.failed or item.data[0] < 0x80 or (item.data[0] == 0xff and size in (4, 8, 12)):
+        return item
+    return fail(reader)
+
+
 cdef inline Item _container(Reader *reader, ItemKind kind, uint64_t count) noexcept nogil:
     if reader.failed or count > <uint64_t>(reader.end - reader.at):
         return fail(reader)
@@ -90,13 +98,13 @@ cdef inline Item read_item(Reader *reader) noexcept nogil:
     if tag <= 0xc6:
         return _bytes(reader, BINARY, _number(reader, 1 << (tag - 0xc4)))
     if tag <= 0xc9:
-        return _bytes(reader, EXTENSION, 1 + _number(reader, 1 << (tag - 0xc7)))
+        return _extension(reader, _number(reader, 1 << (tag - 0xc7)))
     if tag <= 0xcb:
         return _bytes(reader, FLOAT, 4 << (tag - 0xca))
     if tag <= 0xd3:
         return _integer(reader, 1 << (tag & 3), tag >= 0xd0)
     if tag <= 0xd8:
-        return _bytes(reader, EXTENSION, 1 + (1 << (tag - 0xd4)))
+        return _extension(reader, 1 << (tag - 0xd4))
     if tag <= 0xdb:
         return _bytes(reader, STRING, _number(reader, 1 << (tag - 0xd9)))
     if tag <= 0xdf:
