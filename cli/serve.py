@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import resource
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,8 @@ from typer import Option
 from ..config import ConfigError, Settings, load_settings
 
 log = logging.getLogger(__name__)
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def serve(
@@ -44,8 +47,7 @@ def serve(
     with contextlib.suppress(ValueError, OSError):  # a pod takes about six descriptors
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        runner.run(_serve(settings))
+    uvloop.run(_serve(settings))
 
 
 def _check_files(settings: Settings) -> None:
@@ -58,11 +60,26 @@ def _check_files(settings: Settings) -> None:
 
 
 async def _serve(settings: Settings) -> None:
-    from ..router.server import serving, stop_event
+    from ..router.server import serving
 
-    stop = stop_event()
+    stop = _stop_event()
     async with serving(settings) as url:
         log.info("listening on %s", url)
         if not settings.pods:
             log.warning("there are no pods yet; give --pod URL, or POST one to /kv/v1/pods")
         await stop.wait()
+
+
+def _stop_event() -> asyncio.Event:
+    """An event that the first SIGINT or SIGTERM sets. A second one ends the process."""
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+
+    def on_signal() -> None:
+        stop.set()
+        for number in STOP_SIGNALS:
+            loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_DFL)
+
+    for number in STOP_SIGNALS:
+        loop.add_signal_handler(number, on_signal)
+    return stop

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import signal
 import socket
 from collections.abc import AsyncIterator, Iterator
 
@@ -13,7 +12,6 @@ from .app import create_app
 
 DRAIN_S = 30  # that open streams get to finish in, at shutdown
 KEEPALIVE_S = 75  # longer than clients and load balancers keep an idle connection
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class _Server(uvicorn.Server):
@@ -58,21 +56,6 @@ async def serving(settings: Settings) -> AsyncIterator[str]:
         finally:
             server.should_exit = True
             await running
-
-
-def stop_event() -> asyncio.Event:
-    """An event that the first SIGINT or SIGTERM sets. A second one ends the process."""
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
-
-    def on_signal() -> None:
-        stop.set()
-        for number in STOP_SIGNALS:
-            loop.remove_signal_handler(number)
-            signal.signal(number, signal.SIG_DFL)
-
-    for number in STOP_SIGNALS:
-        loop.add_signal_handler(number, on_signal)
-    return stop
 
 
 def _listen(host: str, port: int) -> socket.socket:
