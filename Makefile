@@ -32,6 +32,16 @@ lint: build
 test: lint
 	$(BIN)/pytest $(ARGS)
 
+.engine/.installed: tests/engine/setup tests/engine/pins.txt $(wildcard tests/engine/standin/*.py)
+	PYTHON=$(PYTHON) tests/engine/setup .engine
+	touch $@
+
+test-engine: build .engine/.installed
+	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine" $(BIN)/pytest tests/engine -o addopts= $(ARGS)
+
+test-install: build
+	$(BIN)/pytest tests/install -o addopts= $(ARGS)
+
 bench: build
 	$(BIN)/python benchmarks/index.py $(ARGS)
 
