@@ -1,0 +1,62 @@
+import codecs
+import gzip
+
+import pytest
+import zstandard
+
+from kvfold.decoder.log import BatchRecord, LogError, PodRecord, read_log
+from tests.wire import batch
+
+HEADER = b'{"kind":"header","format":"kvfold-log","version":1}\n'
+POD = b'{"kind":"pod","pod":"a","model":"m","engine":"vllm"}\n'
+BATCH = b'{"kind":"batch","t":1.5,"pod":"a","seq":0,"topic":"","payload":"AQI="}\n'
+CLEAN = HEADER + POD + BATCH
+
+
+def read(tmp_path, content):
+    (tmp_path / "log").write_bytes(content)
+    return [record for _, record in read_log(tmp_path / "log")]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        gzip.compress(CLEAN, mtime=0),
+        zstandard.compress(CLEAN),
+        zstandard.compress(HEADER + POD) + zstandard.compress(BATCH),
+        codecs.BOM_UTF8 + CLEAN.replace(b"\n", b"\r\n\r\n"),
+        POD + b'{"kind":"weather","pod":7}\n' + BATCH.strip(),
+    ],
+    ids=["plain", "gzip", "zstd", "zstd frames", "windows", "unknown kind"],
+)
+def test_a_log_reads_the_same_however_it_was_saved(tmp_path, content):
+    assert read(tmp_path, content) == [PodRecord("a", "m"), BatchRecord("a", 0, b"\x01\x02", 1.5)]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b"not json", "malformed"),
+        (b"\xff\xfe", "malformed"),
+        (b"[]", "object"),
+        (b'{"kind":"pod","pod":"b"}', "model"),
+        (BATCH.replace(b"AQI=", b"!"), "payload"),
+        (b'{"kind":"query","model":"m","tokens":[-1]}', "tokens"),
+        (HEADER.replace(b"1", b"2"), "version 2"),
+    ],
+)
+def test_a_bad_line_is_named_with_its_cause(tmp_path, line, cause):
+    with pytest.raises(LogError, match=f"log, line 4: .*{cause}"):
+        read(tmp_path, CLEAN + line + b"\n" + BATCH)
+
+
+def test_a_cut_archive_is_an_error(tmp_path):
+    with pytest.raises(LogError, match="ended before"):
+        read(tmp_path, gzip.compress(CLEAN)[:-10])
+
+
+def test_a_batch_is_of_the_recorded_rank_or_else_of_its_own():
+    assert BatchRecord("a", 0, batch(dp_rank=2)).rank() == 2
+    assert BatchRecord("a", 0, batch(dp_rank=2), dp_rank=1).rank() == 1
+    assert BatchRecord("a", 0, b"junk").rank() == 0

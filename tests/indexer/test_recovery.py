@@ -1,0 +1,131 @@
+import pytest
+
+from kvfold.indexer import PrefixIndex, Stream, recovery
+from tests.wire import batch, stored, tokens
+
+SILENCE = recovery.REPLAY_SILENCE_S
+
+
+def payload(seq, life=0):
+    """One block of its own, so that a cache's count says how many batches it reflects."""
+    return batch(stored([seq], tokens(1, start=seq)), ts=life)
+
+
+def start(*live, can_replay=True):
+    stream = Stream(PrefixIndex().add_pod("a", "m"), can_replay=can_replay)
+    stream.on_connect(0)
+    stream.on_replay_end(0)
+    for seq in live:
+        stream.on_live(seq, payload(seq), 0)
+    return stream
+
+
+def answer(stream, *seqs, life=0):
+    for seq in seqs:
+        stream.on_replayed(seq, payload(seq, life), 0)
+    stream.on_replay_end(0)
+
+
+def state(stream):
+    return stream.history, stream.last_seq, stream.cache.blocks.get("GPU", 0)
+
+
+def test_joining_asks_for_everything_and_counts_the_overlap_once():
+    stream = Stream(PrefixIndex().add_pod("a", "m"), can_replay=True)
+    assert state(stream) == ("recovering", None, 0)
+    stream.on_connect(0)
+    assert stream.request.start_seq == 0
+    stream.on_live(2, payload(2), 0)
+    answer(stream, 0, 1, 2, 3)
+    stream.on_live(3, payload(3), 0)
+    assert state(stream) == ("complete", 3, 4)
+
+
+def test_a_gap_is_filled_before_later_batches_apply():
+    stream = start(0, 1, 4)
+    assert (stream.request.start_seq, state(stream)) == (2, ("recovering", 1, 2))
+    answer(stream, 2, 3, 4)
+    assert state(stream) == ("complete", 4, 5)
+
+
+def test_a_reply_with_holes_is_asked_for_again():
+    stream = start(0, 5)
+    answer(stream, 1, 3)
+    assert stream.request.start_seq == 2
+    stream.on_replayed(2, payload(2), 0)
+    stream.on_time(SILENCE)  # the end marker was dropped too
+    assert stream.request.start_seq == 4
+    answer(stream, 4, 5)
+    assert state(stream) == ("complete", 5, 6)
+
+
+def test_a_gap_that_opened_after_the_request_gets_a_request_of_its_own():
+    stream = start()
+    stream.on_connect(0)
+    stream.on_live(1, payload(1), 0)
+    answer(stream)
+    answer(stream, 0, 1)
+    assert state(stream) == ("complete", 1, 2)
+
+
+def test_a_gap_that_the_buffer_has_passed_drops_the_entries():
+    stream = start(0, 1, 9)
+    answer(stream, 7, 8, 9)
+    assert (state(stream), stream.gaps) == (("partial", 9, 3), 1)
+
+
+def test_a_gap_with_no_replay_socket_drops_the_entries():
+    assert state(start(0, 1, 4, 5, can_replay=False)) == ("partial", 5, 2)
+
+
+def test_a_silent_replay_socket_is_given_up_on():
+    stream = start(0, 4, 6)
+    stream.on_time(SILENCE)
+    assert stream.history == "recovering"
+    stream.on_time(2 * SILENCE)
+    assert state(stream) == ("partial", 6, 1)
+
+
+def test_no_more_than_a_limit_is_held(monkeypatch):
+    monkeypatch.setattr(recovery, "MAX_HELD_BYTES", 2 * len(payload(5)))
+    assert state(start(0, 5, 6, 7))[1:] == (7, 3)
+
+
+@pytest.mark.parametrize("can_replay", [True, False])
+def test_a_number_that_comes_again_with_other_bytes_is_a_restart(can_replay):
+    stream = start(0, 1, 2, 1, can_replay=can_replay)
+    assert state(stream) == ("complete", 2, 3)
+    stream.on_live(0, payload(0, life=1), 0)
+    assert state(stream) == ("complete", 0, 1)
+
+
+def test_reconnecting_to_the_same_process_keeps_the_entries():
+    stream = start(0, 1, 2)
+    stream.on_connect(0)
+    assert stream.request.start_seq == 2
+    answer(stream, 2, 3)
+    assert state(stream) == ("complete", 3, 4)
+
+
+@pytest.mark.parametrize("published", [0, 2, 3, 5])
+def test_reconnecting_to_a_new_process_replaces_them(published):
+    stream = start(0, 1, 2)
+    stream.on_connect(0)
+    if published > 3:
+        stream.on_live(3, payload(3, life=1), 0)  # the very number that was due
+    if published >= 3:
+        stream.on_replayed(2, payload(2, life=1), 0)
+    else:
+        stream.on_replay_end(0)
+    assert (stream.request.start_seq, state(stream)) == (0, ("recovering", None, 0))
+    answer(stream, *range(published), life=1)
+    assert state(stream) == ("complete", published - 1 if published else None, published)
+
+
+def test_malformed_batches_are_counted_logged_at_a_bounded_rate_and_stop_nothing(caplog):
+    stream = start(0)
+    for seq in range(1, 101):
+        stream.on_live(seq, b"\xc1", seq * recovery.WARNING_INTERVAL_S / 40)
+    stream.on_live(101, payload(101), 30)
+    assert (state(stream), stream.malformed_batches) == (("partial", 101, 2), 100)
+    assert len(caplog.records) == 3

@@ -1,0 +1,259 @@
+"""Forwarding, through a real gateway to scripted pods."""
+
+import asyncio
+import gzip
+import json
+import socket
+
+import httpx
+import pytest
+from aiohttp import web
+
+from kvfold.replay.vocabulary import write_tokenizer
+from kvfold.router.prompt import render
+from kvfold.router.tokenizer import Tokenizer
+from tests.router.conftest import source_of
+from tests.servers import wait_until
+from tests.wire import batch, prompt, stored, tokens
+
+CHAT = {"model": "m", "messages": [{"role": "user", "content": "tell me of rivers, " * 200}]}
+COMPLETION = {"model": "m", "prompt": prompt(4)}
+
+
+def complete(gateway, **fields):
+    return gateway.post("/v1/completions", json=COMPLETION | fields)
+
+
+def routed(reply):
+    assert reply.status_code == 200, reply.text
+    return reply.headers["x-kvfold-pod"], int(reply.headers["x-kvfold-hit-tokens"])
+
+
+def in_flight(gateway):
+    return sum(pod["in_flight"] for pod in gateway.pods())
+
+
+async def start_stream(request):
+    reply = web.StreamResponse(headers={"content-type": "text/event-stream"})
+    await reply.prepare(request)
+    await reply.write(b"data: 1\n\n")
+    return reply
+
+
+async def never_answer(request):
+    await asyncio.Event().wait()
+
+
+def test_a_request_goes_where_its_prefix_is(gateway, a, b):
+    a.cache(gateway, 2)
+    b.cache(gateway, 3)
+    assert {routed(complete(gateway)) for _ in range(4)} == {("b", 48)}
+    assert routed(complete(gateway, prompt=[prompt(1), prompt(3)])) == ("b", 64)
+    assert routed(complete(gateway, cache_salt="mine"))[1] == 0
+
+
+def test_a_chat_is_rendered_with_the_tokenizer_that_its_pod_names(start_gateway, a, b, tmp_path):
+    folder = str(write_tokenizer(tmp_path))
+    for pod in (a, b):
+        pod.pages["/v1/models"] = {"data": [{"id": "m", "root": folder}]}
+    gateway = start_gateway(a.config, b.config)
+    (ids,) = render(CHAT, "chat", Tokenizer.load(folder))
+    gateway.wait_for_seq("b", b.publisher.publish(batch(stored(range(5), ids[:80]))))
+    wait_until(lambda: "unscored" not in gateway.post("/kv/v1/score", json=CHAT).json())
+    assert routed(gateway.post("/v1/chat/completions", json=CHAT)) == ("b", 80)
+
+
+def test_without_a_tokenizer_a_pod_is_asked(gateway, a, b):
+    a.pages["/tokenize"] = b.pages["/tokenize"] = {"tokens": prompt(4)}
+    b.cache(gateway, 4)
+    assert routed(gateway.post("/v1/chat/completions", json=CHAT)) == ("b", 64)
+    image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+    assert routed(gateway.post("/v1/chat/completions", json=CHAT | {"messages": [image]}))[1] == 0
+
+
+def test_a_pod_that_is_slow_to_tokenize_is_not_asked_again_at_once(start_gateway, a):
+    asked = []
+
+    async def stall(request):
+        asked.append(request)
+        await never_answer(request)
+
+    a.pages["/tokenize"] = stall
+    gateway = start_gateway(a.config)
+    assert {routed(gateway.post("/v1/chat/completions", json=CHAT)) for _ in range(3)} == {("a", 0)}
+    assert len(asked) == 1
+
+
+@pytest.mark.parametrize(
+    "body", [CHAT, {"messages": 7}, {"prompt": [-1]}, {"prompt": "\ud800"}, {"cache_salt": 1}, {}]
+)
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions"])
+def test_what_cannot_be_tokenized_is_served_by_load(gateway, route, body):
+    replies = {routed(gateway.post(route, content=json.dumps(body))) for _ in range(2)}
+    assert replies == {("a", 0), ("b", 0)}
+
+
+def test_the_pod_gets_the_clients_exact_bytes_and_headers(start_gateway, a):
+    raw = '{ "z":{"b":1.0,"a":NaN},\n"model":"m" , "prompt":"caf\\u00e9 é"}'.encode()
+    headers = {
+        "authorization": "Bearer secret",
+        "x-data-parallel-rank": "3",
+        "connection": "x-hop",
+        "x-hop": "1",
+    }
+    start_gateway(a.config).post("/v1/completions?q=%2F", content=raw, headers=headers)
+    ((request, body),) = a.requests
+    assert (body, request.raw_path) == (raw, "/v1/completions?q=%2F")
+    assert request.headers["authorization"] == "Bearer secret"
+    assert not {"x-data-parallel-rank", "x-hop"} & {name.lower() for name in request.headers}
+
+
+def test_the_client_gets_the_pods_exact_reply_even_an_error(start_gateway, a):
+    packed = gzip.compress(b'{"error": "too long"}')
+
+    async def refuse(request):
+        headers = {"content-encoding": "gzip", "x-request-id": "7", "set-cookie": "who=first"}
+        return web.Response(status=400, body=packed, headers=headers)
+
+    a.reply = refuse
+    gateway = start_gateway(a.config | {"name": "pöd"})
+    for _ in range(3):
+        gateway.cookies.clear()
+        with gateway.stream("POST", "/v1/completions", json=COMPLETION) as reply:
+            assert (reply.status_code, b"".join(reply.iter_raw())) == (400, packed)
+        assert (reply.headers["x-request-id"], reply.headers["x-kvfold-pod"]) == ("7", "p%C3%B6d")
+    assert [request.headers.get("cookie") for request, _ in a.requests] == [None] * 3
+
+
+def test_a_stream_is_not_buffered_and_outlives_its_pods_removal(start_gateway, a):
+    go_on = asyncio.Event()
+
+    async def stream(request):
+        reply = await start_stream(request)
+        await go_on.wait()
+        await reply.write(b"data: [DONE]\n\n")
+        return reply
+
+    a.reply = stream
+    gateway = start_gateway(a.config)
+    with gateway.stream("POST", "/v1/completions", json=COMPLETION) as reply:
+        chunks = reply.iter_raw()
+        assert (next(chunks), in_flight(gateway)) == (b"data: 1\n\n", 1)
+        assert gateway.delete("/kv/v1/pods/a").status_code == 204
+        a.call_soon(go_on.set)
+        assert b"".join(chunks) == b"data: [DONE]\n\n"
+
+
+def test_a_broken_stream_looks_broken(start_gateway, a):
+    async def die(request):
+        reply = await start_stream(request)
+        request.transport.close()
+        return reply
+
+    a.reply = die
+    gateway = start_gateway(a.config)
+    with pytest.raises(httpx.RemoteProtocolError):
+        complete(gateway)
+    assert (len(a.requests), in_flight(gateway)) == (1, 0)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_client_that_leaves_cancels_the_pods_work(start_gateway, a, streaming):
+    async def stall(request):
+        if streaming:
+            await start_stream(request)
+        await never_answer(request)
+
+    a.reply = stall
+    gateway = start_gateway(a.config)
+    with socket.create_connection(("127.0.0.1", gateway.base_url.port)) as client:
+        client.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 2\r\n\r\n{}")
+        wait_until(lambda: a.running == in_flight(gateway) == 1)
+        assert not streaming or client.recv(12) == b"HTTP/1.1 200"
+    wait_until(lambda: a.running == in_flight(gateway) == 0)
+
+
+def test_a_pod_that_sends_nothing_back_is_passed_over(gateway, a, b):
+    async def hang_up(request):
+        request.transport.close()
+        return web.Response()
+
+    a.cache(gateway, 4)
+    a.reply = hang_up
+    assert routed(complete(gateway)) == ("b", 0)
+    b.reply = hang_up
+    assert (complete(gateway).status_code, in_flight(gateway)) == (502, 0)
+
+
+def test_a_dead_pod_fails_no_request_while_another_lives(gateway, a, b):
+    a.cache(gateway, 4)
+    a.stop()
+    assert (routed(complete(gateway)), gateway.pod("a")["healthy"]) == (("b", 0), False)
+    b.stop()
+    assert (complete(gateway).status_code, gateway.get("/ready").status_code) == (503, 503)
+
+
+def test_a_pod_whose_engine_has_died_is_left_out_until_it_recovers(gateway, a):
+    a.cache(gateway, 4)
+    a.pages["/health"] = 503
+    wait_until(lambda: not gateway.pod("a")["healthy"])
+    assert routed(complete(gateway)) == ("b", 0)
+    assert [pod["pod"] for pod in gateway.score(prompt(4))["pods"]] == ["b", "a"]
+    a.pages["/health"] = 200
+    wait_until(lambda: gateway.pod("a")["healthy"])
+    assert routed(complete(gateway)) == ("a", 64)
+
+
+def test_models_and_adapters_go_to_the_pods_that_have_them(start_gateway, a, b):
+    a.pages["/v1/models"] = {"data": [{"id": "m"}, {"id": "alias"}, {"id": "sql", "parent": "m"}]}
+    b.pages["/v1/models"] = {"data": [{"id": "other"}]}
+    gateway = start_gateway(a.config, b.config)
+    a.cache(gateway, 2, lora_name="sql", extra_keys=[["sql"]] * 2)
+    models = [card["id"] for card in gateway.get("/v1/models").json()["data"]]
+    assert {model: routed(complete(gateway, model=model)) for model in models} == {
+        "m": ("a", 0),
+        "alias": ("a", 0),
+        "sql": ("a", 32),
+        "other": ("b", 0),
+    }
+    assert complete(gateway, model=None).status_code == 400
+
+
+def test_a_hit_on_one_rank_is_steered_there(start_gateway, start_publisher, a):
+    second = start_publisher()
+    a.pages["/kv_event_sources"]["1"] = source_of(second)
+    gateway = start_gateway(a.config)
+    second.publish(batch(stored([1], tokens(1)), dp_rank=1))
+    wait_until(lambda: [pod["last_seq"] for pod in gateway.pods()] == [None, 0])
+    assert routed(complete(gateway)) == ("a", 16)
+    assert a.requests[0][0].headers["x-data-parallel-rank"] == "1"
+
+
+def test_a_pod_with_no_url_is_scored_but_gets_no_traffic(start_gateway, a, b):
+    watched = {"name": "b", "model": "m", "events": b.publisher.events}
+    gateway = start_gateway(a.config, watched)
+    b.publisher.wait_for_subscriber()
+    b.cache(gateway, 4)
+    assert (gateway.score(prompt(4))["best"], routed(complete(gateway))) == ("b", ("a", 0))
+
+
+@pytest.mark.parametrize(
+    ("route", "content", "status"),
+    [
+        ("/v1/completions", b'{"model": "nope"}', 404),
+        ("/v1/completions", b'{"model": []}', 400),
+        ("/v1/completions", b"{", 400),
+        ("/v1/completions", b"[]", 400),
+        ("/v1/completions", b"\xff", 400),
+        ("/v1/completions", b"[" * 90_000, 400),
+        ("/v1/completions", b" " * 100_001, 413),
+        ("/v1/completions", [b" " * 60_000] * 2, 413),
+        ("/v1/load_lora_adapter", b"{}", 404),
+        ("/health", b"{}", 405),
+    ],
+    ids=range(10),
+)
+def test_refusals_have_openais_shape_and_reach_no_pod(start_gateway, a, route, content, status):
+    reply = start_gateway(a.config, max_body_bytes=100_000).post(route, content=content)
+    assert (reply.status_code, a.requests) == (status, [])
+    assert set(reply.json()["error"]) == {"message", "type", "param", "code"}

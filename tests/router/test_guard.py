@@ -1,0 +1,34 @@
+import pytest
+
+from kvfold.config import Settings
+from kvfold.router.errors import ApiError
+from kvfold.router.guard import check_access
+
+
+def test_the_key_guards_every_kv_route_and_no_other(start_gateway, a):
+    gateway = start_gateway(a.config, admin_key="key")
+    routes = [("GET", "pods"), ("POST", "pods"), ("POST", "score"), ("DELETE", "pods/a")]
+    for headers in ({}, {"authorization": "Bearer wrong"}, {"authorization": b"Bearer \xff"}):
+        for method, route in routes:
+            assert gateway.request(method, f"/kv/v1/{route}", headers=headers).status_code == 401
+    assert gateway.get("/kv/v1/pods", headers={"authorization": "Bearer key"}).status_code == 200
+    assert gateway.post("/v1/completions", json={}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"host": "localhost:1", "origin": "http://localhost:1"}, 200),
+        ({"host": "[::1]:1"}, 200),
+        ({"origin": "http://pages.example"}, 403),
+        ({"origin": "null"}, 403),
+        ({"host": "pages.example", "origin": "http://pages.example"}, 403),
+    ],
+)
+def test_no_other_sites_page_can_call_it(start_gateway, headers, status):
+    assert start_gateway().get("/kv/v1/pods", headers=headers).status_code == status
+
+
+def test_beyond_loopback_it_is_closed_without_a_key():
+    with pytest.raises(ApiError, match="admin_key"):
+        check_access(Settings(host="0.0.0.0"), {"host": "127.0.0.1"})

@@ -1,0 +1,86 @@
+from collections import Counter
+
+import pytest
+
+from kvfold.indexer import PrefixIndex, Prompt
+from kvfold.router.policy import HOT_REQUESTS, Policy, Target
+from tests.wire import batch, prompt, stored, tokens
+
+
+@pytest.fixture
+def index():
+    return PrefixIndex()
+
+
+@pytest.fixture
+def policy(index):
+    return Policy(index)
+
+
+@pytest.fixture
+def targets(index):
+    return [Target(name, 0, "m", index.add_pod(name, "m")) for name in "abcd"]
+
+
+def send(policy, targets, ids):
+    return policy.book(policy.quote(targets, [Prompt(ids)]))[1]
+
+
+def cache(target, blocks, **fields):
+    target.cache.apply(batch(stored(range(blocks), tokens(blocks), **fields)))
+
+
+def test_the_weighted_hit_decides_between_idle_pods(policy, targets):
+    cache(targets[1], 10, medium="CPU")
+    cache(targets[2], 9)
+    cache(targets[3], 7)
+    offers = policy.quote(targets, [Prompt(prompt(10))]).offers
+    assert [(o.target.name, o.hit_tokens, o.score) for o in offers] == [
+        ("c", 144, 144),
+        ("b", 160, 128),
+        ("d", 112, 112),
+        ("a", 0, 0),
+    ]
+
+
+def test_ties_rotate(policy, targets):
+    names = ""
+    for _ in range(8):
+        booking = send(policy, targets, prompt(1))
+        names += booking.target.name
+        policy.finish(booking)
+    assert names == "abcdabcd"
+
+
+def test_a_burst_of_new_prompts_is_spread(policy, targets):
+    bookings = [send(policy, targets, prompt(8, start)) for start in range(64)]
+    assert Counter(booking.target for booking in bookings) == dict.fromkeys(targets, 16)
+
+
+def test_a_hit_is_kept_under_some_load_and_given_up_behind_a_long_prefill(policy, targets):
+    cache(targets[0], 16)
+    for start in range(4):
+        send(policy, targets[:1], prompt(16, start))
+    assert send(policy, targets, prompt(16)).target.name == "a"
+    long_prefill = send(policy, targets[:1], prompt(200, start=0))
+    assert send(policy, targets, prompt(16)).target.name == "b"
+    policy.first_byte(long_prefill)
+    assert send(policy, targets, prompt(16)).target.name == "a"
+
+
+def test_a_hot_prefix_is_copied_to_other_pods(policy, targets):
+    cache(targets[0], 250)
+    names = [send(policy, targets, [*tokens(250), i]).target.name for i in range(24)]
+    assert set(names[:HOT_REQUESTS]) == {"a"}
+    assert set(names) == set("abcd")
+
+
+def test_finished_requests_leave_no_load(policy, targets):
+    cache(targets[0], 4)
+    before = [offer.cost for offer in policy.quote(targets, [Prompt(prompt(4))]).offers]
+    bookings = [send(policy, targets, prompt(4)) for _ in range(30)]
+    for booking in bookings[::2]:
+        policy.first_byte(booking)
+    for booking in bookings:
+        policy.finish(booking)
+    assert [offer.cost for offer in policy.quote(targets, [Prompt(prompt(4))]).offers] == before

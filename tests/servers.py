@@ -1,0 +1,74 @@
+"""Real servers on loopback, and waiting for them."""
+
+import contextlib
+import re
+import socket
+import subprocess
+import sys
+import time
+
+import httpx
+
+KVFOLD = [sys.executable, "-m", "kvfold.cli"]
+
+
+def wait_until(condition, timeout=15):
+    """The condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s"
+        time.sleep(0.002)
+    return value
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [each.getsockname()[1] for each in sockets]
+
+
+def run_kvfold(*arguments, **options):
+    command = [*KVFOLD, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=100, **options)
+
+
+class Client(httpx.Client):
+    """A client of one gateway."""
+
+    def __init__(self, url, **options):
+        super().__init__(base_url=url, timeout=30, trust_env=False, **options)
+        self.url = url
+
+    def pods(self):
+        return self.get("/kv/v1/pods").json()["pods"]
+
+    def pod(self, name):
+        return next(pod for pod in self.pods() if pod["name"] == name)
+
+    def score(self, tokens, model="m", **fields):
+        reply = self.post("/kv/v1/score", json={"model": model, "tokens": tokens, **fields})
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    def hits(self, tokens, **fields):
+        pods = self.score(tokens, **fields)["pods"]
+        return {pod["pod"]: pod["hit_tokens"] for pod in pods if pod["hit_tokens"]}
+
+    def wait_for_seq(self, name, seq):
+        wait_until(lambda: self.pod(name)["last_seq"] == seq)
+
+
+@contextlib.contextmanager
+def gateway_process(log, *arguments):
+    """`kvfold serve` on a free port, with its stderr in the file `log`."""
+    with log.open("w") as stderr:
+        process = subprocess.Popen([*KVFOLD, "serve", "--port", "0", *arguments], stderr=stderr)
+    try:
+        listening = wait_until(lambda: re.search(r"listening on (\S+)\n", log.read_text()), 60)
+        with Client(listening[1]) as client:
+            yield client, process
+    finally:
+        process.kill()
+        process.wait()

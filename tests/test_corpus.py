@@ -1,0 +1,35 @@
+"""Logs in which every query has vLLM's own answer: replayed, and fed over ZMQ to a gateway."""
+
+import json
+
+import msgspec
+import pytest
+from typer.testing import CliRunner
+
+from kvfold.cli import app
+from kvfold.decoder.log import BatchRecord, PodRecord, read_log
+from tests.samples import LOGS
+
+
+@pytest.mark.parametrize("log", LOGS, ids=lambda log: log.name)
+def test_replay_is_exact_and_a_gateway_gives_the_same_answers(log, start_gateway, start_publisher):
+    replayed = CliRunner().invoke(app, ["replay", str(log), "--check", "--json"])
+    assert replayed.exit_code == 0, replayed.stderr
+    expected = map(json.loads, replayed.stdout.splitlines())
+
+    gateway, publishers, behind = start_gateway(), {}, {}
+    for _, record in read_log(log):
+        if isinstance(record, PodRecord):
+            publisher = publishers[record.pod] = start_publisher()
+            pod = {"name": record.pod, "model": record.model, "groups": record.groups or []}
+            gateway.post("/kv/v1/pods", json=pod | {"events": publisher.events}).raise_for_status()
+            publisher.wait_for_subscriber()
+        elif isinstance(record, BatchRecord):
+            behind[record.pod] = publishers[record.pod].publish(record.payload)
+        else:
+            while behind:
+                gateway.wait_for_seq(*behind.popitem())
+            reply = gateway.score(**msgspec.to_builtins(record))
+            assert {"id": record.id, **reply} == next(expected)
+    assert next(expected, None) is None
+    assert {pod["history"] for pod in gateway.pods()} == {"complete"}
