@@ -108,7 +108,7 @@ def read_log(path: Path) -> Iterator[tuple[str, Record]]:
                 line = line.removeprefix(codecs.BOM_UTF8)
                 if line.strip() and (record := _parse(line)):
                     yield f"{path}, line {number}", record
-    except (ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise LogError(f"{path}, line {number}: {error}") from None
     except (OSError, EOFError, zlib.error, zstandard.ZstdError) as error:
         cause = getattr(error, "strerror", None) or error
