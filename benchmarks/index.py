@@ -1,4 +1,4 @@
-"""The native path in one process: blocks ingested per CPU-second, and the time of a lookup.
+"""The native path in one process: blocks stored and removed per CPU-second, and lookup time.
 
 Every pod holds some prompts of its own and one that all pods share. Churn evicts a prompt, tail
 first, and stores a new one. The answers are checked, and a missed target gives exit status 1.
@@ -10,7 +10,7 @@ import statistics
 import sys
 import time
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -25,7 +25,7 @@ VOCABULARY = 128_000
 FULL_HIT = PROMPT_TOKENS - BLOCK_SIZE  # the last token is always recomputed
 CHURNED_PROMPTS = 8  # by each pod in each round
 LOOKUPS = 512  # in each round
-LEAST_BLOCKS_PER_S = 2e6
+LEAST_MILLION_BLOCKS_PER_S = 2
 MOST_LOOKUP_US = 100
 
 
@@ -37,29 +37,33 @@ class Stored:
     def stores(self) -> Iterator[bytes]:
         for first in range(0, PROMPT_BLOCKS, EVENT_BLOCKS):
             last = first + EVENT_BLOCKS
+            event = {
+                "type": "BlockStored",
+                "block_hashes": list(self.hashes[first:last]),
+                "parent_block_hash": self.hashes[first - 1] if first else None,
+                "token_ids": list(self.tokens[first * BLOCK_SIZE : last * BLOCK_SIZE]),
+                "block_size": BLOCK_SIZE,
+                "lora_id": None,
+                "medium": "GPU",
+                "lora_name": None,
+                "extra_keys": [None] * EVENT_BLOCKS,
+                "group_idx": 0,
+                "kv_cache_spec_kind": "full_attention",
+            }
+            yield _batch([event])
+
+    def removals(self, per_event: int) -> Iterator[bytes]:
+        tail_first = list(reversed(self.hashes))
+        fields = {"medium": "GPU", "group_idx": 0}
+        for first in range(0, PROMPT_BLOCKS, EVENT_BLOCKS):
             yield _batch(
-                type="BlockStored",
-                block_hashes=list(self.hashes[first:last]),
-                parent_block_hash=self.hashes[first - 1] if first else None,
-                token_ids=list(self.tokens[first * BLOCK_SIZE : last * BLOCK_SIZE]),
-                block_size=BLOCK_SIZE,
-                lora_id=None,
-                medium="GPU",
-                lora_name=None,
-                extra_keys=[None] * EVENT_BLOCKS,
-                group_idx=0,
-                kv_cache_spec_kind="full_attention",
+                {"type": "BlockRemoved", "block_hashes": tail_first[i : i + per_event], **fields}
+                for i in range(first, first + EVENT_BLOCKS, per_event)
             )
 
-    def removals(self) -> Iterator[bytes]:
-        tail_first = list(reversed(self.hashes))
-        for first in range(0, PROMPT_BLOCKS, EVENT_BLOCKS):
-            hashes = tail_first[first : first + EVENT_BLOCKS]
-            yield _batch(type="BlockRemoved", block_hashes=hashes, medium="GPU", group_idx=0)
 
-
-def _batch(**event: object) -> bytes:
-    return msgspec.msgpack.encode([time.time(), [event], 0])
+def _batch(events: Iterable[object]) -> bytes:
+    return msgspec.msgpack.encode([time.time(), list(events), 0])
 
 
 class Workload:
@@ -84,14 +88,15 @@ class Workload:
     def _stored(self, tokens: Sequence[int]) -> Stored:
         return Stored(tokens, array("Q", self.random.randbytes(8 * PROMPT_BLOCKS)))
 
-    def churn(self) -> float:
+    def churn(self, removals_per_event: int) -> float:
         """Blocks stored and removed per CPU-second."""
         batches, evicted = [], []
         for _ in range(CHURNED_PROMPTS):
             for pod, prompts in self.held.items():
                 evicted.append(prompts.pop(0))
                 prompts.append(self._stored(self._tokens()))
-                batches += [(pod, p) for p in (*evicted[-1].removals(), *prompts[-1].stores())]
+                batches += [(pod, payload) for payload in evicted[-1].removals(removals_per_event)]
+                batches += [(pod, payload) for payload in prompts[-1].stores()]
         started = time.process_time()
         for pod, payload in batches:
             pod.apply(payload)
@@ -127,17 +132,21 @@ def main() -> None:
         "one pod has it, ids in a list": (False, list),
         "every pod has it, ids in a list": (True, list),
     }
-    rates: list[float] = []
+    churns = {"a removal a block, as vLLM sends": 1, "64 blocks a removal": EVENT_BLOCKS}
+    rates: dict[str, list[float]] = {name: [] for name in churns}
     times: dict[str, list[float]] = {name: [] for name in lookups}
     for _ in range(options.rounds):
-        rates.append(workload.churn())
+        for name, per_event in churns.items():
+            rates[name].append(workload.churn(per_event) / 1e6)
         for name, (shared, form) in lookups.items():
             times[name].append(workload.lookups(shared, form))
 
     resident = sum(pod.blocks["GPU"] for pod in workload.held)
     print(f"{options.pods} pods, {resident:,} resident blocks; median (range) of {options.rounds}")
-    met = [statistics.median(rates) >= LEAST_BLOCKS_PER_S]
-    _report("Ingest, million blocks per CPU-second", [rate / 1e6 for rate in rates], met[-1])
+    met = []
+    for name, values in rates.items():
+        met.append(statistics.median(values) >= LEAST_MILLION_BLOCKS_PER_S)
+        _report(f"Million blocks per CPU-second: {name}", values, met[-1])
     for name, values in times.items():
         met.append(statistics.median(values) < MOST_LOOKUP_US)
         _report(f"{PROMPT_TOKENS:,}-token lookup, us: {name}", values, met[-1])
@@ -146,7 +155,7 @@ def main() -> None:
 
 def _report(label: str, values: list[float], met: bool) -> None:
     spread = f"({min(values):.1f} to {max(values):.1f})"
-    print(f"{label:60} {statistics.median(values):6.1f}  {spread}{'' if met else '  MISSED'}")
+    print(f"{label:64} {statistics.median(values):6.1f}  {spread}{'' if met else '  MISSED'}")
 
 
 if __name__ == "__main__":

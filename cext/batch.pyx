@@ -1,6 +1,7 @@
 """A payload to flat C structs, with no Python object made.
 
-It accepts exactly what `decoder.decode_batch` accepts, and leaves it to that to say what is wrong.
+It accepts what `decoder.decode_batch` accepts, and leaves it to that to say what is wrong. Only
+in values that it passes over is it more lenient: it has no limit on depth, and checks no timestamp.
 """
 
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
@@ -25,13 +26,15 @@ cdef enum:  # sets of fields
     REMOVED_REQUIRES = 1 << HASHES
     REMOVED_HAS = 1 << HASHES | 1 << MEDIUM | 1 << GROUP | 1 << LOCALITY | 1 << OWNERSHIP
 
-cdef const char *FIELD_NAMES[20]
-FIELD_NAMES[:] = [
+cdef const char *NAMES[20]
+NAMES[:] = [
     b"type", b"block_hashes", b"parent_block_hash", b"token_ids", b"block_size", b"lora_id",
     b"medium", b"lora_name", b"extra_keys", b"group_idx", b"kv_cache_spec_kind",
     b"kv_cache_spec_sliding_window", b"locality", b"ownership", b"session_id",
     b"lookahead_token_ids", b"cache_salt", b"request_cache_salt", b"mm_routing_spans", b"metadata",
 ]
+cdef size_t NAME_SIZES[20]
+NAME_SIZES[:] = [len(name) for name in NAMES]
 
 
 cdef int parse_batch(Batch *batch, const uint8_t *payload, size_t size) except -1 nogil:
@@ -121,9 +124,9 @@ cdef EventType _event_type(Reader *reader, Item header) noexcept nogil:
 
 cdef Field _named_field(EventType type, Item key) noexcept nogil:
     cdef int field
-    if type in (STORED, REMOVED) and is_text(key) and key.value:
+    if type in (STORED, REMOVED) and is_text(key):
         for field in range(METADATA + 1):
-            if key.data[0] == FIELD_NAMES[field][0] and _is(key, FIELD_NAMES[field]):
+            if key.value == NAME_SIZES[field] and not memcmp(key.data, NAMES[field], key.value):
                 return <Field>field if type == STORED or REMOVED_HAS >> field & 1 else IGNORED
     return IGNORED
 

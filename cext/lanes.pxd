@@ -14,6 +14,7 @@ cdef struct Lane:
     uint32_t window
     uint8_t kind[32]
     size_t kind_size
+    bint lists_whole_chunks  # a store is one chunk and names all its blocks, not just the last
     uint64_t salt  # of its keys in `Holders`
     uint64_t copies
 
@@ -21,6 +22,7 @@ cdef struct Lane:
 cdef struct Lanes:
     Lane at[MAX_GROUPS * MEDIA]
     size_t count
+    bint has_keys  # the publisher has sent a salt or an image
     uint64_t version  # changes with everything but `copies`
 
 
@@ -51,6 +53,8 @@ cdef inline void learn_from_store(Lanes *lanes, const Event *event) noexcept nog
         lane.kind_size = min(event.kind.value, sizeof(lane.kind))
         memcpy(lane.kind, event.kind.data, lane.kind_size)
         lane.window = event.window
+        lane.lists_whole_chunks |= event.tokens.count != 0
+    lanes.has_keys |= event.marks.count != 0
     lanes.version += memcmp(&before, lane, sizeof(Lane)) != 0
 
 

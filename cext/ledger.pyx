@@ -32,7 +32,7 @@ from kvfold.cext.table cimport (
 from kvfold.cext.vector cimport Vector, append, set_capacity
 
 cdef enum:
-    # Names outlive their last copy by this many removals, as a tier may announce its copy late.
+    # Names outlive their last copy by about this many removals: a tier may announce its own late.
     REMEMBERED = 1024
     NAMING_ROUNDS = 4  # engines need one; more serve a child that is listed before its parent
     ENTRY_HEAD = 20  # bytes before an entry's counts
@@ -93,14 +93,14 @@ cdef class Ledger:
             free_batch(&batch)
         return well_formed
 
-    def clear(self):
-        """Forget every block, and the layout."""
+    def clear(self, bint keep_layout):
         with nogil, self.lock:
             self._drop_copies(gpu_only=False)
             self._publish()
             self._forget_retired(keep=0)
-            self.lanes.count = 0
-            self.lanes.version += 1
+            if not keep_layout:
+                self.lanes.count, self.lanes.has_keys = 0, False
+                self.lanes.version += 1
 
     @property
     def layout_version(self):
@@ -127,15 +127,18 @@ cdef class Ledger:
 
     cdef int _apply(self, Batch *batch) except -1 nogil:
         cdef Event *events = <Event *>batch.events.items
-        cdef size_t i
+        cdef size_t i, last_clear = 0
         self._admit(batch)
         self._name_all(batch)
+        for i in range(batch.events.count):
+            if events[i].type == CLEARED:
+                last_clear = i  # a clear reads the whole table, and undoes all that others did
         for i in range(batch.events.count):
             if events[i].type == STORED:
                 self._count_stored(batch, &events[i])
             elif events[i].type == REMOVED:
                 self._count_removed(batch, &events[i])
-            elif events[i].type == CLEARED:
+            elif events[i].type == CLEARED and i == last_clear:
                 self._drop_copies(gpu_only=True)
         self._publish()
         if self.retired.count >= 2 * REMEMBERED:
@@ -214,13 +217,14 @@ cdef class Ledger:
         cdef Entry prefix = self._parent_of(event)
         cdef uint64_t terms = 0 if event.has_parent else root_terms(namer, event)
         cdef Entry *entry
+        # Other media leave out salts and images, so their tokens alone may name a block wrongly.
+        cdef bint certain = event.medium == GPU or event.marks.count
         for i in range(event.hashes.count):
             while mark < marks_end and mark.block == i:
                 terms = plus(terms, key_term(namer, mark, size))
                 mark += 1
             entry = <Entry *>insert(&self.entries, hashes_of(batch, event)[i])
-            # Other media send no extra keys, so the GPU's word on a hash stands over theirs.
-            if prefix.key and (event.medium == GPU or not entry.end):
+            if prefix.key and (certain or not (entry.end or self.lanes.has_keys)):
                 prefix.name = plus(extend(namer, prefix.name, tokens + i * size, size), terms)
                 self._name(entry, prefix.name, prefix.end + size)
             prefix = entry[0] if entry.end else Entry(0, 0, 0)
@@ -231,13 +235,14 @@ cdef class Ledger:
     cdef int _name_sparse(self, Batch *batch, const Event *event) except -1 nogil:
         """Name what a window or mamba event lists and no denser group has named.
 
-        Such a hash is of a smaller block, and lies directly before the next one in the list.
-        Counting back from that needs none of the skipped blocks' extra keys, which are not sent.
+        Such a hash is of a smaller block, in a window that ends on a named one. Counting back
+        from that needs none of the skipped blocks' extra keys, which are not sent.
         """
         cdef const Namer *namer = &self.holders.namer
         cdef const uint32_t *tokens = tokens_of(batch, event)
         cdef const Mark *marks = marks_of(batch, event)
         cdef size_t size = event.block_size, marks_left = event.marks.count, i, stop
+        cdef size_t spanned = size  # tokens of the window that have been named
         cdef Entry start = self._parent_of(event), later
         cdef Entry *entry
         if not start.key or not has_other_block_size(&self.lanes, size):
@@ -249,7 +254,10 @@ cdef class Ledger:
                 later.name = minus(later.name, key_term(namer, &marks[marks_left], size))
             entry = <Entry *>insert(&self.entries, hashes_of(batch, event)[i - 1])
             stop = <size_t>later.end - start.end
-            if not entry.end and later.end > start.end and size < stop <= event.tokens.count:
+            if entry.end:
+                spanned = size
+            elif spanned + 1 < event.window and later.end and size < stop <= event.tokens.count:
+                spanned += size
                 later.name = retract(namer, later.name, tokens + stop - size, size)
                 self._name(entry, later.name, later.end - size)
         return 0
@@ -264,7 +272,8 @@ cdef class Ledger:
             if _copies(entry)[i]:
                 self._flip(entry, &self.lanes.at[i], False)
                 self._flip(&renamed, &self.lanes.at[i], True)
-                learn_chunk_end(&self.lanes, &self.lanes.at[i], renamed.end)
+                if not self.lanes.at[i].lists_whole_chunks:
+                    learn_chunk_end(&self.lanes, &self.lanes.at[i], renamed.end)
         entry.name, entry.end = renamed.name, renamed.end
         return 0
 
@@ -273,8 +282,7 @@ cdef class Ledger:
     cdef int _count_stored(self, Batch *batch, const Event *event) except -1 nogil:
         cdef size_t number = lane_of(&self.lanes, event), i
         cdef Lane *lane = &self.lanes.at[number]
-        # A self-describing offload event is one chunk, and lists all its blocks.
-        cdef bint one_chunk = event.kind.value and event.tokens.count
+        cdef bint one_chunk = lane.lists_whole_chunks and event.tokens.count
         cdef Entry *entry
         for i in range(event.hashes.count):
             entry = <Entry *>insert(&self.entries, hashes_of(batch, event)[i])

@@ -1,6 +1,7 @@
 """The `kvfold` command. Each subcommand imports what it needs only when it runs."""
 
 import logging
+import os
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -40,10 +41,14 @@ def main() -> None:
     logging.getLogger("kvfold").setLevel(logging.INFO)
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="kvfold", standalone_mode=False)
+        sys.stdout.flush()
     except (ConfigError, LogError) as error:
         status = _refuse(str(error))
     except typer.TyperException as error:
         status = _refuse(f"{error.format_message()} (see --help)")
+    except OSError as error:  # such as a full disk under stdout
+        status = _refuse(str(error))
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit flushes again
     sys.exit(status)
 
 

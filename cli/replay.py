@@ -42,6 +42,8 @@ def replay(
     if tally.answers:
         wrong = f"{tally.over} over, {tally.under} under"
         print(f"{tally.exact} of {tally.answers} answers exact, {wrong}", file=summary)
+    if tally.unmatched_results:
+        print(f"{tally.unmatched_results} results had no recent query to compare", file=summary)
 
     if check and not tally.answers:
         raise LogError(f"{log}: no query has an `observed` answer, so there is nothing to check")

@@ -7,10 +7,14 @@ import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Annotated, Literal, cast
+from typing import Annotated, Literal, cast
 
 import msgspec
-import zstandard
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 VERSION = 1
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -37,14 +41,14 @@ class BatchRecord(msgspec.Struct):
     t: float = 0.0
     dp_rank: _Count | None = None
 
-    def rank(self) -> int:
-        """The publisher's data-parallel rank: as recorded, or else as its payload says."""
+    def rank(self) -> int | None:
+        """The publisher's rank: as recorded, or else as the payload says, if it can be read."""
         if self.dp_rank is not None:
             return self.dp_rank
         try:
             return msgspec.msgpack.decode(self.payload, type=_BatchOutline).dp_rank or 0
         except (msgspec.DecodeError, RecursionError):
-            return 0
+            return None
 
 
 class _BatchOutline(msgspec.Struct, array_like=True):
@@ -110,20 +114,18 @@ def read_log(path: Path) -> Iterator[tuple[str, Record]]:
                     yield f"{path}, line {number}", record
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise LogError(f"{path}, line {number}: {error}") from None
-    except (OSError, EOFError, zlib.error, zstandard.ZstdError) as error:
+    except (OSError, EOFError, zlib.error, zstd.ZstdError) as error:
         cause = getattr(error, "strerror", None) or error
         raise LogError(f"{path}{f', after line {number}' if number else ''}: {cause}") from None
 
 
-def _decompressed(file: io.BufferedReader) -> IO[bytes] | gzip.GzipFile:
+def _decompressed(file: io.BufferedReader) -> io.BufferedIOBase:
     """Going by content, so that any file name and a pipe will do."""
     start = file.peek(len(_ZSTD_MAGIC))
     if start.startswith(_GZIP_MAGIC):
         return gzip.GzipFile(fileobj=file)
     if start.startswith(_ZSTD_MAGIC):
-        return io.BufferedReader(
-            zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
-        )
+        return zstd.ZstdFile(file)
     return file
 
 

@@ -33,6 +33,15 @@ class Prompt(NamedTuple):
     mm: Sequence[tuple[str, int]] = ()  # each image's identifier, and its first token's offset
 
 
+def fault_in(payload: bytes) -> DecodeError:
+    """What is wrong with a payload that the native reader, which gives no reasons, has refused."""
+    try:
+        decode_batch(payload)
+    except DecodeError as error:
+        return error
+    return DecodeError("batch: malformed")
+
+
 class PodCache:
     """What one publisher (a pod, or one of its data-parallel ranks) has cached."""
 
@@ -70,19 +79,21 @@ class PodCache:
 
     def apply(self, payload: bytes) -> None:
         """Apply one batch. A malformed one raises `DecodeError` and changes nothing."""
+        if not self.try_apply(payload):
+            raise fault_in(payload)
+
+    def try_apply(self, payload: bytes) -> bool:
+        """Like `apply`, but a malformed batch only gives False."""
         with self._writing:
-            if self._removed:
-                return
-            if not self._ledger.apply(bytes(payload)):
-                decode_batch(payload)  # which can say what is wrong
-                raise DecodeError("batch: malformed")
+            well_formed = self._removed or self._ledger.apply(bytes(payload))
             if self._ledger.layout_version != self._layout_version:
                 self._update_layout()
+        return well_formed
 
-    def clear(self) -> None:
-        """Forget all blocks and the learned layout, as after the engine's restart."""
+    def clear(self, *, keep_layout: bool = False) -> None:
+        """Forget all blocks, and what was learned of the groups, as after a restart."""
         with self._writing:
-            self._ledger.clear()
+            self._ledger.clear(keep_layout)
             self._update_layout()
 
     def group_that_ends_hit(self, prompt: Prompt) -> int | None:

@@ -51,10 +51,10 @@ def merge_groups(
     """Combine `Ledger.layout()` with the declarations. Events overrule only the block size."""
     groups = {config.group_idx: Group(config) for config in declared}
     for group_idx, medium, size, kind, window in sorted(lanes):
-        if size:
+        if size or kind:  # with a kind alone, it is known to exist and cannot serve yet
             group = groups.setdefault(group_idx, Group(GroupConfig(group_idx=group_idx)))
             group.kind, group.window = group.kind or kind, group.window or window
-            group.sizes[medium] = size
+            group.sizes |= {medium: size} if size else {}
     for group in groups.values():
         group.window = group.declared.sliding_window or group.window
         implied = "sliding_window" if group.declared.sliding_window else None

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -21,11 +21,18 @@ from ..indexer import PrefixIndex, Prompt, Stream
 from ..router.policy import Policy, Target
 from ..router.scores import score_reply
 
-AWAITED_RESULTS = 100_000  # the newest queries, whose `result` may still come
+AWAITED_RESULTS = 10_000  # the newest queries, whose `result` may still come
 KEPT_MISMATCHES = 10
 
 _GROUPS = TypeAdapter(list[GroupConfig])
 Reply = dict[str, Any]
+
+
+class Prediction(NamedTuple):
+    pod: str = ""
+    dp_rank: int = 0
+    hit_tokens: int = 0
+    gpu_tokens: int = 0
 
 
 @dataclass
@@ -35,16 +42,17 @@ class Tally:
     exact: int = 0
     over: int = 0
     under: int = 0
+    unmatched_results: int = 0  # whose query is not among the awaited ones
     examples: list[str] = field(default_factory=list)
 
     @property
     def answers(self) -> int:
         return self.exact + self.over + self.under
 
-    def add(self, what: str, predicted: Mapping[str, Any], observed: Observed) -> None:
+    def add(self, what: str, predicted: Prediction, observed: Observed) -> None:
         pairs = {
-            "hit_tokens": (predicted.get("hit_tokens", 0), observed.hit_tokens),
-            "gpu_tokens": (predicted.get("by_medium", {}).get("GPU", 0), observed.gpu_tokens),
+            "hit_tokens": (predicted.hit_tokens, observed.hit_tokens),
+            "gpu_tokens": (predicted.gpu_tokens, observed.gpu_tokens),
         }
         for name, (ours, theirs) in pairs.items():
             if theirs is not None and ours != theirs:
@@ -71,7 +79,7 @@ class Player:
         self._index = PrefixIndex()
         self._policy = Policy(self._index)
         self._pods: dict[str, _Pod] = {}
-        self._awaiting: OrderedDict[object, Reply] = OrderedDict()
+        self._awaiting: OrderedDict[object, list[Prediction]] = OrderedDict()
 
     @property
     def streams(self) -> list[Stream]:
@@ -86,8 +94,10 @@ class Player:
                 self._apply(record, place)
             elif isinstance(record, QueryRecord):
                 yield self._answer(record, place)
-            elif reply := self._awaiting.pop(record.id, None):
-                self._compare(reply, record, place)
+            elif record.id in self._awaiting:
+                self._compare(self._awaiting.pop(record.id), record, place)
+            else:
+                self.tally.unmatched_results += 1
 
     def _declare(self, record: PodRecord, place: str) -> None:
         try:
@@ -111,11 +121,21 @@ class Player:
             pod.ranks[dp_rank] = Target(name, dp_rank, pod.model, cache), Stream(cache)
         return pod.ranks[dp_rank][1]
 
+    def _declared(self, name: str, place: str) -> _Pod:
+        if name not in self._pods:
+            raise LogError(f"{place}: no earlier line of kind `pod` declares {name!r}")
+        return self._pods[name]
+
     def _apply(self, record: BatchRecord, place: str) -> None:
-        if record.pod not in self._pods:
-            raise LogError(f"{place}: no earlier line of kind `pod` declares {record.pod!r}")
-        self._stream(record.pod, record.rank()).on_live(record.seq, record.payload, record.t)
+        ranks, rank = self._declared(record.pod, place).ranks, record.rank()
         self.batches += 1
+        if rank is None and len(ranks) > 1:  # its number could be of any rank's sequence
+            ranks[min(ranks)][1].on_malformed(f"{place}: its rank cannot be read", record.t)
+            return
+        stream = self._stream(record.pod, min(ranks) if rank is None else rank)
+        stream.on_live(record.seq, record.payload, record.t)
+        if 0 in ranks and ranks[0][1].last_seq is None:  # it stood in until the real ranks showed
+            self._index.remove_pod(ranks.pop(0)[1].cache)
 
     def _answer(self, query: QueryRecord, place: str) -> Reply:
         images = [(image.hash, image.offset) for image in query.mm or ()]
@@ -124,21 +144,26 @@ class Player:
         targets = (target for pod in pods for target, _ in pod.ranks.values())
         reply = {"id": query.id, **score_reply(self._policy.quote(targets, [prompt]))}
         self.queries += 1
-        self._compare(reply, query, place)
-        self._awaiting[query.id] = reply
+        predictions = [
+            Prediction(p["pod"], p["dp_rank"], p["hit_tokens"], p["by_medium"].get("GPU", 0))
+            for p in reply["pods"]
+        ]
+        self._compare(predictions, query, place)
+        self._awaiting[query.id] = predictions
         if len(self._awaiting) > AWAITED_RESULTS:
             self._awaiting.popitem(last=False)
         return reply
 
-    def _compare(self, reply: Reply, record: QueryRecord | ResultRecord, place: str) -> None:
+    def _compare(
+        self, predictions: list[Prediction], record: QueryRecord | ResultRecord, place: str
+    ) -> None:
         for name, observed in (record.observed or {}).items():
-            entries = (
-                entry
-                for entry in reply["pods"]
-                if entry["pod"] == name and observed.dp_rank in (None, entry["dp_rank"])
+            self._declared(name, place)
+            ours = (
+                p for p in predictions if p.pod == name and observed.dp_rank in (None, p.dp_rank)
             )
-            what = f"{place}: query {reply['id']!r}, pod {name!r}"
-            self.tally.add(what, next(entries, {}), observed)
+            what = f"{place}: query {record.id!r}, pod {name!r}"
+            self.tally.add(what, next(ours, Prediction()), observed)
 
 
 def _known(group: Mapping[str, object]) -> dict[str, object]:

@@ -57,6 +57,21 @@ def test_a_later_result_is_compared_with_the_answer_of_its_time():
     assert (result.returncode, result.stderr) == (0, "")
 
 
+def test_a_result_with_no_query_is_reported():
+    result = replay(POD, {"kind": "result", "id": "q", "observed": {"a": {"hit_tokens": 0}}})
+    assert "1 results had no recent query" in result.stdout
+
+
+def test_ranks_have_sequences_of_their_own():
+    first, second = (logged(0, batch(stored([1], tokens(1)), dp_rank=rank)) for rank in (1, 2))
+    result = replay(POD, first, second, logged(7, b"\xc1"), query(), flags=["--json"])
+    assert [(p["dp_rank"], p["hit_tokens"]) for p in json.loads(result.stdout)["pods"]] == [
+        (1, 16),
+        (2, 16),
+    ]
+    assert "rank 0" not in result.stderr
+
+
 def test_faults_in_the_stream_are_handled_as_they_would_be_live():
     lines = [POD, STORE, logged(1, b"\xc1"), query(hit_tokens=48), logged(5, batch())]
     result = replay(*lines, query(hit_tokens=0), flags=["--check"])
@@ -69,6 +84,7 @@ def test_faults_in_the_stream_are_handled_as_they_would_be_live():
     [
         ([STORE], "line 1: no earlier line of kind `pod` declares 'a'"),
         ([POD | {"groups": [{"kind": "swa"}]}], "line 1: groups.0.kind"),
+        ([POD | {"pod": "b"}, query(hit_tokens=0)], "line 2: no earlier line of kind `pod`"),
         ([POD, "text"], "line 2"),
         ([], "no pods, batches or queries"),
     ],

@@ -2,9 +2,8 @@ import codecs
 import gzip
 
 import pytest
-import zstandard
 
-from kvfold.decoder.log import BatchRecord, LogError, PodRecord, read_log
+from kvfold.decoder.log import BatchRecord, LogError, PodRecord, read_log, zstd
 from tests.wire import batch
 
 HEADER = b'{"kind":"header","format":"kvfold-log","version":1}\n'
@@ -23,8 +22,8 @@ def read(tmp_path, content):
     [
         CLEAN,
         gzip.compress(CLEAN, mtime=0),
-        zstandard.compress(CLEAN),
-        zstandard.compress(HEADER + POD) + zstandard.compress(BATCH),
+        zstd.compress(CLEAN),
+        zstd.compress(HEADER + POD) + zstd.compress(BATCH),
         codecs.BOM_UTF8 + CLEAN.replace(b"\n", b"\r\n\r\n"),
         POD + b'{"kind":"weather","pod":7}\n' + BATCH.strip(),
     ],
@@ -51,12 +50,13 @@ def test_a_bad_line_is_named_with_its_cause(tmp_path, line, cause):
         read(tmp_path, CLEAN + line + b"\n" + BATCH)
 
 
-def test_a_cut_archive_is_an_error(tmp_path):
+@pytest.mark.parametrize("compress", [gzip.compress, zstd.compress])
+def test_a_cut_archive_is_an_error(tmp_path, compress):
     with pytest.raises(LogError, match="ended before"):
-        read(tmp_path, gzip.compress(CLEAN)[:-10])
+        read(tmp_path, compress(CLEAN)[:-10])
 
 
 def test_a_batch_is_of_the_recorded_rank_or_else_of_its_own():
     assert BatchRecord("a", 0, batch(dp_rank=2)).rank() == 2
     assert BatchRecord("a", 0, batch(dp_rank=2), dp_rank=1).rank() == 1
-    assert BatchRecord("a", 0, b"junk").rank() == 0
+    assert BatchRecord("a", 0, b"junk").rank() is None

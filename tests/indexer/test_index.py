@@ -143,14 +143,41 @@ def test_speculative_decoding_drops_the_last_block(index):
     assert [hits(index, prompt(n)) for n in (1, 2, 9)] == [{}, {"a": 16}, {"a": 32}]
 
 
-def test_a_group_that_lists_no_hashes_still_counts(index, a):
-    a.apply(batch(stored([], tokens(2), **WINDOW), stored([1, 2], tokens(2), **FULL)))
+@pytest.mark.parametrize("spanned", [2, 0])
+def test_a_group_that_lists_no_hashes_still_counts(index, a, spanned):
+    a.apply(batch(stored([], tokens(spanned), **WINDOW), stored([1, 2], tokens(2), **FULL)))
     assert hits(index, prompt(2)) == {}
 
 
 def test_hashes_that_no_group_places_are_not_guessed(index, a):
     a.apply(batch(stored([15, 16], tokens(16), **WINDOW)))
     assert (hits(index, prompt(2)), a.orphans) == ({}, 2)
+
+
+@pytest.mark.parametrize("sparse", [MAMBA, group(0, "sliding_window", 17)])
+def test_smaller_blocks_are_placed_only_within_a_window(index, a, sparse):
+    dense = stored([2, 4, 6], tokens(6), block_size=32, **FULL)
+    a.apply(batch(stored([1, 3, 6], tokens(6), **sparse), dense))
+    assert (hits(index, prompt(5)), hits(index, prompt(6))) == ({}, {"a": 96})
+
+
+def test_a_tier_that_leaves_out_salts_does_not_name_blocks_where_they_are_in_use(index, a):
+    a.apply(batch(stored([1], tokens(1), extra_keys=[["salt"]])))
+    a.clear(keep_layout=True)
+    a.apply(batch(stored([1], tokens(1), medium="CPU")))
+    assert hits(index, prompt(1)) == {}
+
+
+def test_the_blocks_inside_a_chunk_do_not_pass_for_chunks(index, a):
+    described = {"medium": "CPU", **group(0)}
+    a.apply(batch(stored([3, 4], tokens(2, start=1032), parent=2, **described)))
+    a.apply(batch(stored([1, 2, 3, 4], tokens(4)), stored([1, 2], tokens(2), **described), CLEARED))
+    assert (hits(index, prompt(3)), hits(index, prompt(4))) == ({"a": 32}, {"a": 64})
+
+
+def test_only_what_follows_a_batchs_last_clear_stays(index, a):
+    a.apply(batch(*(e for i in range(3) for e in (CLEARED, stored([i], tokens(1, start=i))))))
+    assert [hits(index, prompt(1, start=i)) for i in range(3)] == [{}, {}, {"a": 16}]
 
 
 def test_a_slower_tier_extends_the_hit_at_its_weight():

@@ -1,7 +1,7 @@
 import pytest
 
 from kvfold.indexer import PrefixIndex, Stream, recovery
-from tests.wire import batch, stored, tokens
+from tests.wire import batch, group, prompt, stored, tokens
 
 SILENCE = recovery.REPLAY_SILENCE_S
 
@@ -96,6 +96,7 @@ def test_a_number_that_comes_again_with_other_bytes_is_a_restart(can_replay):
     stream = start(0, 1, 2, 1, can_replay=can_replay)
     assert state(stream) == ("complete", 2, 3)
     stream.on_live(0, payload(0, life=1), 0)
+    answer(stream)
     assert state(stream) == ("complete", 0, 1)
 
 
@@ -120,6 +121,26 @@ def test_reconnecting_to_a_new_process_replaces_them(published):
     assert (stream.request.start_seq, state(stream)) == (0, ("recovering", None, 0))
     answer(stream, *range(published), life=1)
     assert state(stream) == ("complete", published - 1 if published else None, published)
+
+
+@pytest.mark.parametrize("can_replay", [True, False])
+def test_a_reconnection_that_cannot_be_verified_drops_the_entries(can_replay):
+    stream = start(0, 1, 2, can_replay=can_replay)
+    stream.on_connect(0)
+    stream.on_live(3, payload(3, life=1), 0)
+    stream.on_time(SILENCE)
+    stream.on_time(2 * SILENCE)
+    assert state(stream) == ("partial", 3, 1)
+
+
+def test_the_layout_outlives_a_gap_but_not_a_restart():
+    index = PrefixIndex()
+    stream = Stream(index.add_pod("a", "m"))
+    stream.on_live(0, batch(stored([], tokens(1), **group(1, "mamba"))), 0)
+    stream.on_live(2, payload(2), 0)
+    assert not index.score("m", prompt(1, start=2))
+    stream.on_live(0, payload(2), 0)
+    assert index.score("m", prompt(1, start=2))
 
 
 def test_malformed_batches_are_counted_logged_at_a_bounded_rate_and_stop_nothing(caplog):
