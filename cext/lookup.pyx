@@ -9,6 +9,7 @@ import array
 
 cimport cython
 from cpython cimport array
+from cpython.list cimport PyList_GET_ITEM
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memset
@@ -267,7 +268,11 @@ cdef array.array _packed(tokens):
     cdef Py_ssize_t i
     try:
         for i in range(len(packed)):
-            packed.data.as_uints[i] = ids[i]
+            # Borrowing spares a write to each int. Other types run code, which may change `ids`.
+            if i < len(ids) and type(<object>PyList_GET_ITEM(ids, i)) is int:
+                packed.data.as_uints[i] = <object>PyList_GET_ITEM(ids, i)
+            else:
+                packed.data.as_uints[i] = ids[i]
     except OverflowError:
         raise ValueError("token ids must be from 0 to 2**32 - 1") from None
     return packed

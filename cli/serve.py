@@ -51,12 +51,21 @@ def serve(
 
 
 def _check_files(settings: Settings) -> None:
-    for model in map(settings.for_model, ["", *settings.models]):
-        if model.chat_template and not model.chat_template.is_file():
-            raise ConfigError(f"chat_template: there is no file {model.chat_template}")
-        folder = model.tokenizer or ""
-        if folder.startswith(("/", ".", "~")) and not Path(folder).expanduser().exists():
-            raise ConfigError(f"tokenizer: there is no folder {folder}")
+    """What is on this disk can be refused now. A Hugging Face name loads in the background."""
+    from ..router.tokenizer import TokenizerError, load_template
+
+    for model in settings.model_configs():
+        try:
+            if model.chat_template:
+                load_template(model.chat_template)
+        except TokenizerError as error:
+            raise ConfigError(str(error)) from None
+        if not model.tokenizer:
+            continue
+        path = Path(model.tokenizer).expanduser()
+        is_local = path.exists() or model.tokenizer.startswith(("/", ".", "~"))
+        if is_local and not (path.is_file() or (path / "tokenizer.json").is_file()):
+            raise ConfigError(f"tokenizer: there is no tokenizer.json in {model.tokenizer}")
 
 
 async def _serve(settings: Settings) -> None:

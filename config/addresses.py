@@ -4,19 +4,27 @@ import ipaddress
 from urllib.parse import SplitResult, urlsplit
 
 MAX_PORT = 65535
+MAX_SOCKET_PATH = 107
 
 
 def pod_url(text: str) -> str:
     """The pod's base URL: with a scheme, and without a trailing slash or /v1."""
     parts = _split(text, default_scheme="http")
-    if parts.scheme not in ("http", "https") or parts.query or parts.fragment or parts.username:
+    if (
+        parts.scheme not in ("http", "https")
+        or parts.query
+        or parts.fragment
+        or "/v1/" in parts.path.rstrip("/")
+    ):
         raise ValueError(f"{text!r} is not a pod's URL; write it as http://HOST:PORT")
     return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
 
 
 def zmq_endpoint(text: str) -> str:
     """The endpoint with its transport spelled out."""
-    if text.startswith("ipc://") and text != "ipc://":
+    if text.startswith("ipc://"):
+        if not (text.isprintable() and 0 < len(text.encode()) - len("ipc://") <= MAX_SOCKET_PATH):
+            raise ValueError(f"{text!r} needs a socket's path, of up to {MAX_SOCKET_PATH} bytes")
         return text
     parts = _split(text, default_scheme="tcp")
     if parts.scheme != "tcp" or not parts.port or parts.path.strip("/"):
@@ -64,9 +72,11 @@ def for_rank(endpoint: str, dp_rank: int) -> str:
 
 def _split(text: str, default_scheme: str) -> SplitResult:
     text = text.strip()
+    if "@" in text:  # not quoted, as it may hold a password
+        raise ValueError("an address cannot have a user name or password")
     try:
         parts = urlsplit(text if "://" in text else f"{default_scheme}://{text}")
-        usable = parts.hostname and parts.port != 0
+        usable = parts.hostname and not parts.hostname.isdigit() and parts.port != 0
     except ValueError as error:
         raise ValueError(f"{text!r} is not an address: {error}") from None
     if not usable or " " in text or not (text.isascii() and text.isprintable()):

@@ -1,6 +1,8 @@
 """Flags override KVFOLD_* variables, which override the YAML file."""
 
+import logging
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,9 +10,12 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from .settings import Settings
+from .settings import Settings, nearest
+
+log = logging.getLogger(__name__)
 
 _STRUCTURED = ("pods", "models", "medium_weights")  # their variables hold YAML or JSON
+_KUBERNETES = re.compile("KVFOLD_(SERVICE_|PORT_|PORT=tcp://)")  # set for a Service named kvfold
 
 
 class ConfigError(ValueError):
@@ -20,11 +25,13 @@ class ConfigError(ValueError):
 def load_settings(path: Path | None = None, **flags: object) -> Settings:
     """Merge the three sources. A flag that is None was not given."""
     given = {key: value for key, value in flags.items() if value is not None}
-    from_file = _read_file(path) if path else {}
+    from_file, variables = _read_file(path) if path else {}, _read_variables()
     try:
-        return Settings.model_validate(from_file | _read_variables() | given)
+        return Settings.model_validate(from_file | variables | given)
     except ValidationError as error:
-        raise ConfigError(describe_errors(error.errors())) from None
+        key = next(iter(error.errors()[0]["loc"]), "")
+        source = f"KVFOLD_{key}: ".upper() if key in variables.keys() - given.keys() else ""
+        raise ConfigError(source + describe_errors(error.errors())) from None
 
 
 def describe_errors(errors: Iterable[Mapping[str, Any]]) -> str:
@@ -42,16 +49,23 @@ def _read_file(path: Path) -> dict[str, object]:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     if not isinstance(content, dict | None):
         raise ConfigError(f"{path}: expected keys such as `pods:` at the top level")
-    # `pods:` with every entry commented out reads as null.
-    return {key: value for key, value in (content or {}).items() if value is not None}
+    return content or {}
 
 
 def _read_variables() -> dict[str, object]:
     values: dict[str, object] = {}
-    for key in Settings.model_fields:
-        variable = f"KVFOLD_{key.upper()}"
-        text = os.environ.get(variable, "").strip()
-        if not text:
+    keys = {f"KVFOLD_{key.upper()}": key for key in Settings.model_fields}
+    for variable, text in os.environ.items():
+        key, text = keys.get(variable), text.strip()
+        if (
+            not variable.startswith("KVFOLD_")
+            or not text
+            or _KUBERNETES.match(f"{variable}={text}")
+        ):
+            continue
+        if key is None:
+            if near := nearest(variable.removeprefix("KVFOLD_"), Settings.model_fields):
+                log.warning("%s is not a setting; did you mean KVFOLD_%s?", variable, near.upper())
             continue
         if key == "pods" and not text.startswith(("[", "-")):
             values[key] = text.replace(",", " ").split()
@@ -61,7 +75,10 @@ def _read_variables() -> dict[str, object]:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where PyYAML would silently drop the earlier value."""
+    """Changes nothing silently: a repeated key is refused, and a scalar stays as it was typed.
+
+    YAML's own rules would turn a key of 0123456 into 42798, and a model named 3.10 into 3.1.
+    """
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -74,11 +91,16 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+for _kind in ("int", "float", "bool", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
+
+
 def _parse_yaml(text: str | bytes, source: str) -> object:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"{source}{line}: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ConfigError(f"{source}: not YAML: {str(error).splitlines()[0]}") from None
+    except Exception as error:  # PyYAML lets all sorts escape, given an explicit tag
+        cause = " ".join(str(error).split())
+        raise ConfigError(f"{source}: not YAML: {cause}") from None

@@ -2,6 +2,7 @@
 
 import difflib
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -25,20 +26,29 @@ GroupKind = Literal[
 MAX_GROUPS = 64  # of one pod; published models have at most about a dozen
 
 
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The known word that this may be a slip for."""
+    spellings = {each.lower(): each for each in known}
+    near = difflib.get_close_matches(word.lower(), spellings, n=1)
+    return spellings[near[0]] if near else None
+
+
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _suggest_near_keys(cls, data: Any) -> Any:
-        for key in data if isinstance(data, dict) else ():
+    def _check_keys(cls, data: Any) -> Any:
+        """A key with no value, as when all its entries are commented out, keeps its default."""
+        if not isinstance(data, dict | None):
+            return data
+        for key in data or ():
             if key not in cls.model_fields:
-                known = {name.lower(): name for name in cls.model_fields}
-                near = difflib.get_close_matches(str(key).lower(), known, n=1)
-                if near:
-                    raise ValueError(f"unknown key {key!r}; did you mean {known[near[0]]!r}?")
-                raise ValueError(f"unknown key {key!r}; the keys are {', '.join(known.values())}")
-        return data
+                near = nearest(str(key), cls.model_fields)
+                known = ", ".join(cls.model_fields)
+                hint = f"did you mean {near!r}?" if near else f"the keys are {known}"
+                raise ValueError(f"unknown key {key!r}; {hint}")
+        return {key: value for key, value in (data or {}).items() if value is not None}
 
 
 class GroupConfig(_Section):
@@ -62,6 +72,7 @@ class PodConfig(_Section):
     replay: Endpoint | None = None
     dp_size: Annotated[int, Field(ge=1, le=1024)] | None = None
     groups: list[GroupConfig] = []
+    role: Literal["both"] = "both"
 
     @model_validator(mode="before")
     @classmethod
@@ -126,6 +137,11 @@ class Settings(_Section):
             if count > 1:
                 raise ValueError(f"{count} pods are named {name!r}; list each pod once")
         return self
+
+    def model_configs(self) -> list[ModelConfig]:
+        """Every combination of tokenizer and template that the settings name."""
+        common = ModelConfig(tokenizer=self.tokenizer, chat_template=self.chat_template)
+        return [common, *map(self.for_model, self.models)]
 
     def for_model(self, model: str) -> ModelConfig:
         """The model's own entry in `models`, completed from the top-level keys."""

@@ -14,7 +14,8 @@ from typing import Any, Self
 import msgpack
 from aiohttp import web
 
-from ..router.prompt import Api, RenderError, render
+from ..router.errors import RenderError
+from ..router.prompt import Api, render
 from ..router.tokenizer import Tokenizer
 from .engine import Engine, Layout
 from .publisher import SEND_LIMIT, Publisher

@@ -8,12 +8,12 @@ from pydantic import BaseModel, ValidationError
 
 from ..config import PodConfig, describe_errors
 from ..indexer import Prompt
-from .bodies import read_json
-from .errors import ApiError
+from .bodies import read_body
+from .errors import ApiError, RenderError
 from .fleet import Candidates, await_first_probes, targets_of
 from .gateway import Gateway
 from .guard import check_access
-from .prompt import Api, RenderError
+from .prompt import Api
 from .scores import ScoreRequest, score_reply
 
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -40,16 +40,14 @@ async def score(
     request: Request, gateway: Guarded, api: Api | None = None, explain: bool = False
 ) -> Response:
     """The best pod for `tokens`, or for a chat or completions body, and every pod with a hit."""
-    raw, body = await read_json(request, gateway.settings.max_body_bytes)
-    candidates = gateway.fleet.serving(body.get("model"))
+    body = await read_body(request, gateway.settings.max_body_bytes)
+    candidates = gateway.fleet.serving(body.fields.get("model"))
     unscored = {}
-    if "tokens" in body and api is None:
-        prompts = [_prompt_from_tokens(body, candidates)]
+    if "tokens" in body.fields and api is None:
+        prompts = [_prompt_from_tokens(body.fields, candidates)]
     else:
         try:
-            prompts = await gateway.renderer.prompts(
-                body, len(raw), api or _api_of(body), candidates
-            )
+            prompts = await gateway.renderer.prompts(body, api or _api_of(body.fields), candidates)
         except RenderError as error:
             if error.reason == "invalid":
                 raise ApiError(400, str(error)) from None
@@ -72,8 +70,8 @@ async def list_pods(gateway: Guarded) -> Response:
 @routes.post("/pods", status_code=201, openapi_extra=json_body({"url": "http://127.0.0.1:8001"}))
 async def add_pod(request: Request, gateway: Guarded) -> Response:
     """Add a pod, given as in the settings."""
-    _, body = await read_json(request, gateway.settings.max_body_bytes)
-    pod = gateway.fleet.add(_validated(PodConfig, body))
+    body = await read_body(request, gateway.settings.max_body_bytes)
+    pod = gateway.fleet.add(_validated(PodConfig, body.fields))
     await await_first_probes([pod])
     return _json({"pods": pod.describe()}, 201)
 

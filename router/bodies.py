@@ -1,16 +1,23 @@
 """Reading a request's body, within a limit."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from starlette.requests import ClientDisconnect, Request
 
 from .errors import ApiError
 
 
-async def read_json(request: Request, limit: int) -> tuple[bytes, dict[str, Any]]:
-    """The exact bytes, and the object that they hold, whatever the content type says."""
+class Body(NamedTuple):
+    raw: bytes
+    fields: dict[str, Any]
+
+
+async def read_body(request: Request, limit: int) -> Body:
+    """The exact bytes, and the JSON object that they hold, whatever the content type says."""
     raw = await _read(request, limit)
+    if not raw and "upgrade" in request.headers:  # uvicorn's parser stops at that header
+        raise ApiError(400, "the body is lost after an `Upgrade` header; use plain HTTP/1.1")
     try:
         body = json.loads(raw)  # vLLM's parser, so that we refuse nothing that it would take
     except ValueError as error:
@@ -19,7 +26,7 @@ async def read_json(request: Request, limit: int) -> tuple[bytes, dict[str, Any]
         raise ApiError(400, "the body is nested too deeply") from None
     if not isinstance(body, dict):
         raise ApiError(400, "the body must be a JSON object")
-    return raw, body
+    return Body(raw, body)
 
 
 async def _read(request: Request, limit: int) -> bytes:

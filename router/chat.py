@@ -8,6 +8,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from .errors import RenderError
 from .template import ChatTemplate
 from .tokenizer import Tokenizer
 
@@ -24,14 +25,6 @@ _TEXT_KEYS = {
 }
 _BILLING_LINE = "x-anthropic-billing-header"  # differs in every request, so vLLM drops it
 _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG"  # transformers' own, in case a template measures it
-
-
-class RenderError(Exception):
-    """A request's token ids cannot be known here. The message never quotes the request."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason  # one of a few fixed words, fit for a metric's label
 
 
 def field(owner: Any, key: str, kind: type[T], default: T) -> T:
@@ -143,7 +136,7 @@ def _parts(message: Json) -> list[Json]:
             text = text.partition("\n")[2]
             if not text:
                 continue
-        extras = {name: sent[name] for name in sent if name not in ("type", "closed", key)}
+        extras = {name: sent[name] for name in sent if name not in ("type", "text", "closed", key)}
         parts.append({"type": "text", "text": text, **extras})
     return parts
 

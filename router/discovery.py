@@ -1,10 +1,10 @@
 """Asking a pod about itself over HTTP."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import aiohttp
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from ..config import PodConfig, addresses, describe_errors
 
@@ -42,7 +42,7 @@ class _Source(BaseModel):
 
 
 class _Tokenized(BaseModel):
-    tokens: list[int]
+    tokens: list[Annotated[int, Field(ge=0, lt=2**32)]]
 
 
 _MODEL_LIST = TypeAdapter(_ModelList)
@@ -76,10 +76,12 @@ async def fetch_sources(session: aiohttp.ClientSession, url: str) -> dict[int, E
 
 
 async def fetch_tokens(
-    session: aiohttp.ClientSession, url: str, body: Mapping[str, Any], headers: Mapping[str, str]
+    session: aiohttp.ClientSession, url: str, body: bytes, authorization: str | None
 ) -> list[int]:
-    route = f"{url}/tokenize"
-    return (await _fetch(session, "POST", route, _TOKENIZED, json=body, headers=headers)).tokens
+    route, headers = f"{url}/tokenize", {"Content-Type": "application/json"}
+    if authorization:
+        headers["Authorization"] = authorization
+    return (await _fetch(session, "POST", route, _TOKENIZED, data=body, headers=headers)).tokens
 
 
 def endpoints_by_rank(

@@ -1,11 +1,21 @@
-"""Errors that kvfold itself answers with, in OpenAI's shape."""
+"""What can go wrong with a request."""
 
 import json
 
 from starlette.responses import Response
 
 
+class RenderError(Exception):
+    """A request's token ids cannot be known here. The message never quotes the request."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason  # one of a few fixed words, fit for a metric's label
+
+
 class ApiError(Exception):
+    """A refusal by kvfold itself, answered in OpenAI's shape."""
+
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status

@@ -79,7 +79,9 @@ class Fleet:
             )
         if not any(pod.healthy for pod in self.pods.values()):
             raise no_healthy_pod()
-        raise ApiError(404, f"no pod serves the model {name[:200]!r}", "model_not_found")
+        unknown = sum(pod.model is None for pod in self.pods.values())
+        note = f"; {unknown} of the pods have yet to say what they serve" if unknown else ""
+        raise ApiError(404, f"no pod serves the model {name[:200]!r}{note}", "model_not_found")
 
     def is_current(self, pod: Pod) -> bool:
         return self.pods.get(pod.name) is pod

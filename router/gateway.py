@@ -13,17 +13,19 @@ from starlette.types import Receive, Scope, Send
 from ..config import Settings
 from ..indexer import PrefixIndex, Prompt
 from . import proxy
-from .bodies import read_json
-from .errors import ApiError
+from .bodies import read_body
+from .errors import ApiError, RenderError
 from .fleet import Candidates, Fleet, no_healthy_pod, targets_of
 from .pod import Pod
-from .policy import Policy
-from .prompt import Api, RenderError
+from .policy import Booking, Offer, Policy
+from .prompt import Api
 from .renderer import Renderer
 
 log = logging.getLogger(__name__)
 
-ATTEMPTS = 3  # few, in case it is the request that brings pods down
+FIRST_RECHECK_S = 0.02
+RECHECK_BACKOFF = 1.5  # so a long reply costs only a few lookups
+ATTEMPTS = 3  # that reach a pod; few, in case it is the request that brings pods down
 BYTES_PER_TOKEN = 4  # to weigh a request that could not be tokenized
 MOST_GUESSED_TOKENS = 8192  # a larger body is mostly images
 
@@ -41,17 +43,17 @@ class Gateway:
         self._unrendered: Counter[str] = Counter()
 
     async def forward(self, request: Request, api: Api) -> Response:
-        raw, body = await read_json(request, self.settings.max_body_bytes)
-        candidates = self.fleet.serving(body.get("model"))
+        body = await read_body(request, self.settings.max_body_bytes)
+        candidates = self.fleet.serving(body.fields.get("model"))
         authorization = request.headers.get("authorization")
         try:
-            prompts = await self.renderer.prompts(body, len(raw), api, candidates, authorization)
+            prompts = await self.renderer.prompts(body, api, candidates, authorization)
         except RenderError as error:
             prompts = []
             self._unrendered[error.reason] += 1
             if (count := self._unrendered[error.reason]).bit_count() == 1:  # the 1st, 2nd, 4th...
                 log.warning("a request was routed by load alone: %s (%d so far)", error, count)
-        return _Forwarded(self, candidates, prompts, raw)
+        return _Forwarded(self, candidates, prompts, body.raw)
 
 
 class _Forwarded(Response):
@@ -73,32 +75,38 @@ class _Forwarded(Response):
             await error.response()(scope, receive, send)
 
     async def _serve(self, scope: Scope, send: Send) -> None:
-        failed: list[Pod] = []
-        for _ in range(ATTEMPTS):
-            pods = [
-                pod
-                for pod in self._candidates.pods
-                if pod.healthy and pod.config.url and self._gateway.fleet.is_current(pod)
-            ]
-            if not pods:
-                raise no_healthy_pod()
-            # The same pod again, if need be: it may only have closed an idle connection.
-            silent = await self._try(
-                [pod for pod in pods if pod not in failed] or pods, scope, send
-            )
-            if silent is None:
+        silent: list[Pod] = []
+        unreachable: list[Pod] = []
+        while len(silent) < ATTEMPTS:
+            pods = self._usable_pods(unreachable)
+            # A silent pod again, if need be: it may only have closed an idle connection.
+            owners = targets_of([pod for pod in pods if pod not in silent] or pods)
+            guess = min(len(self._request) // BYTES_PER_TOKEN, MOST_GUESSED_TOKENS)
+            quote = self._gateway.policy.quote(owners, self._prompts, guess)
+            offer, booking = self._gateway.policy.book(quote)
+            pod = owners[offer.target]
+            try:
+                await self._relay(pod, offer, booking, scope, send)
                 return
-            failed.append(silent)
-        raise ApiError(
-            502, f"no reply after {ATTEMPTS} attempts; the last was to {failed[-1].name}"
-        )
+            except proxy.Unreachable as error:
+                pod.eject(str(error))
+                unreachable.append(pod)
+            except proxy.NoReply:
+                silent.append(pod)
+        raise ApiError(502, f"no reply in {ATTEMPTS} attempts; the last was to {silent[-1].name}")
 
-    async def _try(self, pods: list[Pod], scope: Scope, send: Send) -> Pod | None:
-        """Send it to the best of these pods, and return that pod if it sent nothing back."""
-        policy, owners = self._gateway.policy, targets_of(pods)
-        guess = min(len(self._request) // BYTES_PER_TOKEN, MOST_GUESSED_TOKENS)
-        offer, booking = policy.book(policy.quote(owners, self._prompts, guess))
-        pod = owners[offer.target]
+    def _usable_pods(self, unreachable: list[Pod]) -> list[Pod]:
+        current = filter(self._gateway.fleet.is_current, self._candidates.pods)
+        pods = [pod for pod in current if pod.healthy and pod.config.url and pod not in unreachable]
+        if not pods:
+            raise no_healthy_pod()
+        return pods
+
+    async def _relay(
+        self, pod: Pod, offer: Offer, booking: Booking, scope: Scope, send: Send
+    ) -> None:
+        policy = self._gateway.policy
+        following = asyncio.create_task(_follow_prefill(policy, booking))
         try:
             await proxy.relay(
                 self._gateway.session,
@@ -113,12 +121,16 @@ class _Forwarded(Response):
                 },
                 on_chunk=lambda: policy.first_byte(booking),
             )
-        except proxy.NoReply as error:
-            if error.unreachable:
-                pod.eject(str(error))
-            return pod
         except proxy.BrokenReply as error:
             log.warning("pod %s: a reply broke off (%s)", pod.name, error)
         finally:
+            following.cancel()
             policy.finish(booking)
-        return None
+
+
+async def _follow_prefill(policy: Policy, booking: Booking) -> None:
+    pause = FIRST_RECHECK_S
+    while booking.backlog_tokens:
+        await asyncio.sleep(pause)
+        policy.recheck(booking)
+        pause *= RECHECK_BACKOFF

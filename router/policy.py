@@ -5,7 +5,7 @@ Costs are in tokens of prefill. A cached token is free in proportion to its medi
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ RECOMPUTE_WEIGHT = 8.0  # a recomputed prefix also takes cache space, and delays
 SHARING_WEIGHT = 0.05  # what a token in a pod's batch costs the other requests there
 HOT_REQUESTS = 8  # a prefix with this many requests in flight is worth a copy on another pod
 HOT_COPY_DISCOUNT = 0.5  # of the prefill that makes such a copy
+PREFIX_STEP = 16  # tokens; the shortest prefix that requests are counted on
 
 
 @dataclass(eq=False)
@@ -27,7 +28,7 @@ class Target:
     cache: PodCache | None = None
     in_flight: int = 0
     context_tokens: int = 0  # in the prompts of those requests
-    backlog_tokens: int = 0  # uncached, in the ones with no reply byte yet
+    backlog_tokens: int = 0  # that it has yet to prefill for them
     last_booking: int = -1
 
 
@@ -53,23 +54,23 @@ class Offer:
 class Quote:
     """One request, priced on every target."""
 
+    prompts: Sequence[Prompt]
     prompt_tokens: int
     offers: list[Offer]  # cheapest first; ties by name
-    prefix: Hashable | None  # stands for the longest prefix that any target has
 
 
 @dataclass
 class Booking:
+    quote: Quote
     target: Target
-    context_tokens: int
     backlog_tokens: int
-    prefix: Hashable | None
+    prefixes: list[int]
 
 
 class Policy:
     def __init__(self, index: PrefixIndex) -> None:
         self._index = index
-        self._requests_on: Counter[Hashable] = Counter()
+        self._requests_on: Counter[int] = Counter()  # in flight, by prefix
         self._bookings = itertools.count()
 
     def quote(
@@ -79,38 +80,49 @@ class Policy:
         offers = self._match(targets, prompts)
         length = sum(len(prompt.tokens) for prompt in prompts) or guessed_tokens
         best = max((offer.score for offer in offers), default=0.0)
-        prefix = _prefix_key(prompts, max((offer.hit_tokens for offer in offers), default=0))
-        hot = self._requests_on[prefix] >= HOT_REQUESTS
+        hot = self._hot_tokens(prompts)
         for offer in offers:
             offer.cost = _cost(offer.target, max(length, 1), offer.score, best, hot)
         offers.sort(key=lambda offer: (sum(offer.cost), offer.target.name, offer.target.dp_rank))
-        return Quote(length, offers, prefix)
+        return Quote(prompts, length, offers)
 
     def book(self, quote: Quote) -> tuple[Offer, Booking]:
         """Take the cheapest offer, rotating among ties, and count its load until `finish`."""
         offer = min(quote.offers, key=lambda offer: (sum(offer.cost), offer.target.last_booking))
-        target = offer.target
-        booking = Booking(target, quote.prompt_tokens, round(offer.cost.prefill), quote.prefix)
+        target, prefixes = offer.target, [key for _, key in _prefixes(quote.prompts)]
+        booking = Booking(quote, target, round(offer.cost.prefill), prefixes)
         target.last_booking = next(self._bookings)
         target.in_flight += 1
-        target.context_tokens += booking.context_tokens
+        target.context_tokens += quote.prompt_tokens
         target.backlog_tokens += booking.backlog_tokens
-        if booking.prefix is not None:
-            self._requests_on[booking.prefix] += 1
+        self._requests_on.update(prefixes)
         return offer, booking
 
+    def recheck(self, booking: Booking) -> None:
+        """An unstreamed reply does not show how far prefill has got, but the pod's events do."""
+        (offer,) = self._match([booking.target], booking.quote.prompts)
+        _lower_backlog(booking, round(booking.quote.prompt_tokens - offer.score))
+
     def first_byte(self, booking: Booking) -> None:
-        booking.target.backlog_tokens -= booking.backlog_tokens
-        booking.backlog_tokens = 0
+        _lower_backlog(booking, 0)
 
     def finish(self, booking: Booking) -> None:
-        self.first_byte(booking)
+        _lower_backlog(booking, 0)
         booking.target.in_flight -= 1
-        booking.target.context_tokens -= booking.context_tokens
-        if booking.prefix is not None:
-            self._requests_on[booking.prefix] -= 1
-            if not self._requests_on[booking.prefix]:
-                del self._requests_on[booking.prefix]
+        booking.target.context_tokens -= booking.quote.prompt_tokens
+        for key in booking.prefixes:
+            self._requests_on[key] -= 1
+            if not self._requests_on[key]:
+                del self._requests_on[key]
+
+    def _hot_tokens(self, prompts: Sequence[Prompt]) -> int:
+        """How much of the prompt's start it shares with many requests in flight."""
+        hot = 0
+        for length, key in _prefixes(prompts):
+            if self._requests_on[key] < HOT_REQUESTS:
+                break
+            hot = length
+        return hot
 
     def _match(self, targets: Iterable[Target], prompts: Sequence[Prompt]) -> list[Offer]:
         offers = [Offer(target) for target in targets]
@@ -125,19 +137,28 @@ class Policy:
         return offers
 
 
-def _cost(target: Target, length: int, cached: float, best_cached: float, hot: bool) -> Cost:
+def _cost(target: Target, length: int, cached: float, best_cached: float, hot: int) -> Cost:
     prefill = length - cached
+    wasted, copied = max(0, best_cached - max(cached, hot)), max(0, hot - cached)
     return Cost(
         backlog=target.backlog_tokens,
         prefill=prefill,
-        recompute=(-HOT_COPY_DISCOUNT if hot else RECOMPUTE_WEIGHT) * (best_cached - cached),
+        recompute=RECOMPUTE_WEIGHT * wasted - HOT_COPY_DISCOUNT * copied,
         sharing=SHARING_WEIGHT * (prefill * target.in_flight + target.context_tokens),
     )
 
 
-def _prefix_key(prompts: Sequence[Prompt], length: int) -> Hashable | None:
-    """Its length and last tokens tell prefixes apart well enough to count requests on them."""
-    if len(prompts) != 1 or not length:
-        return None
-    tokens, *keys, _ = prompts[0]
-    return length, *keys, *tokens[max(0, length - 64) : length]
+def _lower_backlog(booking: Booking, tokens: int) -> None:
+    done = max(0, booking.backlog_tokens - tokens)
+    booking.backlog_tokens -= done
+    booking.target.backlog_tokens -= done
+
+
+def _prefixes(prompts: Sequence[Prompt]) -> Iterator[tuple[int, int]]:
+    """Lengths up to 3% apart, each with a key. A sample of the tokens is enough to count by."""
+    for tokens, lora_name, cache_salt, _ in prompts[:1]:
+        length, key = PREFIX_STEP, hash((lora_name, cache_salt))
+        while length < len(tokens):
+            key = hash((key, *tokens[length - PREFIX_STEP : length]))
+            yield length, key
+            length += max(PREFIX_STEP, length // 32)

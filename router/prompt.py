@@ -6,13 +6,13 @@ Wrong ids would send traffic after a hit that is not there, so any doubt is a Re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from .chat import RenderError, chat_text, field
+from .chat import chat_text, field
+from .errors import RenderError
 from .tokenizer import Tokenizer
-
-__all__ = ["Api", "RenderError", "render"]
 
 Api = Literal["chat", "completions"]
 MAX_TOKEN_ID = 2**32 - 1
+MAX_PROMPTS = 256  # of one request; each is scored on the event loop
 
 
 def render(body: Mapping[str, Any], api: Api, tokenizer: Tokenizer | None) -> list[list[int]]:
@@ -22,13 +22,15 @@ def render(body: Mapping[str, Any], api: Api, tokenizer: Tokenizer | None) -> li
         prompts = [chat_text(body, _needed(tokenizer))] if api == "chat" else _prompts(body)
     except RecursionError:
         raise RenderError("invalid", "the request is nested too deeply") from None
+    if len(prompts) > MAX_PROMPTS:
+        raise RenderError("unsupported", f"the request has over {MAX_PROMPTS} prompts")
     rendered = []
     for prompt in prompts:
         if isinstance(prompt, str):
             ids = _encode(prompt, _needed(tokenizer), special)
-            rendered.append(_truncate(ids, body, tokenizer if special else None))
+            rendered.append(truncate(ids, body, tokenizer if special else None))
         else:
-            rendered.append(_truncate(_token_ids(prompt), body, None))
+            rendered.append(truncate(_token_ids(prompt), body, None))
     if not all(rendered):
         raise RenderError("invalid", "a prompt is empty")
     return rendered
@@ -68,7 +70,7 @@ def _encode(text: str, tokenizer: Tokenizer, special: bool) -> list[int]:
         raise RenderError("invalid", f"the tokenizer raised {type(error).__name__}") from None
 
 
-def _truncate(ids: list[int], body: Mapping[str, Any], framed_by: Tokenizer | None) -> list[int]:
+def truncate(ids: list[int], body: Mapping[str, Any], framed_by: Tokenizer | None) -> list[int]:
     """`framed_by` is the tokenizer that put its special tokens around `ids`, if one did."""
     limit = field(body, "truncate_prompt_tokens", int, len(ids))
     side = body.get("truncation_side")

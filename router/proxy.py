@@ -24,10 +24,9 @@ Headers = list[tuple[bytes, bytes]]
 class NoReply(Exception):
     """The pod sent not one byte, so another may be tried."""
 
-    def __init__(self, cause: Exception) -> None:
-        super().__init__(str(cause) or type(cause).__name__)
-        unreachable = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
-        self.unreachable = isinstance(cause, unreachable)
+
+class Unreachable(NoReply):
+    """The request never got there."""
 
 
 class BrokenReply(Exception):
@@ -68,6 +67,8 @@ async def relay(
             skip_auto_headers=("Content-Type",),
             allow_redirects=False,
         )
+    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+        raise Unreachable(error) from None
     except (aiohttp.ClientError, TimeoutError) as error:
         raise NoReply(error) from None
 

@@ -8,15 +8,18 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import aiohttp
 
 from ..config import Settings
 from ..indexer import Prompt
 from . import discovery
+from .bodies import Body
+from .errors import RenderError
 from .fleet import Candidates
 from .pod import Pod
-from .prompt import Api, RenderError, render
+from .prompt import Api, render, truncate
 from .tokenizer import Tokenizer, TokenizerError
 
 log = logging.getLogger(__name__)
@@ -24,7 +27,8 @@ log = logging.getLogger(__name__)
 INLINE_BYTES = 2048  # a larger body is rendered off the event loop
 RELOAD_AFTER_S = 60.0
 POD_BUDGET_S = 1.0  # for a pod to tokenize
-POD_PAUSE_S = 10.0  # in which pods are not asked again, after one overran that
+POD_PAUSE_S = 10.0  # in which a pod that overran that is not asked again
+_A_POD_MAY_KNOW = ("no_tokenizer", "no_template")
 
 
 class _Loader:
@@ -61,11 +65,11 @@ class Renderer:
         self._settings = settings
         self._session = session
         self._loaders: dict[tuple[str, Path | None], _Loader] = {}
-        self._by_model: dict[str, _Loader] = {}
-        self._paused_until: dict[str, float] = {}
+        self._by_pod: WeakKeyDictionary[Pod, _Loader] = WeakKeyDictionary()
+        self._paused_until: WeakKeyDictionary[Pod, float] = WeakKeyDictionary()
         self._named = [
             self._loader(config.tokenizer, config.chat_template)
-            for config in map(settings.for_model, [*settings.models, ""])
+            for config in settings.model_configs()
             if config.tokenizer
         ]
 
@@ -77,40 +81,30 @@ class Renderer:
         return None
 
     def prepare_for(self, pod: Pod) -> None:
-        """Start loading the tokenizer of the pod's model."""
-        if pod.model is None or ((known := self._by_model.get(pod.model)) and known.get()):
+        """Start loading the tokenizer of what the pod now serves."""
+        self._by_pod.pop(pod, None)
+        if pod.model is None:
             return
         config = self._settings.for_model(pod.model)
         source = config.tokenizer or pod.cards[pod.model].root or pod.model
         # A bare name is a folder or an alias on the pod; on the Hub it would be a stranger's.
         if config.tokenizer or "/" in source:
-            self._by_model[pod.model] = self._loader(source, config.chat_template)
+            self._by_pod[pod] = self._loader(source, config.chat_template)
 
     async def prompts(
-        self,
-        body: Mapping[str, Any],
-        size: int,
-        api: Api,
-        candidates: Candidates,
-        authorization: str | None = None,
+        self, body: Body, api: Api, candidates: Candidates, authorization: str | None = None
     ) -> list[Prompt]:
-        """`size` is the body's in bytes. Raises `RenderError` if the ids cannot be had."""
-        salt = body.get("cache_salt")
+        """Raises `RenderError` if the ids cannot be had, and nothing else."""
+        salt = body.fields.get("cache_salt")
         if not isinstance(salt, str | None):
             raise RenderError("invalid", "`cache_salt` must be a string")
-        loader = self._by_model.get(candidates.model)
-        tokenizer = loader.get() if loader else None
         try:
-            if size <= INLINE_BYTES:
-                rendered = render(body, api, tokenizer)
-            else:
-                rendered = await asyncio.to_thread(render, body, api, tokenizer)
+            rendered = await self._render(body, api, candidates.pods)
         except RenderError as error:
-            if error.reason not in ("no_tokenizer", "no_template") or not _is_one_text(body, api):
+            if error.reason not in _A_POD_MAY_KNOW or not _is_one_text(body.fields, api):
                 raise
-            tokens = await self._ask_a_pod(body, candidates, authorization, error)
-            cut = {key: body.get(key) for key in body if key.startswith("trunc")}
-            rendered = render({"prompt": tokens, **cut}, "completions", None)
+            tokens = await self._ask_a_pod(body, candidates.pods, authorization, error)
+            rendered = [truncate(tokens, body.fields, None)]
         return [Prompt(tokens, candidates.lora_name, salt) for tokens in rendered]
 
     def _loader(self, source: str, chat_template: Path | None) -> _Loader:
@@ -118,27 +112,39 @@ class Renderer:
             self._loaders[source, chat_template] = _Loader(source, chat_template)
         return self._loaders[source, chat_template]
 
+    async def _render(self, body: Body, api: Api, pods: list[Pod]) -> list[list[int]]:
+        loaders = (self._by_pod.get(pod) for pod in pods if pod.healthy)
+        tokenizer = next(filter(None, (loader.get() for loader in loaders if loader)), None)
+        try:
+            if len(body.raw) <= INLINE_BYTES:
+                return render(body.fields, api, tokenizer)
+            return await asyncio.to_thread(render, body.fields, api, tokenizer)
+        except RenderError:
+            raise
+        except Exception as error:  # our fault, and not worth the request; its text may quote it
+            raise RenderError("internal", f"rendering raised {type(error).__name__}") from None
+
     async def _ask_a_pod(
-        self,
-        body: Mapping[str, Any],
-        candidates: Candidates,
-        authorization: str | None,
-        local_failure: RenderError,
+        self, body: Body, pods: list[Pod], authorization: str | None, local_failure: RenderError
     ) -> list[int]:
-        urls = [pod.config.url for pod in candidates.pods if pod.healthy and pod.config.url]
-        if not urls or time.monotonic() < self._paused_until.get(candidates.model, 0):
+        now = time.monotonic()
+        willing = [
+            (pod, pod.config.url)
+            for pod in pods
+            if pod.healthy and pod.config.url and now >= self._paused_until.get(pod, now)
+        ]
+        if not willing:
             raise local_failure
-        headers = {"Authorization": authorization} if authorization else {}
+        pod, url = random.choice(willing)
         try:
             async with asyncio.timeout(POD_BUDGET_S):
-                return await discovery.fetch_tokens(
-                    self._session, random.choice(urls), body, headers
-                )
+                return await discovery.fetch_tokens(self._session, url, body.raw, authorization)
         except TimeoutError:
-            self._paused_until[candidates.model] = time.monotonic() + POD_PAUSE_S
-            raise RenderError("no_tokenizer", f"{local_failure}; the pods are slow") from None
+            self._paused_until[pod] = time.monotonic() + POD_PAUSE_S
+            cause = f"{url}/tokenize took over {POD_BUDGET_S:g} s"
         except discovery.PodError as error:
-            raise RenderError("no_tokenizer", f"{local_failure}; {error}") from None
+            cause = str(error)
+        raise RenderError(local_failure.reason, f"{local_failure}; {cause}")
 
 
 def _is_one_text(body: Mapping[str, Any], api: Api) -> bool:

@@ -48,7 +48,7 @@ class Tokenizer:
     @classmethod
     def load(cls, source: str, chat_template: Path | None = None) -> "Tokenizer":
         """Read a folder, a tokenizer.json file or a Hugging Face name. Blocks."""
-        given = {"default": _given_template(chat_template)} if chat_template else None
+        given = {"default": load_template(chat_template)} if chat_template else None
         try:
             file = _locate(source)
             config = _config(file.parent)
@@ -173,7 +173,7 @@ def _encoder(backend: Any) -> Callable[[str, bool], list[int]]:
     )
 
 
-def _given_template(file: Path) -> ChatTemplate:
+def load_template(file: Path) -> ChatTemplate:
     try:
         return ChatTemplate(file.expanduser().read_text(encoding="utf-8"))
     except Exception as error:

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from kvfold.config import Settings
 from kvfold.replay.publisher import Publisher
+from kvfold.router import fleet
 from kvfold.router.server import serving
 from tests.servers import Client
 
@@ -42,7 +43,9 @@ def enter(stack):
 
 
 @pytest.fixture
-def start_gateway(enter, stack):
+def start_gateway(enter, stack, monkeypatch):
+    monkeypatch.setattr(fleet, "FIRST_PROBE_WAIT_S", 15)  # however busy the machine is
+
     def start(*pods, **options):
         url = enter(serving(Settings(pods=list(pods), port=0, **options)))
         return stack.enter_context(Client(url))

@@ -68,6 +68,7 @@ def gateway_process(log, *arguments):
     try:
         listening = wait_until(lambda: re.search(r"listening on (\S+)\n", log.read_text()), 60)
         with Client(listening[1]) as client:
+            wait_until(lambda: all(pod["healthy"] for pod in client.pods()))
             yield client, process
     finally:
         process.kill()

@@ -28,6 +28,30 @@ def test_pods_can_come_from_a_variable(monkeypatch, value):
     assert [pod.url for pod in load_settings().pods] == ["http://a:1", "http://b:2"]
 
 
+def test_a_variable_is_named_when_it_is_wrong_or_misspelled(monkeypatch, caplog):
+    monkeypatch.setenv("KVFOLD_ADMINKEY", "x")
+    monkeypatch.setenv("KVFOLD_PORT", "tcp://127.0.0.1:80")  # as Kubernetes sets it for a Service
+    assert load_settings().port == 8080
+    assert caplog.messages == ["KVFOLD_ADMINKEY is not a setting; did you mean KVFOLD_ADMIN_KEY?"]
+    monkeypatch.setenv("KVFOLD_PORT", "eighty")
+    with pytest.raises(ConfigError, match=r"^KVFOLD_PORT"):
+        load_settings()
+
+
+def test_values_stay_as_typed_and_empty_keys_keep_their_defaults(tmp_path):
+    text = """
+        admin_key: 0123456
+        models: {m: }
+        pods:
+          - {url: h, name: no, model: 3.10, groups: [{drop_last_block: true}], dp_size: }
+    """
+    settings = load(tmp_path, text)
+    pod = settings.pods[0]
+    assert (settings.admin_key, pod.name, pod.model) == ("0123456", "no", "3.10")
+    assert (pod.groups[0].drop_last_block, pod.dp_size) == (True, None)
+    assert settings.for_model("m").tokenizer is None
+
+
 def test_a_model_takes_what_it_does_not_set_from_the_top_level(tmp_path):
     settings = load(tmp_path, "{tokenizer: all, chat_template: t, models: {m: {tokenizer: own}}}")
     assert settings.for_model("other").tokenizer == "all"
@@ -65,6 +89,15 @@ def test_a_url_is_taken_as_people_type_it(typed):
         ("pods: [{url: 'h:1', groups: [{kind: swa}]}]", "groups.0.kind"),
         ("pods: ['h:1', 'http://h:1']", "2 pods are named 'h:1'"),
         ("pods: [a]\npods: [b]", "line 2: 'pods' is given twice"),
+        ("pods: [8001]", "'8001' is not an address"),
+        ("pods: ['h:1/v1/chat/completions']", "not a pod's URL"),
+        (
+            "pods: ['http://:secret@h']",
+            "^pods.0.url: an address cannot have a user name or password$",
+        ),
+        (f"pods: [{{events: 'ipc:///{'x' * 200}', model: m}}]", "up to 107 bytes"),
+        ("models: !!map [1]", "kvfold.yaml"),
+        ("port: yes", "port: "),
         ("port: 70000", "port: "),
         ("port: [", "kvfold.yaml, line 1"),
         ("- a", "top level"),

@@ -99,7 +99,7 @@ def test_a_late_gateway_with_no_tokenizer_finds_a_chat_that_began_without_it(pod
     chat = Chat(random.Random(2), prose(random.Random(3), 100, 200), stream=False)
     with gateway_process(tmp_path / "first", *pod_flags(pods[1:])) as (gateway, _):
         chat.go_on(openai_client(gateway))
-    flags = [*pod_flags(pods), "--tokenizer", str(tmp_path)]  # an empty folder
+    flags = [*pod_flags(pods), "--tokenizer", "nobody/nothing"]  # and tests run with the Hub off
     with gateway_process(tmp_path / "second", *flags) as (gateway, _):
         catch_up(gateway, pods)
         chat.go_on(openai_client(gateway))

@@ -273,20 +273,24 @@ def test_tables_keep_every_entry_as_they_grow_and_shrink(index, a):
 
 
 def test_scores_see_whole_batches_while_another_thread_applies_without_the_gil(index, a):
-    there = batch(stored(range(2000), tokens(2000)))
-    again = batch(removed(range(2000)), stored(range(2000), tokens(2000)))
-    a.apply(there)
-    writer = threading.Thread(target=lambda: [a.apply(again) for _ in range(300)])
-    interval, ids = sys.getswitchinterval(), array("I", prompt(2000))
+    store, ids = stored(range(2000), tokens(2000)), array("I", prompt(2000))
+    again, enough = batch(removed(range(2000)), store), threading.Event()
+    a.apply(batch(store))
+
+    def write():
+        for _ in range(20_000):
+            if not enough.is_set():
+                a.apply(again)
+
+    writer, interval = threading.Thread(target=write), sys.getswitchinterval()
     sys.setswitchinterval(100)  # so this thread runs only when the writer lets go by itself
     try:
         writer.start()
         assert writer.is_alive()
-    finally:
-        sys.setswitchinterval(interval / 100)
-    try:
-        while writer.is_alive():
+        sys.setswitchinterval(1e-5)
+        for _ in range(500):
             assert hits(index, ids) == {"a": 32_000}
     finally:
         sys.setswitchinterval(interval)
+        enough.set()
         writer.join()

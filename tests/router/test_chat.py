@@ -5,7 +5,8 @@ from typing import Any
 
 import pytest
 
-from kvfold.router.chat import RenderError, chat_text
+from kvfold.router.chat import chat_text
+from kvfold.router.errors import RenderError
 
 from .tiny_model import load_model
 

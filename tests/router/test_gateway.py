@@ -4,16 +4,21 @@ import asyncio
 import gzip
 import json
 import socket
+import subprocess
+from functools import partial
 
 import httpx
 import pytest
 from aiohttp import web
 
 from kvfold.replay.vocabulary import write_tokenizer
+from kvfold.router import pod as pod_module
+from kvfold.router import renderer
 from kvfold.router.prompt import render
 from kvfold.router.tokenizer import Tokenizer
-from tests.router.conftest import source_of
-from tests.servers import wait_until
+from tests.router.conftest import ScriptedPod, source_of
+from tests.router.tiny_model import write_model
+from tests.servers import gateway_process, wait_until
 from tests.wire import batch, prompt, stored, tokens
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "tell me of rivers, " * 200}]}
@@ -85,7 +90,16 @@ def test_a_pod_that_is_slow_to_tokenize_is_not_asked_again_at_once(start_gateway
 
 
 @pytest.mark.parametrize(
-    "body", [CHAT, {"messages": 7}, {"prompt": [-1]}, {"prompt": "\ud800"}, {"cache_salt": 1}, {}]
+    "body",
+    [
+        CHAT,
+        {"messages": 7},
+        {"prompt": [-1]},
+        {"prompt": "\ud800"},
+        {"cache_salt": 1},
+        {},
+        {"prompt": [[1]] * 257},
+    ],
 )
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions"])
 def test_what_cannot_be_tokenized_is_served_by_load(gateway, route, body):
@@ -171,6 +185,103 @@ def test_a_client_that_leaves_cancels_the_pods_work(start_gateway, a, streaming)
         wait_until(lambda: a.running == in_flight(gateway) == 1)
         assert not streaming or client.recv(12) == b"HTTP/1.1 200"
     wait_until(lambda: a.running == in_flight(gateway) == 0)
+
+
+def send_and_stay(stack, gateway, body):
+    client = stack.enter_context(socket.create_connection(("127.0.0.1", gateway.base_url.port)))
+    raw = json.dumps(body).encode()
+    client.sendall(
+        b"POST /v1/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n%b" % (len(raw), raw)
+    )
+    wait_until(lambda: in_flight(gateway))
+    return client
+
+
+def backlog(gateway):
+    reply = gateway.post("/kv/v1/score?explain=true", json={"tokens": []})
+    return reply.json()["pods"][0]["cost"]["backlog"]
+
+
+@pytest.mark.parametrize("sign", ["first byte", "events"])
+def test_a_prompt_counts_as_backlog_until_it_has_been_prefilled(start_gateway, stack, a, sign):
+    prefilled = asyncio.Event()
+
+    async def generate(request):
+        await prefilled.wait()
+        await start_stream(request)
+        await never_answer(request)
+
+    a.reply = generate
+    gateway = start_gateway(a.config)
+    send_and_stay(stack, gateway, COMPLETION)
+    assert backlog(gateway) == 65
+    if sign == "events":
+        a.cache(gateway, 4)
+    else:
+        a.call_soon(prefilled.set)
+    wait_until(lambda: backlog(gateway) <= 1)
+
+
+def test_text_that_cannot_be_tokenized_weighs_by_its_size(start_gateway, stack, a):
+    a.reply = never_answer
+    gateway = start_gateway(a.config)
+    send_and_stay(stack, gateway, {"prompt": "word" * 1000})
+    assert 1000 <= backlog(gateway) <= 1010
+
+
+def test_an_open_stream_finishes_after_the_signal_to_stop(a, tmp_path):
+    go_on = asyncio.Event()
+
+    async def stream(request):
+        reply = await start_stream(request)
+        await go_on.wait()
+        await reply.write(b"data: [DONE]\n\n")
+        return reply
+
+    a.reply = stream
+    with (
+        gateway_process(tmp_path / "log", "--pod", a.url) as (gateway, process),
+        gateway.stream("POST", "/v1/completions", json=COMPLETION) as reply,
+    ):
+        process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(1)
+        a.call_soon(go_on.set)
+        assert (reply.read(), process.wait(20)) == (b"data: 1\n\ndata: [DONE]\n\n", 0)
+
+
+def test_any_number_of_dead_pods_are_passed_over(start_gateway, enter, start_publisher, a):
+    dead = [enter(ScriptedPod(name, start_publisher()).serving()) for name in "wxyz"]
+    a.name = "zz"  # the last to be tried
+    gateway = start_gateway(*(pod.config for pod in [*dead, a]))
+    for pod in dead:
+        pod.stop()
+    assert routed(complete(gateway)) == ("zz", 0)
+
+
+def test_an_adapter_that_is_loaded_later_is_found(start_gateway, a, monkeypatch):
+    monkeypatch.setattr(pod_module, "DESCRIBE_INTERVAL_S", 0)
+    gateway = start_gateway(a.config)
+    a.pages["/v1/models"]["data"].append({"id": "sql", "parent": "m"})
+    wait_until(lambda: complete(gateway, model="sql").status_code == 200)
+
+
+def test_a_model_that_is_rolled_out_anew_gets_its_new_tokenizer(start_gateway, a, b, tmp_path):
+    gateway = start_gateway()
+    for pod, folder in ((a, write_model(tmp_path / "old")), (b, str(write_tokenizer(tmp_path)))):
+        pod.pages["/v1/models"] = {"data": [{"id": "m", "root": folder}]}
+        gateway.post("/kv/v1/pods", json=pod.config)
+        expected = [Tokenizer.load(folder).encode("river", add_special_tokens=True)]
+        score = partial(gateway.post, "/kv/v1/score?explain=true", json={"prompt": "river"})
+        assert wait_until(lambda score=score: score().json()["prompts"]) == expected
+        gateway.delete(f"/kv/v1/pods/{pod.name}")
+
+
+def test_a_fault_in_rendering_costs_only_the_hit(gateway, monkeypatch, caplog):
+    monkeypatch.setattr(renderer, "render", lambda *_: {}["the prompt's text"])
+    assert routed(complete(gateway)) == ("a", 0)
+    assert "KeyError" in caplog.text
+    assert "prompt's text" not in caplog.text
 
 
 def test_a_pod_that_sends_nothing_back_is_passed_over(gateway, a, b):

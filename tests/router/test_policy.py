@@ -75,6 +75,28 @@ def test_a_hot_prefix_is_copied_to_other_pods(policy, targets):
     assert set(names) == set("abcd")
 
 
+def test_chats_that_share_a_system_prompt_do_not_all_queue_on_its_one_pod(policy, targets):
+    chats = [tokens(250) + tokens(6, start=10_000 + 100 * i) for i in range(100)]
+    for i, chat in enumerate(chats):
+        targets[0].cache.apply(
+            batch(stored([*range(250), *range(999 + 6 * i, 1005 + 6 * i)], chat))
+        )
+    homes = Counter()
+    for chat in chats:  # each is prefilled before the next comes, and none finishes
+        booking = send(policy, targets, [*chat, 7])
+        cache(booking.target, 250)
+        policy.first_byte(booking)
+        homes[booking.target] += 1
+    assert min(homes[target] for target in targets) >= 10
+
+
+def test_the_pods_events_show_how_far_prefill_has_got(policy, targets):
+    booking = send(policy, targets, prompt(10))
+    cache(booking.target, 4)
+    policy.recheck(booking)
+    assert booking.target.backlog_tokens == 6 * 16 + 1
+
+
 def test_finished_requests_leave_no_load(policy, targets):
     cache(targets[0], 4)
     before = [offer.cost for offer in policy.quote(targets, [Prompt(prompt(4))]).offers]

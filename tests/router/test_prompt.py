@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvfold.router.prompt import Api, RenderError, render
+from kvfold.router.errors import RenderError
+from kvfold.router.prompt import Api, render
 from kvfold.router.tokenizer import Tokenizer
 
 from .tiny_model import framing, load_model, spell

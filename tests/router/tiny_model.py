@@ -14,6 +14,9 @@ WORDS = [*SPECIAL, *string.printable, *"é▁Ġ", "ĠĠ"]
 def write_model(folder: Path, files: dict[str, Any] | None = None, **spec: Any) -> str:
     """Write tokenizer.json, with `spec` replacing its sections, and `files` beside it."""
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+    vocab = {word: i for i, word in enumerate(WORDS)}
+    if "ByteLevel" in json.dumps(spec):
+        del vocab[" "]  # there "Ġ" is the space; given both, tokenizers 1.0 picks one at random
     tokenizer = {
         "version": "1.0",
         "added_tokens": [
@@ -22,7 +25,7 @@ def write_model(folder: Path, files: dict[str, Any] | None = None, **spec: Any) 
         "model": {
             "type": "BPE",
             "unk_token": "<unk>",
-            "vocab": {word: i for i, word in enumerate(WORDS)},
+            "vocab": vocab,
             "merges": ["Ġ Ġ"],
         },
     }
