@@ -28,6 +28,7 @@ cdef struct Range:  # of one of the batch's vectors
 cdef struct Event:
     EventType type
     Range hashes, tokens, marks
+    const uint8_t *hash_at  # the first one, in the payload
     bint has_parent
     uint64_t parent
     uint32_t block_size, group, window, medium

@@ -11,8 +11,8 @@ from libc.string cimport memcmp, memset, strlen
 from kvfold.cext.naming cimport IMAGE_MARK, OPAQUE_MARK, TEXT_MARK
 from kvfold.cext.reader cimport (
     ARRAY, BINARY, FLOAT, MAP, NEGATIVE, NIL, UNSIGNED, Item, Reader, big_endian, fail, is_text,
-    next_kind, read_count, read_item, read_small_integers, read_text, read_unsigned, read_value,
-    skip, skip_nil,
+    next_kind, read_count, read_item, read_repeat, read_small_integers, read_text, read_unsigned,
+    read_value, skip, skip_nil,
 )
 from kvfold.cext.vector cimport append
 
@@ -40,13 +40,15 @@ NAME_SIZES[:] = [len(name) for name in NAMES]
 cdef int parse_batch(Batch *batch, const uint8_t *payload, size_t size) except -1 nogil:
     """Fill an empty batch, and say whether the payload was well formed."""
     cdef Reader reader = Reader(payload, payload + size, False)
-    cdef uint64_t fields = read_count(&reader, ARRAY), _
+    cdef uint64_t fields = read_count(&reader, ARRAY)
     if fields < 2 or read_item(&reader).kind not in (FLOAT, UNSIGNED, NEGATIVE):
         return False
-    for _ in range(read_count(&reader, ARRAY)):
+    cdef uint64_t events = read_count(&reader, ARRAY)
+    cdef const uint8_t *start
+    while batch.events.count < events and not reader.failed:
+        start = reader.at
         _read_event(&reader, batch)
-        if reader.failed:
-            return False
+        _read_like_removals(&reader, batch, start, events)
     if fields > 2:
         if not skip_nil(&reader):
             read_unsigned(&reader, 31)
@@ -94,6 +96,22 @@ cdef int _read_event(Reader *reader, Batch *batch) except -1 nogil:
         _read_extra_keys(&extra_keys, batch, event)
         if extra_keys.failed:
             fail(reader)
+    return 0
+
+
+cdef int _read_like_removals(
+    Reader *reader, Batch *batch, const uint8_t *start, size_t events
+) except -1 nogil:
+    """vLLM evicts with one event a block, so most differ from the last only in their hash."""
+    cdef Event last = (<Event *>batch.events.items)[batch.events.count - 1]
+    cdef size_t size = reader.at - start
+    cdef uint64_t value
+    if reader.failed or last.type != REMOVED or last.hashes.count != 1:
+        return 0
+    while batch.events.count < events and read_repeat(reader, start, size, last.hash_at, &value):
+        last.hashes.first = batch.hashes.count
+        (<uint64_t *>append(&batch.hashes, 1, sizeof(uint64_t)))[0] = value
+        (<Event *>append(&batch.events, 1, sizeof(Event)))[0] = last
     return 0
 
 
@@ -204,6 +222,7 @@ cdef int _read_hashes(Reader *reader, Batch *batch, Event *event) except -1 nogi
     event.hashes = Range(batch.hashes.count, read_count(reader, ARRAY))
     cdef uint64_t *hashes = <uint64_t *>append(&batch.hashes, event.hashes.count, sizeof(uint64_t))
     cdef size_t i
+    event.hash_at = reader.at
     for i in range(event.hashes.count):
         hashes[i] = _read_hash(reader)
     return 0

@@ -7,10 +7,10 @@ cimport cython
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport free
 
-from kvfold.cext.machine cimport ONE, prefetch
+from kvfold.cext.machine cimport ONE
 from kvfold.cext.naming cimport seed_namer
 from kvfold.cext.table cimport (
-    Table, as_key, erase, find, home_slot, insert, rebuild, reserve, shrink_if_sparse,
+    Table, as_key, erase, find, insert, prefetch_slot, rebuild, reserve, shrink_if_sparse,
 )
 
 cdef enum:
@@ -40,7 +40,7 @@ cdef class Holders:
         with self.lock:
             for i in range(count + AHEAD):
                 if i < count:
-                    prefetch(home_slot(&self.shards[flips[i].key % SHARDS], flips[i].key))
+                    prefetch_slot(&self.shards[flips[i].key % SHARDS], flips[i].key)
                 if i < AHEAD:
                     continue
                 if flips[i - AHEAD].held:

@@ -24,10 +24,9 @@ from kvfold.cext.holders cimport BANK, Flip, Holders, holders_key, lane_salt
 from kvfold.cext.lanes cimport (
     Lane, Lanes, add_lane, has_other_block_size, lane_of, learn_chunk_end, learn_from_store,
 )
-from kvfold.cext.machine cimport prefetch
 from kvfold.cext.naming cimport Namer, extend, minus, plus, retract
 from kvfold.cext.table cimport (
-    Table, as_key, erase, find, home_slot, insert, rebuild, reserve, shrink_if_sparse,
+    Table, as_key, erase, find, insert, prefetch_slot, rebuild, reserve, shrink_if_sparse,
 )
 from kvfold.cext.vector cimport Vector, append, set_capacity
 
@@ -35,6 +34,7 @@ cdef enum:
     # Names outlive their last copy by about this many removals: a tier may announce its own late.
     REMEMBERED = 1024
     NAMING_ROUNDS = 4  # engines need one; more serve a child that is listed before its parent
+    USUAL_FLIPS = 1024  # room for these stays between batches
     ENTRY_HEAD = 20  # bytes before an entry's counts
 
 
@@ -155,7 +155,7 @@ cdef class Ledger:
         cdef Event *event
         for i in range(batch.hashes.count):
             keys[i] = as_key(keys[i] ^ seed)
-            prefetch(home_slot(&self.entries, keys[i]))
+            prefetch_slot(&self.entries, keys[i])
         for i in range(batch.events.count):
             event = <Event *>batch.events.items + i
             event.parent = as_key(event.parent ^ seed)
@@ -345,12 +345,11 @@ cdef class Ledger:
     # Ending a batch
 
     cdef int _publish(self) except -1 nogil:
-        cdef Vector flips = self.flips
-        memset(&self.flips, 0, sizeof(Vector))
-        try:
-            self.holders.flip(<Flip *>flips.items, flips.count, self.seat % BANK)
-        finally:
-            free(flips.items)
+        cdef size_t count = self.flips.count
+        self.flips.count = 0
+        self.holders.flip(<Flip *>self.flips.items, count, self.seat % BANK)
+        if self.flips.capacity > USUAL_FLIPS:
+            set_capacity(&self.flips, USUAL_FLIPS, sizeof(Flip))
         return 0
 
     cdef int _forget_retired(self, size_t keep) except -1 nogil:
@@ -359,7 +358,7 @@ cdef class Ledger:
         cdef Entry *entry
         for i in range(count):
             if i + 16 < count:
-                prefetch(home_slot(&self.entries, keys[i + 16]))
+                prefetch_slot(&self.entries, keys[i + 16])
             entry = <Entry *>find(&self.entries, keys[i])
             if entry.key and not self._is_held(entry):
                 erase(&self.entries, <uint64_t *>entry)

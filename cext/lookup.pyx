@@ -16,11 +16,11 @@ from libc.string cimport memset
 
 from kvfold.cext.batch cimport GPU, MEDIA
 from kvfold.cext.holders cimport BANK, MAX_GROUPS, SHARDS, Holders, holders_key, lane_salt
-from kvfold.cext.machine cimport ALL_ONES, ONE, gcd, prefetch, trailing_zeros
+from kvfold.cext.machine cimport ALL_ONES, ONE, gcd, trailing_zeros
 from kvfold.cext.naming cimport (
     ADAPTER_MARK, IMAGE_MARK, TEXT_MARK, MarkKind, Namer, extend, mark_term, plus,
 )
-from kvfold.cext.table cimport find, home_slot
+from kvfold.cext.table cimport find, prefetch_slot
 
 cdef enum:
     BURST = 32  # blocks prefetched together; also how far a lookup reads past the last hit
@@ -160,7 +160,7 @@ cdef class Cohort:
             count = min(blocks - first, <size_t>BURST)
             for i in range(count):
                 keys[i] = holders_key(prompt.names[(first + i + 1) * units - 1], salt)
-                prefetch(home_slot(&holders.shards[keys[i] % SHARDS], keys[i]))
+                prefetch_slot(&holders.shards[keys[i] % SHARDS], keys[i])
             for i in range(count):
                 prompt.held[first + i] |= find(&holders.shards[keys[i] % SHARDS], keys[i])[1]
                 if not (rule.reach or rule.period):

@@ -5,6 +5,7 @@
 # bytes left, so loops and allocations are bounded by the payload's size.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.string cimport memcmp
 
 from kvfold.cext.machine cimport ALL_ONES, load_big_endian
 
@@ -170,6 +171,20 @@ cdef inline size_t read_small_integers(Reader *reader, uint32_t *out, size_t mos
         count += 1
     reader.at = at
     return count
+
+
+cdef inline bint read_repeat(
+    Reader *reader, const uint8_t *model, size_t size, const uint8_t *integer, uint64_t *value
+) noexcept nogil:
+    """Read `size` bytes if they equal a value read before, but for one 64-bit integer in it."""
+    cdef size_t before = integer + 1 - model, after = before + 8
+    if integer[0] != 0xcf or size > <size_t>(reader.end - reader.at):
+        return False
+    if memcmp(reader.at, model, before) or memcmp(reader.at + after, model + after, size - after):
+        return False
+    value[0] = load_big_endian(reader.at + before)
+    reader.at += size
+    return True
 
 
 cdef inline bint is_text(Item item) noexcept nogil:

@@ -6,7 +6,7 @@
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 
-from kvfold.cext.machine cimport scramble, uint128_t
+from kvfold.cext.machine cimport prefetch, scramble, uint128_t
 from kvfold.cext.vector cimport out_of_memory
 
 cdef enum:
@@ -25,8 +25,15 @@ cdef inline uint64_t as_key(uint64_t value) noexcept nogil:
     return value | (value == 0)
 
 
-cdef inline uint64_t *home_slot(const Table *table, uint64_t key) noexcept nogil:
+cdef inline uint64_t *_home_slot(const Table *table, uint64_t key) noexcept nogil:
     return table.slots + <size_t>(<uint128_t>key * table.capacity >> 64) * table.stride
+
+
+cdef inline void prefetch_slot(const Table *table, uint64_t key) noexcept nogil:
+    """Two cache lines, since a run of used slots often goes on into the next."""
+    cdef const char *home = <char *>_home_slot(table, key)
+    prefetch(home)
+    prefetch(home + 64)
 
 
 cdef inline uint64_t *_next_slot(const Table *table, uint64_t *slot) noexcept nogil:
@@ -36,7 +43,7 @@ cdef inline uint64_t *_next_slot(const Table *table, uint64_t *slot) noexcept no
 
 cdef inline uint64_t *find(const Table *table, uint64_t key) noexcept nogil:
     """The key's slot, or else an empty one, which is all zeros."""
-    cdef uint64_t *slot = home_slot(table, key)
+    cdef uint64_t *slot = _home_slot(table, key)
     while slot[0] != key and slot[0] != 0:
         slot = _next_slot(table, slot)
     return slot
@@ -56,7 +63,7 @@ cdef inline void erase(Table *table, uint64_t *hole) noexcept nogil:
     cdef size_t i
     while slot[0] != 0:
         # Unsigned distances wrap around in the same order as the table does.
-        if <size_t>(slot - home_slot(table, slot[0])) >= <size_t>(slot - hole):
+        if <size_t>(slot - _home_slot(table, slot[0])) >= <size_t>(slot - hole):
             for i in range(table.stride):
                 hole[i] = slot[i]
             hole = slot

@@ -11,7 +11,7 @@ from kvfold.cext.batch import read_batch
 from kvfold.decoder import BlockRemoved, BlockStored, DecodeError, Medium, decode_batch
 from kvfold.indexer import PrefixIndex
 from tests.samples import WIRE_SAMPLES
-from tests.wire import batch, stored
+from tests.wire import batch, removed, stored
 
 STORED, REMOVED, CLEARED, UNKNOWN_TYPE = range(4)
 TEXT_MARK, IMAGE_MARK, OPAQUE_MARK = 2, 3, 4
@@ -148,6 +148,19 @@ def test_they_agree_on_every_release_whole_cut_and_damaged(sample):
         if well_formed:
             pod.apply(bytes(damaged))
     assert verdicts == {True, False}
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+def test_they_agree_on_runs_of_removals_that_are_nearly_alike(as_array):
+    dice = random.Random(0)
+    for _ in range(300):
+        hashes = dice.choices([2**63 + dice.getrandbits(60), 2**40, -(2**40), 5], [9, 9, 1, 1], k=6)
+        run = [removed([h], medium="GPU", group_idx=int(dice.random() < 0.2)) for h in hashes]
+        payload = bytearray(batch(*(list(event.values()) if as_array else event for event in run)))
+        assert agree(bytes(payload))
+        assert not agree(bytes(payload[: dice.randrange(len(payload))]))
+        payload[dice.randrange(len(payload))] ^= 1 << dice.randrange(8)
+        agree(bytes(payload))
 
 
 def test_they_agree_on_what_is_utf8():
