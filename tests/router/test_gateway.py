@@ -45,6 +45,20 @@ async def start_stream(request):
     return reply
 
 
+def pause_streams(pod):
+    """Make the pod stop after a first chunk, until the function returned is called."""
+    go_on = asyncio.Event()
+
+    async def stream(request):
+        reply = await start_stream(request)
+        await go_on.wait()
+        await reply.write(b"data: [DONE]\n\n")
+        return reply
+
+    pod.reply = stream
+    return lambda: pod.call_soon(go_on.set)
+
+
 async def never_answer(request):
     await asyncio.Event().wait()
 
@@ -140,21 +154,13 @@ def test_the_client_gets_the_pods_exact_reply_even_an_error(start_gateway, a):
 
 
 def test_a_stream_is_not_buffered_and_outlives_its_pods_removal(start_gateway, a):
-    go_on = asyncio.Event()
-
-    async def stream(request):
-        reply = await start_stream(request)
-        await go_on.wait()
-        await reply.write(b"data: [DONE]\n\n")
-        return reply
-
-    a.reply = stream
+    finish_stream = pause_streams(a)
     gateway = start_gateway(a.config)
     with gateway.stream("POST", "/v1/completions", json=COMPLETION) as reply:
         chunks = reply.iter_raw()
         assert (next(chunks), in_flight(gateway)) == (b"data: 1\n\n", 1)
         assert gateway.delete("/kv/v1/pods/a").status_code == 204
-        a.call_soon(go_on.set)
+        finish_stream()
         assert b"".join(chunks) == b"data: [DONE]\n\n"
 
 
@@ -230,15 +236,7 @@ def test_text_that_cannot_be_tokenized_weighs_by_its_size(start_gateway, stack, 
 
 
 def test_an_open_stream_finishes_after_the_signal_to_stop(a, tmp_path):
-    go_on = asyncio.Event()
-
-    async def stream(request):
-        reply = await start_stream(request)
-        await go_on.wait()
-        await reply.write(b"data: [DONE]\n\n")
-        return reply
-
-    a.reply = stream
+    finish_stream = pause_streams(a)
     with (
         gateway_process(tmp_path / "log", "--pod", a.url) as (gateway, process),
         gateway.stream("POST", "/v1/completions", json=COMPLETION) as reply,
@@ -246,7 +244,7 @@ def test_an_open_stream_finishes_after_the_signal_to_stop(a, tmp_path):
         process.terminate()
         with pytest.raises(subprocess.TimeoutExpired):
             process.wait(1)
-        a.call_soon(go_on.set)
+        finish_stream()
         assert (reply.read(), process.wait(20)) == (b"data: 1\n\ndata: [DONE]\n\n", 0)
 
 
