@@ -23,7 +23,7 @@ cdef struct Lanes:
     Lane at[MAX_GROUPS * MEDIA]
     size_t count
     bint has_keys  # the publisher has sent a salt or an image
-    uint64_t version  # changes with everything but `copies`
+    uint64_t version  # changes when a lane is added, or anything but its `copies` changes
 
 
 cdef inline size_t lane_of(const Lanes *lanes, const Event *event) noexcept nogil:

@@ -98,15 +98,15 @@ class PodCache:
 
     def group_that_ends_hit(self, prompt: Prompt) -> int | None:
         """A group that cannot serve one step past the GPU hit; None if the prompt ends first."""
-        for tier in self._tiers[:1]:
-            if tier.medium == layout.GPU:
-                step = math.lcm(*(rule.size for rule in tier.rules))
-                wanted = self._hit_under(tier.rules, prompt) + step
-                for rule in tier.rules:
-                    length = wanted + rule.spare * rule.size + 1
-                    head = prompt._replace(tokens=prompt.tokens[:length])
-                    if length <= len(prompt.tokens) and self._hit_under((rule,), head) < wanted:
-                        return rule.group_idx
+        rules = next((tier.rules for tier in self._tiers if tier.medium == layout.GPU), ())
+        if not rules:
+            return None
+        wanted = self._hit_under(rules, prompt) + math.lcm(*(rule.size for rule in rules))
+        for rule in rules:
+            length = wanted + rule.spare * rule.size + 1
+            head = prompt._replace(tokens=prompt.tokens[:length])
+            if length <= len(prompt.tokens) and self._hit_under((rule,), head) < wanted:
+                return rule.group_idx
         return None
 
     def _hit_under(self, rules: tuple[layout.Rule, ...], prompt: Prompt) -> int:

@@ -40,10 +40,6 @@ class Group:
     window: int | None = None
     sizes: dict[int, int] = field(default_factory=dict)  # by medium
 
-    @property
-    def has_window(self) -> bool:
-        return self.kind in WINDOW_KINDS and bool(self.window)
-
 
 def merge_groups(
     lanes: Iterable[tuple[int, int, int, str, int]], declared: Sequence[GroupConfig]
@@ -54,7 +50,8 @@ def merge_groups(
         if size or kind:  # with a kind alone, it is known to exist and cannot serve yet
             group = groups.setdefault(group_idx, Group(GroupConfig(group_idx=group_idx)))
             group.kind, group.window = group.kind or kind, group.window or window
-            group.sizes |= {medium: size} if size else {}
+            if size:
+                group.sizes[medium] = size
     for group in groups.values():
         group.window = group.declared.sliding_window or group.window
         implied = "sliding_window" if group.declared.sliding_window else None
@@ -83,8 +80,8 @@ def _gpu_rule(group: Group) -> Rule:
         return mamba_needs_the_last_state(rule)
     if group.kind == "chunked_local_attention":
         return chunked_local_needs_its_current_chunk(rule, group.declared.attention_chunk_size)
-    if group.has_window:
-        return window_needs_its_last_blocks(rule, group.window or 0)
+    if group.kind in WINDOW_KINDS and group.window:
+        return window_needs_its_last_blocks(rule, group.window)
     return rule
 
 
@@ -119,8 +116,8 @@ def _offload_rule(group: Group, groups: Sequence[Group], medium: int) -> Rule:
     rule = Rule(group.declared.group_idx, math.gcd(*(other.sizes[medium] for other in alike)))
     if group.kind == "mamba":
         return mamba_needs_the_last_state(rule)
-    if group.has_window:
-        return offloaded_window_needs_whole_chunks(rule, group.window or 0)
+    if group.kind in WINDOW_KINDS and group.window:
+        return offloaded_window_needs_whole_chunks(rule, group.window)
     return rule
 
 

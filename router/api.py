@@ -19,8 +19,13 @@ from .scores import ScoreRequest, score_reply
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
-async def _guarded(request: Request) -> Gateway:
+def gateway_of(request: Request) -> Gateway:
     gateway: Gateway = request.app.state.gateway
+    return gateway
+
+
+async def _guarded(request: Request) -> Gateway:
+    gateway = gateway_of(request)
     check_access(gateway.settings, request.headers)
     return gateway
 

@@ -43,19 +43,19 @@ def create_app(settings: Settings) -> FastAPI:
 )
 async def chat_completions(request: Request) -> Response:
     """Forwarded, unchanged, to the pod of least cost."""
-    return await _gateway(request).forward(request, "chat")
+    return await api.gateway_of(request).forward(request, "chat")
 
 
 @routes.post("/v1/completions", openapi_extra=api.json_body({"model": "m", "prompt": "Once"}))
 async def completions(request: Request) -> Response:
     """Forwarded, unchanged, to the pod of least cost."""
-    return await _gateway(request).forward(request, "completions")
+    return await api.gateway_of(request).forward(request, "completions")
 
 
 @routes.get("/v1/models")
 async def models(request: Request) -> dict[str, Any]:
     """The models and adapters of all pods that take traffic."""
-    pods = _gateway(request).fleet.pods.values()
+    pods = api.gateway_of(request).fleet.pods.values()
     cards = {name: card for pod in pods if pod.config.url for name, card in pod.cards.items()}
     defaults = {"object": "model", "created": 0, "owned_by": "kvfold"}
     return {"object": "list", "data": [defaults | card.model_dump() for card in cards.values()]}
@@ -70,17 +70,12 @@ async def health() -> dict[str, str]:
 @routes.get("/ready")
 async def ready(request: Request) -> dict[str, str]:
     """A pod is usable, and any tokenizer that the settings name is loaded. Else 503."""
-    gateway = _gateway(request)
+    gateway = api.gateway_of(request)
     if not any(pod.healthy for pod in gateway.fleet.pods.values()):
         raise ApiError(503, "no pod is healthy; GET /kv/v1/pods says why", "not_ready")
     if reason := gateway.renderer.not_ready():
         raise ApiError(503, reason, "not_ready")
     return {"status": "ready"}
-
-
-def _gateway(request: Request) -> Gateway:
-    gateway: Gateway = request.app.state.gateway
-    return gateway
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:

@@ -17,10 +17,9 @@ FIRST_PROBE_WAIT_S = 1.0
 
 
 class Candidates(NamedTuple):
-    """The pods that know a request's `model`, and what that name means to them."""
+    """The pods that know a request's `model`, and the adapter that it names, if any."""
 
     pods: list[Pod]
-    model: str
     lora_name: str | None
 
 
@@ -74,9 +73,7 @@ class Fleet:
         name = name or next(iter(models), "")
         pods = [pod for pod in self.pods.values() if name in pod.cards]
         if pods:
-            return Candidates(
-                pods, pods[0].model or name, name if pods[0].cards[name].parent else None
-            )
+            return Candidates(pods, name if pods[0].cards[name].parent else None)
         if not any(pod.healthy for pod in self.pods.values()):
             raise no_healthy_pod()
         unknown = sum(pod.model is None for pod in self.pods.values())

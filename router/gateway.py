@@ -77,11 +77,11 @@ class _Forwarded(Response):
     async def _serve(self, scope: Scope, send: Send) -> None:
         silent: list[Pod] = []
         unreachable: list[Pod] = []
+        guess = min(len(self._request) // BYTES_PER_TOKEN, MOST_GUESSED_TOKENS)
         while len(silent) < ATTEMPTS:
             pods = self._usable_pods(unreachable)
             # A silent pod again, if need be: it may only have closed an idle connection.
             owners = targets_of([pod for pod in pods if pod not in silent] or pods)
-            guess = min(len(self._request) // BYTES_PER_TOKEN, MOST_GUESSED_TOKENS)
             quote = self._gateway.policy.quote(owners, self._prompts, guess)
             offer, booking = self._gateway.policy.book(quote)
             pod = owners[offer.target]
