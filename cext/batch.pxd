@@ -13,6 +13,14 @@ cdef enum:  # in the order of decoder.Medium
     GPU, CPU, STORAGE, UNKNOWN_MEDIUM, MEDIA
 
 
+cdef enum:  # in the order of KIND_NAMES
+    NO_KIND, FULL, MLA, SINK, WINDOWED, WINDOWED_MLA, CHUNKED_LOCAL, MAMBA, UNKNOWN_KIND
+
+
+cdef enum:  # of a copy: the engine, the one secondary tier that engines name, or another
+    ENGINE, KVCR, UNKNOWN_OWNER
+
+
 cdef struct Mark:  # an extra key of one listed block
     size_t block  # index into the event's hashes
     uint64_t offset  # tokens from the block's start
@@ -31,10 +39,14 @@ cdef struct Event:
     const uint8_t *hash_at  # the first one, in the payload
     bint has_parent
     uint64_t parent
-    uint32_t block_size, group, window, medium
-    bint has_lora_id
-    bint keys_misaligned  # there are marks, but `extra_keys` is not one entry a hash
-    Item lora_name, cache_salt, kind  # `value` is 0 if it was not sent
+    uint32_t block_size, group, kind, window, medium, owner
+    uint32_t lookahead  # tokens past a block that its hash covers; the last block's follow `tokens`
+    bint has_group, has_lora_id
+    bint paired  # tokens came as [token, next], which is a lookahead of one
+    bint pinned  # the medium was spelled as SGLang's host tier is
+    bint misaligned  # `extra_keys` or `lookahead_token_ids` is not one like entry a hash
+    Item lora_name, cache_salt  # `value` is 0 if it was not sent
+    uint64_t guessed_start  # not from the wire: see `guess_from_the_tail`
 
 
 cdef struct Batch:  # all zeros is an empty one; its items point into the payload

@@ -1,1 +1,4 @@
+KIND_NAMES: tuple[str, ...]
+MAX_EVENTS: int
+
 def read_batch(payload: bytes) -> list[dict[str, object]] | None: ...

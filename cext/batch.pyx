@@ -2,6 +2,7 @@
 
 It accepts what `decoder.decode_batch` accepts, and leaves it to that to say what is wrong. Only
 in values that it passes over is it more lenient: it has no limit on depth, and checks no timestamp.
+It is stricter only in its limit on events.
 """
 
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
@@ -35,6 +36,15 @@ NAMES[:] = [
 ]
 cdef size_t NAME_SIZES[20]
 NAME_SIZES[:] = [len(name) for name in NAMES]
+cdef const char *KINDS[9]
+KINDS[:] = [
+    b"", b"full_attention", b"mla_attention", b"sink_full_attention", b"sliding_window",
+    b"sliding_window_mla", b"chunked_local_attention", b"mamba", b"unknown",
+]
+KIND_NAMES = tuple([name.decode() for name in KINDS])
+
+cdef uint64_t most_events = 1 << 20  # in a batch: each takes far more room parsed than sent
+MAX_EVENTS = most_events
 
 
 cdef int parse_batch(Batch *batch, const uint8_t *payload, size_t size) except -1 nogil:
@@ -45,6 +55,8 @@ cdef int parse_batch(Batch *batch, const uint8_t *payload, size_t size) except -
         return False
     cdef uint64_t events = read_count(&reader, ARRAY)
     cdef const uint8_t *start
+    if events > most_events:
+        return False
     while batch.events.count < events and not reader.failed:
         start = reader.at
         _read_event(&reader, batch)
@@ -66,7 +78,7 @@ cdef void free_batch(Batch *batch) noexcept nogil:
 cdef int _read_event(Reader *reader, Batch *batch) except -1 nogil:
     cdef Event *event = <Event *>append(&batch.events, 1, sizeof(Event))
     cdef Item header = read_item(reader)
-    cdef Reader extra_keys  # read last, as it takes the adapter's name and the hashes to do so
+    cdef Reader extra_keys, lookahead  # read last, as it takes other fields to do so
     cdef uint32_t seen = 0, required = 0
     cdef uint64_t i
     cdef Field field
@@ -86,6 +98,8 @@ cdef int _read_event(Reader *reader, Batch *batch) except -1 nogil:
         seen |= 1 << field
         if field == EXTRA_KEYS:
             extra_keys = reader[0]
+        elif field == LOOKAHEAD:
+            lookahead = reader[0]
         _read_field(reader, batch, event, field)
 
     if event.type in (STORED, REMOVED):
@@ -96,6 +110,8 @@ cdef int _read_event(Reader *reader, Batch *batch) except -1 nogil:
         _read_extra_keys(&extra_keys, batch, event)
         if extra_keys.failed:
             fail(reader)
+    if seen >> LOOKAHEAD & 1 and not reader.failed and not skip_nil(&lookahead):
+        _read_lookahead(&lookahead, batch, event)
     return 0
 
 
@@ -171,6 +187,7 @@ cdef int _read_field(Reader *reader, Batch *batch, Event *event, Field field) ex
     elif field == BLOCK_SIZE:
         event.block_size = <uint32_t>read_unsigned(reader, 31)
     elif field == GROUP:
+        event.has_group = True
         event.group = <uint32_t>read_unsigned(reader, 31)
     elif field == WINDOW:
         event.window = <uint32_t>read_unsigned(reader, 31)
@@ -180,11 +197,14 @@ cdef int _read_field(Reader *reader, Batch *batch, Event *event, Field field) ex
         if item.kind not in (UNSIGNED, NEGATIVE):
             fail(reader)
     elif field == MEDIUM:
-        event.medium = _medium(read_text(reader))
+        _read_medium(reader, event)
+    elif field == OWNERSHIP:
+        item = read_text(reader)
+        event.owner = ENGINE if not item.value else KVCR if _is(item, b"kvcr") else UNKNOWN_OWNER
     elif field == LORA_NAME:
         event.lora_name = read_text(reader)
     elif field == KIND:
-        event.kind = read_text(reader)
+        event.kind = _kind(read_text(reader))
     elif field == SALT:
         event.cache_salt = read_text(reader)
     elif field == METADATA:
@@ -197,7 +217,7 @@ cdef int _read_field(Reader *reader, Batch *batch, Event *event, Field field) ex
 cdef void _check_field(Reader *reader, Field field) noexcept nogil:
     """Pass over a field whose value is not needed now."""
     cdef uint64_t _, _token
-    if field in (LOCALITY, OWNERSHIP, SESSION, REQUEST_SALT):
+    if field in (LOCALITY, SESSION, REQUEST_SALT):
         read_text(reader)
     elif field == SPANS:
         skip(reader, read_count(reader, ARRAY))
@@ -233,21 +253,39 @@ cdef int _read_tokens(Reader *reader, Batch *batch, Event *event) except -1 nogi
     event.tokens = Range(batch.tokens.count, count)
     cdef uint32_t *tokens = <uint32_t *>append(&batch.tokens, count, sizeof(uint32_t))
     cdef size_t done = read_small_integers(reader, tokens, count)
+    cdef uint32_t following = 0
     while done < count and not reader.failed:
-        tokens[done] = _read_token_or_pair(reader)
+        if next_kind(reader[0]) == ARRAY:
+            if read_count(reader, ARRAY) != 2:
+                fail(reader)
+            tokens[done] = <uint32_t>read_unsigned(reader, 32)
+            following = <uint32_t>read_unsigned(reader, 32)
+            event.paired = event.lookahead = True
+        else:
+            tokens[done] = <uint32_t>read_unsigned(reader, 32)
         done += 1
         done += read_small_integers(reader, tokens + done, count - done)
+    if event.paired:
+        (<uint32_t *>append(&batch.tokens, 1, sizeof(uint32_t)))[0] = following
     return 0
 
 
-cdef uint32_t _read_token_or_pair(Reader *reader) noexcept nogil:
-    if next_kind(reader[0]) != ARRAY:
-        return <uint32_t>read_unsigned(reader, 32)
-    if read_count(reader, ARRAY) != 2:
-        fail(reader)
-    cdef uint32_t token = <uint32_t>read_unsigned(reader, 32)
-    read_unsigned(reader, 32)
-    return token
+cdef int _read_lookahead(Reader *reader, Batch *batch, Event *event) except -1 nogil:
+    """Keep the last block's. The others' only repeat tokens that the event has."""
+    cdef uint64_t entries = read_count(reader, ARRAY), entry, count, i
+    cdef uint32_t *tokens
+    if event.paired or not event.tokens.count:
+        return 0
+    for entry in range(entries):
+        count = 0 if skip_nil(reader) else read_count(reader, ARRAY)
+        event.misaligned |= entry > 0 and count != event.lookahead
+        event.lookahead = <uint32_t>count
+        batch.tokens.count = event.tokens.first + event.tokens.count
+        tokens = <uint32_t *>append(&batch.tokens, count, sizeof(uint32_t))
+        for i in range(count):
+            tokens[i] = <uint32_t>read_unsigned(reader, 32)
+    event.misaligned |= event.lookahead > 0 and entries != event.hashes.count
+    return 0
 
 
 cdef void _read_metadata(Reader *reader, Event *event) noexcept nogil:
@@ -271,7 +309,7 @@ cdef int _read_extra_keys(Reader *reader, Batch *batch, Event *event) except -1 
                 mark.block = block
                 (<Mark *>append(&batch.marks, 1, sizeof(Mark)))[0] = mark
     event.marks.count = batch.marks.count - event.marks.first
-    event.keys_misaligned = event.marks.count and entries != event.hashes.count
+    event.misaligned = event.marks.count and entries != event.hashes.count
     return 0
 
 
@@ -300,21 +338,33 @@ cdef bint _names_adapter(const Mark *mark, const Event *event) noexcept nogil:
     )
 
 
-cdef uint32_t _medium(Item name) noexcept nogil:
+cdef uint32_t _kind(Item name) noexcept nogil:
+    cdef int kind
+    for kind in range(UNKNOWN_KIND):
+        if _is(name, KINDS[kind]):
+            return kind
+    return UNKNOWN_KIND
+
+
+cdef void _read_medium(Reader *reader, Event *event) noexcept nogil:
+    cdef Item name = read_text(reader)
     cdef uint8_t lower[16]
     cdef size_t i
+    event.medium = UNKNOWN_MEDIUM
     if name.value > sizeof(lower):
-        return UNKNOWN_MEDIUM
+        return
     for i in range(name.value):
         lower[i] = name.data[i] + 32 * (c"A" <= name.data[i] <= c"Z")
     name.data = lower
+    event.pinned = _is(name, b"cpu_pinned")
     if name.value == 0 or _is(name, b"gpu"):
-        return GPU
-    if _is(name, b"cpu") or _is(name, b"cpu_pinned"):
-        return CPU
-    if _is(name, b"storage") or _is(name, b"fs") or _is(name, b"obj"):
-        return STORAGE
-    return STORAGE if _is(name, b"disk") or _is(name, b"external") else UNKNOWN_MEDIUM
+        event.medium = GPU
+    elif event.pinned or _is(name, b"cpu"):
+        event.medium = CPU
+    elif _is(name, b"storage") or _is(name, b"fs") or _is(name, b"obj"):
+        event.medium = STORAGE
+    elif _is(name, b"disk") or _is(name, b"external"):
+        event.medium = STORAGE
 
 
 def read_batch(bytes payload not None):
@@ -345,6 +395,7 @@ cdef dict _describe(const Batch *batch, const Event *event):
         "hashes": [hashes[i] for i in range(event.hashes.count)],
         "parent": event.parent if event.has_parent else None,
         "tokens": [tokens[i] for i in range(event.tokens.count)],
+        "lookahead": [tokens[event.tokens.count + i] for i in range(event.lookahead)],
         "block_size": event.block_size,
         "group": event.group,
         "window": event.window,
@@ -352,7 +403,8 @@ cdef dict _describe(const Batch *batch, const Event *event):
         "has_lora_id": event.has_lora_id,
         "lora_name": _copy(event.lora_name),
         "cache_salt": _copy(event.cache_salt),
-        "kind": _copy(event.kind),
+        "kind": KIND_NAMES[event.kind],
+        "owner": event.owner,
         "marks": [
             (marks[i].block, marks[i].offset, <int>marks[i].kind, _copy(marks[i].text))
             for i in range(event.marks.count)

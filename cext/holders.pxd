@@ -24,6 +24,7 @@ cdef class Holders:
     cdef cython.pythread_type_lock lock
 
     cdef int flip(self, const Flip *flips, size_t count, int bit) except -1 nogil
+    cdef bint holds(self, uint64_t key, int bit) noexcept nogil
     cdef int _set(self, uint64_t key, int bit) except -1 nogil
     cdef int _clear(self, uint64_t key, int bit) except -1 nogil
 

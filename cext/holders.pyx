@@ -49,6 +49,10 @@ cdef class Holders:
                     self._clear(flips[i - AHEAD].key, bit)
         return 0
 
+    cdef bint holds(self, uint64_t key, int bit) noexcept nogil:
+        with self.lock:
+            return find(&self.shards[key % SHARDS], key)[1] >> bit & 1
+
     cdef int _set(self, uint64_t key, int bit) except -1 nogil:
         cdef Table *shard = &self.shards[key % SHARDS]
         reserve(shard, 1)

@@ -1,73 +1,233 @@
 # A publisher's layout, as learned from its stores. A lane is one group on one medium.
+#
+# An engine's layout never changes while it runs, so a store that contradicts it is refused. But the
+# first store may have been the absurd one: a longer run of like stores overrules what was known.
 
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
-from libc.string cimport memcmp, memcpy, memset
+from libc.stdint cimport uint32_t, uint64_t
+from libc.string cimport memcmp
 
-from kvfold.cext.batch cimport GPU, MEDIA, Event
-from kvfold.cext.holders cimport MAX_GROUPS
+from kvfold.cext.batch cimport (
+    CHUNKED_LOCAL, GPU, MAMBA, NO_KIND, STORED, WINDOWED, WINDOWED_MLA, Batch, Event,
+)
+from kvfold.cext.events cimport blocks_spanned, event_at, stands_alone
 from kvfold.cext.machine cimport gcd
+
+cdef enum:
+    MAX_LANES = 128  # each adds two bytes to every entry
+    MOST_VOTES = 32
+    ODD_END_COST = 8  # in votes
+    PATIENCE = 32  # batches that a group seen only once may be missing from
+
+
+cdef struct Shape:  # what all of a lane's stores say alike; 0 until one has said it
+    uint32_t size, kind, window
+    uint32_t lookahead
+    uint32_t margin  # tokens at a prompt's end that are never part of a hit
+
+
+cdef struct Facts:  # indexer.layout.Lane says what they mean
+    uint32_t group_idx, medium, owner
+    Shape shape
+    uint32_t part, chunk
+    bint size_is_sure, confirmed, lapsed, lists_whole_chunks, stands_alone, pinned
+
+
+cdef struct Prefix:
+    bint known
+    uint64_t name
+    uint64_t end  # in tokens
+    size_t ahead  # tokens past `end` that the name covers
 
 
 cdef struct Lane:
-    uint32_t group, medium
-    uint32_t size  # GPU: the block size. Elsewhere: the chunk size
-    uint32_t window
-    uint8_t kind[32]
-    size_t kind_size
-    bint lists_whole_chunks  # a store is one chunk and names all its blocks, not just the last
+    Facts facts
+    Shape rival
+    uint32_t votes, rival_votes, chunk_votes, last_part, batches_missed
+    uint64_t first_batch, last_batch
+    Prefix tip  # the end of the newest run of blocks that were all skipped
     uint64_t salt  # of its keys in `Holders`
     uint64_t copies
 
 
 cdef struct Lanes:
-    Lane at[MAX_GROUPS * MEDIA]
+    Lane at[MAX_LANES]
     size_t count
-    bint has_keys  # the publisher has sent a salt or an image
-    uint64_t version  # changes when a lane is added, or anything but its `copies` changes
+    bint has_keys  # the publisher has sent an adapter, a salt or an image
+    uint64_t version  # changes when a lane is added or its facts change
 
 
-cdef inline size_t lane_of(const Lanes *lanes, const Event *event) noexcept nogil:
-    """The number of the event's lane, or `count` if there is none yet."""
+cdef inline size_t find_lane(
+    const Lanes *lanes, uint32_t group, uint32_t medium, uint32_t owner
+) noexcept nogil:
+    """The lane's number, or `count` if there is none yet."""
+    cdef const Facts *facts
     cdef size_t i
     for i in range(lanes.count):
-        if lanes.at[i].group == event.group and lanes.at[i].medium == event.medium:
+        facts = &lanes.at[i].facts
+        if facts.group_idx == group and facts.medium == medium and facts.owner == owner:
             return i
     return lanes.count
 
 
-cdef inline void add_lane(Lanes *lanes, const Event *event, uint64_t salt) noexcept nogil:
-    cdef Lane *lane = &lanes.at[lanes.count]
-    memset(lane, 0, sizeof(Lane))
-    lane.group, lane.medium, lane.salt = event.group, event.medium, salt
-    lanes.count += 1
-    lanes.version += 1
+cdef inline size_t lane_of(const Lanes *lanes, const Event *event) noexcept nogil:
+    return find_lane(lanes, event.group, event.medium, event.owner)
 
 
-cdef inline void learn_from_store(Lanes *lanes, const Event *event) noexcept nogil:
-    cdef Lane *lane = &lanes.at[lane_of(lanes, event)]
-    cdef Lane before
-    memcpy(&before, lane, sizeof(Lane))
-    if event.medium == GPU and event.tokens.count:
-        lane.size = max(lane.size, event.block_size)  # a partial block has a smaller one
-    if event.kind.value:
-        lane.kind_size = min(event.kind.value, sizeof(lane.kind))
-        memcpy(lane.kind, event.kind.data, lane.kind_size)
-        lane.window = event.window
-        lane.lists_whole_chunks |= event.tokens.count != 0
-    lanes.has_keys |= event.marks.count != 0
-    lanes.version += memcmp(&before, lane, sizeof(Lane)) != 0
+cdef inline size_t gpu_groups(const Lanes *lanes) noexcept nogil:
+    cdef size_t i, groups = 0
+    for i in range(lanes.count):
+        groups += lanes.at[i].facts.medium == GPU
+    return groups
 
 
-cdef inline void learn_chunk_end(Lanes *lanes, Lane *lane, uint32_t end) noexcept nogil:
-    """A tier's chunk size is not sent, but every chunk ends on a multiple of it."""
-    if lane.medium != GPU and end and (lane.size == 0 or end % lane.size):
-        lane.size = <uint32_t>gcd(lane.size, end)
-        lanes.version += 1
+cdef inline bint skips_blocks(const Lane *lane) noexcept nogil:
+    return lane.facts.shape.kind in (WINDOWED, WINDOWED_MLA, CHUNKED_LOCAL, MAMBA)
+
+
+cdef inline bint all_skip_blocks(const Lanes *lanes) noexcept nogil:
+    cdef size_t i
+    for i in range(lanes.count):
+        if lanes.at[i].facts.medium == GPU and not skips_blocks(&lanes.at[i]):
+            return False
+    return True
 
 
 cdef inline bint has_other_block_size(const Lanes *lanes, size_t size) noexcept nogil:
     cdef size_t i
     for i in range(lanes.count):
-        if lanes.at[i].medium == GPU and lanes.at[i].size != size:
+        if lanes.at[i].facts.medium == GPU and lanes.at[i].facts.shape.size != size:
             return True
     return False
+
+
+cdef inline bint learn_from_store(Lanes *lanes, Lane *lane, const Event *event) noexcept nogil:
+    """False if the event contradicts what is known."""
+    cdef Facts before = lane.facts
+    cdef Shape said = _fill_blanks(&lane.facts.shape, event)
+    cdef bint one_block = event.hashes.count == 1 == blocks_spanned(event)
+    cdef bint fits = (
+        (one_block or not lane.facts.size_is_sure)
+        and event.medium == GPU
+        and gpu_groups(lanes) > 1
+        and _learn_partial_block(lane, said, one_block)
+    ) or _vote(lane, said, 1 if one_block else 2)
+    if fits:
+        lane.facts.size_is_sure |= event.tokens.count > 0 and not one_block
+        lane.facts.lists_whole_chunks |= event.tokens.count > 0 and event.kind != NO_KIND
+        lane.facts.stands_alone |= stands_alone(event)
+        lane.facts.pinned |= event.pinned
+        lanes.has_keys |= event.has_lora_id or event.marks.count + event.lora_name.value > 0
+    else:
+        lane.facts = before
+    lanes.version += memcmp(&before, &lane.facts, sizeof(Facts)) != 0
+    return fits or event.medium != GPU  # there, a prompt's last chunk may be short
+
+
+cdef inline Shape _fill_blanks(Shape *known, const Event *event) noexcept nogil:
+    """What the event says, completed by what is known, which it completes in turn."""
+    cdef Shape said = known[0]
+    if event.tokens.count and (event.medium == GPU or stands_alone(event)):
+        said.size = event.block_size
+    if event.kind != NO_KIND:
+        said.kind, said.window = event.kind, event.window or said.window
+    if event.tokens.count and event.hashes.count:
+        said.lookahead, said.margin = event.lookahead, max(event.lookahead, 1u) + event.paired
+    known.size = known.size or said.size
+    known.kind, known.window = known.kind or said.kind, known.window or said.window
+    if not known.margin:
+        known.lookahead, known.margin = said.lookahead, said.margin
+    return said
+
+
+cdef inline bint _learn_partial_block(Lane *lane, Shape said, bint one_block) noexcept nogil:
+    """A partial block is a store of one smaller block. It may come before any whole one."""
+    cdef Facts *facts = &lane.facts
+    cdef uint32_t size = facts.shape.size, other = said.size
+    said.size = size
+    if other == size or memcmp(&said, &facts.shape, sizeof(Shape)):
+        return False
+    if one_block and size % other == 0:
+        if other == lane.last_part or not facts.part:
+            facts.part = other
+        lane.last_part = other
+        return True
+    if other % size == 0 and not facts.size_is_sure:
+        facts.part, facts.shape.size, lane.votes = facts.part or size, other, 1
+        return True
+    return False
+
+
+cdef inline bint _vote(Lane *lane, Shape said, uint32_t weight) noexcept nogil:
+    if memcmp(&said, &lane.facts.shape, sizeof(Shape)):
+        if memcmp(&said, &lane.rival, sizeof(Shape)):
+            lane.rival, lane.rival_votes = said, 0
+        lane.rival_votes += weight
+        if lane.rival_votes <= lane.votes:
+            return False
+        lane.facts.shape, lane.facts.part, lane.facts.size_is_sure = said, 0, False
+        lane.votes = 0
+    lane.votes, lane.rival_votes = min(lane.votes + weight, <uint32_t>MOST_VOTES), 0
+    return True
+
+
+cdef inline void review_new_groups(Lanes *lanes, Batch *batch, uint64_t number) noexcept nogil:
+    """A real group announces every range that the others do; one made by an odd event does not."""
+    cdef Lane *lane
+    cdef size_t i
+    for i in range(lanes.count):
+        lane = &lanes.at[i]
+        if lane.facts.medium != GPU or lane.facts.confirmed:
+            continue
+        if lane.last_batch != number:
+            lane.batches_missed += 0 < _longest_gpu_store(batch) >= lane.facts.shape.size
+            if lane.batches_missed == PATIENCE and not lane.facts.lapsed:
+                lane.facts.lapsed = True
+                lanes.version += 1
+        elif lane.first_batch != number or _shares_a_range(batch, lane.facts.group_idx):
+            lane.facts.confirmed, lane.facts.lapsed = True, False
+            lanes.version += 1
+
+
+cdef inline size_t _longest_gpu_store(Batch *batch) noexcept nogil:
+    cdef size_t i, longest = 0
+    for i in range(batch.events.count):
+        if event_at(batch, i).type == STORED and event_at(batch, i).medium == GPU:
+            longest = max(longest, event_at(batch, i).tokens.count)
+    return longest
+
+
+cdef inline bint _shares_a_range(Batch *batch, uint32_t group) noexcept nogil:
+    """Whether the group's first store starts where another group's does."""
+    cdef const Event *own = NULL
+    cdef const Event *other
+    cdef const uint32_t *tokens = <uint32_t *>batch.tokens.items
+    cdef size_t i
+    for i in range(batch.events.count - 1, -1, -1):
+        other = event_at(batch, i)
+        if other.type == STORED and other.group == group and other.tokens.count:
+            own = other
+    for i in range(batch.events.count if own else 0):
+        other = event_at(batch, i)
+        if other.type != STORED or other.group == group or not other.tokens.count:
+            continue
+        if other.parent == own.parent and tokens[other.tokens.first] == tokens[own.tokens.first]:
+            return True
+    return False
+
+
+cdef inline void learn_chunk_end(Lanes *lanes, Lane *lane, uint32_t end) noexcept nogil:
+    """A tier's chunk size is not sent, but chunks end on multiples of it. Partial tails do not."""
+    cdef uint32_t chunk = lane.facts.chunk
+    if lane.facts.medium == GPU or not end:
+        return
+    if chunk and end % chunk == 0:
+        lane.chunk_votes = min(lane.chunk_votes + 1, <uint32_t>MOST_VOTES)
+        return
+    cdef size_t gpu = find_lane(lanes, lane.facts.group_idx, GPU, 0)
+    if gpu < lanes.count and end % max(lanes.at[gpu].facts.shape.size, <uint32_t>1):
+        return
+    if lane.chunk_votes >= MOST_VOTES // 2:
+        lane.chunk_votes -= ODD_END_COST
+    else:
+        lane.facts.chunk = <uint32_t>gcd(chunk, end)
+        lanes.version += 1

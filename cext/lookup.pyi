@@ -1,9 +1,7 @@
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias, final
+from typing import Any, final
 
 from .holders import Holders
-
-_Tier: TypeAlias = tuple[int, Sequence[tuple[int, int, int, int, int]], bool]
 
 @final
 class Hit:
@@ -18,7 +16,7 @@ class Hit:
 
 @final
 class Cohort:
-    def __init__(self, pods: dict[int, Any], tiers: Sequence[_Tier]) -> None: ...
+    def __init__(self, pods: dict[int, Any], tiers: Sequence[Any], lookahead: int) -> None: ...
 
 def lookup(
     holders: Holders,

@@ -9,17 +9,14 @@ import array
 
 cimport cython
 from cpython cimport array
-from cpython.list cimport PyList_GET_ITEM
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 
-from kvfold.cext.batch cimport GPU, MEDIA
+from kvfold.cext.batch cimport MEDIA
 from kvfold.cext.holders cimport BANK, MAX_GROUPS, SHARDS, Holders, holders_key, lane_salt
 from kvfold.cext.machine cimport ALL_ONES, ONE, gcd, trailing_zeros
-from kvfold.cext.naming cimport (
-    ADAPTER_MARK, IMAGE_MARK, TEXT_MARK, MarkKind, Namer, extend, mark_term, plus,
-)
+from kvfold.cext.prompt cimport Names, name_prompt, packed
 from kvfold.cext.table cimport find, prefetch_slot
 
 cdef enum:
@@ -30,22 +27,21 @@ cdef tuple MEDIUM_NAMES = ("GPU", "CPU", "STORAGE", "UNKNOWN")
 cdef array.array NO_TOKENS = array.array("I")
 
 
-cdef struct Rule:
-    uint32_t group, size, reach, period, spare
+cdef struct Rule:  # these two are as in indexer/layout.py
+    uint32_t group_idx, size, reach, period, spare, parts, slack
 
 
 cdef struct Tier:
     uint32_t medium
-    bint whole_prompt
-    uint64_t step  # hits are multiples of this
-    uint32_t least_gain
+    uint64_t step
+    uint32_t least_gain, unmatched, unserved
     size_t rule_count
     Rule rules[MAX_GROUPS]
 
 
 cdef struct Prompt:
-    size_t length, unit
-    uint64_t *names  # names[j] is of the first (j + 1) * unit tokens
+    size_t length
+    Names names
     uint64_t *held  # scratch, a word a block
     uint64_t *served  # scratch, a word a step
 
@@ -73,34 +69,37 @@ cdef class Cohort:
     """Pods of one bank that have one layout. `pods` maps each one's seat to what its hits name."""
 
     cdef uint64_t bank, members, unit
+    cdef uint32_t lookahead
     cdef list pods
     cdef Tier tiers[MEDIA]
     cdef int tier_count
 
-    def __cinit__(self, dict pods not None, tiers):
-        self.bank = min(pods) // BANK
+    def __cinit__(self, dict pods not None, tiers, uint32_t lookahead):
+        self.bank, self.lookahead = min(pods) // BANK, lookahead
         self.pods = [pods.get(self.bank * BANK + bit) for bit in range(BANK)]
         for seat in pods:
             self.members |= ONE << <int>(seat % BANK)
         if len(tiers) > MEDIA or max(pods) // BANK != self.bank:
             raise ValueError("a cohort has one bank, and a tier for each medium at most")
-        for medium, rules, whole_prompt in tiers:
-            self._add_tier(&self.tiers[self.tier_count], medium, tuple(rules), whole_prompt)
+        for given in tiers:
+            if not self._add_tier(&self.tiers[self.tier_count], given):
+                raise ValueError(f"not a usable tier: {given}")
             self.tier_count += 1
 
-    cdef _add_tier(self, Tier *tier, uint32_t medium, tuple rules, bint whole_prompt):
+    cdef bint _add_tier(self, Tier *tier, given) except -1:
         cdef Rule rule
-        if not (0 < len(rules) <= MAX_GROUPS and medium < MEDIA):
-            raise ValueError(f"not a usable tier: medium {medium}, rules {rules}")
-        tier.medium, tier.whole_prompt, tier.step = medium, whole_prompt, 1
-        for rule.group, rule.size, rule.reach, rule.period, rule.spare in rules:
-            if not 0 < rule.size <= LONGEST or rule.spare > 1:
-                raise ValueError(f"not a usable tier: medium {medium}, rules {rules}")
+        tier.medium, rules, step, tier.least_gain, tier.unmatched, tier.unserved = given
+        tier.step, rules = min(step, ONE + LONGEST), tuple(rules)
+        if not 0 < len(rules) <= MAX_GROUPS or tier.medium >= MEDIA:
+            return False
+        for each in rules:
+            rule = each._asdict()
+            if not (0 < rule.size <= LONGEST and rule.spare <= 1 and rule.parts):
+                return False
             tier.rules[tier.rule_count] = rule
             tier.rule_count += 1
-            tier.step = min(tier.step // gcd(tier.step, rule.size) * rule.size, ONE + LONGEST)
-            tier.least_gain = max(tier.least_gain, rule.size)
             self.unit = gcd(self.unit, rule.size)
+        return tier.step >= self.unit and tier.unmatched >= self.lookahead
 
     cdef _collect(self, Holders holders, Prompt *prompt, const double *weights, list found):
         cdef uint32_t hits[BANK]
@@ -125,45 +124,55 @@ cdef class Cohort:
         self, Holders holders, Prompt *prompt, const Tier *tier, uint32_t *hits, uint32_t *gains
     ) noexcept nogil:
         """Extend each pod's hit by what it has on one medium."""
-        cdef size_t limit = prompt.length - 1 + tier.whole_prompt  # the last token is recomputed
-        cdef size_t steps = limit // tier.step, i, step, per_step, blocks
+        if prompt.length <= max(tier.unmatched, tier.unserved):
+            return
+        cdef size_t limit = prompt.length - tier.unmatched
+        cdef size_t steps = limit // tier.step, i, step, blocks
+        cdef bint all_full = not tier.rules[tier.rule_count - 1].reach  # as those come first
+        cdef size_t most = limit if all_full else prompt.length - tier.unserved  # to count as gain
+        cdef uint64_t waiting = self.members
         cdef const Rule *rule
         for step in range(steps):
             prompt.served[step] = self.members
         for i in range(tier.rule_count):
             rule = &tier.rules[i]
-            per_step = tier.step // rule.size
-            blocks = min(steps * per_step + rule.spare, limit // rule.size) if steps else 0
+            blocks = (steps * tier.step + rule.size - 1) // rule.size + rule.spare + rule.parts - 1
+            blocks = min(blocks, limit // rule.size) if steps else 0
             _mark_covered(prompt.held, blocks, rule.size, hits)
             blocks = self._probe(holders, prompt, tier.medium, rule, blocks)
             if rule.period:
                 _since_last_boundary(prompt.held, blocks, rule.size, rule.period)
             elif rule.reach:
                 _over_last_blocks(prompt.held, blocks, rule.reach)
-            steps = (blocks - rule.spare) // per_step if blocks else 0
-            for step in range(steps):
-                prompt.served[step] &= prompt.held[(step + 1) * per_step - 1 + rule.spare]
-        _take_longest(prompt, tier, steps, self.members, hits, gains)
+            elif rule.parts > 1:
+                _up_to_the_longest_part(prompt.held, blocks, rule.parts)
+            steps = min(steps, (blocks - rule.spare) * rule.size // tier.step) if blocks else 0
+            _keep_served(prompt, steps, tier.step, rule)
+            if tier.least_gain > 1 and not rule.reach:
+                waiting &= _gain_a_chunk(prompt, min(steps * tier.step, most), rule.size, hits)
+        _take_longest(prompt, tier, steps, waiting, most, hits, gains)
 
     cdef size_t _probe(
         self, Holders holders, Prompt *prompt, uint32_t medium, const Rule *rule, size_t blocks
     ) noexcept nogil:
         """Add each block's holders to `held`, and say how many blocks matter.
 
-        Under full attention a pod counts only while its run from the start is unbroken.
+        Under full attention a pod counts only while its run of whole blocks is unbroken.
         """
-        cdef uint64_t salt = lane_salt(&holders.namer, self.bank, rule.group, medium)
+        cdef uint64_t salt = lane_salt(&holders.namer, self.bank, rule.group_idx, medium)
         cdef uint64_t keys[BURST]
         cdef uint64_t unbroken = self.members
-        cdef size_t units = rule.size // prompt.unit, first = 0, count, i
+        cdef size_t units = rule.size // prompt.names.unit, parts = rule.parts, first = 0, count, i
+        cdef size_t next_whole = blocks if rule.reach or rule.period else parts - 1
         while first < blocks:
             count = min(blocks - first, <size_t>BURST)
             for i in range(count):
-                keys[i] = holders_key(prompt.names[(first + i + 1) * units - 1], salt)
+                keys[i] = holders_key(prompt.names.at[(first + i + 1) * units - 1], salt)
                 prefetch_slot(&holders.shards[keys[i] % SHARDS], keys[i])
             for i in range(count):
                 prompt.held[first + i] |= find(&holders.shards[keys[i] % SHARDS], keys[i])[1]
-                if not (rule.reach or rule.period):
+                if first + i == next_whole:
+                    next_whole += parts
                     unbroken &= prompt.held[first + i]
                     prompt.held[first + i] = unbroken
                     if not unbroken:
@@ -210,95 +219,98 @@ cdef void _since_last_boundary(
         held[j] = unbroken
 
 
+cdef void _up_to_the_longest_part(uint64_t *held, size_t count, size_t parts) noexcept nogil:
+    """Keep at each part the pods that hold all earlier blocks, and this much or more of its own."""
+    cdef uint64_t earlier, later
+    cdef size_t start = 0, j
+    while start < count:
+        earlier, later = held[start - 1] if start else ALL_ONES, 0
+        for j in range(min(start + parts, count), start, -1):
+            later |= held[j - 1]
+            held[j - 1] = earlier & later
+        start += parts
+
+
+cdef void _keep_served(
+    Prompt *prompt, size_t steps, size_t step_size, const Rule *rule
+) noexcept nogil:
+    """Keep at each step the pods that this group lets serve it."""
+    cdef size_t per_step = step_size // rule.size, spare = rule.spare, step, blocks
+    if step_size % rule.size == 0:
+        for step in range(steps):
+            prompt.served[step] &= prompt.held[(step + 1) * per_step - 1 + spare]
+        return
+    for step in range(steps):  # it may end inside a chunk
+        blocks = ((step + 1) * step_size + rule.size - 1) // rule.size
+        prompt.served[step] &= prompt.held[blocks - 1]
+        if blocks > 1 and blocks * rule.size - (step + 1) * step_size > rule.slack:
+            prompt.served[step] &= prompt.held[blocks - 2]
+
+
+cdef uint64_t _gain_a_chunk(
+    const Prompt *prompt, size_t most, size_t size, const uint32_t *hits
+) noexcept nogil:
+    """The pods whose run in a full group passes their hit by a chunk, within `most` tokens."""
+    cdef uint64_t found = 0
+    cdef int bit
+    for bit in range(BANK):
+        if hits[bit] + size <= most:
+            found |= prompt.held[(hits[bit] + size - 1) // size] & ONE << bit
+    return found
+
+
 cdef void _take_longest(
-    const Prompt *prompt, const Tier *tier, size_t steps, uint64_t waiting,
+    const Prompt *prompt, const Tier *tier, size_t steps, uint64_t waiting, size_t most,
     uint32_t *hits, uint32_t *gains,
 ) noexcept nogil:
     cdef uint64_t found
-    cdef size_t length
+    cdef size_t length, counted
     cdef int bit
     while steps and waiting:
         found = prompt.served[steps - 1] & waiting
         waiting &= ~found
-        length = steps * tier.step
+        length = min(steps * tier.step, prompt.length - tier.unserved)
+        counted = min(steps * tier.step, most)
         while found:
             bit = trailing_zeros(found)
             found &= found - 1
-            if tier.medium == GPU or length >= <size_t>hits[bit] + tier.least_gain:
-                gains[bit] = <uint32_t>min(length, prompt.length - 1) - hits[bit]
-                hits[bit] += gains[bit]
+            if length > hits[bit] and counted - hits[bit] >= tier.least_gain:
+                gains[bit] = <uint32_t>length - hits[bit]
+                hits[bit] = <uint32_t>length
         steps -= 1
 
 
-cdef _add_mark(const Namer *namer, Prompt *prompt, MarkKind kind, str text, size_t position):
-    cdef bytes encoded = text.encode("utf-8", "surrogatepass")
-    cdef size_t j = position // prompt.unit, after = prompt.unit - 1 - position % prompt.unit
-    if j < prompt.length // prompt.unit:
-        prompt.names[j] = plus(
-            prompt.names[j], mark_term(namer, kind, <const uint8_t *>encoded, len(encoded), after)
-        )
-
-
-cdef _mark_prompt(const Namer *namer, Prompt *prompt, adapter, salt, images):
-    """Start each name as the sum of the marks in its own unit."""
-    memset(prompt.names, 0, prompt.length // prompt.unit * sizeof(uint64_t))
-    if adapter:
-        _add_mark(namer, prompt, ADAPTER_MARK, adapter, 0)
-    if salt:
-        _add_mark(namer, prompt, TEXT_MARK, salt, 0)
-    for identifier, offset in images:
-        _add_mark(namer, prompt, IMAGE_MARK, identifier, offset)
-
-
-cdef void _name_prompt(const Namer *namer, Prompt *prompt, const uint32_t *tokens) noexcept nogil:
-    cdef uint64_t name = namer.root
-    cdef size_t j
-    for j in range(prompt.length // prompt.unit):
-        name = extend(namer, name, tokens + j * prompt.unit, prompt.unit)
-        if prompt.names[j]:
-            name = plus(name, prompt.names[j])
-        prompt.names[j] = name
-
-
-cdef array.array _packed(tokens):
-    if isinstance(tokens, array.array) and tokens.typecode == "I":
-        return tokens
-    cdef list ids = tokens if type(tokens) is list else list(tokens)
-    cdef array.array packed = array.clone(NO_TOKENS, len(ids), zero=False)
-    cdef Py_ssize_t i
-    try:
-        for i in range(len(packed)):
-            # Borrowing spares a write to each int. Other types run code, which may change `ids`.
-            if i < len(ids) and type(<object>PyList_GET_ITEM(ids, i)) is int:
-                packed.data.as_uints[i] = <object>PyList_GET_ITEM(ids, i)
-            else:
-                packed.data.as_uints[i] = ids[i]
-    except OverflowError:
-        raise ValueError("token ids must be from 0 to 2**32 - 1") from None
-    return packed
-
-
 def lookup(Holders holders not None, cohorts, tokens, adapter, salt, images, weights):
-    """A `Hit` for each pod that has one. An array of type "I" is read in place."""
+    """A `Hit` for each pod that has one. An array of type "I" is read in place.
+
+    The prompt is named again for each cohort whose lookahead differs from the one before.
+    """
     cdef double[MEDIA] medium_weights = weights
-    cdef tuple all_cohorts = tuple(cohorts)
-    cdef array.array ids = _packed(tokens)
-    cdef Prompt prompt = Prompt(min(len(ids), <Py_ssize_t>LONGEST), 0, NULL, NULL, NULL)
+    cdef tuple all_cohorts = tuple(cohorts), all_images = tuple(images)
+    cdef array.array ids = packed(tokens, NO_TOKENS)
+    cdef size_t length = min(len(ids), <Py_ssize_t>LONGEST)
+    cdef Prompt prompt = Prompt(length, Names(0, 0, 0, NULL), NULL, NULL)
+    cdef Names *names = &prompt.names
     cdef list found = []
-    for cohort in all_cohorts:
-        prompt.unit = gcd(prompt.unit, (<Cohort?>cohort).unit)
-    if not 0 < prompt.unit <= prompt.length:
+    cdef Cohort cohort
+    for each in all_cohorts:
+        names.unit = gcd(names.unit, (<Cohort?>each).unit)
+    if not 0 < names.unit <= length:
         return found
-    cdef size_t count = prompt.length // prompt.unit
-    prompt.names = <uint64_t *>malloc(3 * count * sizeof(uint64_t))
-    if prompt.names == NULL:
+    cdef size_t most = length // names.unit
+    names.at = <uint64_t *>malloc(3 * most * sizeof(uint64_t))
+    if names.at == NULL:
         raise MemoryError()
-    prompt.held, prompt.served = prompt.names + count, prompt.names + 2 * count
+    prompt.held, prompt.served = names.at + most, names.at + 2 * most
     try:
-        _mark_prompt(&holders.namer, &prompt, adapter, salt, images)
-        _name_prompt(&holders.namer, &prompt, ids.data.as_uints)
         for cohort in all_cohorts:
-            (<Cohort>cohort)._collect(holders, &prompt, medium_weights, found)
+            if cohort.lookahead >= length:
+                continue
+            if not names.count or names.lookahead != cohort.lookahead:
+                names.lookahead = cohort.lookahead
+                names.count = (length - names.lookahead) // names.unit
+                name_prompt(&holders.namer, names, ids.data.as_uints, adapter, salt, all_images)
+            cohort._collect(holders, &prompt, medium_weights, found)
     finally:
-        free(prompt.names)
+        free(names.at)
     return found

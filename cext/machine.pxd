@@ -31,6 +31,12 @@ cdef inline uint64_t scramble(uint64_t x) noexcept nogil:
     return x ^ (x >> 31)
 
 
+cdef inline uint64_t unscramble(uint64_t x) noexcept nogil:
+    x = (x ^ (x >> 31) ^ (x >> 62)) * 0x319642B2D24D8EC3ULL
+    x = (x ^ (x >> 27) ^ (x >> 54)) * 0x96DE1B173F119089ULL
+    return x ^ (x >> 30) ^ (x >> 60)
+
+
 cdef inline uint64_t gcd(uint64_t a, uint64_t b) noexcept nogil:
     while b:
         a, b = b, a % b

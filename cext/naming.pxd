@@ -8,6 +8,8 @@
 # - two prompts of n tokens collide with probability at most n / 2**61, whoever chose them;
 # - the products of a block are independent, so the processor overlaps them;
 # - a name can be taken back to an earlier boundary.
+#
+# Snapshots hold names and the seed, so a change to any value here is a change of their format.
 
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
@@ -116,3 +118,8 @@ cdef inline uint64_t mark_term(
     # Scrambled, or two marks on one token could be chosen to have the sum of two others.
     digest = _reduce(scramble(digest ^ namer.root))
     return _times(digest, _power(namer.powers[1], tokens_after))
+
+
+cdef inline uint64_t marked_root(const Namer *namer, uint64_t terms) noexcept nogil:
+    """What to extend in place of the root, if the first token has marks with these terms."""
+    return plus(namer.root, _times(terms, namer.inverse))

@@ -31,6 +31,9 @@ def serve(
     chat_template: Annotated[
         Path | None, Option(metavar="FILE", help="The template that the pods were given, if any.")
     ] = None,
+    state_dir: Annotated[
+        Path | None, Option(metavar="DIR", help="Keep snapshots of the index here, and resume.")
+    ] = None,
 ) -> None:
     """Route requests to vLLM pods by what they have cached, and answer scores over REST."""
     import uvloop
@@ -42,6 +45,7 @@ def serve(
         port=port,
         tokenizer=tokenizer,
         chat_template=chat_template,
+        state_dir=state_dir,
     )
     _check_files(settings)
     with contextlib.suppress(ValueError, OSError):  # a pod takes about six descriptors

@@ -2,9 +2,19 @@
 
 from . import addresses
 from .loading import ConfigError, describe_errors, load_settings
-from .settings import GroupConfig, MediumWeights, ModelConfig, PodConfig, Settings
+from .settings import (
+    MAX_BLOCKS_PER_POD,
+    MAX_DP_SIZE,
+    GroupConfig,
+    MediumWeights,
+    ModelConfig,
+    PodConfig,
+    Settings,
+)
 
 __all__ = [
+    "MAX_BLOCKS_PER_POD",
+    "MAX_DP_SIZE",
     "ConfigError",
     "GroupConfig",
     "MediumWeights",

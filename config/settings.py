@@ -24,6 +24,8 @@ GroupKind = Literal[
     "mamba",
 ]
 MAX_GROUPS = 64  # of one pod; published models have at most about a dozen
+MAX_DP_SIZE = 1024
+MAX_BLOCKS_PER_POD = 2_000_000  # 32 million tokens in blocks of 16, and about 150 MB of index
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
@@ -70,7 +72,7 @@ class PodConfig(_Section):
     model: Name | None = None
     events: Endpoint | None = None
     replay: Endpoint | None = None
-    dp_size: Annotated[int, Field(ge=1, le=1024)] | None = None
+    dp_size: Annotated[int, Field(ge=1, le=MAX_DP_SIZE)] | None = None
     groups: list[GroupConfig] = []
     role: Literal["both"] = "both"
 
@@ -130,6 +132,9 @@ class Settings(_Section):
     medium_weights: MediumWeights = MediumWeights()
     admin_key: Name | None = Field(default=None, repr=False)
     max_body_bytes: Annotated[int, Field(ge=1)] = 64 << 20
+    max_blocks_per_pod: Annotated[int, Field(ge=1, lt=2**32)] = MAX_BLOCKS_PER_POD
+    state_dir: Path | None = None
+    snapshot_interval_s: Annotated[float, Field(gt=0, le=86_400)] = 10.0
 
     @model_validator(mode="after")
     def _names_are_distinct(self) -> Self:

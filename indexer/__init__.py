@@ -1,8 +1,22 @@
 """The prefix index, and the subscriber that feeds it from the pods' sockets."""
 
 from ..cext.lookup import Hit
-from .index import PodCache, PrefixIndex, Prompt
+from .cache import PodCache
+from .index import PrefixIndex
+from .keeper import Keeper
 from .recovery import History, Stream
+from .sent import Prompt, Sent
 from .subscriber import Feed, Subscriber
 
-__all__ = ["Feed", "History", "Hit", "PodCache", "PrefixIndex", "Prompt", "Stream", "Subscriber"]
+__all__ = [
+    "Feed",
+    "History",
+    "Hit",
+    "Keeper",
+    "PodCache",
+    "PrefixIndex",
+    "Prompt",
+    "Sent",
+    "Stream",
+    "Subscriber",
+]

@@ -4,19 +4,22 @@ The rules:
 - Batches reach the cache in sequence, and each only once.
 - One that comes early is held while the replay socket is asked for those before it.
 - A gap that cannot be filled may hide removals, so all entries go and `history` is partial.
-- A sequence number that comes again with other bytes means that the engine has restarted.
+- A sequence number that comes again with other bytes means that the engine has restarted. So that
+  this shows even when the new sequence has passed the old, a replay starts at our newest batch.
 - A new connection may be to a new process. Unless a replay then repeats our newest batch, the
-  entries go.
+  entries go. Those from a snapshot are loaded only once it has.
 
 Its driver passes on what the sockets say and, whenever `request` changes, sends that request.
 """
 
 import logging
+import zlib
 from array import array
 from dataclasses import dataclass
 from enum import StrEnum
 
-from .index import PodCache, fault_in
+from .cache import PodCache, fault_in
+from .snapshot import SavedPod
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +35,7 @@ class History(StrEnum):
     COMPLETE = "complete"  # no batch is known to be missing
     RECOVERING = "recovering"
     PARTIAL = "partial"
+    SILENT = "silent"  # it serves long prompts, yet nothing arrives; only a gateway can tell
 
 
 @dataclass(eq=False)
@@ -41,44 +45,65 @@ class ReplayRequest:
     progress_from: int  # the sequence number that was due when we asked
     gap_confirmed: bool  # the engine is known to have sent a later batch than the one due
     verifying: bool  # nothing applies until the reply has repeated our newest batch
-    silent_attempts: int
+    attempts: int  # before this one, to no avail
 
 
 class Stream:
-    def __init__(self, cache: PodCache, *, can_replay: bool = False) -> None:
+    def __init__(
+        self, cache: PodCache, *, can_replay: bool = False, saved: SavedPod | None = None
+    ) -> None:
         self.cache = cache
         self.request: ReplayRequest | None = None
         self.last_seq: int | None = None  # the newest batch that scores reflect
-        self.has_connected = False
+        self.is_connected = False
+        self.arrivals = 0  # messages on the live socket
         self.malformed_batches = 0
         self.gaps = 0  # that could not be filled
+        self.restarts = 0  # that were seen, or could not be ruled out
         self._can_replay = can_replay
+        self._awaits_connection = can_replay
         self._due = 0
         self._first_applied = 0  # since then, none has been skipped
-        self._fingerprints = array("q", bytes(8 * REMEMBERED_BATCHES))
+        self._fingerprints = array("Q", bytes(8 * REMEMBERED_BATCHES))
         self._held: dict[int, bytes] = {}
         self._held_bytes = 0
         self._lost = False
         self._warned_at: dict[str, float] = {}
+        self._saved = saved if can_replay else None
+        if self._saved:
+            self._first_applied, self._due = self._saved.last_seq, self._saved.last_seq + 1
+            self._fingerprints[self._first_applied % REMEMBERED_BATCHES] = self._saved.fingerprint
 
     @property
     def history(self) -> History:
-        if self.request or (self._can_replay and not self.has_connected):
+        if self.request or self._awaits_connection:
             return History.RECOVERING
         return History.PARTIAL if self._lost else History.COMPLETE
 
+    def save(self) -> SavedPod | None:
+        if self.last_seq is None:
+            return self._saved
+        cache, fingerprint = self.cache, self._fingerprints[self.last_seq % REMEMBERED_BATCHES]
+        identity = cache.name, cache.dp_rank, cache.model
+        return SavedPod(*identity, self.last_seq, fingerprint, self._lost, cache.save())
+
     def on_connect(self, now: float) -> None:
         """The live socket has connected. What came before that is only in the replay buffer."""
-        self._held, self._held_bytes = {}, 0
+        self._drop_held()
         if self._can_replay:
-            self._ask(now, verifying=self.last_seq is not None)
-        elif self.last_seq is not None:
+            self._ask(now, verifying=self._due > 0)
+        elif self._due > 0:
             self._start_over(now)
-        self.has_connected = True
+        self.is_connected, self._awaits_connection = True, False
+
+    def on_disconnect(self) -> None:
+        self._awaits_connection |= self.is_connected
+        self.is_connected = False
 
     def on_live(self, seq: int, payload: bytes, now: float) -> None:
+        self.arrivals += 1
         if seq < self._due and not self._is_repeat(seq, payload):
-            self._held, self._held_bytes = {}, 0
+            self._drop_held()
             self._start_over(now)
         self._take(seq, payload, now)
         if self._held and not self.request:
@@ -92,8 +117,11 @@ class Stream:
         if not request or seq < request.start_seq:
             return
         request.deadline = now + REPLAY_SILENCE_S
-        if request.verifying and not self._is_repeat(seq, payload):
+        if (request.verifying or self._remembers(seq)) and not self._is_repeat(seq, payload):
+            self._drop_held()  # they may be the old process's, and can be asked for again
             self._start_over(now)
+            return
+        if self._saved and not self._resume(self._saved, now):
             return
         request.verifying = False
         request.gap_confirmed |= seq > self._due
@@ -104,6 +132,7 @@ class Stream:
         if not request:
             return
         if request.verifying:  # it has not got as far as we have
+            self._drop_held()
             self._start_over(now)
             return
         if self._held and request.gap_confirmed and self._due == request.progress_from:
@@ -119,8 +148,8 @@ class Stream:
             return
         if self._due > request.progress_from:  # older engines drop replies, the last included
             self._ask(now)
-        elif request.silent_attempts + 1 < REPLAY_ATTEMPTS:
-            self._ask(now, request.verifying, request.silent_attempts + 1)
+        elif request.attempts + 1 < REPLAY_ATTEMPTS:
+            self._ask(now, request.verifying, request.attempts + 1)
         else:
             self._warn("its replay socket does not answer", now)
             self._give_up(now)
@@ -133,7 +162,7 @@ class Stream:
         if seq >= self._due and seq not in self._held:
             self._held[seq] = payload
             self._held_bytes += len(payload)
-        if not (self.request and self.request.verifying):
+        if not self._is_in_doubt():
             self._drain(now)
         if self._held_bytes > MAX_HELD_BYTES:
             self._give_up(now)
@@ -146,27 +175,47 @@ class Stream:
                 # Finding the fault takes the slow decoder, so only when it will be logged.
                 fault = fault_in(payload) if self._may_warn(_MALFORMED, now) else ""
                 self.on_malformed(f"batch {self._due}: {fault}", now)
-            self._fingerprints[self._due % REMEMBERED_BATCHES] = hash(payload)
+            self._fingerprints[self._due % REMEMBERED_BATCHES] = _fingerprint(payload)
             self.last_seq = self._due
             self._due += 1
 
-    def _is_repeat(self, seq: int, payload: bytes) -> bool:
-        remembered = max(self._first_applied, self._due - REMEMBERED_BATCHES) <= seq < self._due
-        return remembered and self._fingerprints[seq % REMEMBERED_BATCHES] == hash(payload)
+    def _drop_held(self) -> None:
+        self._held, self._held_bytes = {}, 0
 
-    def _ask(self, now: float, verifying: bool = False, silent_attempts: int = 0) -> None:
+    def _is_in_doubt(self) -> bool:
+        return bool(self._saved or (self.request and self.request.verifying))
+
+    def _remembers(self, seq: int) -> bool:
+        return max(self._first_applied, self._due - REMEMBERED_BATCHES) <= seq < self._due
+
+    def _is_repeat(self, seq: int, payload: bytes) -> bool:
+        known = self._fingerprints[seq % REMEMBERED_BATCHES]
+        return self._remembers(seq) and known == _fingerprint(payload)
+
+    def _ask(self, now: float, verifying: bool = False, attempts: int = 0) -> None:
         self.request = ReplayRequest(
-            start_seq=self._due - 1 if verifying else self._due,
+            start_seq=max(self._due - 1, 0),
             deadline=now + REPLAY_SILENCE_S,
             progress_from=self._due,
             gap_confirmed=bool(self._held),
             verifying=verifying,
-            silent_attempts=silent_attempts,
+            attempts=attempts,
         )
+
+    def _resume(self, saved: SavedPod, now: float) -> bool:
+        try:
+            self.cache.load(saved.blocks)
+        except ValueError as error:
+            self._warn("its part of the snapshot is unusable", now, str(error))
+            self._start_over(now)
+            return False
+        log.info("pod %s: resumed from the snapshot, at batch %d", saved.name, saved.last_seq)
+        self._saved, self.last_seq, self._lost = None, saved.last_seq, saved.is_partial
+        return True
 
     def _give_up(self, now: float) -> None:
         """Go on with what has come, without the replay socket."""
-        if self.request and self.request.verifying:
+        if self._is_in_doubt():
             self._start_over(now)
         self._drain(now)
         while self._held:
@@ -177,18 +226,20 @@ class Stream:
         resume_at = min(self._held)
         missing = f"batches {self._due} to {resume_at - 1}"
         self._warn("events were lost, so hits will be missed for a while", now, missing)
+        self._lost = True
         self.cache.clear(keep_layout=True)
         self.gaps += 1
-        self._lost = True
         self._due = self._first_applied = resume_at
         self._drain(now)
 
     def _start_over(self, now: float) -> None:
         self._warn("it may have restarted, so its entries were dropped", now)
-        self.cache.clear()
-        self.last_seq, self._due, self._first_applied, self._lost = None, 0, 0, False
+        self._saved, self.last_seq, self._due, self._first_applied = None, None, 0, 0
         if self._can_replay:
             self._ask(now)
+        self.cache.clear()
+        self.restarts += 1
+        self._lost = False
 
     def _may_warn(self, what: str, now: float) -> bool:
         return what not in self._warned_at or now >= self._warned_at[what] + WARNING_INTERVAL_S
@@ -197,3 +248,8 @@ class Stream:
         if self._may_warn(what, now):
             self._warned_at[what] = now
             log.warning("pod %s: %s%s", self.cache.name, what, detail and f": {detail}")
+
+
+def _fingerprint(payload: bytes) -> int:
+    """Every payload has a timestamp, so another process's batch of the same number differs."""
+    return (len(payload) << 32 | zlib.crc32(payload)) % 2**64

@@ -6,14 +6,19 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 from uuid import uuid4
 
 import zmq
+from zmq.utils.monitor import parse_monitor_message
 
-from .index import PodCache, PrefixIndex
+from .cache import PodCache
+from .index import PrefixIndex
 from .recovery import ReplayRequest, Stream
+from .snapshot import SavedPod
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +35,7 @@ KEEPALIVE = {
 }
 
 _Socket = zmq.Socket[bytes]
+_Result = TypeVar("_Result")
 
 
 @dataclass(eq=False)
@@ -67,8 +73,10 @@ class Subscriber:
         self._thread = threading.Thread(target=self._run, name="kvfold-subscriber", daemon=True)
         self._thread.start()
 
-    def subscribe(self, cache: PodCache, events: str, replay: str | None = None) -> Feed:
-        feed = Feed(events, replay, Stream(cache, can_replay=replay is not None))
+    def subscribe(
+        self, cache: PodCache, events: str, replay: str | None = None, saved: SavedPod | None = None
+    ) -> Feed:
+        feed = Feed(events, replay, Stream(cache, can_replay=replay is not None, saved=saved))
         self._send(partial(self._open, feed))
         return feed
 
@@ -76,11 +84,34 @@ class Subscriber:
         """Close its sockets, and remove its cache from the index."""
         self._send(partial(self._shut, feed))
 
+    def feeds(self) -> "Future[list[Feed]]":
+        return self._call(lambda: list(self._links))
+
+    def save(self, feed: Feed) -> "Future[SavedPod | None]":
+        """Its state between two batches."""
+        return self._call(lambda: feed.stream.save() if feed in self._links else None)
+
+    def distrust(self, feed: Feed) -> None:
+        """Act on its cache's contradictions, which takes too long for an event loop."""
+        self._send(feed.stream.cache.distrust)
+
     def close(self) -> None:
         self._send(None)
         self._thread.join()
         self._bell.close()
         self._bell_push.close()
+
+    def _call(self, work: Callable[[], _Result]) -> "Future[_Result]":
+        future: Future[_Result] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+
+        self._send(run)
+        return future
 
     def _send(self, command: Callable[[], None] | None) -> None:
         self._commands.put(command)
@@ -109,7 +140,7 @@ class Subscriber:
 
     def _obey(self) -> bool:
         self._bell.recv(4096)
-        while not self._commands.empty():
+        for _ in range(self._commands.qsize()):  # later ones ring again, after the sockets' turn
             command = self._commands.get()
             if command is None:
                 return False
@@ -120,7 +151,8 @@ class Subscriber:
         live = self._new_socket(zmq.SUB, feed.events)
         live.subscribe(b"")
         # pyzmq's default address goes by descriptor, and can clash with one that is still closing.
-        monitor = live.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED, f"inproc://{uuid4()}")
+        changes = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        monitor = live.get_monitor_socket(changes, f"inproc://{uuid4()}")
         link = self._links[feed] = _Link(feed, live, monitor)
         self._watch(link.monitor, partial(self._read_monitor, link))
         self._watch(live, partial(self._read_live, link))
@@ -135,9 +167,12 @@ class Subscriber:
         self._index.remove_pod(feed.stream.cache)
 
     def _read_monitor(self, link: _Link) -> None:
-        if _receive(link.monitor) is not None:
-            link.feed.stream.on_connect(time.monotonic())
-            self._follow_request(link)
+        while (frames := _receive(link.monitor)) is not None:
+            if parse_monitor_message(frames)["event"] == zmq.EVENT_DISCONNECTED:
+                link.feed.stream.on_disconnect()
+            else:
+                link.feed.stream.on_connect(time.monotonic())
+        self._follow_request(link)
 
     def _read_live(self, link: _Link) -> None:
         stream, now = link.feed.stream, time.monotonic()

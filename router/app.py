@@ -10,6 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from ..config import Settings, describe_errors
+from ..indexer import Keeper
 from . import api, proxy
 from .errors import ApiError
 from .fleet import await_first_probes
@@ -19,10 +20,13 @@ routes = APIRouter()
 
 
 def create_app(settings: Settings) -> FastAPI:
+    folder = settings.state_dir
+    keeper = Keeper(folder, settings.snapshot_interval_s) if folder else None
+
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         async with proxy.open_session() as session:
-            gateway = app.state.gateway = Gateway(settings, session)
+            gateway = app.state.gateway = Gateway(settings, session, keeper)
             try:
                 await await_first_probes([gateway.fleet.add(pod) for pod in settings.pods])
                 yield

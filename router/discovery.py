@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import aiohttp
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from ..config import PodConfig, addresses, describe_errors
+from ..config import MAX_DP_SIZE, PodConfig, addresses, describe_errors
 
 TIMEOUT = aiohttp.ClientTimeout(total=5)
 
@@ -15,6 +15,10 @@ _T = TypeVar("_T")
 
 class PodError(Exception):
     """The pod did not answer, or not as an engine does."""
+
+
+class NoSuchRoute(PodError):
+    pass
 
 
 class Endpoints(NamedTuple):
@@ -41,12 +45,24 @@ class _Source(BaseModel):
     replay_endpoint: str | None = None
 
 
+class _SglangSource(BaseModel):
+    endpoint_host: str = "*"
+    endpoint_port_base: int
+    replay_endpoint_port_base: int | None = None
+    dp_size: Annotated[int, Field(ge=1, le=MAX_DP_SIZE)] = 1
+
+
+class _SglangInfo(BaseModel):
+    kv_events: _SglangSource | None
+
+
 class _Tokenized(BaseModel):
     tokens: list[Annotated[int, Field(ge=0, lt=2**32)]]
 
 
 _MODEL_LIST = TypeAdapter(_ModelList)
 _SOURCES = TypeAdapter(dict[int, _Source | None])
+_SGLANG_INFO = TypeAdapter(_SglangInfo)
 _TOKENIZED = TypeAdapter(_Tokenized)
 
 
@@ -63,7 +79,14 @@ async def fetch_models(session: aiohttp.ClientSession, url: str) -> list[ModelCa
 
 async def fetch_sources(session: aiohttp.ClientSession, url: str) -> dict[int, Endpoints]:
     """Where each data-parallel rank publishes. Empty if the pod has its events off."""
-    sources = await _fetch(session, "GET", f"{url}/kv_event_sources", _SOURCES)
+    try:
+        sources = await _fetch(session, "GET", f"{url}/kv_event_sources", _SOURCES)
+    except NoSuchRoute as not_vllm:
+        try:
+            info = await _fetch(session, "GET", f"{url}/server_info", _SGLANG_INFO)
+        except PodError:
+            raise not_vllm from None
+        sources = _sglang_sources(info.kv_events) if info.kv_events else {}
     try:
         return {
             rank: _reachable(url, source.endpoint, source.replay_endpoint)
@@ -72,7 +95,23 @@ async def fetch_sources(session: aiohttp.ClientSession, url: str) -> dict[int, E
             if source.publisher != "null"
         }
     except ValueError as error:
-        raise PodError(f"{url}/kv_event_sources: {error}") from None
+        raise PodError(f"{url} reports an unusable endpoint: {error}") from None
+
+
+def _sglang_sources(base: _SglangSource) -> dict[int, _Source | None]:
+    bare = base.endpoint_host.strip("[]")
+    host = f"[{bare}]" if ":" in bare else bare
+
+    def endpoint(port: int | None, rank: int) -> str | None:
+        return None if port is None else f"tcp://{host}:{port + rank}"
+
+    return {
+        rank: _Source(
+            endpoint=endpoint(base.endpoint_port_base, rank),
+            replay_endpoint=endpoint(base.replay_endpoint_port_base, rank),
+        )
+        for rank in range(base.dp_size)
+    }
 
 
 async def fetch_tokens(
@@ -110,7 +149,7 @@ async def _fetch(
 ) -> _T:
     status, body = await _call(session, method, url, **options)
     if status != 200:
-        raise PodError(f"{url} answered {status}")
+        raise (NoSuchRoute if status == 404 else PodError)(f"{url} answered {status}")
     try:
         return shape.validate_json(body)
     except ValidationError as error:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import aiohttp
 
 from ..config import PodConfig
-from ..indexer import PrefixIndex, Subscriber
+from ..indexer import Keeper, PrefixIndex, Subscriber
 from .errors import ApiError
 from .pod import Pod
 from .policy import Target
@@ -29,18 +29,22 @@ class Fleet:
         index: PrefixIndex,
         session: aiohttp.ClientSession,
         on_described: Callable[[Pod], None],
+        keeper: Keeper | None = None,
     ) -> None:
         self.pods: dict[str, Pod] = {}
         self._index = index
         self._session = session
         self._on_described = on_described
         self._subscriber = Subscriber(index)
+        self._keeper = keeper
+        if keeper:
+            keeper.start(self._subscriber)
         self._watchers: dict[str, asyncio.Task[None]] = {}
 
     def add(self, config: PodConfig) -> Pod:
         if config.name in self.pods:
             raise ApiError(409, f"there is already a pod named {config.name!r}; delete it first")
-        pod = self.pods[config.name] = Pod(config, self._index, self._subscriber)
+        pod = self.pods[config.name] = Pod(config, self._index, self._subscriber, self._keeper)
         if config.url:
             watching = pod.watch(self._session, config.url, self._on_described)
             self._watchers[pod.name] = asyncio.create_task(watching)
@@ -61,6 +65,8 @@ class Fleet:
         for watcher in self._watchers.values():
             watcher.cancel()
         await asyncio.gather(*self._watchers.values(), return_exceptions=True)
+        if self._keeper:
+            await asyncio.to_thread(self._keeper.close)
         self._subscriber.close()
 
     def serving(self, name: object) -> Candidates:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from collections.abc import Sequence
 
@@ -11,15 +12,16 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..config import Settings
-from ..indexer import PrefixIndex, Prompt
+from ..indexer import Keeper, PrefixIndex, Prompt
 from . import proxy
-from .bodies import read_body
+from .bodies import Body, read_body
 from .errors import ApiError, RenderError
 from .fleet import Candidates, Fleet, no_healthy_pod, targets_of
 from .pod import Pod
 from .policy import Booking, Offer, Policy
 from .prompt import Api
 from .renderer import Renderer
+from .usage import UsageReader
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +35,19 @@ MOST_GUESSED_TOKENS = 8192  # a larger body is mostly images
 class Gateway:
     """Everything that a running kvfold holds."""
 
-    def __init__(self, settings: Settings, session: aiohttp.ClientSession) -> None:
-        index = PrefixIndex(settings.medium_weights)
+    def __init__(
+        self, settings: Settings, session: aiohttp.ClientSession, keeper: Keeper | None = None
+    ) -> None:
+        index = PrefixIndex(
+            settings.medium_weights,
+            max_blocks_per_pod=settings.max_blocks_per_pod,
+            seed=keeper.seed if keeper else None,
+        )
         self.settings = settings
         self.session = session
         self.policy = Policy(index)
         self.renderer = Renderer(settings, session)
-        self.fleet = Fleet(index, session, self.renderer.prepare_for)
+        self.fleet = Fleet(index, session, self.renderer.prepare_for, keeper)
         self._unrendered: Counter[str] = Counter()
 
     async def forward(self, request: Request, api: Api) -> Response:
@@ -53,20 +61,21 @@ class Gateway:
             self._unrendered[error.reason] += 1
             if (count := self._unrendered[error.reason]).bit_count() == 1:  # the 1st, 2nd, 4th...
                 log.warning("a request was routed by load alone: %s (%d so far)", error, count)
-        return _Forwarded(self, candidates, prompts, body.raw)
+        return _Forwarded(self, candidates, prompts, body)
 
 
 class _Forwarded(Response):
     """A response that a pod has yet to make."""
 
     def __init__(
-        self, gateway: Gateway, candidates: Candidates, prompts: Sequence[Prompt], request: bytes
+        self, gateway: Gateway, candidates: Candidates, prompts: Sequence[Prompt], request: Body
     ) -> None:
         super().__init__()
         self._gateway = gateway
         self._candidates = candidates
         self._prompts = prompts
-        self._request = request
+        self._request = request.raw
+        self._reads_cache = _reads_cache(request)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -105,7 +114,14 @@ class _Forwarded(Response):
     async def _relay(
         self, pod: Pod, offer: Offer, booking: Booking, scope: Scope, send: Send
     ) -> None:
-        policy = self._gateway.policy
+        policy, audit, reply = self._gateway.policy, pod.audits[offer.target.dp_rank], UsageReader()
+        predicted = offer.hit_tokens if self._reads_cache and len(self._prompts) == 1 else None
+        case = audit.open(self._request, self._prompts, booking.quote.prompt_tokens, predicted)
+
+        def on_chunk(status: int, chunk: bytes) -> None:
+            policy.first_byte(booking)
+            reply.feed(status, chunk)
+
         following = asyncio.create_task(_follow_prefill(policy, booking))
         try:
             await proxy.relay(
@@ -119,13 +135,19 @@ class _Forwarded(Response):
                     "x-kvfold-pod": pod.name,
                     "x-kvfold-hit-tokens": str(offer.hit_tokens),
                 },
-                on_chunk=lambda: policy.first_byte(booking),
+                on_chunk=on_chunk,
             )
         except proxy.BrokenReply as error:
             log.warning("pod %s: a reply broke off (%s)", pod.name, error)
         finally:
             following.cancel()
             policy.finish(booking)
+            audit.close(case, reply.usage(), time.monotonic())
+
+
+def _reads_cache(request: Body) -> bool:
+    """To score a prompt's own tokens, the engine computes them all, whatever it has cached."""
+    return request.fields.get("prompt_logprobs") is None and not request.fields.get("echo")
 
 
 async def _follow_prefill(policy: Policy, booking: Booking) -> None:

@@ -4,13 +4,15 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import aiohttp
 
 from ..config import PodConfig
-from ..indexer import Feed, History, PrefixIndex, Subscriber
+from ..indexer import Feed, History, Keeper, PrefixIndex, Subscriber
 from . import discovery
+from .audit import Audit
 from .discovery import Endpoints, ModelCard, PodError
 from .policy import Target
 
@@ -22,7 +24,9 @@ FAILURES_TO_EJECT = 2  # a busy pod may miss one probe
 
 
 class Pod:
-    def __init__(self, config: PodConfig, index: PrefixIndex, subscriber: Subscriber) -> None:
+    def __init__(
+        self, config: PodConfig, index: PrefixIndex, subscriber: Subscriber, keeper: Keeper | None
+    ) -> None:
         self.config = config
         self.name = config.name
         self.model = config.model
@@ -30,9 +34,11 @@ class Pod:
         self.problem: str | None = None  # why it is unhealthy, or has no events
         self.cards: dict[str, ModelCard] = {}  # by the name that a request gives as `model`
         self.targets: dict[int, Target] = {}  # by data-parallel rank
+        self.audits: dict[int, Audit] = {}  # one for each target
         self.probed = asyncio.Event()
         self._index = index
         self._subscriber = subscriber
+        self._keeper = keeper
         self._feeds: dict[int, Feed] = {}
         self._sources: dict[int, Endpoints] = {}
         self._described_at = float("-inf")
@@ -52,6 +58,7 @@ class Pod:
                 "problem": self.problem,
                 "in_flight": self.targets[rank].in_flight if self.targets else 0,
                 **_describe_feed(self._feeds.get(rank)),
+                **(self.audits.get(rank) or Audit(self.name)).describe(),
             }
             for rank in self.targets or range(self.config.dp_size or 1)
         ]
@@ -80,6 +87,8 @@ class Pod:
                 if self._failures >= FAILURES_TO_EJECT or not self.healthy:
                     self.eject(str(error))
             self.probed.set()
+            for feed in self._feeds.values():
+                feed.stream.cache.sent.expire(time.monotonic())
             await asyncio.sleep(PROBE_INTERVAL_S)
 
     async def _ask_what_it_is(self, session: aiohttp.ClientSession, url: str) -> None:
@@ -119,16 +128,21 @@ class Pod:
             if not unchanged or self.targets[rank].model != self.model:
                 self._subscriber.unsubscribe(self._feeds.pop(rank))
                 self.targets[rank].cache = None
+                del self.audits[rank]
         known = self.targets
         self.targets = {r: known.get(r) or Target(self.name, r, self.model) for r in wanted}
+        self.audits = {rank: self.audits.get(rank) or Audit(self.name) for rank in wanted}
         for rank, endpoints in wanted.items():
-            target = self.targets[rank]
-            target.model = self.model
+            self.targets[rank].model = self.model
             if endpoints and rank not in self._feeds:
-                target.cache = self._index.add_pod(
-                    self.name, self.model, dp_rank=rank, groups=self.config.groups
-                )
-                self._feeds[rank] = self._subscriber.subscribe(target.cache, *endpoints)
+                self._subscribe(self.targets[rank], endpoints)
+
+    def _subscribe(self, target: Target, endpoints: Endpoints) -> None:
+        rank, groups = target.dp_rank, self.config.groups
+        target.cache = self._index.add_pod(self.name, target.model, dp_rank=rank, groups=groups)
+        saved = self._keeper.claim(target.cache) if self._keeper else None
+        feed = self._feeds[rank] = self._subscriber.subscribe(target.cache, *endpoints, saved)
+        self.audits[rank] = Audit(self.name, feed, partial(self._subscriber.distrust, feed))
 
     def _report(self, problem: str | None) -> None:
         if problem and problem != self.problem:
@@ -142,11 +156,13 @@ def _describe_feed(feed: Feed | None) -> dict[str, Any]:
     stream = feed.stream if feed else None
     return {
         "events": feed.events if feed else None,
-        "subscribed": stream.has_connected if stream else False,
+        "subscribed": stream.is_connected if stream else False,
         "last_seq": stream.last_seq if stream else None,
         "history": stream.history if stream else History.PARTIAL,
         "blocks": stream.cache.blocks if stream else {},
         "gaps": stream.gaps if stream else 0,
+        "restarts": stream.restarts if stream else 0,
+        "dropped_blocks": stream.cache.dropped_blocks if stream else 0,
         "orphans": stream.cache.orphans if stream else 0,
         "malformed_batches": stream.malformed_batches if stream else 0,
         "ignored_events": stream.cache.ignored_events if stream else 0,

@@ -53,7 +53,7 @@ async def relay(
     *,
     dp_rank: int | None,
     reply_headers: Mapping[str, str],
-    on_chunk: Callable[[], None],
+    on_chunk: Callable[[int, bytes], None],
 ) -> None:
     headers = _without(scope["headers"], _NOT_TO_THE_POD)
     if dp_rank is not None:
@@ -78,7 +78,7 @@ async def relay(
         await send({"type": "http.response.start", "status": reply.status, "headers": headers})
         try:
             async for chunk in reply.content.iter_any():
-                on_chunk()
+                on_chunk(reply.status, chunk)
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
         except aiohttp.ClientError as error:
             raise BrokenReply(type(error).__name__) from None

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvfold.cext.batch import read_batch
+from kvfold.cext.batch import KIND_NAMES, read_batch
 from kvfold.decoder import BlockRemoved, BlockStored, DecodeError, Medium, decode_batch
 from kvfold.indexer import PrefixIndex
 from tests.samples import WIRE_SAMPLES
@@ -39,6 +39,12 @@ def expected_marks(event):
                     yield block, 0, OPAQUE_MARK, b""
 
 
+def expected_lookahead(event):
+    if pairs := [token for token in event.token_ids if isinstance(token, list)]:
+        return pairs[-1][1:]
+    return (event.token_ids and (event.lookahead_token_ids or [None])[-1]) or []
+
+
 def expected_view(event):
     if not isinstance(event, BlockStored | BlockRemoved):
         return {"type": CLEARED}
@@ -47,6 +53,7 @@ def expected_view(event):
         "hashes": [as_word(value) for value in event.block_hashes],
         "group": event.group_idx or 0,
         "medium": list(Medium).index(Medium(event.medium)),
+        "owner": {"": 0, "kvcr": 1}.get(event.ownership or "", 2),
     }
     if isinstance(event, BlockRemoved):
         return view
@@ -59,7 +66,8 @@ def expected_view(event):
         "has_lora_id": bool(event.lora_id),
         "lora_name": as_bytes(event.lora_name),
         "cache_salt": as_bytes(event.cache_salt or (event.metadata or {}).get("cache_salt")),
-        "kind": as_bytes(event.kv_cache_spec_kind),
+        "kind": kind if (kind := event.kv_cache_spec_kind or "") in KIND_NAMES else "unknown",
+        "lookahead": expected_lookahead(event),
         "marks": list(expected_marks(event)),
     }
 
@@ -103,9 +111,10 @@ FIELDS = {
     "lora_name": st.sampled_from([None, "sql", b"sql"]) | texts,
     "extra_keys": st.none() | st.lists(st.none() | st.lists(key, max_size=3), max_size=3),
     "group_idx": st.none() | size,
-    "kv_cache_spec_kind": st.none() | texts,
+    "kv_cache_spec_kind": st.sampled_from([None, *KIND_NAMES]) | texts,
     "kv_cache_spec_sliding_window": st.none() | size,
     "locality": st.none() | texts,
+    "ownership": st.sampled_from([None, "kvcr"]) | texts,
     "lookahead_token_ids": st.lists(st.none() | st.lists(token, max_size=2), max_size=2),
     "cache_salt": st.none() | texts,
     "a_later_field": anything,

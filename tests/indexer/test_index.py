@@ -149,9 +149,9 @@ def test_a_group_that_lists_no_hashes_still_counts(index, a, spanned):
     assert hits(index, prompt(2)) == {}
 
 
-def test_hashes_that_no_group_places_are_not_guessed(index, a):
+def test_with_no_dense_group_listed_blocks_are_the_last_ones(index, a):
     a.apply(batch(stored([15, 16], tokens(16), **WINDOW)))
-    assert (hits(index, prompt(2)), a.orphans) == ({}, 2)
+    assert [hits(index, prompt(n)) for n in (2, 15, 16)] == [{}, {}, {"a": 256}]
 
 
 @pytest.mark.parametrize("sparse", [MAMBA, group(0, "sliding_window", 17)])

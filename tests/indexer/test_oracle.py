@@ -87,6 +87,7 @@ class PlainPod:
             events.append(event)
         if len(self.groups) == 1 and stop > start and self.dice.random() < 0.5:
             prefixes = [identity(prompt, end) for end in self.groups[0].needs(stop)]
+            prefixes = [prefix for prefix in prefixes if not self.copies["CPU", 0, prefix]]
             self.copies.update(("CPU", 0, prefix) for prefix in prefixes)
             events.append(offloaded(map(self.hash_of, prefixes)))
         return events

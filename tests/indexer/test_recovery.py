@@ -43,18 +43,18 @@ def test_joining_asks_for_everything_and_counts_the_overlap_once():
 
 def test_a_gap_is_filled_before_later_batches_apply():
     stream = start(0, 1, 4)
-    assert (stream.request.start_seq, state(stream)) == (2, ("recovering", 1, 2))
-    answer(stream, 2, 3, 4)
+    assert (stream.request.start_seq, state(stream)) == (1, ("recovering", 1, 2))
+    answer(stream, 1, 2, 3, 4)
     assert state(stream) == ("complete", 4, 5)
 
 
 def test_a_reply_with_holes_is_asked_for_again():
     stream = start(0, 5)
     answer(stream, 1, 3)
-    assert stream.request.start_seq == 2
+    assert stream.request.start_seq == 1
     stream.on_replayed(2, payload(2), 0)
     stream.on_time(SILENCE)  # the end marker was dropped too
-    assert stream.request.start_seq == 4
+    assert stream.request.start_seq == 3
     answer(stream, 4, 5)
     assert state(stream) == ("complete", 5, 6)
 

@@ -90,9 +90,15 @@ def test_a_url_is_all_that_a_pod_needs(start_gateway, a):
         "history": "complete",
         "blocks": {"GPU": 2},
         "gaps": 0,
+        "restarts": 0,
+        "dropped_blocks": 0,
         "orphans": 0,
         "malformed_batches": 0,
         "ignored_events": 0,
+        "checks": {
+            **dict.fromkeys(["requests", "checked", "agreed", "over", "under"], 0),
+            "checked_share": None,
+        },
     }
 
 

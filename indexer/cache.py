@@ -1,0 +1,203 @@
+"""`PodCache`: what one publisher has cached, kept from its payloads and mended from its replies."""
+
+import logging
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from ..cext.batch import MAX_EVENTS
+from ..cext.holders import Holders
+from ..cext.ledger import Ledger
+from ..cext.lookup import Cohort, lookup
+from ..config import GroupConfig
+from ..decoder import DecodeError, Medium, decode_batch
+from . import rules
+from .layout import GPU, Lane, Layout
+from .sent import Prompt, Sent, SentPrompts
+from .snapshot import SavedBlocks
+
+log = logging.getLogger(__name__)
+
+MAX_PAYLOAD_BYTES = 32 << 20  # a busy step of a hybrid model sends about one MiB
+MOST_CONTRADICTIONS = 256  # that wait to be acted on
+
+
+def fault_in(payload: bytes) -> DecodeError:
+    """What is wrong with a payload that the native reader, which gives no reasons, has refused."""
+    if len(payload) > MAX_PAYLOAD_BYTES:
+        return DecodeError(f"batch: {len(payload)} bytes, and the limit is {MAX_PAYLOAD_BYTES}")
+    try:
+        decode_batch(payload)
+    except DecodeError as error:
+        return error
+    return DecodeError(f"batch: over the limit of {MAX_EVENTS} events")
+
+
+class PodCache:
+    """What one publisher (a pod, or one of its data-parallel ranks) has cached."""
+
+    def __init__(
+        self,
+        name: str,
+        dp_rank: int,
+        model: str,
+        groups: Sequence[GroupConfig],
+        *,
+        holders: Holders,
+        seat: int,
+        cap: int,
+        on_new_plan: Callable[[], None],
+    ) -> None:
+        self.name = name
+        self.dp_rank = dp_rank
+        self.model = model
+        self.sent = SentPrompts()
+        self._declared = groups
+        self._holders = holders
+        self._seat = seat
+        self._on_new_plan = on_new_plan
+        self._ledger = Ledger(holders, seat, cap)
+        self._layout_version = self._ledger.layout_version
+        self._layout = Layout((), groups)
+        self._plan = rules.Plan()
+        self._contradictions: deque[tuple[Sent, int, int]] = deque(maxlen=MOST_CONTRADICTIONS)
+        self._writing = threading.Lock()
+        self._has_missed_stores = False
+        self._removed = False
+
+    def __repr__(self) -> str:
+        return f"<PodCache {self.name!r} rank {self.dp_rank}>"
+
+    @property
+    def blocks(self) -> dict[str, int]:
+        """Copies held on each medium, summed over groups."""
+        return {m.value: n for m, n in zip(Medium, self._ledger.copies(), strict=True) if n}
+
+    @property
+    def block_size(self) -> int:
+        """The largest of its groups'; 0 until an event has shown one."""
+        return max((group.size for group in self._layout.groups), default=0)
+
+    @property
+    def orphans(self) -> int:
+        """How many stores so far were of a block whose prefix the events had not shown."""
+        return self._ledger.orphans
+
+    @property
+    def ignored_events(self) -> int:
+        """How many events so far were of an unknown type or owner, absurd, or past a limit."""
+        return self._ledger.ignored
+
+    @property
+    def dropped_blocks(self) -> int:
+        """How many blocks so far were forgotten to keep to the cap."""
+        return self._ledger.dropped
+
+    def apply(self, payload: bytes) -> None:
+        """Apply one batch. A malformed one raises `DecodeError` and changes nothing."""
+        if not self.try_apply(payload):
+            raise fault_in(payload)
+
+    def try_apply(self, payload: bytes) -> bool:
+        """Like `apply`, but a malformed batch only gives False."""
+        if len(payload) > MAX_PAYLOAD_BYTES:
+            return False
+        with self._writing:
+            if self._removed:
+                return True
+            anchors = self._ledger.apply(bytes(payload), self.sent.locate if self.sent else None)
+            if self._ledger.layout_version != self._layout_version:
+                self._update_layout()
+            for anchor, prompt, length in anchors or ():
+                self._infer(anchor, prompt, length)
+        return anchors is not None
+
+    def clear(self, *, keep_layout: bool = False) -> None:
+        """Forget all blocks. The layout is kept after a gap, and forgotten after a restart."""
+        with self._writing:
+            self._ledger.clear(keep_layout)
+            self._has_missed_stores = keep_layout
+            self._update_layout()
+
+    def expect(self, prompt: Prompt) -> Sent:
+        """Note a prompt that the pod is being sent. Pass the result to `sent.end` afterwards."""
+        sent = Sent(prompt, self._ledger.clock)
+        self.sent.add(sent)
+        return sent
+
+    def contradict(self, sent: Sent, cached: int, predicted: int) -> None:
+        """Note that the engine had less of a prompt than predicted. `distrust` acts on it."""
+        self._contradictions.append((sent, cached, predicted))
+
+    def distrust(self) -> None:
+        """Drop the blocks that were contradicted. It reads every entry, once for all of them."""
+        with self._writing:
+            lookahead, tiers = self._plan
+            unit = math.gcd(*(rule.size for tier in tiers for rule in tier.rules))
+            noted = [self._contradictions.popleft() for _ in range(len(self._contradictions))]
+            if noted and unit:  # a tier that matches the whole prompt serves one token less
+                self._ledger.distrust(
+                    (sent.prompt, unit, lookahead, cached, predicted + (unit > 1), sent.clock)
+                    for sent, cached, predicted in noted
+                )
+
+    def save(self) -> SavedBlocks:
+        with self._writing:
+            saved = self._ledger.save()
+            saved["lanes"] = [Lane(**lane) for lane in saved["lanes"]]
+            return SavedBlocks(has_missed_stores=self._has_missed_stores, **saved)
+
+    def load(self, saved: SavedBlocks) -> None:
+        """Replace all blocks by those saved under this index's seed. `ValueError` leaves none."""
+        lanes = [msgspec.structs.asdict(lane) for lane in saved.lanes]
+        with self._writing:
+            try:
+                self._ledger.load(msgspec.structs.asdict(saved) | {"lanes": lanes})
+                self._has_missed_stores = saved.has_missed_stores
+            except OverflowError as error:
+                raise ValueError(error) from None
+            finally:
+                self._update_layout()
+
+    def group_that_ends_hit(self, prompt: Prompt) -> int | None:
+        """A group that cannot serve one step past the GPU hit; None if the prompt ends first."""
+        tier = next((tier for tier in self._plan.tiers if tier.medium == GPU), None)
+        if tier is None:
+            return None
+        wanted = self._hit_under(tier, prompt) + tier.step
+        for rule in tier.rules:
+            length = wanted + rule.spare * rule.size + tier.unmatched
+            if length > len(prompt.tokens):
+                continue
+            head = prompt if rule.parts > 1 else prompt._replace(tokens=prompt.tokens[:length])
+            if self._hit_under(tier._replace(rules=(rule,)), head) < wanted:
+                return rule.group_idx
+        return None
+
+    def _hit_under(self, tier: rules.Tier, prompt: Prompt) -> int:
+        alone = Cohort({self._seat: self}, [tier], min(self._plan.lookahead, tier.unmatched))
+        hits = lookup(self._holders, [alone], *prompt, [1.0] * len(Medium))
+        return hits[0].hit_tokens if hits else 0
+
+    def _infer(self, anchor: int, prompt: Prompt, length: int) -> None:
+        """Without a full group, an unknown parent is usual, and no sign of a missed store."""
+        if self._has_missed_stores or any(group.is_full for group in self._layout.groups):
+            for group, start in rules.held_by_a_request(self._layout, length):
+                self._ledger.infer(anchor, prompt, group.idx, start)
+
+    def _update_layout(self) -> None:
+        self._layout_version = self._ledger.layout_version
+        self._layout = Layout((Lane(**lane) for lane in self._ledger.layout()), self._declared)
+        plan = rules.plan(self._layout)
+        if plan == self._plan:
+            return
+        self._plan = plan
+        self._on_new_plan()
+        for group in self._layout.groups:
+            declared = group.declared.block_size
+            if declared and group.size and declared != group.size:
+                message = "pod %s: group %d is declared with block_size %d, but its events have %d"
+                log.error(message, self.name, group.idx, declared, group.size)

@@ -1,0 +1,128 @@
+"""The state folder: reading its snapshot at the start, and writing it on a timer and at the end."""
+
+import contextlib
+import logging
+import os
+import secrets
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ..config import ConfigError
+from . import snapshot
+from .cache import PodCache
+from .snapshot import SavedPod, Snapshot, SnapshotError
+from .subscriber import Feed, Subscriber
+
+log = logging.getLogger(__name__)
+
+FILE_NAME = "index.snapshot"
+UNFINISHED = ".unfinished"
+CLAIM_WITHIN_S = 600.0  # for a saved pod to answer or be posted again; until then it is carried on
+REST_FACTOR = 10  # a large index is saved less often, so that saving takes a tenth of the time
+
+
+class Keeper:
+    def __init__(self, folder: Path, interval_s: float) -> None:
+        """Raises `ConfigError` if the folder cannot be used."""
+        self._path = folder.expanduser() / FILE_NAME
+        self._interval_s = interval_s
+        try:
+            _prepare(self._path.parent)
+            found = _read(self._path)
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise ConfigError(f"state_dir: cannot use {folder}: {cause}") from None
+        self.seed = found.seed if found else secrets.randbits(64)
+        self._unclaimed = {(p.name, p.dp_rank, p.model): p for p in found.pods} if found else {}
+        self._written: object = None
+        self._has_failed = False
+        self._closing = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def claim(self, cache: PodCache) -> SavedPod | None:
+        """What was saved of that publisher, once."""
+        return self._unclaimed.pop((cache.name, cache.dp_rank, cache.model), None)
+
+    def start(self, subscriber: Subscriber) -> None:
+        self._thread = threading.Thread(
+            target=self._run, args=[subscriber], name="kvfold-snapshots", daemon=True
+        )
+        self._thread.start()
+
+    def close(self) -> None:
+        """Write a last snapshot. The subscriber must still be running."""
+        self._closing.set()
+        if self._thread:
+            self._thread.join()
+
+    def _run(self, subscriber: Subscriber) -> None:
+        give_up_at, took = time.monotonic() + CLAIM_WITHIN_S, 0.0
+        while not self._closing.wait(max(self._interval_s, REST_FACTOR * took)):
+            began = time.monotonic()
+            if began > give_up_at:
+                self._unclaimed.clear()
+            self._save(subscriber)
+            took = time.monotonic() - began
+        self._written = None
+        self._save(subscriber)
+
+    def _save(self, subscriber: Subscriber) -> None:
+        try:
+            unclaimed = self._unclaimed.copy()  # first, so that one claimed meanwhile is not lost
+            feeds = subscriber.feeds().result()
+            state = [list(unclaimed), *map(_progress, feeds)]
+            if state != self._written:
+                pods = _saved_pods(subscriber, feeds, unclaimed.values())
+                _write(self._path, snapshot.encode(self.seed, pods))
+            self._written, self._has_failed = state, False
+        except Exception as error:  # a full disk, say; the last snapshot stays, and so do we
+            if not self._has_failed:
+                log.warning("cannot write %s, and will keep trying: %s", self._path, error)
+            self._has_failed = True
+
+
+def _progress(feed: Feed) -> object:
+    return feed, feed.stream.restarts, feed.stream.last_seq, feed.stream.cache.blocks
+
+
+def _saved_pods(
+    subscriber: Subscriber, feeds: Iterable[Feed], unclaimed: Iterable[SavedPod]
+) -> Iterator[SavedPod]:
+    yield from unclaimed  # of a publisher that comes twice, the later is read
+    yield from filter(None, (subscriber.save(feed).result() for feed in feeds))
+
+
+def _prepare(folder: Path) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
+    for leftover in folder.glob(f"{FILE_NAME}.*{UNFINISHED}"):
+        leftover.unlink(missing_ok=True)
+
+
+def _read(path: Path) -> Snapshot | None:
+    try:
+        return snapshot.decode(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except (SnapshotError, OSError) as error:
+        aside = path.rename(f"{path}.set-aside-{time.time_ns()}")
+        log.warning("the snapshot cannot be used, and is set aside as %s: %s", aside, error)
+        return None
+
+
+def _write(path: Path, pieces: Iterable[bytes]) -> None:
+    """Whenever the process or the machine stops, the file is the old snapshot or the new."""
+    descriptor, name = tempfile.mkstemp(UNFINISHED, f"{path.name}.", path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        Path(name).replace(path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            Path(name).unlink()
+        raise

@@ -1,0 +1,109 @@
+"""The snapshot format, which docs/snapshots.md describes: bytes to records and back.
+
+The fields here, and those of `Lane`, are the format. Changing one takes a new version, and a way
+to read the old.
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from typing import Annotated, NamedTuple, TypeVar
+
+import msgspec
+
+from .layout import Lane
+
+MAGIC = b"kvfold-snapshot\n"
+VERSION = 1
+_NUMBER_BYTES = 8
+_DIGEST_BYTES = 32
+
+_Record = TypeVar("_Record")
+_Number = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class SnapshotError(ValueError):
+    """The bytes are not a whole snapshot that this release can read."""
+
+
+class SavedBlocks(msgspec.Struct):
+    """One row an engine hash. Each column is an array of little-endian unsigned integers."""
+
+    lanes: list[Lane]
+    has_keys: bool  # the publisher has sent an adapter, a salt or an image
+    has_missed_stores: bool
+    hashes: memoryview  # 64 bits; of an inferred block, its name
+    names: memoryview  # 64 bits: cext/naming.pxd under the snapshot's seed
+    ends: memoryview  # 32 bits: the prefix's length in tokens, or 0 if it has no name
+    ages: memoryview  # 16 bits: the larger, the longer ago it was stored
+    copies: memoryview  # 16 bits for each lane: 15 of count, and the highest if a reset came since
+    links: memoryview  # not by row, 3 x 64 bits: a hash, the inferred one that it keeps, the lane
+
+
+class SavedPod(msgspec.Struct):
+    """One publisher, as it was after the batch `last_seq`."""
+
+    name: str
+    dp_rank: int
+    model: str
+    last_seq: _Number
+    fingerprint: _Number  # of that batch's payload: its length times 2**32, plus its CRC-32
+    is_partial: bool
+    blocks: SavedBlocks
+
+
+class _Header(msgspec.Struct):
+    seed: _Number
+
+
+class Snapshot(NamedTuple):
+    seed: int
+    pods: list[SavedPod]
+
+
+def encode(seed: int, pods: Iterable[SavedPod]) -> Iterator[bytes]:
+    """The snapshot in pieces, so that only one pod need be in memory at a time."""
+    digest = hashlib.sha256()
+    for piece in _pieces(seed, pods):
+        digest.update(piece)
+        yield piece
+    yield digest.digest()
+
+
+def _pieces(seed: int, pods: Iterable[SavedPod]) -> Iterator[bytes]:
+    yield MAGIC + VERSION.to_bytes(_NUMBER_BYTES)
+    yield from _framed(_Header(seed))
+    for pod in pods:
+        yield from _framed(pod)
+
+
+def _framed(record: msgspec.Struct) -> tuple[bytes, bytes]:
+    body = msgspec.msgpack.encode(record)
+    return len(body).to_bytes(_NUMBER_BYTES), body
+
+
+def decode(data: bytes) -> Snapshot:
+    if not data.startswith(MAGIC):
+        raise SnapshotError("it is not a kvfold snapshot")
+    version, rest = _number(memoryview(data)[len(MAGIC) : -_DIGEST_BYTES])
+    if hashlib.sha256(memoryview(data)[:-_DIGEST_BYTES]).digest() != data[-_DIGEST_BYTES:]:
+        raise SnapshotError("its checksum is wrong: it is cut short or damaged")
+    if version != VERSION:
+        raise SnapshotError(f"it is of version {version}, and this release reads {VERSION}")
+    header, rest = _record(rest, _Header)
+    pods = []
+    while rest:
+        pod, rest = _record(rest, SavedPod)
+        pods.append(pod)
+    return Snapshot(header.seed, pods)
+
+
+def _number(data: memoryview) -> tuple[int, memoryview]:
+    return int.from_bytes(data[:_NUMBER_BYTES]), data[_NUMBER_BYTES:]
+
+
+def _record(data: memoryview, shape: type[_Record]) -> tuple[_Record, memoryview]:
+    size, rest = _number(data)
+    try:  # from a copy, or one pod's columns would keep the whole file in memory
+        return msgspec.msgpack.decode(bytes(rest[:size]), type=shape), rest[size:]
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise SnapshotError(f"a record cannot be read: {error}") from None
