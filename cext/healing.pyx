@@ -22,7 +22,9 @@ from kvfold.cext.entries cimport (
 from kvfold.cext.events cimport blocks_spanned, event_at, hashes_of, tokens_of
 from kvfold.cext.holders cimport Holders
 from kvfold.cext.lanes cimport Lane, Prefix, find_lane, gpu_groups, lane_of, skips_blocks
-from kvfold.cext.placing cimport guess_from_the_tail, name_run, needs_guessing, parent_of
+from kvfold.cext.placing cimport (
+    guess_from_the_tail, last_window, name_run, needs_guessing, parent_of,
+)
 from kvfold.cext.prompt cimport Names, name_prompt, packed
 from kvfold.cext.reader cimport Item
 from kvfold.cext.table cimport Table, as_key, find, insert, rebuild, reserve
@@ -156,6 +158,7 @@ cdef _place(
     size_t offset, uint64_t parent_name, uint64_t name, size_t block,
 ):
     cdef Entry *parent
+    cdef Event run = last_window(event)
     cdef Prefix prefix = Prefix(True, name, offset + block * event.block_size, event.lookahead)
     if event.has_parent and event.medium == GPU:  # LMCache gives 0 for a parent it did not store
         reserve(&entries.table, 1)
@@ -165,7 +168,7 @@ cdef _place(
     if not event.hashes.count:
         guess_from_the_tail(entries, holders, batch, event)
     elif prefix.end:
-        name_run(entries, holders, batch, event, prefix, block)
+        name_run(entries, holders, batch, &run, prefix, block)
 
 
 # Inferring

@@ -182,6 +182,16 @@ cdef inline bint needs_guessing(const Entries *entries, const Event *event) noex
     )
 
 
+cdef inline Event last_window(const Event *event) noexcept nogil:
+    """The event with only the hashes that can be of one run: a window, or two a block apart."""
+    cdef Event run = event[0]
+    cdef size_t reach = (max(event.window, 2u) + event.block_size - 2) // event.block_size
+    if reach + 1 < event.hashes.count < blocks_spanned(event):
+        run.hashes.count = 0 if event.marks.count else reach
+        run.hashes.first += event.hashes.count - reach
+    return run
+
+
 cdef inline int guess_from_the_tail(
     Entries *entries, Holders holders, Batch *batch, Event *event
 ) except -1 nogil:
@@ -192,6 +202,7 @@ cdef inline int guess_from_the_tail(
     """
     cdef Lane *lane = &entries.lanes.at[lane_of(&entries.lanes, event)]
     cdef Prefix prefix = parent_of(entries, event)
+    cdef Event run = last_window(event)
     if not prefix.known:
         prefix, lane.tip.known = lane.tip, False
         event.guessed_start = prefix.end if prefix.known else 0
@@ -202,8 +213,8 @@ cdef inline int guess_from_the_tail(
     if not event.hashes.count:
         prefix.name = _name_at(entries, prefix, tokens_of(batch, event), event.tokens.count)
         lane.tip = Prefix(True, prefix.name, prefix.end + event.tokens.count, 0)
-    elif _tail_fits(entries, batch, event, prefix.end):
-        name_run(entries, holders, batch, event, prefix, 0)
+    elif _tail_fits(entries, batch, &run, prefix.end):
+        name_run(entries, holders, batch, &run, prefix, 0)
     return 0
 
 

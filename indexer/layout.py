@@ -41,6 +41,7 @@ class Group:
     kind: str | None = None
     window: int | None = None
     size: int = 0
+    size_is_sure: bool = False
     part: int = 0
     chunks: dict[int, int] = field(default_factory=dict)  # by slower medium
 
@@ -94,7 +95,7 @@ def _merge(
         group = groups.setdefault(lane.group_idx, Group(GroupConfig(group_idx=lane.group_idx)))
         group.kind, group.window = group.kind or lane.kind, group.window or lane.window
         if lane.medium == GPU:
-            group.size, group.part = lane.size, lane.part
+            group.size, group.size_is_sure, group.part = lane.size, lane.size_is_sure, lane.part
     for lane in slower:
         if lane.chunk and lane.group_idx in groups:
             chunks = groups[lane.group_idx].chunks

@@ -93,7 +93,7 @@ class Stream:
         if self._can_replay:
             self._ask(now, verifying=self._due > 0)
         elif self._due > 0:
-            self._start_over(now)
+            self._start_over(now, in_doubt=True)
         self.is_connected, self._awaits_connection = True, False
 
     def on_disconnect(self) -> None:
@@ -170,6 +170,7 @@ class Stream:
     def _drain(self, now: float) -> None:
         while (payload := self._held.pop(self._due, None)) is not None:
             self._held_bytes -= len(payload)
+            self._lost &= self._due > 0
             if not self.cache.try_apply(payload):
                 self._lost = True
                 # Finding the fault takes the slow decoder, so only when it will be logged.
@@ -216,7 +217,7 @@ class Stream:
     def _give_up(self, now: float) -> None:
         """Go on with what has come, without the replay socket."""
         if self._is_in_doubt():
-            self._start_over(now)
+            self._start_over(now, in_doubt=True)
         self._drain(now)
         while self._held:
             self._skip_gap(now)
@@ -232,14 +233,15 @@ class Stream:
         self._due = self._first_applied = resume_at
         self._drain(now)
 
-    def _start_over(self, now: float) -> None:
+    def _start_over(self, now: float, *, in_doubt: bool = False) -> None:
+        """In doubt, it may be the same process, whose history is then lost unless batch 0 comes."""
         self._warn("it may have restarted, so its entries were dropped", now)
         self._saved, self.last_seq, self._due, self._first_applied = None, None, 0, 0
         if self._can_replay:
             self._ask(now)
         self.cache.clear()
         self.restarts += 1
-        self._lost = False
+        self._lost = in_doubt
 
     def _may_warn(self, what: str, now: float) -> bool:
         return what not in self._warned_at or now >= self._warned_at[what] + WARNING_INTERVAL_S

@@ -118,6 +118,8 @@ def with_dropped_block(rule: Rule, group: Group) -> Rule:
 def held_by_a_request(layout: Layout, length: int) -> Iterator[tuple[Group, int]]:
     """What a request that goes on from a hit of this length holds: groups, and from which token."""
     groups = [group for group in layout.groups if group.size]
+    if len(groups) > 1 and not any(group.size_is_sure for group in groups):
+        return  # all stores so far may have been of partial blocks, whose parents are not held
     ends_a_hit = not hits_may_end_on_parts(groups) and all(length % g.size == 0 for g in groups)
     for group in groups:
         rule = _gpu_rule(group)

@@ -12,7 +12,7 @@ LINGER_S = 10.0  # after a reply, since its events may come later
 MOST_OPEN = 1024
 MOST_LINGERING = 256
 MOST_PLACES = 8  # tokens that fit more places than this say too little
-LEAST_MATCH = 16  # tokens; or, where they are the last of a prompt:
+LEAST_MATCH = 16  # tokens; or, within a block of the prompt's end:
 LEAST_MATCH_AT_END = 4
 _TOKEN_BYTES = 4
 _HEAD_BYTES = LEAST_MATCH_AT_END * _TOKEN_BYTES
@@ -40,7 +40,8 @@ class Sent:
         """What comes before each block boundary from which the prompt has these tokens."""
         for start in self._starts_of(block_size).get(tokens[:_HEAD_BYTES], ()):
             length = min(len(tokens), len(self._bytes) - start)
-            is_enough = length >= LEAST_MATCH * _TOKEN_BYTES or start + length == len(self._bytes)
+            is_at_end = len(self._bytes) - start - length <= block_size * _TOKEN_BYTES
+            is_enough = is_at_end or length >= LEAST_MATCH * _TOKEN_BYTES
             if is_enough and self._bytes.startswith(memoryview(tokens)[:length], start):
                 yield self._bytes[:start]
 
