@@ -20,6 +20,7 @@ cdef enum:
     MOST_COPIES = 0x7fff  # a count's other bit:
     PREDATES_RESET = 0x8000  # the copy is on a tier that a reset may have emptied
     STAMPS = 0x10000
+    ADRIFT = 1  # as the `name` of an entry with no `end`: see healing.pyx
 
 
 cdef struct Entry:  # followed by one uint16_t count for each lane
@@ -38,6 +39,7 @@ cdef struct Entries:
     Vector flips  # yet to be published
     Vector retired  # keys of entries that have no copy, oldest first
     uint16_t now
+    bint has_adrift
 
 
 cdef inline uint64_t key_of(const Entries *entries, uint64_t engine_hash) noexcept nogil:

@@ -8,6 +8,7 @@ from kvfold.cext.holders cimport Holders
 cdef bint has_loose_stores(Entries *entries, Batch *batch) noexcept nogil
 cdef list place_loose_stores(Entries *entries, Holders holders, Batch *batch, locate)
 cdef infer_blocks(
-    Entries *entries, Holders holders, uint64_t anchor, prompt, uint32_t group, size_t start
+    Entries *entries, Holders holders, anchor, prompt, uint32_t group, size_t start, size_t stop
 )
+cdef int drop_adrift(Entries *entries) except -1 nogil
 cdef distrust_blocks(Entries *entries, claims, int64_t clock)

@@ -6,6 +6,10 @@ Blocks that a request reused were held, but if we missed their stores, we have n
 and will not know their removals. vLLM evicts a prefix from its end, so such inferred blocks are
 kept for as long as the first block after them whose hash we do know: their anchor. Each is an entry
 keyed by its name, and its count is of the blocks that directly follow it.
+
+A reply may show such blocks although its request stored none after them. Their anchor is then an
+entry of no block, which is adrift: it goes as soon as eviction reaches the blocks that we know,
+since those were used at about the same time.
 """
 
 import array
@@ -16,8 +20,8 @@ from libc.stdlib cimport free
 
 from kvfold.cext.batch cimport ENGINE, GPU, NO_KIND, STORED, Batch, Event
 from kvfold.cext.entries cimport (
-    MOST_COPIES, Entries, Entry, add_copies, counts, entry_at, entry_of, gpu_has, is_held, key_of,
-    lane_has, name_entry, release, retire_if_unheld, support_key,
+    ADRIFT, MOST_COPIES, Entries, Entry, add_copies, counts, entry_at, entry_of, gpu_has, is_held,
+    key_of, lane_has, name_entry, release, retire_if_unheld, support_key,
 )
 from kvfold.cext.events cimport blocks_spanned, event_at, hashes_of, tokens_of
 from kvfold.cext.holders cimport Holders
@@ -175,23 +179,42 @@ cdef _place(
 
 
 cdef infer_blocks(
-    Entries *entries, Holders holders, uint64_t anchor, prompt, uint32_t group, size_t start
+    Entries *entries, Holders holders, anchor, prompt, uint32_t group, size_t start, size_t stop
 ):
-    """Count the anchor as held in the group, and the prompt's blocks from `start` tokens to it."""
+    """Count the prompt's blocks between these positions as held in the group.
+
+    `anchor` is the key of the last of them, or None if its hash is not known either.
+    """
     cdef size_t lane = find_lane(&entries.lanes, group, GPU, ENGINE), j
     if lane == entries.lanes.count or not entries.lanes.at[lane].facts.shape.size:
         return
-    cdef size_t size = entries.lanes.at[lane].facts.shape.size
-    cdef size_t blocks = entry_of(entries, anchor).end // size
+    cdef size_t size = entries.lanes.at[lane].facts.shape.size, blocks = stop // size
     names = _names(entries, prompt, size, entries.lanes.at[lane].facts.shape.lookahead)
-    if not 0 < blocks <= <size_t>len(names) or entry_of(entries, anchor).name != names[blocks - 1]:
+    if not 0 < blocks <= <size_t>len(names):
         return
-    reserve(&entries.table, blocks)
+    reserve(&entries.table, blocks + 1)
     reserve(&entries.supports, blocks)
-    if not counts(entry_of(entries, anchor))[lane]:
-        add_copies(entries, entry_of(entries, anchor), lane, 1)
-    for j in range(blocks - 1, start // size, -1):
-        anchor = _infer_block(entries, holders, lane, anchor, names[j - 1], j * size)
+    cdef uint64_t later = key_of(entries, names[blocks - 1] + 1) if anchor is None else anchor
+    if anchor is None:
+        (<Entry *>insert(&entries.table, later)).name = ADRIFT
+        entries.has_adrift = True
+    elif entry_of(entries, later).name != names[blocks - 1]:
+        return
+    if not counts(entry_of(entries, later))[lane]:
+        add_copies(entries, entry_of(entries, later), lane, 1)
+    for j in range(blocks - (anchor is not None), start // size, -1):
+        later = _infer_block(entries, holders, lane, later, names[j - 1], j * size)
+
+
+cdef int drop_adrift(Entries *entries) except -1 nogil:
+    cdef Entry *entry
+    cdef size_t i, lane
+    for i in range(entries.table.capacity):
+        entry = entry_at(entries, i)
+        for lane in range(entries.lanes.count if entry.name == ADRIFT and not entry.end else 0):
+            release(entries, entry, lane, MOST_COPIES)
+    entries.has_adrift = False
+    return 0
 
 
 cdef uint64_t _infer_block(

@@ -19,7 +19,7 @@ from kvfold.cext.entries cimport (
 )
 from kvfold.cext.events cimport event_at, hashes_of, is_within_limits, makes_sense
 from kvfold.cext.healing cimport (
-    distrust_blocks, has_loose_stores, infer_blocks, place_loose_stores,
+    distrust_blocks, drop_adrift, has_loose_stores, infer_blocks, place_loose_stores,
 )
 from kvfold.cext.holders cimport Holders
 from kvfold.cext.lanes cimport (
@@ -84,9 +84,9 @@ cdef class Ledger:
             free_batch(&batch)
         return anchors if well_formed else None
 
-    def infer(self, uint64_t anchor, prompt, uint32_t group, size_t start):
+    def infer(self, anchor, prompt, uint32_t group, size_t start, size_t stop):
         with self.lock:
-            infer_blocks(&self.entries, self.holders, anchor, prompt, group, start)
+            infer_blocks(&self.entries, self.holders, anchor, prompt, group, start, stop)
             self._tidy()
 
     def distrust(self, claims):
@@ -223,11 +223,15 @@ cdef class Ledger:
         return 0
 
     cdef int _count_removed(self, Batch *batch, const Event *event) except -1 nogil:
-        cdef size_t number = lane_of(&self.entries.lanes, event), i
+        cdef Entries *entries = &self.entries
+        cdef size_t number = lane_of(&entries.lanes, event), i
         cdef const uint64_t *keys = hashes_of(batch, event)
-        if number < self.entries.lanes.count:
-            for i in range(event.hashes.count):
-                release(&self.entries, entry_of(&self.entries, keys[i]), number, 1)
+        cdef Entry *entry
+        for i in range(event.hashes.count if number < entries.lanes.count else 0):
+            entry = entry_of(entries, keys[i])
+            if entries.has_adrift and event.medium == GPU and counts(entry)[number]:
+                drop_adrift(entries)
+            release(entries, entry, number, 1)
         return 0
 
     cdef int _reset(self) except -1 nogil:
@@ -262,8 +266,9 @@ cdef class Ledger:
         cdef size_t excess
         if entries.retired.count >= 2 * REMEMBERED:
             forget_retired(entries, keep=REMEMBERED)
-        if entries.table.used > self.cap + entries.retired.count:
+        if entries.table.used > self.cap:
             forget_retired(entries, keep=0)
+        if entries.table.used > self.cap:
             excess = entries.table.used - (self.cap - self.cap // 8)
             drop_oldest(entries, excess)
             forget_retired(entries, keep=0)

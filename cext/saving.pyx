@@ -10,8 +10,8 @@ from libc.stdint cimport uint16_t, uint32_t, uint64_t
 
 from kvfold.cext.batch cimport MEDIA, UNKNOWN_OWNER
 from kvfold.cext.entries cimport (
-    MOST_COPIES, PREDATES_RESET, Entries, Entry, add_copies, add_lane, counts, entry_at, key_of,
-    name_entry, retire_if_unheld, support_key,
+    ADRIFT, MOST_COPIES, PREDATES_RESET, Entries, Entry, add_copies, add_lane, counts, entry_at,
+    key_of, name_entry, retire_if_unheld, support_key,
 )
 from kvfold.cext.events cimport MAX_BLOCK_SIZE, MAX_LOOKAHEAD
 from kvfold.cext.holders cimport MAX_GROUPS
@@ -144,6 +144,7 @@ cdef int _read(Entries *entries, Columns saved) except -1 nogil:
     for row in range(saved.count):
         entry = <Entry *>insert(&entries.table, key_of(entries, saved.hashes[row]))
         name_entry(entries, entry, saved.names[row], saved.ends[row])
+        entries.has_adrift |= entry.name == ADRIFT
         for lane in range(entries.lanes.count):
             copies = saved.copies[row * entries.lanes.count + lane]
             if copies & MOST_COPIES:

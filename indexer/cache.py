@@ -129,20 +129,17 @@ class PodCache:
         return sent
 
     def contradict(self, sent: Sent, cached: int, predicted: int) -> None:
-        """Note that the engine had less of a prompt than predicted. `distrust` acts on it."""
+        """Note that the engine had more or less of a prompt than predicted, for `reconcile`."""
         self._contradictions.append((sent, cached, predicted))
 
-    def distrust(self) -> None:
-        """Drop the blocks that were contradicted. It reads every entry, once for all of them."""
+    def reconcile(self) -> None:
+        """Act on the contradictions. It may read every entry, but only once for all of them."""
         with self._writing:
-            lookahead, tiers = self._plan
-            unit = math.gcd(*(rule.size for tier in tiers for rule in tier.rules))
             noted = [self._contradictions.popleft() for _ in range(len(self._contradictions))]
-            if noted and unit:  # a tier that matches the whole prompt serves one token less
-                self._ledger.distrust(
-                    (sent.prompt, unit, lookahead, cached, predicted + (unit > 1), sent.clock)
-                    for sent, cached, predicted in noted
-                )
+            self._distrust([each for each in noted if each[1] < each[2]])
+            for sent, cached, predicted in noted:
+                if self._has_missed_stores and cached > max(predicted, self._gpu_hit(sent.prompt)):
+                    self._infer(None, sent.prompt, cached)
 
     def save(self) -> SavedBlocks:
         with self._writing:
@@ -164,7 +161,7 @@ class PodCache:
 
     def group_that_ends_hit(self, prompt: Prompt) -> int | None:
         """A group that cannot serve one step past the GPU hit; None if the prompt ends first."""
-        tier = next((tier for tier in self._plan.tiers if tier.medium == GPU), None)
+        tier = self._gpu_tier()
         if tier is None:
             return None
         wanted = self._hit_under(tier, prompt) + tier.step
@@ -177,16 +174,31 @@ class PodCache:
                 return rule.group_idx
         return None
 
+    def _gpu_tier(self) -> rules.Tier | None:
+        return next((tier for tier in self._plan.tiers if tier.medium == GPU), None)
+
+    def _gpu_hit(self, prompt: Prompt) -> int:
+        return self._hit_under(tier, prompt) if (tier := self._gpu_tier()) else 0
+
     def _hit_under(self, tier: rules.Tier, prompt: Prompt) -> int:
         alone = Cohort({self._seat: self}, [tier], min(self._plan.lookahead, tier.unmatched))
         hits = lookup(self._holders, [alone], *prompt, [1.0] * len(Medium))
         return hits[0].hit_tokens if hits else 0
 
-    def _infer(self, anchor: int, prompt: Prompt, length: int) -> None:
+    def _distrust(self, too_high: list[tuple[Sent, int, int]]) -> None:
+        lookahead, tiers = self._plan
+        unit = math.gcd(*(rule.size for tier in tiers for rule in tier.rules))
+        if too_high and unit:  # a tier that matches the whole prompt serves one token less
+            self._ledger.distrust(
+                (sent.prompt, unit, lookahead, cached, predicted + (unit > 1), sent.clock)
+                for sent, cached, predicted in too_high
+            )
+
+    def _infer(self, anchor: int | None, prompt: Prompt, length: int) -> None:
         """Without a full group, an unknown parent is usual, and no sign of a missed store."""
         if self._has_missed_stores or any(group.is_full for group in self._layout.groups):
             for group, start in rules.held_by_a_request(self._layout, length):
-                self._ledger.infer(anchor, prompt, group.idx, start)
+                self._ledger.infer(anchor, prompt, group.idx, start, length)
 
     def _update_layout(self) -> None:
         self._layout_version = self._ledger.layout_version

@@ -32,7 +32,7 @@ class SavedBlocks(msgspec.Struct):
     has_keys: bool  # the publisher has sent an adapter, a salt or an image
     has_missed_stores: bool
     hashes: memoryview  # 64 bits; of an inferred block, its name
-    names: memoryview  # 64 bits: cext/naming.pxd under the snapshot's seed
+    names: memoryview  # 64 bits: cext/naming.pxd under the seed; 1 for an anchor adrift
     ends: memoryview  # 32 bits: the prefix's length in tokens, or 0 if it has no name
     ages: memoryview  # 16 bits: the larger, the longer ago it was stored
     copies: memoryview  # 16 bits for each lane: 15 of count, and the highest if a reset came since

@@ -91,9 +91,9 @@ class Subscriber:
         """Its state between two batches."""
         return self._call(lambda: feed.stream.save() if feed in self._links else None)
 
-    def distrust(self, feed: Feed) -> None:
+    def reconcile(self, feed: Feed) -> None:
         """Act on its cache's contradictions, which takes too long for an event loop."""
-        self._send(feed.stream.cache.distrust)
+        self._send(feed.stream.cache.reconcile)
 
     def close(self) -> None:
         self._send(None)

@@ -26,11 +26,11 @@ class Case(NamedTuple):
 
 class Audit:
     def __init__(
-        self, name: str, feed: Feed | None = None, distrust: Callable[[], None] = lambda: None
+        self, name: str, feed: Feed | None = None, reconcile: Callable[[], None] = lambda: None
     ) -> None:
         self._name = name
         self._stream = feed.stream if feed else None
-        self._distrust = distrust
+        self._reconcile = reconcile
         self._counts: Counter[str] = Counter()
         self._unheard: set[int] = set()  # hashes of bodies, since the arrival numbered:
         self._unheard_since = 0
@@ -84,9 +84,9 @@ class Audit:
         self._counts[verdict] += 1
         # If the engine's prompt was not ours, it has said nothing about the entries that we hit.
         is_our_prompt = usage.prompt_tokens in (None, 0, case.prompt_tokens)
-        if verdict == "over" and is_our_prompt and self._stream:
+        if predicted != cached and is_our_prompt and self._stream:
             self._stream.cache.contradict(case.sent[0], cached, predicted)
-            self._distrust()
+            self._reconcile()
 
     def _listen(self, case: Case, computed: int) -> None:
         if self._unheard_since != self._arrivals():

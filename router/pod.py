@@ -142,7 +142,7 @@ class Pod:
         target.cache = self._index.add_pod(self.name, target.model, dp_rank=rank, groups=groups)
         saved = self._keeper.claim(target.cache) if self._keeper else None
         feed = self._feeds[rank] = self._subscriber.subscribe(target.cache, *endpoints, saved)
-        self.audits[rank] = Audit(self.name, feed, partial(self._subscriber.distrust, feed))
+        self.audits[rank] = Audit(self.name, feed, partial(self._subscriber.reconcile, feed))
 
     def _report(self, problem: str | None) -> None:
         if problem and problem != self.problem:

@@ -133,6 +133,25 @@ def test_a_reconnection_that_cannot_be_verified_drops_the_entries(can_replay):
     assert state(stream) == ("partial", 3, 1)
 
 
+def test_a_gap_shows_a_restart_that_no_reconnection_did():
+    stream = start(0, 1, 2)
+    stream.on_live(5, payload(5, life=1), 0)
+    stream.on_replayed(2, payload(2, life=1), 0)
+    assert (stream.request.start_seq, stream.restarts) == (0, 1)
+    answer(stream, *range(6), life=1)
+    assert state(stream) == ("complete", 5, 6)
+
+
+def test_a_pod_that_may_be_the_same_process_is_partial_until_it_shows_otherwise():
+    stream = start(0, 1, can_replay=False)
+    stream.on_disconnect()
+    assert state(stream) == ("recovering", 1, 2)
+    stream.on_connect(0)
+    assert state(stream) == ("partial", None, 0)
+    stream.on_live(0, payload(0, life=1), 0)
+    assert state(stream) == ("complete", 0, 1)
+
+
 def test_the_layout_outlives_a_gap_but_not_a_restart():
     index = PrefixIndex()
     stream = Stream(index.add_pod("a", "m"))
