@@ -1,4 +1,4 @@
-"""Mending a publisher's entries from the prompts that it was sent. indexer/healing.py drives this.
+"""Mending a publisher's entries from the prompts that it was sent. indexer/cache.py drives this.
 
 A store is loose if the events alone do not explain it. Its tokens are looked for in those prompts.
 

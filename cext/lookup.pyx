@@ -2,7 +2,7 @@
 
 Each group says, as a word a prefix length, which pods can serve that length. A pod's hit is the
 longest length that all groups serve. Each slower tier then extends the hit by the same fold, with
-what the pod already has counted as present. indexer/layout.py writes the rules that this follows.
+what the pod already has counted as present. indexer/rules.py writes the rules that this follows.
 """
 
 import array
@@ -27,7 +27,7 @@ cdef tuple MEDIUM_NAMES = ("GPU", "CPU", "STORAGE", "UNKNOWN")
 cdef array.array NO_TOKENS = array.array("I")
 
 
-cdef struct Rule:  # these two are as in indexer/layout.py
+cdef struct Rule:  # these two are as in indexer/rules.py
     uint32_t group_idx, size, reach, period, spare, parts, slack
 
 

@@ -1,6 +1,7 @@
 # kvfold serve --config example.yaml
 host: 127.0.0.1
 port: 8080
+# state_dir: /var/lib/kvfold
 
 pods:
   # vLLM 0.31 and later report their model and event endpoints.

@@ -108,11 +108,14 @@ class PodCache:
         with self._writing:
             if self._removed:
                 return True
+            had_dropped = self._ledger.dropped > 0
             anchors = self._ledger.apply(bytes(payload), self.sent.locate if self.sent else None)
             if self._ledger.layout_version != self._layout_version:
                 self._update_layout()
             for anchor, prompt, length in anchors or ():
                 self._infer(anchor, prompt, length)
+        if self._ledger.dropped and not had_dropped:
+            log.warning("pod %s: past `max_blocks_per_pod`, its oldest blocks go", self.name)
         return anchors is not None
 
     def clear(self, *, keep_layout: bool = False) -> None:

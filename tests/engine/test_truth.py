@@ -14,7 +14,16 @@ SCRIPT = Path(__file__).parent / "truth" / "main.py"
 SEED = "1"
 GENERATE_TIMEOUT_S = 900
 # Layouts whose events leave the hit open: the least share of exact answers, and the most over.
-ESTIMATES: dict[str, tuple[float, float]] = {}
+ESTIMATES = {
+    "mamba-only": (0.75, 0),
+    "window-only-periodic": (0.6, 0.02),
+    "offload-reset": (0.97, 0.03),
+    **{name: (0.98, 0) for name in LAYOUTS if name.startswith("offload-window-finer")},
+    **{name: (0.98, 0) for name in LAYOUTS if name.startswith("offload-partial-known")},
+    **{name: (0.7, 0) for name in LAYOUTS if name.startswith("offload-partial-unknown")},
+    **{name: (0.9, 0) for name in LAYOUTS if name.startswith("partial-unknown")},
+    "partial-junctions": (0.9, 0),
+}
 
 pytestmark = pytest.mark.timeout(func_only=True)
 

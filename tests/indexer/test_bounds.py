@@ -169,4 +169,4 @@ def test_whatever_came_before_saving_changes_no_answer_and_clearing_leaves_nothi
         if now % 100 == 99:
             pod.clear(keep_layout=True)
             assert answers() == ({}, [[]] * len(prompts))
-            assert not (pod.save().hashes or pod.save().links)
+            assert pod.save().hashes == pod.save().links == b""
