@@ -1,6 +1,7 @@
 import contextlib
 
 import pytest
+import zmq
 from anyio.from_thread import start_blocking_portal
 from hypothesis import HealthCheck, settings
 
@@ -8,6 +9,7 @@ from kvfold.config import Settings
 from kvfold.replay.publisher import Publisher
 from kvfold.router import fleet
 from kvfold.router.server import serving
+from tests.scripted import ScriptedPod, port_of
 from tests.servers import Client
 
 settings.register_profile(
@@ -36,23 +38,86 @@ def stack():
 
 
 @pytest.fixture
-def enter(stack):
-    """Keeps an async context manager open, on an event loop in another thread."""
-    portal = stack.enter_context(start_blocking_portal(backend_options={"use_uvloop": True}))
+def portal(stack):
+    """An event loop in another thread."""
+    return stack.enter_context(start_blocking_portal(backend_options={"use_uvloop": True}))
+
+
+@pytest.fixture
+def enter(stack, portal):
+    """Keeps an async context manager open."""
     return lambda manager: stack.enter_context(portal.wrap_async_context_manager(manager))
 
 
 @pytest.fixture
-def start_gateway(enter, stack, monkeypatch):
+def run_gateway(portal, monkeypatch):
+    """A gateway for the length of a `with` block."""
     monkeypatch.setattr(fleet, "FIRST_PROBE_WAIT_S", 15)  # however busy the machine is
 
-    def start(*pods, **options):
-        url = enter(serving(Settings(pods=list(pods), port=0, **options)))
-        return stack.enter_context(Client(url))
+    @contextlib.contextmanager
+    def run(*pods, **options):
+        server = serving(Settings(pods=list(pods), port=0, **options))
+        with portal.wrap_async_context_manager(server) as url, Client(url) as client:
+            yield client
 
-    return start
+    return run
+
+
+@pytest.fixture
+def start_gateway(stack, run_gateway):
+    return lambda *pods, **options: stack.enter_context(run_gateway(*pods, **options))
 
 
 @pytest.fixture
 def start_publisher(stack):
     return lambda **options: stack.enter_context(Publisher(**options))
+
+
+@pytest.fixture
+def restart(start_publisher):
+    """Gives a scripted pod a new publisher at the old one's addresses."""
+
+    def restart(pod):
+        old = pod.publisher
+        old.close()
+        ports = {"events_port": port_of(old.events), "replay_port": port_of(old.replay)}
+        pod.publisher = start_publisher(buffer_steps=old.buffer_steps, **ports)
+
+    return restart
+
+
+@pytest.fixture
+def bind(stack):
+    """Gives a bare ZMQ socket and its endpoint."""
+    context = stack.enter_context(zmq.Context())
+
+    def bind(kind):
+        socket = stack.enter_context(context.socket(kind))
+        socket.linger, socket.rcvtimeo = 0, 10_000
+        socket.bind("tcp://127.0.0.1:0")
+        return socket, socket.last_endpoint.decode()
+
+    return bind
+
+
+@pytest.fixture
+def start_pod(enter, start_publisher):
+    return lambda name, **options: enter(ScriptedPod(name, start_publisher(**options)).serving())
+
+
+@pytest.fixture
+def a(start_pod):
+    return start_pod("a")
+
+
+@pytest.fixture
+def b(start_pod):
+    return start_pod("b")
+
+
+@pytest.fixture
+def gateway(start_gateway, a, b):
+    client = start_gateway(a.config, b.config)
+    for pod in (a, b):
+        pod.publisher.wait_for_subscriber()
+    return client

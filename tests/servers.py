@@ -59,6 +59,23 @@ class Client(httpx.Client):
     def wait_for_seq(self, name, seq):
         wait_until(lambda: self.pod(name)["last_seq"] == seq)
 
+    def caught_up(self, name, seq):
+        """The pod's entry, once that batch is applied and no replay is under way."""
+        self.wait_for_seq(name, seq)
+        wait_until(lambda: self.pod(name)["history"] != "recovering")
+        return self.pod(name)
+
+    def complete(self, prompt, **fields):
+        """The pod that served a completion, and the hit that was predicted there."""
+        reply = self.post("/v1/completions", json={"model": "m", "prompt": prompt, **fields})
+        assert reply.status_code == 200, reply.text
+        return reply.headers["x-kvfold-pod"], int(reply.headers["x-kvfold-hit-tokens"])
+
+    def checks(self, name, requests):
+        """How the pod's replies compared with the index, once so many have been counted."""
+        wait_until(lambda: self.pod(name)["checks"]["requests"] == requests)
+        return self.pod(name)["checks"]
+
 
 @contextlib.contextmanager
 def gateway_process(log, *arguments):

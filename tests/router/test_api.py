@@ -1,7 +1,7 @@
 import pytest
 
 from kvfold.replay.vocabulary import write_tokenizer
-from tests.router.conftest import source_of
+from tests.scripted import source_of
 from tests.servers import wait_until
 from tests.wire import batch, offloaded, prompt, removed, stored, tokens
 

@@ -16,10 +16,9 @@ from kvfold.router import pod as pod_module
 from kvfold.router import renderer
 from kvfold.router.prompt import render
 from kvfold.router.tokenizer import Tokenizer
-from tests.router.conftest import ScriptedPod, source_of
 from tests.router.tiny_model import write_model
 from tests.servers import gateway_process, wait_until
-from tests.wire import batch, prompt, stored, tokens
+from tests.wire import batch, prompt, stored
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "tell me of rivers, " * 200}]}
 COMPLETION = {"model": "m", "prompt": prompt(4)}
@@ -248,8 +247,8 @@ def test_an_open_stream_finishes_after_the_signal_to_stop(a, tmp_path):
         assert (reply.read(), process.wait(20)) == (b"data: 1\n\ndata: [DONE]\n\n", 0)
 
 
-def test_any_number_of_dead_pods_are_passed_over(start_gateway, enter, start_publisher, a):
-    dead = [enter(ScriptedPod(name, start_publisher()).serving()) for name in "wxyz"]
+def test_any_number_of_dead_pods_are_passed_over(start_gateway, start_pod, a):
+    dead = [start_pod(name) for name in "wxyz"]
     a.name = "zz"  # the last to be tried
     gateway = start_gateway(*(pod.config for pod in [*dead, a]))
     for pod in dead:
@@ -326,16 +325,6 @@ def test_models_and_adapters_go_to_the_pods_that_have_them(start_gateway, a, b):
         "other": ("b", 0),
     }
     assert complete(gateway, model=None).status_code == 400
-
-
-def test_a_hit_on_one_rank_is_steered_there(start_gateway, start_publisher, a):
-    second = start_publisher()
-    a.pages["/kv_event_sources"]["1"] = source_of(second)
-    gateway = start_gateway(a.config)
-    second.publish(batch(stored([1], tokens(1)), dp_rank=1))
-    wait_until(lambda: [pod["last_seq"] for pod in gateway.pods()] == [None, 0])
-    assert routed(complete(gateway)) == ("a", 16)
-    assert a.requests[0][0].headers["x-data-parallel-rank"] == "1"
 
 
 def test_a_pod_with_no_url_is_scored_but_gets_no_traffic(start_gateway, a, b):

@@ -1,7 +1,9 @@
+"""Pods whose replies and events a test writes."""
+
 import asyncio
 import contextlib
+import time
 
-import pytest
 from aiohttp import web
 
 from kvfold.replay.publisher import Publisher
@@ -27,9 +29,26 @@ class ScriptedPod:
     def config(self):
         return {"name": self.name, "url": self.url}
 
+    def publish(self, *events, lose=False):
+        return self.publisher.publish(batch(*events, ts=time.time()), lose=lose)
+
+    def tell(self, gateway, *events):
+        """Publish one batch. The gateway's entry for this pod, once it has caught up."""
+        return gateway.caught_up(self.name, self.publish(*events))
+
     def cache(self, gateway, blocks, **fields):
-        event = stored(range(1, blocks + 1), tokens(blocks), **fields)
-        gateway.wait_for_seq(self.name, self.publisher.publish(batch(event)))
+        return self.tell(gateway, stored(range(1, blocks + 1), tokens(blocks), **fields))
+
+    def report(self, cached_tokens, *events):
+        """From now on, publish these events for each request and answer with this usage."""
+
+        async def reply(request):
+            if events:
+                self.publish(*events)
+            prompt = (await request.json())["prompt"]
+            return web.json_response({"usage": usage(len(prompt), cached_tokens)})
+
+        self.reply = reply
 
     async def say_ok(self, request):
         return web.json_response({"from": self.name})
@@ -66,27 +85,18 @@ class ScriptedPod:
             await runner.cleanup()
 
 
+def usage(prompt_tokens, cached_tokens):
+    details = None if cached_tokens is None else {"cached_tokens": cached_tokens}
+    return {"prompt_tokens": prompt_tokens, "prompt_tokens_details": details}
+
+
+def port_of(endpoint):
+    return int(endpoint.rpartition(":")[2])
+
+
 def source_of(publisher: Publisher):
     """As vLLM reports a publisher that is bound to every interface."""
     return {
         "endpoint": publisher.events.replace("127.0.0.1", "*"),
         "replay_endpoint": publisher.replay.replace("127.0.0.1", "*"),
     }
-
-
-@pytest.fixture
-def a(enter, start_publisher):
-    return enter(ScriptedPod("a", start_publisher()).serving())
-
-
-@pytest.fixture
-def b(enter, start_publisher):
-    return enter(ScriptedPod("b", start_publisher()).serving())
-
-
-@pytest.fixture
-def gateway(start_gateway, a, b):
-    client = start_gateway(a.config, b.config)
-    for pod in (a, b):
-        pod.publisher.wait_for_subscriber()
-    return client

@@ -1,0 +1,83 @@
+"""SGLang pods, found through /server_info."""
+
+import contextlib
+
+import pytest
+import zmq
+
+from tests.scripted import port_of
+from tests.servers import wait_until
+from tests.wire import batch, prompt, removed, stored, tokens
+
+PAGES = [-(2**62), 2**62, -3]  # its hashes are signed
+
+
+@pytest.fixture
+def two_ranks(start_publisher):
+    """Publishers on neighbouring ports."""
+    while True:
+        first = start_publisher()
+        with contextlib.suppress(zmq.ZMQError):
+            events, replay = port_of(first.events) + 1, port_of(first.replay) + 1
+            return first, start_publisher(events_port=events, replay_port=replay)
+
+
+def become_sglang(pod, publisher, **fields):
+    del pod.pages["/kv_event_sources"]
+    kv_events = publisher and {
+        "endpoint_host": "*",
+        "endpoint_port_base": port_of(publisher.events),
+        "replay_endpoint_port_base": port_of(publisher.replay),
+        "topic": "",
+        "block_size": 16,
+        "dp_size": 1,
+        **fields,
+    }
+    pod.pages["/server_info"] = {"version": "1.0.1", "kv_events": kv_events}
+
+
+def test_a_url_is_all_that_it_needs_and_its_host_tier_counts(start_gateway, a):
+    become_sglang(a, a.publisher)
+    a.publish(stored(PAGES, tokens(3), medium="GPU"))
+    gateway = start_gateway(a.config)
+    pod = gateway.caught_up("a", 0)
+    assert (pod["events"], pod["history"], pod["problem"]) == (a.publisher.events, "complete", None)
+    a.publisher.wait_for_subscriber()
+    a.tell(gateway, stored(PAGES, tokens(3), medium="CPU_PINNED"), removed(PAGES[1:], medium="GPU"))
+    assert gateway.score(prompt(3))["pods"][0]["by_medium"] == {"GPU": 16, "CPU": 32}
+    assert gateway.complete(prompt(3)) == ("a", 48)
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        ["BlockStored", PAGES, None, [5, 6, 7], 1, None, "GPU", {"cache_salt": "mine"}],
+        stored(PAGES, [5, 6, 7], block_size=1, medium="GPU", cache_salt="mine"),
+    ],
+    ids=["up to 0.5.19", "from 0.5.20"],
+)
+def test_salted_pages_of_one_token_match_without_a_replay_socket(start_gateway, a, event):
+    become_sglang(a, a.publisher, block_size=1, replay_endpoint_port_base=None)
+    gateway = start_gateway(a.config)
+    a.publisher.wait_for_subscriber()
+    a.tell(gateway, event)
+    assert gateway.hits([5, 6, 7, 8], cache_salt="mine") == {"a": 3}
+    assert gateway.hits([5, 6, 7, 8]) == {}
+
+
+def test_each_rank_is_followed_on_its_own_ports(start_gateway, a, two_ranks):
+    become_sglang(a, two_ranks[0], dp_size=2)
+    for rank, publisher in enumerate(two_ranks):
+        publisher.publish(batch(stored(PAGES, tokens(3, start=rank), medium="GPU"), dp_rank=rank))
+    gateway = start_gateway(a.config)
+    wait_until(lambda: [pod["last_seq"] for pod in gateway.pods()] == [0, 0])
+    assert [pod["events"] for pod in gateway.pods()] == [each.events for each in two_ranks]
+    assert [gateway.complete(prompt(3, start=rank)) for rank in (1, 0)] == [("a", 48)] * 2
+    assert [request.headers["x-data-parallel-rank"] for request, _ in a.requests] == ["1", "0"]
+
+
+def test_with_its_events_off_it_is_served_and_says_what_to_do(start_gateway, a):
+    become_sglang(a, None)
+    gateway = start_gateway(a.config)
+    assert "--kv-events-config" in gateway.pod("a")["problem"]
+    assert gateway.complete(prompt(1)) == ("a", 0)
