@@ -137,6 +137,7 @@ class _Forwarded(Response):
                 },
                 on_chunk=on_chunk,
             )
+            reply.end()
         except proxy.BrokenReply as error:
             log.warning("pod %s: a reply broke off (%s)", pod.name, error)
         finally:

@@ -22,6 +22,7 @@ class Usage(NamedTuple):
 class UsageReader:
     def __init__(self) -> None:
         self._succeeded = False
+        self._is_whole = False
         self._tail = b""
         self._around = b""  # the last marker
         self._wanted = 0  # bytes that `_around` still lacks
@@ -38,6 +39,10 @@ class UsageReader:
             self._wanted = max(0, at + KEPT_BYTES - len(seen))
         self._tail = seen[-KEPT_BYTES:]
 
+    def end(self) -> None:
+        """The reply has come to its proper end."""
+        self._is_whole = True
+
     def usage(self) -> Usage | None:
         """None if the pod sent an error, or nothing."""
         if not self._succeeded:
@@ -47,4 +52,6 @@ class UsageReader:
         if not whole:
             return Usage()
         counts = (pattern.search(whole[0]) for pattern in (_PROMPT_TOKENS, _CACHED_TOKENS))
-        return Usage(*(int(count[1]) if count else None for count in counts))
+        usage = Usage(*(int(count[1]) if count else None for count in counts))
+        # Only a stream's last usage has `cached_tokens`, so an earlier one has not left out a zero.
+        return usage if self._is_whole or usage.cached_tokens is not None else Usage()

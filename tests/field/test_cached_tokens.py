@@ -115,6 +115,16 @@ def test_a_missing_figure_is_a_zero_only_from_a_pod_that_has_reported_others(gat
     wait_until(lambda: gateway.hits(prompt(4)) == {})
 
 
+def test_a_stream_that_ends_early_has_not_left_out_a_zero(gateway, a):
+    a.report(64)
+    gateway.complete(prompt(4))
+    running = {"prompt_tokens": 65, "completion_tokens": 1}  # as with `continuous_usage_stats`
+    answer_in_two(a, f"data: {json.dumps(TEXT | {'usage': running})}\n\n".encode(), b"")
+    with open_stream(gateway) as reply:
+        next(reply.iter_raw())
+    assert (verdicts(gateway, 2), lasting_hits(gateway, a)) == ({"agreed": 1}, {"a": 64})
+
+
 @pytest.mark.parametrize("fields", [{"prompt_logprobs": 0}, {"echo": True, "logprobs": 1}], ids=str)
 def test_a_request_that_skips_the_cache_is_not_checked(gateway, a, fields):
     a.report(0)
