@@ -3,7 +3,7 @@
 from libc.stdint cimport uint32_t, uint64_t
 
 from kvfold.cext.batch cimport (
-    ENGINE, GPU, NO_KIND, UNKNOWN_OWNER, UNKNOWN_TYPE, Batch, Event, Mark,
+    ENGINE, FULL, GPU, MLA, NO_KIND, SINK, UNKNOWN_OWNER, UNKNOWN_TYPE, Batch, Event, Mark,
 )
 from kvfold.cext.holders cimport MAX_GROUPS
 from kvfold.cext.naming cimport (
@@ -61,6 +61,8 @@ cdef inline bint makes_sense(Batch *batch, const Event *event) noexcept nogil:
     if event.tokens.count:
         if blocks_spanned(event) < max(event.hashes.count, <size_t>1):
             return False
+        if event.medium == GPU and event.kind in (FULL, MLA, SINK) and not event.hashes.count:
+            return False  # only the other kinds skip blocks
         # LMCache, on other media, sends one token too many.
         if (event.medium == GPU or event.lookahead) and event.tokens.count % event.block_size:
             return False

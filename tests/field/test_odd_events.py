@@ -41,6 +41,7 @@ def test_senseless_messages_are_counted_and_the_next_batch_applies(start_gateway
     live.recv()
     good = batch(stored([1], tokens(1), **group(0)))
     payloads = [
+        batch(stored([], tokens(1), **group(0))),
         batch(stored([5], tokens(1), parent=5)),
         batch({"type": "BlockPolished", "block_hashes": [1]}),
         good[:-9],
@@ -51,7 +52,7 @@ def test_senseless_messages_are_counted_and_the_next_batch_applies(start_gateway
     for seq, payload in enumerate(payloads):
         live.send_multipart([b"any topic", seq.to_bytes(8), payload])
     pod = gateway.caught_up("a", len(payloads) - 1)
-    assert (pod["ignored_events"], pod["malformed_batches"], pod["history"]) == (2, 3, "partial")
+    assert (pod["ignored_events"], pod["malformed_batches"], pod["history"]) == (3, 3, "partial")
     assert (gateway.hits(prompt(1)), pod["blocks"]) == ({"a": 16}, {"GPU": 1})
     assert not live.poll(0), "it subscribed again"
 
