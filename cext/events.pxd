@@ -61,8 +61,6 @@ cdef inline bint makes_sense(Batch *batch, const Event *event) noexcept nogil:
     if event.tokens.count:
         if blocks_spanned(event) < max(event.hashes.count, <size_t>1):
             return False
-        if event.medium == GPU and event.kind in (FULL, MLA, SINK) and not event.hashes.count:
-            return False  # only the other kinds skip blocks
         # LMCache, on other media, sends one token too many.
         if (event.medium == GPU or event.lookahead) and event.tokens.count % event.block_size:
             return False
@@ -71,6 +69,11 @@ cdef inline bint makes_sense(Batch *batch, const Event *event) noexcept nogil:
             if hashes_of(batch, event)[i] == event.parent:
                 return False
     return True
+
+
+cdef inline bint lacks_its_hashes(const Event *event) noexcept nogil:
+    """Only the other kinds skip blocks. Such a store still shows that its group exists."""
+    return event.kind in (FULL, MLA, SINK) and event.tokens.count > 0 and not event.hashes.count
 
 
 cdef inline uint64_t root_of(const Namer *namer, const Event *event) noexcept nogil:

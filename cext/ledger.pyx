@@ -17,13 +17,13 @@ from kvfold.cext.entries cimport (
     PREDATES_RESET, Entries, Entry, add_copies, add_lane, counts, drop_oldest, empty_lane, entry_at,
     entry_of, forget_retired, key_of, publish, release, stride_for, tick,
 )
-from kvfold.cext.events cimport event_at, hashes_of, is_within_limits, makes_sense
+from kvfold.cext.events cimport event_at, hashes_of, is_within_limits, lacks_its_hashes, makes_sense
 from kvfold.cext.healing cimport (
     distrust_blocks, drop_adrift, has_loose_stores, infer_blocks, place_loose_stores,
 )
 from kvfold.cext.holders cimport Holders
 from kvfold.cext.lanes cimport (
-    MAX_LANES, Lane, lane_of, learn_chunk_end, learn_from_store, review_new_groups,
+    MAX_LANES, Lane, Lanes, lane_of, learn_chunk_end, learn_from_store, review_new_groups,
 )
 from kvfold.cext.placing cimport guess_from_the_tail, name_batch, needs_guessing
 from kvfold.cext.saving cimport describe_lanes, load_entries, save_entries
@@ -188,17 +188,18 @@ cdef class Ledger:
         return 0
 
     cdef void _learn(self, Batch *batch) noexcept nogil:
+        cdef Lanes *lanes = &self.entries.lanes
         cdef Event *event
         cdef Lane *lane
         cdef size_t i
         for i in range(batch.events.count):
             event = event_at(batch, i)
             if event.type == STORED:
-                lane = &self.entries.lanes.at[lane_of(&self.entries.lanes, event)]
+                lane = &lanes.at[lane_of(lanes, event)]
                 lane.last_batch = self.clock
-                if not learn_from_store(&self.entries.lanes, lane, event):
+                if not learn_from_store(lanes, lane, event) or lacks_its_hashes(event):
                     self._ignore(event)
-        review_new_groups(&self.entries.lanes, batch, self.clock)
+        review_new_groups(lanes, batch, self.clock)
 
     cdef inline void _ignore(self, Event *event) noexcept nogil:
         event.type = UNKNOWN_TYPE

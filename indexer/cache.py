@@ -54,6 +54,7 @@ class PodCache:
         self.name = name
         self.dp_rank = dp_rank
         self.model = model
+        self.problem: str | None = None  # with what was declared of it
         self.sent = SentPrompts()
         self._declared = groups
         self._holders = holders
@@ -211,8 +212,6 @@ class PodCache:
             return
         self._plan = plan
         self._on_new_plan()
-        for group in self._layout.groups:
-            declared = group.declared.block_size
-            if declared and group.size and declared != group.size:
-                message = "pod %s: group %d is declared with block_size %d, but its events have %d"
-                log.error(message, self.name, group.idx, declared, group.size)
+        self.problem = self._layout.wrong_declaration()
+        if self.problem:
+            log.error("pod %s: %s", self.name, self.problem)

@@ -76,6 +76,14 @@ class Layout:
         self.lookahead = max((lane.lookahead for lane in defining), default=0)
         self.margin = max([1, *(lane.margin for lane in defining)])
 
+    def wrong_declaration(self) -> str | None:
+        for group in self.groups:
+            declared = group.declared.block_size
+            if declared and group.size and declared != group.size:
+                sizes = f"block_size {declared}, but its events have {group.size}"
+                return f"group {group.idx} is declared with {sizes}"
+        return None
+
 
 def _without_strays(lanes: list[Lane]) -> list[Lane]:
     """Groups are numbered from 0 and all store together, so a lone store may be an absurd one."""

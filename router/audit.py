@@ -42,7 +42,7 @@ class Audit:
         counts = {key: self._counts[key] for key in ("requests", "agreed", "over", "under")}
         checked = counts["agreed"] + counts["over"] + counts["under"]
         share = round(checked / counts["requests"], 4) if counts["requests"] else None
-        history = {"history": History.SILENT} if self._is_silent() else {}
+        history = {"history": History.SILENT} if self.is_silent() else {}
         return {**history, "checks": counts | {"checked": checked, "checked_share": share}}
 
     def open(
@@ -92,12 +92,12 @@ class Audit:
         if self._unheard_since != self._arrivals():
             self._unheard, self._unheard_since = set(), self._arrivals()
         long = max(LONG_PROMPT, 2 * self._stream.cache.block_size if self._stream else 0)
-        if case.arrivals != self._arrivals() or computed < long or self._is_silent():
+        if case.arrivals != self._arrivals() or computed < long or self.is_silent():
             return
         self._unheard.add(hash(case.body))
-        if self._is_silent() and self._stream:
+        if self.is_silent() and self._stream:
             message = "pod %s: no event has come after %d long prompts; is its endpoint right?"
             log.warning(message, self._name, SILENT_AFTER)
 
-    def _is_silent(self) -> bool:
+    def is_silent(self) -> bool:
         return len(self._unheard) >= SILENT_AFTER and self._unheard_since == self._arrivals()

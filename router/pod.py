@@ -55,13 +55,19 @@ class Pod:
                 "url": self.config.url,
                 "model": self.model,
                 "healthy": self.healthy,
-                "problem": self.problem,
+                "problem": self.problem or self._problem_with_events(rank),
                 "in_flight": self.targets[rank].in_flight if self.targets else 0,
                 **_describe_feed(self._feeds.get(rank)),
                 **(self.audits.get(rank) or Audit(self.name)).describe(),
             }
             for rank in self.targets or range(self.config.dp_size or 1)
         ]
+
+    def _problem_with_events(self, rank: int) -> str | None:
+        feed = self._feeds.get(rank)
+        if feed and self.audits[rank].is_silent():
+            return f"it serves long prompts, but no event comes from {feed.events}"
+        return feed.stream.cache.problem if feed else None
 
     def eject(self, problem: str) -> None:
         """Give it no traffic until a probe succeeds."""
@@ -101,7 +107,7 @@ class Pod:
         if self.model is None:
             raise PodError(f"{url}/v1/models lists no model; set this pod's `model`")
 
-        problem = "its KV events are off; start vLLM with --kv-events-config"
+        problem = "its KV events are off; start it with --kv-events-config"
         if not (self.config.events and self.config.dp_size):
             try:
                 self._sources = await discovery.fetch_sources(session, url)

@@ -16,6 +16,7 @@ def test_a_declared_block_size_that_is_wrong_is_logged_with_both_numbers(start_g
     gateway.caught_up("a", 0)
     (error,) = [record.message for record in caplog.records if record.levelname == "ERROR"]
     assert {"a:", "2096,", "16"} <= set(error.split())
+    assert error == f"pod a: {gateway.pod('a')['problem']}"
     assert gateway.hits(prompt(2)) == {"a": 32}
 
 
@@ -35,6 +36,7 @@ def test_a_busy_pod_without_events_is_called_silent_and_an_idle_one_is_not(
     wait_until(lambda: [pod["history"] for pod in gateway.pods()] == ["silent", "complete"])
     assert caplog.text.count("no event has come") == 1
     assert "pod a: no event has come" in caplog.text
+    assert wrong_port.events in gateway.pod("a")["problem"]
 
     wrong_port.wait_for_subscriber()
     a.publisher = wrong_port

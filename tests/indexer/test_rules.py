@@ -121,6 +121,11 @@ def test_a_full_group_is_yet_to_show(pod, hit):
     assert hit(IDS) == 32
 
 
+def test_a_full_group_that_lists_nothing_is_still_there(pod, hit):
+    pod.apply(batch(span(0, 32, **WINDOW), span(0, 32, kept=[], **FULL)))
+    assert (hit(IDS), pod.ignored_events) == (0, 1)
+
+
 def test_an_offloaded_window_may_match_the_whole_prompt(index, pod):
     pod.apply(batch(span(0, 64, **WINDOW), span(0, 64, **FULL), CLEARED))
     pod.apply(batch(offloaded([32, 64], group_idx=0), offloaded([32, 64], group_idx=1)))
