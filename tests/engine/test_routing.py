@@ -3,71 +3,16 @@
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 
-import openai
 import pytest
 
+from tests.engine.chats import Chat, catch_up, openai_client, pod_flags, prose
 from tests.servers import gateway_process, wait_until
 
 pytestmark = pytest.mark.timeout(900)
 
 CHATS = 50
 TURNS = 4
-WORDS = ["harbour", "lantern", "orchard", "violet", "copper", "meadow", "winter", "signal", "anvil"]
-
-
-@dataclass
-class Turn:
-    pod: str
-    predicted: int
-    cached: int
-
-
-@dataclass
-class Chat:
-    dice: random.Random
-    system: str
-    stream: bool
-    messages: list = field(default_factory=list)
-    turns: list = field(default_factory=list)
-
-    def go_on(self, client):
-        self.messages.append({"role": "user", "content": prose(self.dice, 40, 120)})
-        options = {"stream": True, "stream_options": {"include_usage": True}} if self.stream else {}
-        reply = client.chat.completions.with_raw_response.create(
-            model="smol",
-            messages=[{"role": "system", "content": self.system}, *self.messages],
-            **options,
-        )
-        if self.stream:
-            chunks = list(reply.parse())
-            text = "".join(choice.delta.content or "" for c in chunks for choice in c.choices)
-            usage = chunks[-1].usage
-        else:
-            text, usage = reply.parse().choices[0].message.content, reply.parse().usage
-        assert text
-        self.messages.append({"role": "assistant", "content": text})
-        predicted = int(reply.headers["x-kvfold-hit-tokens"])
-        cached = usage.prompt_tokens_details.cached_tokens
-        self.turns.append(Turn(reply.headers["x-kvfold-pod"], predicted, cached))
-
-
-def prose(dice, least, most):
-    return " ".join(dice.choices(WORDS, k=dice.randint(least, most)))
-
-
-def pod_flags(pods):
-    return [word for pod in pods for word in ("--pod", pod.url)]
-
-
-def catch_up(gateway, pods):
-    for pod in pods:
-        gateway.wait_for_seq(pod.name, pod.newest_seq(gateway.pod(pod.name)["last_seq"]))
-
-
-def openai_client(gateway):
-    return openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="unused", max_retries=0)
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
