@@ -10,5 +10,6 @@ cdef list place_loose_stores(Entries *entries, Holders holders, Batch *batch, lo
 cdef infer_blocks(
     Entries *entries, Holders holders, anchor, prompt, uint32_t group, size_t start, size_t stop
 )
+cdef list find_anchors(const Entries *entries, prompts, size_t lookahead)
 cdef int drop_adrift(Entries *entries) except -1 nogil
 cdef distrust_blocks(Entries *entries, claims, int64_t clock)

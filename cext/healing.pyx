@@ -7,7 +7,7 @@ and will not know their removals. vLLM evicts a prefix from its end, so such inf
 kept for as long as the first block after them whose hash we do know: their anchor. Each is an entry
 keyed by its name, and its count is of the blocks that directly follow it.
 
-A reply may show such blocks although its request stored none after them. Their anchor is then an
+A reply may show such blocks too. If the last of them has no known hash either, their anchor is an
 entry of no block, which is adrift: it goes as soon as eviction reaches the blocks that we know,
 since those were used at about the same time.
 """
@@ -193,7 +193,7 @@ cdef infer_blocks(
     if not 0 < blocks <= <size_t>len(names):
         return
     reserve(&entries.table, blocks + 1)
-    reserve(&entries.supports, blocks)
+    reserve(&entries.supports, blocks + 1)
     cdef uint64_t later = key_of(entries, names[blocks - 1] + 1) if anchor is None else anchor
     if anchor is None:
         (<Entry *>insert(&entries.table, later)).name = ADRIFT
@@ -204,6 +204,28 @@ cdef infer_blocks(
         add_copies(entries, entry_of(entries, later), lane, 1)
     for j in range(blocks - (anchor is not None), start // size, -1):
         later = _infer_block(entries, holders, lane, later, names[j - 1], j * size)
+
+
+cdef list find_anchors(const Entries *entries, prompts, size_t lookahead):
+    """For each (prompt, length), the key of a GPU block that ends there, or None, in one scan."""
+    cdef Table wanted = Table(NULL, 0, 0, 2)
+    cdef uint64_t *slot
+    cdef Entry *entry
+    cdef size_t i
+    names = [next(iter(_names(entries, each, length, lookahead)), 0) for each, length in prompts]
+    rebuild(&wanted, len(names), 2)
+    try:
+        for name in names:
+            insert(&wanted, as_key(name))
+        with nogil:
+            for i in range(entries.table.capacity):
+                entry = entry_at(entries, i)
+                slot = find(&wanted, as_key(entry.name))
+                if slot[0] and entry.end and entry.key != key_of(entries, entry.name):
+                    slot[1] = entry.key if is_held(entries, entry, on_gpu=True) else slot[1]
+        return [find(&wanted, as_key(name))[1] or None for name in names]
+    finally:
+        free(wanted.slots)
 
 
 cdef int drop_adrift(Entries *entries) except -1 nogil:
@@ -223,16 +245,23 @@ cdef uint64_t _infer_block(
     """Have `later` keep this block, if it needs keeping. Say which keeps the one before it."""
     cdef uint64_t key = key_of(entries, name)
     cdef bint inferred = counts(entry_of(entries, key))[lane] != 0
-    if find(&entries.supports, support_key(later, lane))[0]:
-        return key if inferred else later
+    cdef uint64_t kept = find(&entries.supports, support_key(later, lane))[1]
+    if inferred and kept:
+        return key
     if not inferred and lane_has(entries, holders, lane, name):
         return later
     cdef Entry *entry = <Entry *>insert(&entries.table, key)
     name_entry(entries, entry, name, end)
     add_copies(entries, entry, lane, 1)
-    cdef uint64_t *support = insert(&entries.supports, support_key(later, lane))
-    support[1], support[2] = key, lane
+    _link(entries, lane, later, key)
+    if kept:  # an earlier block, and this one has gone missing between the two
+        _link(entries, lane, key, kept)
     return key
+
+
+cdef void _link(Entries *entries, size_t lane, uint64_t later, uint64_t earlier) noexcept:
+    cdef uint64_t *support = insert(&entries.supports, support_key(later, lane))
+    support[1], support[2] = earlier, lane
 
 
 # Distrusting

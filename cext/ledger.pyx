@@ -19,7 +19,7 @@ from kvfold.cext.entries cimport (
 )
 from kvfold.cext.events cimport event_at, hashes_of, is_within_limits, lacks_its_hashes, makes_sense
 from kvfold.cext.healing cimport (
-    distrust_blocks, drop_adrift, has_loose_stores, infer_blocks, place_loose_stores,
+    distrust_blocks, drop_adrift, find_anchors, has_loose_stores, infer_blocks, place_loose_stores,
 )
 from kvfold.cext.holders cimport Holders
 from kvfold.cext.lanes cimport (
@@ -88,6 +88,10 @@ cdef class Ledger:
         with self.lock:
             infer_blocks(&self.entries, self.holders, anchor, prompt, group, start, stop)
             self._tidy()
+
+    def anchors(self, prompts, size_t lookahead):
+        with self.lock:
+            return find_anchors(&self.entries, prompts, lookahead)
 
     def distrust(self, claims):
         with self.lock:

@@ -141,9 +141,10 @@ class PodCache:
         with self._writing:
             noted = [self._contradictions.popleft() for _ in range(len(self._contradictions))]
             self._distrust([each for each in noted if each[1] < each[2]])
-            for sent, cached, predicted in noted:
-                if self._has_missed_stores and cached > max(predicted, self._gpu_hit(sent.prompt)):
-                    self._infer(None, sent.prompt, cached)
+            if self._has_missed_stores:
+                self._believe(
+                    [(sent.prompt, cached) for sent, cached, was in noted if cached > was]
+                )
 
     def save(self) -> SavedBlocks:
         with self._writing:
@@ -197,6 +198,15 @@ class PodCache:
                 (sent.prompt, unit, lookahead, cached, predicted + (unit > 1), sent.clock)
                 for sent, cached, predicted in too_high
             )
+
+    def _believe(self, hits: list[tuple[Prompt, int]]) -> None:
+        """Infer the engine's hits, unless the events have shown them by now."""
+        if missed := [
+            (prompt, length) for prompt, length in hits if self._gpu_hit(prompt) < length
+        ]:
+            anchors = self._ledger.anchors(missed, self._plan.lookahead)
+            for anchor, (prompt, length) in zip(anchors, missed, strict=True):
+                self._infer(anchor, prompt, length)
 
     def _infer(self, anchor: int | None, prompt: Prompt, length: int) -> None:
         """Without a full group, an unknown parent is usual, and no sign of a missed store."""

@@ -299,3 +299,33 @@ def test_a_late_gateway_is_exact_from_the_second_turn(pod, at_once, serve, dice)
     assert all(turn.predicted <= turn.cached for turn in first)
     assert [turn.predicted for turn in later] == [turn.cached for turn in later]
     assert min(turn.cached for turn in later) > 100
+
+
+@pytest.mark.parametrize("pod", ["swa", "mamba"], indirect=True)
+def test_a_late_gateway_finds_a_prefix_again_once_an_unseen_copy_has_gone(pod, serve, dice):
+    """A hybrid model stores a prefix anew for a branch. The removal of either copy looks alike."""
+
+    def blocks(count):
+        return dice.choices(range(100, 1000), k=16 * count)
+
+    def complete(client, tokens):
+        create = client.completions.with_raw_response.create
+        reply = create(model="smol", prompt=[*tokens, 5], max_tokens=1)
+        cached = reply.parse().usage.prompt_tokens_details.cached_tokens
+        return int(reply.headers.get("x-kvfold-hit-tokens", 0)), cached
+
+    with_buffer(SHORT_BUFFER, pod)
+    prompt, direct = blocks(20), openai_client(pod)
+    complete(direct, prompt + blocks(20))
+    overrun_buffer(pod, dice)
+    gateway, _ = serve([pod])
+    through, turns = openai_client(gateway), []
+    for _ in range(16):
+        prompt += blocks(2)
+        catch_up(gateway, [pod])
+        turns.append(complete(through, prompt))
+        complete(direct, blocks(400))  # in all, more than the cache holds
+
+    assert [cached for _, cached in turns] == [0, *range(22 * 16, 52 * 16, 2 * 16)]
+    assert all(predicted <= cached for predicted, cached in turns)
+    assert sum(predicted < cached for predicted, cached in turns) == 1, turns

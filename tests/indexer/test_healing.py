@@ -213,3 +213,15 @@ def test_where_no_store_was_missed_a_reply_adds_nothing(pod, hit):
     pod.apply(batch(stored([50], tokens(1, 0))))
     contradict(pod, pod.expect(Prompt(prompt(8))), 128, 0)
     assert hit(prompt(8)) == 0
+
+
+def test_a_hole_left_by_a_copy_that_was_never_heard_of_is_filled_by_a_reply(pod, hit):
+    pod.clear(keep_layout=True)
+    pod.apply(batch(stored(range(1, 9), SYSTEM), stored([50], tokens(1, 0))))
+    for unheard in (2, 5):
+        pod.apply(batch(removed([unheard])))
+        contradict(pod, pod.expect(Prompt(prompt(8))), 128, hit(prompt(8)))
+    pod.apply(batch(removed([50])))
+    assert hit(prompt(8)) == 128
+    pod.apply(batch(removed([8, 7, 6, 4, 3, 1])))
+    assert pod.blocks == {}
