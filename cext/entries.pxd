@@ -9,7 +9,7 @@ from libc.string cimport memmove, memset
 
 from kvfold.cext.batch cimport GPU
 from kvfold.cext.holders cimport BANK, Flip, Holders, holders_key, lane_salt
-from kvfold.cext.lanes cimport Lane, Lanes, learn_chunk_end
+from kvfold.cext.lanes cimport Lane, Lanes, learn_chunk_end, skips_blocks
 from kvfold.cext.naming cimport Namer
 from kvfold.cext.table cimport Table, as_key, erase, find, prefetch_slot, rebuild, shrink_if_sparse
 from kvfold.cext.vector cimport Vector, append, out_of_memory, set_capacity
@@ -18,7 +18,8 @@ cdef enum:
     USUAL_FLIPS = 1024  # room for these stays between batches
     ENTRY_HEAD = 22  # bytes before an entry's counts
     MOST_COPIES = 0x7fff  # a count's other bit:
-    PREDATES_RESET = 0x8000  # the copy is on a tier that a reset may have emptied
+    PREDATES_RESET = 0x8000  # on a slower tier: a reset may have emptied it
+    PRESUMED = 0x8000  # on the GPU: it is an anchor whose store we never saw
     STAMPS = 0x10000
     ADRIFT = 1  # as the `name` of an entry with no `end`: see healing.pyx
 
@@ -39,7 +40,7 @@ cdef struct Entries:
     Vector flips  # yet to be published
     Vector retired  # keys of entries that have no copy, oldest first
     uint16_t now
-    bint has_adrift
+    bint has_adrift, has_presumed
 
 
 cdef inline uint64_t key_of(const Entries *entries, uint64_t engine_hash) noexcept nogil:
@@ -152,11 +153,24 @@ cdef inline int release(
         counts(entry)[lane] = 0
         _flip(entries, entry, &entries.lanes.at[lane], False)
         retire_if_unheld(entries, entry)
+        if entries.has_presumed and not skips_blocks(&entries.lanes.at[lane]):
+            _release_presumed(entries, entry, lane)
         if entries.supports.used:
             support = find(&entries.supports, support_key(entry.key, lane))
             if support[0]:
                 entry, copies = entry_of(entries, support[1]), 1
                 erase(&entries.supports, support)
+    return 0
+
+
+cdef inline int _release_presumed(Entries *entries, Entry *entry, size_t full) except -1 nogil:
+    """A window's copy may have gone before we presumed it. It is no use without the full one."""
+    cdef Lane *lane
+    cdef size_t i
+    for i in range(entries.lanes.count if entries.lanes.at[full].facts.medium == GPU else 0):
+        lane = &entries.lanes.at[i]
+        if counts(entry)[i] & PRESUMED and lane.facts.medium == GPU and skips_blocks(lane):
+            release(entries, entry, i, MOST_COPIES)
     return 0
 
 

@@ -38,9 +38,8 @@ cdef inline size_t blocks_spanned(const Event *event) noexcept nogil:
 
 cdef inline bint stands_alone(const Event *event) noexcept nogil:
     """A tier's store with tokens and no group: LMCache's or SGLang's, not OffloadingConnector's."""
-    return (
-        event.medium != GPU and event.tokens.count and not event.has_group and event.kind == NO_KIND
-    )
+    cdef bint has_no_group = not event.has_group and event.kind == NO_KIND
+    return event.medium != GPU and event.tokens.count > 0 and has_no_group
 
 
 cdef inline bint is_within_limits(const Event *event) noexcept nogil:

@@ -20,12 +20,14 @@ from libc.stdlib cimport free
 
 from kvfold.cext.batch cimport ENGINE, GPU, NO_KIND, STORED, Batch, Event
 from kvfold.cext.entries cimport (
-    ADRIFT, MOST_COPIES, Entries, Entry, add_copies, counts, entry_at, entry_of, gpu_has, is_held,
-    key_of, lane_has, name_entry, release, retire_if_unheld, support_key,
+    ADRIFT, MOST_COPIES, PRESUMED, Entries, Entry, add_copies, counts, entry_at, entry_of, gpu_has,
+    is_held, key_of, lane_has, name_entry, release, retire_if_unheld, support_key,
 )
 from kvfold.cext.events cimport blocks_spanned, event_at, hashes_of, tokens_of
 from kvfold.cext.holders cimport Holders
-from kvfold.cext.lanes cimport Lane, Prefix, find_lane, gpu_groups, lane_of, skips_blocks
+from kvfold.cext.lanes cimport (
+    Lane, Prefix, all_skip_blocks, find_lane, gpu_groups, lane_of, skips_blocks,
+)
 from kvfold.cext.placing cimport (
     guess_from_the_tail, last_window, name_run, needs_guessing, parent_of,
 )
@@ -110,6 +112,9 @@ cdef list place_loose_stores(Entries *entries, Holders holders, Batch *batch, lo
             _place(entries, holders, batch, event, offset, parent_name, name, block)
             if lacked_parent and event.medium == GPU and event.guessed_start != offset:
                 anchors.append((event.parent, prompt, offset))
+        elif places and not lacked_parent:  # they differ in keys that it skipped: match none
+            (parent_name, name, block), (prompt, offset) = places.popitem()
+            _place(entries, holders, batch, event, offset, parent_name, name + 1, block)
     return anchors
 
 
@@ -202,6 +207,8 @@ cdef infer_blocks(
         return
     if not counts(entry_of(entries, later))[lane]:
         add_copies(entries, entry_of(entries, later), lane, 1)
+        counts(entry_of(entries, later))[lane] |= PRESUMED
+        entries.has_presumed = True
     for j in range(blocks - (anchor is not None), start // size, -1):
         later = _infer_block(entries, holders, lane, later, names[j - 1], j * size)
 
@@ -273,15 +280,17 @@ cdef distrust_blocks(Entries *entries, claims, int64_t clock):
     A claim is (prompt, unit, lookahead, first, last, since): the blocks that end after `first`
     tokens and up to `last`, as they were when the ledger's `clock` read `since`.
     """
-    cdef Table doubted = Table(NULL, 0, 0, 2)
+    cdef Table doubted = Table(NULL, 0, 0, 3)
+    cdef uint64_t *doubt
     cdef size_t unit, lookahead, first, last
     cdef int64_t since
-    rebuild(&doubted, 0, 2)
+    rebuild(&doubted, 0, 3)
     try:
         for prompt, unit, lookahead, first, last, since in claims:
             for name in _names(entries, prompt, unit, lookahead)[first // unit:last // unit]:
                 reserve(&doubted, 1)
-                insert(&doubted, as_key(name))[1] = max(entries.now - (clock - since), 0)
+                doubt = insert(&doubted, as_key(name))
+                doubt[1], doubt[2] = max(entries.now - (clock - since), 0), first
         with nogil:
             _drop_doubted(entries, &doubted)
     finally:
@@ -289,11 +298,6 @@ cdef distrust_blocks(Entries *entries, claims, int64_t clock):
 
 
 cdef int _drop_doubted(Entries *entries, const Table *doubted) except -1 nogil:
-    """A block stored since then is real, and with one group, it is the only copy.
-
-    With several, another group may have been the one to miss, which makes a second copy in this.
-    """
-    cdef bint one_group = gpu_groups(&entries.lanes) == 1
     cdef const uint64_t *doubt
     cdef Entry *entry
     cdef size_t i, lane
@@ -301,8 +305,28 @@ cdef int _drop_doubted(Entries *entries, const Table *doubted) except -1 nogil:
         entry = entry_at(entries, i)
         doubt = find(doubted, as_key(entry.name)) if entry.end else NULL
         for lane in range(entries.lanes.count if doubt and doubt[0] else 0):
-            if entry.stamp <= doubt[1]:
+            if entry.stamp > doubt[1]:
+                _keep_the_new_copy(entries, entry, lane)
+            elif _is_refuted(entries, &entries.lanes.at[lane], entry.end - doubt[2]):
                 release(entries, entry, lane, MOST_COPIES)
-            elif one_group and entries.lanes.at[lane].facts.medium == GPU and counts(entry)[lane]:
-                release(entries, entry, lane, counts(entry)[lane] - 1)
+    return 0
+
+
+cdef bint _is_refuted(const Entries *entries, const Lane *lane, size_t past_hit) noexcept nogil:
+    """A tier's first missing chunk ends the hit. It would not announce the later ones again."""
+    if lane.facts.medium == GPU or all_skip_blocks(&entries.lanes):
+        return True
+    return past_hit <= max(lane.facts.chunk, lane.facts.shape.size)
+
+
+cdef int _keep_the_new_copy(Entries *entries, Entry *entry, size_t lane) except -1 nogil:
+    """A block stored since the request is real, and the only copy.
+
+    But a hybrid's full group stores a second one whenever another group was the one to miss.
+    """
+    cdef const Lane *own = &entries.lanes.at[lane]
+    cdef uint32_t copies = counts(entry)[lane] & MOST_COPIES
+    if own.facts.medium == GPU and copies > 1:
+        if skips_blocks(own) or gpu_groups(&entries.lanes) == 1:
+            release(entries, entry, lane, copies - 1)
     return 0

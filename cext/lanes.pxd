@@ -16,20 +16,22 @@ cdef enum:
     MAX_LANES = 128  # each adds two bytes to every entry
     MOST_VOTES = 32
     ODD_END_COST = 8  # in votes
-    PATIENCE = 32  # batches that a group seen only once may be missing from
+    PATIENCE = 32  # batches in a row that a group may be missing from
+    PATIENCE_ONCE_CONFIRMED = 256
 
 
 cdef struct Shape:  # what all of a lane's stores say alike; 0 until one has said it
     uint32_t size, kind, window
     uint32_t lookahead
     uint32_t margin  # tokens at a prompt's end that are never part of a hit
+    bint stands_alone, pinned
 
 
 cdef struct Facts:  # indexer.layout.Lane says what they mean
     uint32_t group_idx, medium, owner
     Shape shape
     uint32_t part, chunk
-    bint size_is_sure, confirmed, lapsed, lists_whole_chunks, stands_alone, pinned
+    bint size_is_sure, confirmed, lapsed, lists_whole_chunks
 
 
 cdef struct Prefix:
@@ -103,7 +105,7 @@ cdef inline bint has_other_block_size(const Lanes *lanes, size_t size) noexcept 
 cdef inline bint learn_from_store(Lanes *lanes, Lane *lane, const Event *event) noexcept nogil:
     """False if the event contradicts what is known."""
     cdef Facts before = lane.facts
-    cdef Shape said = _fill_blanks(&lane.facts.shape, event)
+    cdef Shape said = _fill_blanks(lane, event)
     cdef bint one_block = event.hashes.count == 1 == blocks_spanned(event)
     cdef bint fits = (
         (one_block or not lane.facts.size_is_sure)
@@ -114,8 +116,6 @@ cdef inline bint learn_from_store(Lanes *lanes, Lane *lane, const Event *event) 
     if fits:
         lane.facts.size_is_sure |= event.tokens.count > 0 and not one_block
         lane.facts.lists_whole_chunks |= event.tokens.count > 0 and event.kind != NO_KIND
-        lane.facts.stands_alone |= stands_alone(event)
-        lane.facts.pinned |= event.pinned
         lanes.has_keys |= event.has_lora_id or event.marks.count + event.lora_name.value > 0
     else:
         lane.facts = before
@@ -123,9 +123,11 @@ cdef inline bint learn_from_store(Lanes *lanes, Lane *lane, const Event *event) 
     return fits or event.medium != GPU  # there, a prompt's last chunk may be short
 
 
-cdef inline Shape _fill_blanks(Shape *known, const Event *event) noexcept nogil:
+cdef inline Shape _fill_blanks(Lane *lane, const Event *event) noexcept nogil:
     """What the event says, completed by what is known, which it completes in turn."""
+    cdef Shape *known = &lane.facts.shape
     cdef Shape said = known[0]
+    said.stands_alone, said.pinned = stands_alone(event), event.pinned
     if event.tokens.count and (event.medium == GPU or stands_alone(event)):
         said.size = event.block_size
     if event.kind != NO_KIND:
@@ -133,9 +135,12 @@ cdef inline Shape _fill_blanks(Shape *known, const Event *event) noexcept nogil:
     if event.tokens.count and event.hashes.count:
         said.lookahead, said.margin = event.lookahead, max(event.lookahead, 1u) + event.paired
     known.size = known.size or said.size
-    known.kind, known.window = known.kind or said.kind, known.window or said.window
+    if known.kind or event.medium != GPU:  # a GPU's stores either all say their kind, or none does
+        known.kind, known.window = known.kind or said.kind, known.window or said.window
     if not known.margin:
         known.lookahead, known.margin = said.lookahead, said.margin
+    if not lane.votes:
+        known[0] = said
     return said
 
 
@@ -170,22 +175,26 @@ cdef inline bint _vote(Lane *lane, Shape said, uint32_t weight) noexcept nogil:
     return True
 
 
-cdef inline void review_new_groups(Lanes *lanes, Batch *batch, uint64_t number) noexcept nogil:
+cdef inline void review_groups(Lanes *lanes, Batch *batch, uint64_t number) noexcept nogil:
     """A real group announces every range that the others do; one made by an odd event does not."""
     cdef Lane *lane
+    cdef bint confirmed, lapsed
     cdef size_t i
     for i in range(lanes.count):
         lane = &lanes.at[i]
-        if lane.facts.medium != GPU or lane.facts.confirmed:
+        if lane.facts.medium != GPU:
             continue
-        if lane.last_batch != number:
+        confirmed, lapsed = lane.facts.confirmed, False
+        if lane.last_batch == number:
+            lane.batches_missed = 0
+            confirmed = confirmed or lane.first_batch != number or _shares_a_range(batch, lane)
+        else:
             lane.batches_missed += 0 < _longest_gpu_store(batch) >= lane.facts.shape.size
-            if lane.batches_missed == PATIENCE and not lane.facts.lapsed:
-                lane.facts.lapsed = True
-                lanes.version += 1
-        elif lane.first_batch != number or _shares_a_range(batch, lane.facts.group_idx):
-            lane.facts.confirmed, lane.facts.lapsed = True, False
-            lanes.version += 1
+            lapsed = lane.facts.lapsed or lane.batches_missed >= (
+                <uint32_t>PATIENCE_ONCE_CONFIRMED if confirmed else <uint32_t>PATIENCE
+            )
+        lanes.version += confirmed != lane.facts.confirmed or lapsed != lane.facts.lapsed
+        lane.facts.confirmed, lane.facts.lapsed = confirmed, lapsed
 
 
 cdef inline size_t _longest_gpu_store(Batch *batch) noexcept nogil:
@@ -196,8 +205,9 @@ cdef inline size_t _longest_gpu_store(Batch *batch) noexcept nogil:
     return longest
 
 
-cdef inline bint _shares_a_range(Batch *batch, uint32_t group) noexcept nogil:
+cdef inline bint _shares_a_range(Batch *batch, const Lane *lane) noexcept nogil:
     """Whether the group's first store starts where another group's does."""
+    cdef uint32_t group = lane.facts.group_idx
     cdef const Event *own = NULL
     cdef const Event *other
     cdef const uint32_t *tokens = <uint32_t *>batch.tokens.items

@@ -14,8 +14,9 @@ from kvfold.cext.batch cimport (
     CLEARED, CPU, GPU, MEDIA, REMOVED, STORED, UNKNOWN_TYPE, Batch, Event, free_batch, parse_batch,
 )
 from kvfold.cext.entries cimport (
-    PREDATES_RESET, Entries, Entry, add_copies, add_lane, counts, drop_oldest, empty_lane, entry_at,
-    entry_of, forget_retired, key_of, publish, release, stride_for, tick,
+    MOST_COPIES, PREDATES_RESET, PRESUMED, Entries, Entry, add_copies, add_lane, counts,
+    drop_oldest, empty_lane, entry_at, entry_of, forget_retired, key_of, publish, release,
+    stride_for, tick,
 )
 from kvfold.cext.events cimport event_at, hashes_of, is_within_limits, lacks_its_hashes, makes_sense
 from kvfold.cext.healing cimport (
@@ -23,7 +24,7 @@ from kvfold.cext.healing cimport (
 )
 from kvfold.cext.holders cimport Holders
 from kvfold.cext.lanes cimport (
-    MAX_LANES, Lane, Lanes, lane_of, learn_chunk_end, learn_from_store, review_new_groups,
+    MAX_LANES, Lane, Lanes, lane_of, learn_chunk_end, learn_from_store, review_groups, skips_blocks,
 )
 from kvfold.cext.placing cimport guess_from_the_tail, name_batch, needs_guessing
 from kvfold.cext.saving cimport describe_lanes, load_entries, save_entries
@@ -203,7 +204,7 @@ cdef class Ledger:
                 lane.last_batch = self.clock
                 if not learn_from_store(lanes, lane, event) or lacks_its_hashes(event):
                     self._ignore(event)
-        review_new_groups(lanes, batch, self.clock)
+        review_groups(lanes, batch, self.clock)
 
     cdef inline void _ignore(self, Event *event) noexcept nogil:
         event.type = UNKNOWN_TYPE
@@ -219,7 +220,10 @@ cdef class Ledger:
         for i in range(event.hashes.count):
             entry = <Entry *>insert(&entries.table, hashes_of(batch, event)[i])
             ends_chunk = not one_chunk or i == event.hashes.count - 1
-            if ends_chunk and counts(entry)[number] & PREDATES_RESET:
+            if event.medium == GPU:
+                if counts(entry)[number] & PRESUMED and skips_blocks(lane):
+                    release(entries, entry, number, MOST_COPIES)  # this copy is the sure one
+            elif ends_chunk and counts(entry)[number] & PREDATES_RESET:
                 empty_lane(entries, number, PREDATES_RESET)  # it would not store what it has
             add_copies(entries, entry, number, 1)
             self.orphans += entry.end == 0

@@ -10,12 +10,12 @@ from libc.stdint cimport uint16_t, uint32_t, uint64_t
 
 from kvfold.cext.batch cimport MEDIA, UNKNOWN_OWNER
 from kvfold.cext.entries cimport (
-    ADRIFT, MOST_COPIES, PREDATES_RESET, Entries, Entry, add_copies, add_lane, counts, entry_at,
+    ADRIFT, MOST_COPIES, Entries, Entry, add_copies, add_lane, counts, entry_at,
     key_of, name_entry, retire_if_unheld, support_key,
 )
 from kvfold.cext.events cimport MAX_BLOCK_SIZE, MAX_LOOKAHEAD
 from kvfold.cext.holders cimport MAX_GROUPS
-from kvfold.cext.lanes cimport MAX_LANES, MOST_VOTES, Facts, Lane, find_lane
+from kvfold.cext.lanes cimport MAX_LANES, MOST_VOTES, Facts, find_lane
 from kvfold.cext.machine cimport unscramble
 from kvfold.cext.table cimport insert, reserve
 
@@ -126,14 +126,13 @@ cdef _load_lane(Entries *entries, Facts facts):
         or facts.shape.lookahead > min(facts.shape.margin, <uint32_t>MAX_LOOKAHEAD)
     ):
         raise ValueError(f"its lane {count} is not possible")
-    cdef Lane *lane = add_lane(entries, facts.group_idx, facts.medium, facts.owner)
-    lane.facts = facts
-    lane.votes = MOST_VOTES if facts.confirmed else 1
+    add_lane(entries, facts.group_idx, facts.medium, facts.owner).facts = facts
 
 
 cdef int _read(Entries *entries, Columns saved) except -1 nogil:
     cdef size_t row, lane
     cdef uint16_t copies
+    cdef uint32_t votes
     cdef const uint64_t *link
     cdef uint64_t *support
     cdef Entry *entry
@@ -149,9 +148,13 @@ cdef int _read(Entries *entries, Columns saved) except -1 nogil:
             copies = saved.copies[row * entries.lanes.count + lane]
             if copies & MOST_COPIES:
                 add_copies(entries, entry, lane, copies & MOST_COPIES)
-                counts(entry)[lane] |= copies & PREDATES_RESET
+                counts(entry)[lane] = copies
+                entries.has_presumed |= copies > MOST_COPIES
         entry.stamp = entries.now - saved.ages[row]
         retire_if_unheld(entries, entry)
+    for lane in range(entries.lanes.count):  # what many blocks have shown is not easily overruled
+        votes = <uint32_t>min(entries.lanes.at[lane].copies + 1, <uint64_t>MOST_VOTES)
+        entries.lanes.at[lane].votes = entries.lanes.at[lane].chunk_votes = votes
     for row in range(saved.link_count):
         link = saved.links + 3 * row
         support = insert(&entries.supports, support_key(key_of(entries, link[0]), link[2]))

@@ -105,12 +105,14 @@ class PodCache:
     def try_apply(self, payload: bytes) -> bool:
         """Like `apply`, but a malformed batch only gives False."""
         if len(payload) > MAX_PAYLOAD_BYTES:
+            self._has_missed_stores = True
             return False
         with self._writing:
             if self._removed:
                 return True
             had_dropped = self._ledger.dropped > 0
             anchors = self._ledger.apply(bytes(payload), self.sent.locate if self.sent else None)
+            self._has_missed_stores |= anchors is None
             if self._ledger.layout_version != self._layout_version:
                 self._update_layout()
             for anchor, prompt, length in anchors or ():
@@ -209,10 +211,13 @@ class PodCache:
                 self._infer(anchor, prompt, length)
 
     def _infer(self, anchor: int | None, prompt: Prompt, length: int) -> None:
-        """Without a full group, an unknown parent is usual, and no sign of a missed store."""
-        if self._has_missed_stores or any(group.is_full for group in self._layout.groups):
-            for group, start in rules.held_by_a_request(self._layout, length):
-                self._ledger.infer(anchor, prompt, group.idx, start, length)
+        """Without a full group, unknown parents are usual, and none is sure enough to anchor."""
+        if not any(group.is_full for group in self._layout.groups):
+            if not self._has_missed_stores:
+                return
+            anchor = None
+        for group, start in rules.held_by_a_request(self._layout, length):
+            self._ledger.infer(anchor, prompt, group.idx, start, length)
 
     def _update_layout(self) -> None:
         self._layout_version = self._ledger.layout_version

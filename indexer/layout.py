@@ -27,7 +27,7 @@ class Lane(msgspec.Struct, frozen=True):
     chunk: int  # on a slower tier: the greatest common divisor of where its chunks end
     size_is_sure: bool  # a store that cannot be a partial block has shown it
     confirmed: bool  # it has been in two batches, or has shared a range with another group
-    lapsed: bool  # unconfirmed, and since missing from many batches
+    lapsed: bool  # it has been missing from many batches in a row
     lists_whole_chunks: bool  # a store is one chunk and names all its blocks, not just the last
     stands_alone: bool  # its stores have tokens and no group, as LMCache's and SGLang's do
     pinned: bool  # it is SGLang's host tier
@@ -90,7 +90,7 @@ def _without_strays(lanes: list[Lane]) -> list[Lane]:
     numbers = {lane.group_idx for lane in lanes}
 
     def is_stray(lane: Lane) -> bool:
-        return not lane.confirmed and (lane.lapsed or not numbers >= set(range(lane.group_idx)))
+        return lane.lapsed or not (lane.confirmed or numbers >= set(range(lane.group_idx)))
 
     return [lane for lane in lanes if not is_stray(lane)] or lanes
 

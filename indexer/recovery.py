@@ -68,6 +68,8 @@ class Stream:
         self._held: dict[int, bytes] = {}
         self._held_bytes = 0
         self._lost = False
+        self._is_unsure = False  # whether there is a gap, until the next batch shows it
+        self._newest_live = 0  # on this connection
         self._warned_at: dict[str, float] = {}
         self._saved = saved if can_replay else None
         if self._saved:
@@ -78,7 +80,7 @@ class Stream:
     def history(self) -> History:
         if self.request or self._awaits_connection:
             return History.RECOVERING
-        return History.PARTIAL if self._lost else History.COMPLETE
+        return History.PARTIAL if self._lost or self._is_unsure else History.COMPLETE
 
     def save(self) -> SavedPod | None:
         if self.last_seq is None:
@@ -90,10 +92,11 @@ class Stream:
     def on_connect(self, now: float) -> None:
         """The live socket has connected. What came before that is only in the replay buffer."""
         self._drop_held()
+        self._newest_live = 0
         if self._can_replay:
             self._ask(now, verifying=self._due > 0)
         elif self._due > 0:
-            self._start_over(now, in_doubt=True)
+            self._give_up(now, in_doubt=True)
         self.is_connected, self._awaits_connection = True, False
 
     def on_disconnect(self) -> None:
@@ -102,9 +105,11 @@ class Stream:
 
     def on_live(self, seq: int, payload: bytes, now: float) -> None:
         self.arrivals += 1
-        if seq < self._due and not self._is_repeat(seq, payload):
+        lags_behind_replay = seq > self._newest_live and not self._remembers(seq)
+        if seq < self._due and not (lags_behind_replay or self._is_repeat(seq, payload)):
             self._drop_held()
             self._start_over(now)
+        self._newest_live = seq
         self._take(seq, payload, now)
         if self._held and not self.request:
             if self._can_replay:
@@ -140,7 +145,7 @@ class Stream:
         if self._held:
             self._ask(now)
         else:
-            self.request = None
+            self.request, self._is_unsure = None, False
 
     def on_time(self, now: float) -> None:
         request = self.request
@@ -170,7 +175,7 @@ class Stream:
     def _drain(self, now: float) -> None:
         while (payload := self._held.pop(self._due, None)) is not None:
             self._held_bytes -= len(payload)
-            self._lost &= self._due > 0
+            self._is_unsure = False
             if not self.cache.try_apply(payload):
                 self._lost = True
                 # Finding the fault takes the slow decoder, so only when it will be logged.
@@ -214,10 +219,11 @@ class Stream:
         self._saved, self.last_seq, self._lost = None, saved.last_seq, saved.is_partial
         return True
 
-    def _give_up(self, now: float) -> None:
+    def _give_up(self, now: float, *, in_doubt: bool = False) -> None:
         """Go on with what has come, without the replay socket."""
-        if self._is_in_doubt():
-            self._start_over(now, in_doubt=True)
+        self._is_unsure = True
+        if in_doubt or self._is_in_doubt():
+            self._start_over(now)
         self._drain(now)
         while self._held:
             self._skip_gap(now)
@@ -233,15 +239,14 @@ class Stream:
         self._due = self._first_applied = resume_at
         self._drain(now)
 
-    def _start_over(self, now: float, *, in_doubt: bool = False) -> None:
-        """In doubt, it may be the same process, whose history is then lost unless batch 0 comes."""
+    def _start_over(self, now: float) -> None:
         self._warn("it may have restarted, so its entries were dropped", now)
         self._saved, self.last_seq, self._due, self._first_applied = None, None, 0, 0
         if self._can_replay:
             self._ask(now)
         self.cache.clear()
         self.restarts += 1
-        self._lost = in_doubt
+        self._lost = False
 
     def _may_warn(self, what: str, now: float) -> bool:
         return what not in self._warned_at or now >= self._warned_at[what] + WARNING_INTERVAL_S

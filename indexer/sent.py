@@ -3,19 +3,16 @@
 One thread adds and ends them while another searches, and neither waits for the other.
 """
 
-from array import array
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
+
+from ..cext.search import Haystack
 
 LINGER_S = 10.0  # after a reply, since its events may come later
 MOST_OPEN = 1024
 MOST_LINGERING = 256
 MOST_PLACES = 8  # tokens that fit more places than this say too little
-LEAST_MATCH = 16  # tokens; or, within a block of the prompt's end:
-LEAST_MATCH_AT_END = 4
-_TOKEN_BYTES = 4
-_HEAD_BYTES = LEAST_MATCH_AT_END * _TOKEN_BYTES
 
 
 class Prompt(NamedTuple):
@@ -33,25 +30,12 @@ class Sent:
     def __init__(self, prompt: Prompt, clock: int) -> None:
         self.prompt = prompt
         self.clock = clock
-        self._bytes = b""
-        self._starts: dict[int, dict[bytes, list[int]]] = {}  # by block size, then first tokens
+        self._haystacks: dict[int, Haystack] = {}
 
-    def places(self, tokens: bytes, block_size: int) -> Iterator[bytes]:
-        """What comes before each block boundary from which the prompt has these tokens."""
-        for start in self._starts_of(block_size).get(tokens[:_HEAD_BYTES], ()):
-            length = min(len(tokens), len(self._bytes) - start)
-            is_at_end = len(self._bytes) - start - length <= block_size * _TOKEN_BYTES
-            is_enough = is_at_end or length >= LEAST_MATCH * _TOKEN_BYTES
-            if is_enough and self._bytes.startswith(memoryview(tokens)[:length], start):
-                yield self._bytes[:start]
-
-    def _starts_of(self, block_size: int) -> dict[bytes, list[int]]:
-        if block_size not in self._starts:
-            self._bytes = self._bytes or array("I", self.prompt.tokens).tobytes()
-            starts = self._starts[block_size] = defaultdict(list)
-            for start in range(0, len(self._bytes), block_size * _TOKEN_BYTES):
-                starts[self._bytes[start : start + _HEAD_BYTES]].append(start)
-        return self._starts[block_size]
+    def haystack(self, block_size: int) -> Haystack:
+        if block_size not in self._haystacks:
+            self._haystacks[block_size] = Haystack(self.prompt.tokens, block_size)
+        return self._haystacks[block_size]
 
 
 class SentPrompts:
@@ -66,8 +50,9 @@ class SentPrompts:
         if len(self._open) < MOST_OPEN:
             self._open[sent] = None
 
-    def end(self, sent: Sent, now: float) -> None:
-        self._lingering.append((now + LINGER_S, sent))
+    def end(self, sent: Sent, now: float, *, was_served: bool = True) -> None:
+        if was_served:
+            self._lingering.append((now + LINGER_S, sent))
         self._open.pop(sent, None)
 
     def expire(self, now: float) -> None:
@@ -78,11 +63,11 @@ class SentPrompts:
         """For each prefix that these tokens follow: the longest prompt with it, and its length."""
         found: dict[object, tuple[Prompt, int]] = {}
         for sent in [*self._open.copy(), *(sent for _, sent in self._lingering.copy())]:
-            _, lora_name, cache_salt, mm = prompt = sent.prompt
-            for before in sent.places(tokens, block_size):
-                key = before, lora_name, cache_salt, tuple(mm)
+            prompt, haystack = sent.prompt, sent.haystack(block_size)
+            for offset in haystack.starts(tokens):
+                key = haystack.before(offset), prompt.lora_name, prompt.cache_salt, tuple(prompt.mm)
                 if key not in found or len(prompt.tokens) > len(found[key][0].tokens):
-                    found[key] = prompt, len(before) // _TOKEN_BYTES
+                    found[key] = prompt, offset
                 if len(found) > MOST_PLACES:
                     return []
         return list(found.values())

@@ -35,7 +35,7 @@ class SavedBlocks(msgspec.Struct):
     names: memoryview  # 64 bits: cext/naming.pxd under the seed; 1 for an anchor adrift
     ends: memoryview  # 32 bits: the prefix's length in tokens, or 0 if it has no name
     ages: memoryview  # 16 bits: the larger, the longer ago it was stored
-    copies: memoryview  # 16 bits for each lane: 15 of count, and the highest if a reset came since
+    copies: memoryview  # 16 bits a lane; the highest is PRESUMED or PREDATES_RESET (entries.pxd)
     links: memoryview  # not by row, 3 x 64 bits: a hash, the inferred one that it keeps, the lane
 
 

@@ -1,6 +1,7 @@
 """The ZMQ side: one thread that owns every pod's sockets and drives their streams."""
 
 import logging
+import math
 import queue
 import socket
 import threading
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 END_OF_REPLAY = b"\xff" * 8
 BURST = 256  # messages from one socket before the others get their turn
 TICK_MS = 100  # between looks at the deadlines, while a replay is awaited
+REST_FACTOR = 10  # acting on contradictions reads whole tables, so it gets a tenth of the time
 MAX_SOCKETS = 16384  # a publisher takes three, and a fourth during a replay
 # An idle engine and a vanished host look the same, so let TCP tell them apart.
 KEEPALIVE = {
@@ -67,6 +69,8 @@ class Subscriber:
         self._readers: dict[_Socket, Callable[[], None]] = {}
         self._links: dict[Feed, _Link] = {}
         self._recovering: dict[Feed, _Link] = {}
+        self._contradicted: set[Feed] = set()
+        self._rest_until = 0.0
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._bell, self._bell_push = socket.socketpair()
         self._bell_push.setblocking(False)
@@ -93,7 +97,7 @@ class Subscriber:
 
     def reconcile(self, feed: Feed) -> None:
         """Act on its cache's contradictions, which takes too long for an event loop."""
-        self._send(feed.stream.cache.reconcile)
+        self._send(partial(self._contradicted.add, feed))
 
     def close(self) -> None:
         self._send(None)
@@ -129,14 +133,23 @@ class Subscriber:
             self._context.destroy(linger=0)
 
     def _step(self) -> bool:
-        for ready, _ in self._poller.poll(TICK_MS if self._recovering else None):
+        for ready, _ in self._poller.poll(self._patience_ms()):
             if ready in self._readers:
                 _survive(self._readers[ready])
             elif ready == self._bell.fileno() and not self._obey():
                 return False
         for link in list(self._recovering.values()):
             _survive(partial(self._check_deadline, link))
+        if self._contradicted and (began := time.monotonic()) >= self._rest_until:
+            while self._contradicted:
+                _survive(self._contradicted.pop().stream.cache.reconcile)
+            self._rest_until = began + REST_FACTOR * (time.monotonic() - began)
         return True
+
+    def _patience_ms(self) -> int | None:
+        if self._contradicted:
+            return min(TICK_MS, max(0, math.ceil(1000 * (self._rest_until - time.monotonic()))))
+        return TICK_MS if self._recovering else None
 
     def _obey(self) -> bool:
         self._bell.recv(4096)

@@ -55,7 +55,7 @@ class Audit:
         """Every case is closed once. With no `usage`, the pod did not serve it."""
         if self._stream:
             for sent in case.sent:
-                self._stream.cache.sent.end(sent, now)
+                self._stream.cache.sent.end(sent, now, was_served=usage is not None)
         if usage is None:
             return
         self._counts["requests"] += 1

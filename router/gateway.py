@@ -75,7 +75,7 @@ class _Forwarded(Response):
         self._candidates = candidates
         self._prompts = prompts
         self._request = request.raw
-        self._reads_cache = _reads_cache(request)
+        self._reports_hit = _reports_hit(request)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -115,7 +115,7 @@ class _Forwarded(Response):
         self, pod: Pod, offer: Offer, booking: Booking, scope: Scope, send: Send
     ) -> None:
         policy, audit, reply = self._gateway.policy, pod.audits[offer.target.dp_rank], UsageReader()
-        predicted = offer.hit_tokens if self._reads_cache and len(self._prompts) == 1 else None
+        predicted = offer.hit_tokens if self._reports_hit and len(self._prompts) == 1 else None
         case = audit.open(self._request, self._prompts, booking.quote.prompt_tokens, predicted)
 
         def on_chunk(status: int, chunk: bytes) -> None:
@@ -146,9 +146,10 @@ class _Forwarded(Response):
             audit.close(case, reply.usage(), time.monotonic())
 
 
-def _reads_cache(request: Body) -> bool:
-    """To score a prompt's own tokens, the engine computes them all, whatever it has cached."""
-    return request.fields.get("prompt_logprobs") is None and not request.fields.get("echo")
+def _reports_hit(request: Body) -> bool:
+    """To score a prompt's tokens the engine computes them all, and a beam search reports no hit."""
+    unusual = request.fields.get("echo") or request.fields.get("use_beam_search")
+    return not unusual and request.fields.get("prompt_logprobs") is None
 
 
 async def _follow_prefill(policy: Policy, booking: Booking) -> None:

@@ -125,7 +125,11 @@ def test_a_stream_that_ends_early_has_not_left_out_a_zero(gateway, a):
     assert (verdicts(gateway, 2), lasting_hits(gateway, a)) == ({"agreed": 1}, {"a": 64})
 
 
-@pytest.mark.parametrize("fields", [{"prompt_logprobs": 0}, {"echo": True, "logprobs": 1}], ids=str)
+@pytest.mark.parametrize(
+    "fields",
+    [{"prompt_logprobs": 0}, {"echo": True, "logprobs": 1}, {"use_beam_search": True}],
+    ids=str,
+)
 def test_a_request_that_skips_the_cache_is_not_checked(gateway, a, fields):
     a.report(0)
     gateway.complete(prompt(4), **fields)

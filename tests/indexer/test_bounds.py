@@ -66,12 +66,25 @@ def test_a_lone_store_makes_no_group(pod, hit, stray):
     assert hit(prompt(4)) == 64
 
 
-def test_a_group_seen_once_lapses_if_it_never_stores_again(pod, hit):
-    pod.apply(batch(*good(ONE_GROUP, 1000)))
-    pod.apply(batch(odd(**group(1))))
-    assert hit(prompt(4)) == 0
-    for number in range(32):
-        pod.apply(batch(*good(ONE_GROUP, 5000 + 4 * number)))
+@pytest.mark.parametrize(("stores", "patience"), [(1, 32), (2, 256)])
+def test_a_group_lapses_if_it_never_stores_again(pod, hit, stores, patience):
+    for _ in range(stores):
+        pod.apply(batch(odd(**group(1))))
+    for _ in range(patience):
+        assert hit(prompt(4)) == 0
+        pod.apply(batch(*good(ONE_GROUP, 1000)))
+    assert hit(prompt(4)) == 64
+
+
+def test_a_pod_that_sends_no_kinds_is_not_given_one(pod, hit):
+    pod.apply(batch(*good([{}], 1000), removed([1000])))
+    pod.apply(batch(odd(**group(0, "mamba"))))
+    assert (hit(prompt(4)), pod.ignored_events) == (0, 1)
+
+
+def test_one_store_in_another_style_does_not_change_a_tiers_rule(pod, hit):
+    pod.apply(batch(*good(ONE_GROUP, 1000), offloaded(range(1000, 1004), group_idx=0), CLEARED))
+    pod.apply(batch(odd(256, 1, medium="CPU")))
     assert hit(prompt(4)) == 64
 
 

@@ -106,6 +106,40 @@ def test_a_sparse_group_is_inferred_to_hold_only_what_the_hit_needed(pod, hit, s
     assert pod.blocks == {"GPU": 10 + reach}
 
 
+@pytest.mark.parametrize("sparse", [WINDOW, MAMBA])
+def test_what_is_presumed_of_a_sparse_group_goes_with_the_full_groups_copy(pod, sparse):
+    serve(pod, chat(100), stored([], tokens(2, 100), 8, **sparse), child(100, **FULL))
+    pod.load(pod.save())
+    pod.apply(batch(removed([101, 100, 8], group_idx=1)))
+    assert pod.blocks == {}
+
+
+def test_a_store_of_an_anchor_is_one_more_copy_only_in_a_full_group(pod, hit):
+    ticket = serve(pod, chat(100), stored([], tokens(2, 100), 8, **MAMBA), child(100, **FULL))
+    pod.sent.end(ticket, 0, was_served=False)
+    pod.apply(batch(*(stored([8], SYSTEM[-16:], 7, **fields) for fields in (MAMBA, FULL))))
+    assert (hit(prompt(8)), pod.blocks) == (128, {"GPU": 12})
+
+
+def test_with_no_full_group_inferred_blocks_go_once_eviction_reaches_known_ones(pod, hit):
+    pod.clear(keep_layout=True)
+    serve(pod, chat(100, 1), child(100, 1, **WINDOW))
+    assert hit(chat(100, 1)) == 144
+    pod.apply(batch(removed([100])))
+    assert pod.blocks == {}
+
+
+def test_a_prompt_that_the_pod_refused_places_nothing(pod, hit):
+    pod.sent.end(pod.expect(Prompt(chat(100))), 0, was_served=False)
+    pod.apply(batch(child(100)))
+    assert hit(chat(100)) == 0
+
+
+def test_a_repetitive_prompt_places_nothing(pod, hit):
+    serve(pod, [7] * 5000, stored([1, 2], [7] * 32, 99))
+    assert hit([7] * 5000) == 0
+
+
 def test_a_partial_block_is_placed_and_nothing_is_inferred(pod, hit):
     ids = prompt(3)
     part = [stored([3], ids[32:48], 2, **fields) for fields in (MAMBA, FULL)]
@@ -118,6 +152,12 @@ def test_a_partial_block_is_placed_and_nothing_is_inferred(pod, hit):
 def test_a_salt_that_a_window_skipped_is_taken_from_the_prompt(pod, hit):
     serve(pod, prompt(8), stored([7, 8], SYSTEM, **WINDOW), cache_salt="s")
     assert (hit(prompt(8), cache_salt="s"), hit(prompt(8))) == (128, 0)
+
+
+def test_a_window_that_could_be_of_either_salt_matches_neither_nor_a_plain_prompt(pod, hit):
+    pod.expect(Prompt(prompt(8), cache_salt="t"))
+    serve(pod, prompt(8), stored([7, 8], SYSTEM, **WINDOW), cache_salt="s")
+    assert [hit(prompt(8), cache_salt=salt) for salt in ("s", "t", None)] == [0, 0, 0]
 
 
 def test_lmcaches_parent_of_zero_names_no_prefix(index, pod):
@@ -169,10 +209,12 @@ def contradict(pod, ticket, cached, predicted):
     pod.reconcile()
 
 
-def test_contradicted_blocks_go_on_every_medium_and_no_others(pod, hit):
+def test_contradicted_blocks_go_and_no_others(pod, hit):
     pod.apply(batch(stored(range(1, 9), SYSTEM), offloaded(range(1, 9)), child(100, parent=2)))
     contradict(pod, pod.expect(Prompt(prompt(8))), 32, 128)
-    assert (hit(prompt(8)), pod.blocks) == (32, {"GPU": 4, "CPU": 2})
+    assert (hit(prompt(8)), pod.blocks) == (32, {"GPU": 4, "CPU": 7})
+    pod.apply(batch(offloaded([3])))  # the tier had lost only that one
+    assert hit(prompt(8)) == 128
 
 
 def test_a_block_stored_again_since_the_request_stays_as_one_copy(pod, hit):
@@ -180,6 +222,14 @@ def test_a_block_stored_again_since_the_request_stays_as_one_copy(pod, hit):
     pod.apply(batch(store, store))
     contradict(pod, serve(pod, prompt(2), store), 0, 32)
     assert (hit(prompt(2)), pod.blocks) == (32, {"GPU": 2})
+
+
+def test_a_hybrids_surplus_copies_stop_hitting_after_a_contradiction(pod, hit):
+    stores = [stored([1, 2], tokens(2), **fields) for fields in (WINDOW, FULL)]
+    pod.apply(batch(*stores))
+    contradict(pod, serve(pod, prompt(2), *stores), 0, 32)
+    pod.apply(batch(*(removed([2, 1], group_idx=g) for g in (0, 1))))
+    assert hit(prompt(2)) == 0
 
 
 def test_a_contradiction_that_events_have_explained_costs_nothing(pod, hit):

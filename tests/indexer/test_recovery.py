@@ -86,6 +86,27 @@ def test_a_silent_replay_socket_is_given_up_on():
     assert state(stream) == ("partial", 6, 1)
 
 
+def test_a_replay_that_breaks_off_leaves_it_open_whether_there_is_a_gap():
+    stream = start(0, 1)
+    stream.on_connect(0)
+    stream.on_replayed(1, payload(1), 0)
+    for tick in (1, 2):
+        stream.on_time(tick * SILENCE)
+    assert state(stream) == ("partial", 1, 2)
+    stream.on_live(2, payload(2), 0)
+    assert state(stream) == ("complete", 2, 3)
+
+
+def test_a_live_batch_from_before_a_skipped_gap_is_no_restart():
+    stream = start(17)
+    answer(stream, 17)
+    stream.on_live(19, payload(19), 0)
+    answer(stream, 22, 23)
+    answer(stream, 22, 23)
+    stream.on_live(20, payload(20), 0)
+    assert (state(stream), stream.restarts) == (("partial", 23, 2), 0)
+
+
 def test_no_more_than_a_limit_is_held(monkeypatch):
     monkeypatch.setattr(recovery, "MAX_HELD_BYTES", 2 * len(payload(5)))
     assert state(start(0, 5, 6, 7))[1:] == (7, 3)
