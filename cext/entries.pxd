@@ -21,7 +21,7 @@ cdef enum:
     PREDATES_RESET = 0x8000  # on a slower tier: a reset may have emptied it
     PRESUMED = 0x8000  # on the GPU: it is an anchor whose store we never saw
     STAMPS = 0x10000
-    ADRIFT = 1  # as the `name` of an entry with no `end`: see healing.pyx
+    ADRIFT = 1  # as the `name` of an entry with no `end`: see inferring.pyx
 
 
 cdef struct Entry:  # followed by one uint16_t count for each lane

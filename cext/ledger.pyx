@@ -13,16 +13,16 @@ from libc.string cimport memset
 from kvfold.cext.batch cimport (
     CLEARED, CPU, GPU, MEDIA, REMOVED, STORED, UNKNOWN_TYPE, Batch, Event, free_batch, parse_batch,
 )
+from kvfold.cext.distrusting cimport distrust_blocks
 from kvfold.cext.entries cimport (
     MOST_COPIES, PREDATES_RESET, PRESUMED, Entries, Entry, add_copies, add_lane, counts,
     drop_oldest, empty_lane, entry_at, entry_of, forget_retired, key_of, publish, release,
     stride_for, tick,
 )
 from kvfold.cext.events cimport event_at, hashes_of, is_within_limits, lacks_its_hashes, makes_sense
-from kvfold.cext.healing cimport (
-    distrust_blocks, drop_adrift, find_anchors, has_loose_stores, infer_blocks, place_loose_stores,
-)
+from kvfold.cext.healing cimport has_loose_stores, place_loose_stores
 from kvfold.cext.holders cimport Holders
+from kvfold.cext.inferring cimport drop_adrift, find_anchors, infer_blocks
 from kvfold.cext.lanes cimport (
     MAX_LANES, Lane, Lanes, lane_of, learn_chunk_end, learn_from_store, review_groups, skips_blocks,
 )

@@ -31,6 +31,19 @@ cdef inline name_prompt(
     _add_tokens(namer, names[0], tokens)
 
 
+cdef inline array.array names_of(const Namer *namer, prompt, size_t unit, size_t lookahead):
+    """The same for an `indexer.Prompt`, as an array."""
+    if not unit:
+        raise ValueError("blocks have at least one token")
+    tokens, adapter, salt, images = prompt
+    cdef array.array ids = packed(tokens, array.array("I"))
+    cdef size_t count = (max(<size_t>len(ids), lookahead) - lookahead) // unit
+    cdef array.array found = array.clone(array.array("Q"), count, zero=False)
+    cdef Names names = Names(unit, lookahead, count, <uint64_t *>found.data.as_voidptr)
+    name_prompt(namer, &names, ids.data.as_uints, adapter, salt, images)
+    return found
+
+
 cdef inline _add_mark(const Namer *namer, Names *names, MarkKind kind, str text, size_t position):
     """Each name starts as the sum of the marks that it is the first to cover."""
     cdef bytes encoded = text.encode("utf-8", "surrogatepass")

@@ -5,6 +5,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import msgspec
 
@@ -23,6 +24,12 @@ log = logging.getLogger(__name__)
 
 MAX_PAYLOAD_BYTES = 32 << 20  # a busy step of a hybrid model sends about one MiB
 MOST_CONTRADICTIONS = 256  # that wait to be acted on
+
+
+class _Contradiction(NamedTuple):
+    sent: Sent
+    cached: int
+    predicted: int
 
 
 def fault_in(payload: bytes) -> DecodeError:
@@ -64,7 +71,7 @@ class PodCache:
         self._layout_version = self._ledger.layout_version
         self._layout = Layout((), groups)
         self._plan = rules.Plan()
-        self._contradictions: deque[tuple[Sent, int, int]] = deque(maxlen=MOST_CONTRADICTIONS)
+        self._contradictions: deque[_Contradiction] = deque(maxlen=MOST_CONTRADICTIONS)
         self._writing = threading.Lock()
         self._has_missed_stores = False
         self._removed = False
@@ -136,17 +143,15 @@ class PodCache:
 
     def contradict(self, sent: Sent, cached: int, predicted: int) -> None:
         """Note that the engine had more or less of a prompt than predicted, for `reconcile`."""
-        self._contradictions.append((sent, cached, predicted))
+        self._contradictions.append(_Contradiction(sent, cached, predicted))
 
     def reconcile(self) -> None:
         """Act on the contradictions. It may read every entry, but only once for all of them."""
         with self._writing:
             noted = [self._contradictions.popleft() for _ in range(len(self._contradictions))]
-            self._distrust([each for each in noted if each[1] < each[2]])
+            self._distrust([each for each in noted if each.cached < each.predicted])
             if self._has_missed_stores:
-                self._believe(
-                    [(sent.prompt, cached) for sent, cached, was in noted if cached > was]
-                )
+                self._believe([each for each in noted if each.cached > each.predicted])
 
     def save(self) -> SavedBlocks:
         with self._writing:
@@ -192,7 +197,7 @@ class PodCache:
         hits = lookup(self._holders, [alone], *prompt, [1.0] * len(Medium))
         return hits[0].hit_tokens if hits else 0
 
-    def _distrust(self, too_high: list[tuple[Sent, int, int]]) -> None:
+    def _distrust(self, too_high: list[_Contradiction]) -> None:
         lookahead, tiers = self._plan
         unit = math.gcd(*(rule.size for tier in tiers for rule in tier.rules))
         if too_high and unit:  # a tier that matches the whole prompt serves one token less
@@ -201,11 +206,11 @@ class PodCache:
                 for sent, cached, predicted in too_high
             )
 
-    def _believe(self, hits: list[tuple[Prompt, int]]) -> None:
+    def _believe(self, too_low: list[_Contradiction]) -> None:
         """Infer the engine's hits, unless the events have shown them by now."""
-        if missed := [
-            (prompt, length) for prompt, length in hits if self._gpu_hit(prompt) < length
-        ]:
+        hits = ((each.sent.prompt, each.cached) for each in too_low)
+        missed = [(prompt, length) for prompt, length in hits if self._gpu_hit(prompt) < length]
+        if missed:
             anchors = self._ledger.anchors(missed, self._plan.lookahead)
             for anchor, (prompt, length) in zip(anchors, missed, strict=True):
                 self._infer(anchor, prompt, length)

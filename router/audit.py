@@ -32,10 +32,10 @@ class Audit:
         self._stream = feed.stream if feed else None
         self._reconcile = reconcile
         self._counts: Counter[str] = Counter()
-        self._unheard: set[int] = set()  # hashes of bodies, since the arrival numbered:
-        self._unheard_since = 0
-        self._reported: set[bool] = set()  # whether `cached_tokens` was above zero, in the life:
-        self._reported_in = 0
+        self._unheard: set[int] = set()  # hashes of the long prompts that no message has followed
+        self._unheard_since = 0  # the stream's `arrivals`, when those began
+        self._reported: set[bool] = set()  # of each `cached_tokens` so far: is it above zero?
+        self._reported_in = 0  # the stream's `restarts`, when those began
 
     def describe(self) -> dict[str, Any]:
         """Its part of the target's entry in GET /kv/v1/pods."""
