@@ -105,6 +105,17 @@ cdef inline bint gpu_has(const Entries *entries, Holders holders, uint64_t name)
     return False
 
 
+cdef inline void confirm_groups_of(Entries *entries, Entry *entry) noexcept nogil:
+    """Groups that hold the same hash are real."""
+    cdef size_t i, holding = 0
+    for i in range(entries.lanes.count):
+        holding += counts(entry)[i] != 0 and entries.lanes.at[i].facts.medium == GPU
+    for i in range(entries.lanes.count if holding > 1 else 0):
+        if counts(entry)[i] and not entries.lanes.at[i].facts.confirmed:
+            entries.lanes.at[i].facts.confirmed = True
+            entries.lanes.version += 1
+
+
 cdef inline int name_entry(
     Entries *entries, Entry *entry, uint64_t name, uint64_t end
 ) except -1 nogil:

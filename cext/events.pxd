@@ -51,6 +51,15 @@ cdef inline bint is_within_limits(const Event *event) noexcept nogil:
     )
 
 
+cdef inline bint has_too_many_groups(Batch *batch) noexcept nogil:
+    """Whether its numbers run on through the limit. Then those below it are no better."""
+    cdef size_t i
+    for i in range(batch.events.count):
+        if event_at(batch, i).group == MAX_GROUPS:
+            return True
+    return False
+
+
 cdef inline bint makes_sense(Batch *batch, const Event *event) noexcept nogil:
     cdef size_t i
     if event.type == UNKNOWN_TYPE or event.misaligned:

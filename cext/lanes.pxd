@@ -45,7 +45,7 @@ cdef struct Lane:
     Facts facts
     Shape rival
     uint32_t votes, rival_votes, chunk_votes, last_part, batches_missed
-    uint64_t first_batch, last_batch
+    uint64_t last_batch
     Prefix tip  # the end of the newest run of blocks that were all skipped
     uint64_t salt  # of its keys in `Holders`
     uint64_t copies
@@ -82,8 +82,12 @@ cdef inline size_t gpu_groups(const Lanes *lanes) noexcept nogil:
     return groups
 
 
+cdef inline bint is_sparse(uint32_t kind) noexcept nogil:
+    return kind in (WINDOWED, WINDOWED_MLA, CHUNKED_LOCAL, MAMBA)
+
+
 cdef inline bint skips_blocks(const Lane *lane) noexcept nogil:
-    return lane.facts.shape.kind in (WINDOWED, WINDOWED_MLA, CHUNKED_LOCAL, MAMBA)
+    return is_sparse(lane.facts.shape.kind)
 
 
 cdef inline bint all_skip_blocks(const Lanes *lanes) noexcept nogil:
@@ -107,20 +111,31 @@ cdef inline bint learn_from_store(Lanes *lanes, Lane *lane, const Event *event) 
     cdef Facts before = lane.facts
     cdef Shape said = _fill_blanks(lane, event)
     cdef bint one_block = event.hashes.count == 1 == blocks_spanned(event)
+    cdef uint32_t weight = _weight(lane, event, one_block)
     cdef bint fits = (
-        (one_block or not lane.facts.size_is_sure)
+        weight > 0
+        and (one_block or not lane.facts.size_is_sure)
         and event.medium == GPU
         and gpu_groups(lanes) > 1
         and _learn_partial_block(lane, said, one_block)
-    ) or _vote(lane, said, 1 if one_block else 2)
+    ) or _vote(lane, said, weight)
     if fits:
-        lane.facts.size_is_sure |= event.tokens.count > 0 and not one_block
+        lane.facts.size_is_sure |= event.tokens.count > 0 and weight == 2
         lane.facts.lists_whole_chunks |= event.tokens.count > 0 and event.kind != NO_KIND
         lanes.has_keys |= event.has_lora_id or event.marks.count + event.lora_name.value > 0
     else:
         lane.facts = before
     lanes.version += memcmp(&before, &lane.facts, sizeof(Facts)) != 0
     return fits or event.medium != GPU  # there, a prompt's last chunk may be short
+
+
+cdef inline uint32_t _weight(const Lane *lane, const Event *event, bint one_block) noexcept nogil:
+    """What its word on the layout is worth. One block may be a part of one, or a short chunk."""
+    if not (event.hashes.count or is_sparse(event.kind)):
+        return 0
+    if event.medium != GPU and 0 < event.block_size < lane.facts.shape.size:
+        return lane.facts.shape.size % event.block_size == 0
+    return 1 if one_block else 2
 
 
 cdef inline Shape _fill_blanks(Lane *lane, const Event *event) noexcept nogil:
@@ -135,7 +150,8 @@ cdef inline Shape _fill_blanks(Lane *lane, const Event *event) noexcept nogil:
     if event.tokens.count and event.hashes.count:
         said.lookahead, said.margin = event.lookahead, max(event.lookahead, 1u) + event.paired
     known.size = known.size or said.size
-    if known.kind or event.medium != GPU:  # a GPU's stores either all say their kind, or none does
+    # A GPU's stores all say their kind or none does, so a late one may only confirm full attention.
+    if known.kind or event.medium != GPU or not is_sparse(said.kind):
         known.kind, known.window = known.kind or said.kind, known.window or said.window
     if not known.margin:
         known.lookahead, known.margin = said.lookahead, said.margin
@@ -179,17 +195,18 @@ cdef inline void review_groups(Lanes *lanes, Batch *batch, uint64_t number) noex
     """A real group announces every range that the others do; one made by an odd event does not."""
     cdef Lane *lane
     cdef bint confirmed, lapsed
-    cdef size_t i
-    for i in range(lanes.count):
+    cdef size_t least, i
+    for i in range(lanes.count if gpu_groups(lanes) > 1 else 0):
         lane = &lanes.at[i]
         if lane.facts.medium != GPU:
             continue
         confirmed, lapsed = lane.facts.confirmed, False
         if lane.last_batch == number:
             lane.batches_missed = 0
-            confirmed = confirmed or lane.first_batch != number or _shares_a_range(batch, lane)
+            confirmed = confirmed or _shares_a_range(batch, lane)
         else:
-            lane.batches_missed += 0 < _longest_gpu_store(batch) >= lane.facts.shape.size
+            least = lane.facts.shape.size if confirmed else 1  # to reach one of its boundaries
+            lane.batches_missed += 0 < _longest_gpu_store(batch) >= least
             lapsed = lane.facts.lapsed or lane.batches_missed >= (
                 <uint32_t>PATIENCE_ONCE_CONFIRMED if confirmed else <uint32_t>PATIENCE
             )

@@ -15,16 +15,19 @@ from kvfold.cext.batch cimport (
 )
 from kvfold.cext.distrusting cimport distrust_blocks
 from kvfold.cext.entries cimport (
-    MOST_COPIES, PREDATES_RESET, PRESUMED, Entries, Entry, add_copies, add_lane, counts,
-    drop_oldest, empty_lane, entry_at, entry_of, forget_retired, key_of, publish, release,
+    MOST_COPIES, PREDATES_RESET, PRESUMED, Entries, Entry, add_copies, add_lane, confirm_groups_of,
+    counts, drop_oldest, empty_lane, entry_at, entry_of, forget_retired, key_of, publish, release,
     stride_for, tick,
 )
-from kvfold.cext.events cimport event_at, hashes_of, is_within_limits, lacks_its_hashes, makes_sense
+from kvfold.cext.events cimport (
+    event_at, has_too_many_groups, hashes_of, is_within_limits, lacks_its_hashes, makes_sense,
+)
 from kvfold.cext.healing cimport has_loose_stores, place_loose_stores
 from kvfold.cext.holders cimport Holders
 from kvfold.cext.inferring cimport drop_adrift, find_anchors, infer_blocks
 from kvfold.cext.lanes cimport (
-    MAX_LANES, Lane, Lanes, lane_of, learn_chunk_end, learn_from_store, review_groups, skips_blocks,
+    MAX_LANES, Lane, Lanes, gpu_groups, lane_of, learn_chunk_end, learn_from_store, review_groups,
+    skips_blocks,
 )
 from kvfold.cext.placing cimport guess_from_the_tail, name_batch, needs_guessing
 from kvfold.cext.saving cimport describe_lanes, load_entries, save_entries
@@ -174,6 +177,7 @@ cdef class Ledger:
         """Turn hashes into keys, set senseless events aside, and give each store a lane."""
         cdef Entries *entries = &self.entries
         cdef uint64_t *keys = <uint64_t *>batch.hashes.items
+        cdef bint may_add_lanes = not (entries.lanes.count and has_too_many_groups(batch))
         cdef Event *event
         cdef size_t i
         for i in range(batch.hashes.count):
@@ -186,8 +190,8 @@ cdef class Ledger:
                 self._ignore(event)
             elif event.type != STORED or lane_of(&entries.lanes, event) < entries.lanes.count:
                 continue
-            elif entries.lanes.count < MAX_LANES:
-                add_lane(entries, event.group, event.medium, event.owner).first_batch = self.clock
+            elif entries.lanes.count < MAX_LANES and may_add_lanes:
+                add_lane(entries, event.group, event.medium, event.owner)
             else:
                 self._ignore(event)
         return 0
@@ -215,6 +219,9 @@ cdef class Ledger:
         cdef size_t number = lane_of(&entries.lanes, event), i
         cdef Lane *lane = &entries.lanes.at[number]
         cdef bint one_chunk = lane.facts.lists_whole_chunks and event.tokens.count, ends_chunk
+        cdef bint is_unconfirmed = (
+            event.medium == GPU and not lane.facts.confirmed and gpu_groups(&entries.lanes) > 1
+        )
         cdef Entry *entry
         reserve(&entries.table, event.hashes.count)
         for i in range(event.hashes.count):
@@ -227,6 +234,8 @@ cdef class Ledger:
                 empty_lane(entries, number, PREDATES_RESET)  # it would not store what it has
             add_copies(entries, entry, number, 1)
             self.orphans += entry.end == 0
+            if is_unconfirmed:
+                confirm_groups_of(entries, entry)
             if ends_chunk:
                 learn_chunk_end(&entries.lanes, lane, entry.end)
         return 0

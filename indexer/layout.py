@@ -10,6 +10,8 @@ from ..config import GroupConfig
 
 GPU = 0  # media are numbered in the order of decoder.Medium
 WINDOW_KINDS = ("sliding_window", "sliding_window_mla")
+SPARSE_KINDS = (*WINDOW_KINDS, "chunked_local_attention", "mamba")
+USUAL_RATIO = 8  # at most, between the block sizes of two groups
 
 
 class Lane(msgspec.Struct, frozen=True):
@@ -26,7 +28,7 @@ class Lane(msgspec.Struct, frozen=True):
     part: int  # tokens in a partial block
     chunk: int  # on a slower tier: the greatest common divisor of where its chunks end
     size_is_sure: bool  # a store that cannot be a partial block has shown it
-    confirmed: bool  # it has been in two batches, or has shared a range with another group
+    confirmed: bool  # it has shared a range or a hash with another group
     lapsed: bool  # it has been missing from many batches in a row
     lists_whole_chunks: bool  # a store is one chunk and names all its blocks, not just the last
     stands_alone: bool  # its stores have tokens and no group, as LMCache's and SGLang's do
@@ -86,13 +88,20 @@ class Layout:
 
 
 def _without_strays(lanes: list[Lane]) -> list[Lane]:
-    """Groups are numbered from 0 and all store together, so a lone store may be an absurd one."""
-    numbers = {lane.group_idx for lane in lanes}
+    """Real groups store the same ranges. One that never has must at least look like them."""
+    return [
+        lane for lane in lanes if not lane.lapsed and (lane.confirmed or _fits_in(lane, lanes))
+    ] or lanes
 
-    def is_stray(lane: Lane) -> bool:
-        return lane.lapsed or not (lane.confirmed or numbers >= set(range(lane.group_idx)))
 
-    return [lane for lane in lanes if not is_stray(lane)] or lanes
+def _fits_in(lane: Lane, lanes: list[Lane]) -> bool:
+    """Its number skips none, and after a full group it is a sparse one with blocks of like size."""
+    earlier = [other for other in lanes if other.group_idx < lane.group_idx]
+    full = next((other for other in earlier if other.kind not in SPARSE_KINDS), None)
+    if len(earlier) < lane.group_idx or not full:
+        return len(earlier) == lane.group_idx
+    smaller, larger = sorted([lane.size or full.size, full.size])
+    return lane.kind in SPARSE_KINDS and larger <= USUAL_RATIO * smaller
 
 
 def _merge(

@@ -5,7 +5,7 @@ The rules:
 - One that comes early is held while the replay socket is asked for those before it.
 - A gap that cannot be filled may hide removals, so all entries go and `history` is partial.
 - A sequence number that comes again with other bytes means that the engine has restarted. So that
-  this shows even when the new sequence has passed the old, a replay starts at our newest batch.
+  this shows even when the new sequence has passed the old, recovery starts at our newest batch.
 - A new connection may be to a new process. Unless a replay then repeats our newest batch, the
   entries go. Those from a snapshot are loaded only once it has.
 
@@ -24,7 +24,7 @@ from .snapshot import SavedPod
 log = logging.getLogger(__name__)
 
 REPLAY_SILENCE_S = 1.5  # an idle engine answers in about 0.1 s
-REPLAY_ATTEMPTS = 2  # unanswered requests in a row before giving up
+REPLAY_ATTEMPTS = 2  # requests in a row that bring nothing new, before giving up
 MAX_HELD_BYTES = 256 << 20
 REMEMBERED_BATCHES = 4096  # how far the live socket may lag behind a replay
 WARNING_INTERVAL_S = 10.0  # between two warnings of one kind about one publisher
@@ -46,6 +46,8 @@ class ReplayRequest:
     gap_confirmed: bool  # the engine is known to have sent a later batch than the one due
     verifying: bool  # nothing applies until the reply has repeated our newest batch
     attempts: int  # before this one, to no avail
+    is_optional: bool  # nothing is known to be missing, but the last reply may have been cut short
+    first_seq: int | None = None  # of its reply
 
 
 class Stream:
@@ -68,7 +70,7 @@ class Stream:
         self._held: dict[int, bytes] = {}
         self._held_bytes = 0
         self._lost = False
-        self._is_unsure = False  # whether there is a gap, until the next batch shows it
+        self._is_unsure = saved is not None  # whether there is a gap, until a batch or reply shows
         self._newest_live = 0  # on this connection
         self._warned_at: dict[str, float] = {}
         self._saved = saved if can_replay else None
@@ -78,7 +80,8 @@ class Stream:
 
     @property
     def history(self) -> History:
-        if self.request or self._awaits_connection:
+        request = self.request
+        if self._awaits_connection or (request and (self._held or not request.is_optional)):
             return History.RECOVERING
         return History.PARTIAL if self._lost or self._is_unsure else History.COMPLETE
 
@@ -105,10 +108,12 @@ class Stream:
 
     def on_live(self, seq: int, payload: bytes, now: float) -> None:
         self.arrivals += 1
-        lags_behind_replay = seq > self._newest_live and not self._remembers(seq)
-        if seq < self._due and not (lags_behind_replay or self._is_repeat(seq, payload)):
-            self._drop_held()
-            self._start_over(now)
+        if seq < self._due and not self._is_repeat(seq, payload):
+            if seq <= self._newest_live or self._remembers(seq):
+                self._drop_held()
+                self._start_over(now)
+            elif self._can_replay and not self._is_in_doubt():  # it may only lag behind a replay
+                self._ask(now, verifying=True)
         self._newest_live = seq
         self._take(seq, payload, now)
         if self._held and not self.request:
@@ -129,6 +134,7 @@ class Stream:
         if self._saved and not self._resume(self._saved, now):
             return
         request.verifying = False
+        request.first_seq = seq if request.first_seq is None else request.first_seq
         request.gap_confirmed |= seq > self._due
         self._take(seq, payload, now)
 
@@ -140,19 +146,28 @@ class Stream:
             self._drop_held()
             self._start_over(now)
             return
-        if self._held and request.gap_confirmed and self._due == request.progress_from:
+        self._is_unsure, has_advanced = False, self._due > request.progress_from
+        if self._held and request.gap_confirmed and not has_advanced:
+            if self._was_repeated(request) and request.attempts + 1 < REPLAY_ATTEMPTS:
+                self._ask(now, attempts=request.attempts + 1, overlap=False)  # it has what we lack
+                return
             self._skip_gap(now)
         if self._held:
-            self._ask(now)
+            self._ask(now, overlap=request.first_seq is None)
+        elif has_advanced and not self._newest_live:
+            self._ask(now, overlap=False, is_optional=True)
         else:
-            self.request, self._is_unsure = None, False
+            self.request = None
 
     def on_time(self, now: float) -> None:
         request = self.request
         if not request or now < request.deadline:
             return
+        lacks_only_an_end = request.attempts > 0 and self._was_repeated(request)
         if self._due > request.progress_from:  # older engines drop replies, the last included
-            self._ask(now)
+            self._ask(now, is_optional=request.is_optional and not self._held)
+        elif not self._held and (request.is_optional or lacks_only_an_end):
+            self.request, self._is_unsure = None, False
         elif request.attempts + 1 < REPLAY_ATTEMPTS:
             self._ask(now, request.verifying, request.attempts + 1)
         else:
@@ -198,14 +213,27 @@ class Stream:
         known = self._fingerprints[seq % REMEMBERED_BATCHES]
         return self._remembers(seq) and known == _fingerprint(payload)
 
-    def _ask(self, now: float, verifying: bool = False, attempts: int = 0) -> None:
+    def _was_repeated(self, request: ReplayRequest) -> bool:
+        """Whether its reply began with our newest batch."""
+        return request.first_seq == self._due - 1
+
+    def _ask(
+        self,
+        now: float,
+        verifying: bool = False,
+        attempts: int = 0,
+        *,
+        overlap: bool = True,
+        is_optional: bool = False,
+    ) -> None:
         self.request = ReplayRequest(
-            start_seq=max(self._due - 1, 0),
+            start_seq=max(self._due - overlap, 0),
             deadline=now + REPLAY_SILENCE_S,
             progress_from=self._due,
             gap_confirmed=bool(self._held),
             verifying=verifying,
             attempts=attempts,
+            is_optional=is_optional,
         )
 
     def _resume(self, saved: SavedPod, now: float) -> bool:

@@ -149,7 +149,7 @@ async def _fetch(
 ) -> _T:
     status, body = await _call(session, method, url, **options)
     if status != 200:
-        raise (NoSuchRoute if status == 404 else PodError)(f"{url} answered {status}")
+        raise (NoSuchRoute if status in (404, 405, 501) else PodError)(f"{url} answered {status}")
     try:
         return shape.validate_json(body)
     except ValidationError as error:

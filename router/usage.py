@@ -3,12 +3,13 @@
 import re
 from typing import NamedTuple
 
-MARKER = b'"prompt_tokens"'  # inside a JSON string its quotes would be escaped
-KEPT_BYTES = 512  # on either side of it; a usage object is shorter
+# Inside a JSON string, their quotes would be escaped.
+MARKERS = (b'"prompt_tokens"', b'"cached_tokens"')
+KEPT_BYTES = 512  # on either side of the last one; a usage object is shorter
 
 _PROMPT_TOKENS = re.compile(rb'"prompt_tokens"\s*:\s*(\d{1,10})\s*[,}]')
 _CACHED_TOKENS = re.compile(rb'"cached_tokens"\s*:\s*(\d{1,10})\s*[,}]')
-_REST_OF_OBJECT = re.compile(rb"(?:[^{}]|\{[^{}]*\})*\}")
+_REST_OF_OBJECT = re.compile(rb"(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}")
 _START_OF_USAGE = re.compile(rb'"usage"\s*:\s*\{')
 
 
@@ -33,7 +34,7 @@ class UsageReader:
             self._around += chunk[: self._wanted]
             self._wanted = max(0, self._wanted - len(chunk))
         seen = self._tail + chunk
-        at = seen.rfind(MARKER, max(0, len(self._tail) - len(MARKER) + 1))
+        at = max(seen.rfind(each, max(0, len(self._tail) - len(each) + 1)) for each in MARKERS)
         if at >= 0:
             self._around = seen[max(0, at - KEPT_BYTES) : at + KEPT_BYTES]
             self._wanted = max(0, at + KEPT_BYTES - len(seen))

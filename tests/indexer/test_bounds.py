@@ -59,21 +59,58 @@ def test_an_absurd_first_store_is_overruled(pod, hit, groups, absurd):
 
 
 @pytest.mark.parametrize(
-    "stray", [odd(**group(37)), odd(count=0, **group(5, "mamba")), odd(medium="CPU", **group(1))]
+    "stray",
+    [
+        odd(**group(37)),
+        odd(count=0, **group(5, "mamba")),
+        odd(medium="CPU", **group(1)),
+        odd(group_idx=1),
+        odd(**group(1)),
+        odd(4096, 1, **group(1, "mamba")),
+        stored([], tokens(1), **group(1)),
+    ],
 )
 def test_a_lone_store_makes_no_group(pod, hit, stray):
-    pod.apply(batch(*good(ONE_GROUP, 1000), stray))
+    pod.apply(batch(*good(ONE_GROUP, 5000)))
+    for _ in range(2):
+        pod.apply(batch(stray))
+    pod.apply(batch(*good(ONE_GROUP, 1000)))
     assert hit(prompt(4)) == 64
 
 
-@pytest.mark.parametrize(("stores", "patience"), [(1, 32), (2, 256)])
-def test_a_group_lapses_if_it_never_stores_again(pod, hit, stores, patience):
-    for _ in range(stores):
-        pod.apply(batch(odd(**group(1))))
+@pytest.mark.parametrize(("beside", "patience"), [([], 32), ([odd(**group(0))], 256)])
+def test_a_group_lapses_if_it_never_stores_again(pod, hit, beside, patience):
+    pod.apply(batch(*beside, odd(**group(1, "mamba"))))
     for _ in range(patience):
         assert hit(prompt(4)) == 0
         pod.apply(batch(*good(ONE_GROUP, 1000)))
     assert hit(prompt(4)) == 64
+
+
+def test_a_batch_with_too_many_groups_adds_none(pod, hit):
+    pod.apply(batch(*good(ONE_GROUP, 1000)))
+    pod.apply(batch(*(odd(**group(g)) for g in range(200))))
+    assert (hit(prompt(4)), pod.ignored_events) == (64, 199)
+
+
+def test_stores_without_hashes_have_no_say_in_the_layout(pod, hit):
+    hashless = [stored([], tokens(8), block_size=64, **fields) for fields in [{}, group(0)] * 20]
+    for events in (hashless, good(ONE_GROUP, 1000), hashless):
+        pod.apply(batch(*events))
+    assert hit(prompt(3)) == 48
+
+
+def test_full_attention_may_be_named_late(pod, hit):
+    pod.apply(batch(*good([{}], 5000)))
+    pod.apply(batch(*good(ONE_GROUP, 1000)))
+    assert (hit(prompt(4)), pod.ignored_events) == (64, 0)
+
+
+def test_groups_that_hold_one_hash_count_whatever_their_numbers(pod, hit):
+    for fields in (group(2, "mamba"), group(0)):
+        pod.apply(batch(*good([fields], 1000)))
+    pod.apply(batch(removed([1003], group_idx=2)))
+    assert hit(prompt(4)) == 48
 
 
 def test_a_pod_that_sends_no_kinds_is_not_given_one(pod, hit):

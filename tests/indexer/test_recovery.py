@@ -51,7 +51,7 @@ def test_a_gap_is_filled_before_later_batches_apply():
 def test_a_reply_with_holes_is_asked_for_again():
     stream = start(0, 5)
     answer(stream, 1, 3)
-    assert stream.request.start_seq == 1
+    assert stream.request.start_seq == 2
     stream.on_replayed(2, payload(2), 0)
     stream.on_time(SILENCE)  # the end marker was dropped too
     assert stream.request.start_seq == 3
@@ -104,7 +104,47 @@ def test_a_live_batch_from_before_a_skipped_gap_is_no_restart():
     answer(stream, 22, 23)
     answer(stream, 22, 23)
     stream.on_live(20, payload(20), 0)
+    answer(stream, 23)
     assert (state(stream), stream.restarts) == (("partial", 23, 2), 0)
+
+
+def test_a_restart_shows_in_a_number_from_before_what_is_remembered():
+    stream = start()
+    stream.on_connect(0)
+    for _ in range(2):
+        answer(stream, 899, 900)
+    stream.on_live(1, payload(1, life=1), 0)
+    answer(stream)
+    answer(stream, 0, 1, life=1)
+    assert state(stream) == ("complete", 1, 2)
+
+
+@pytest.mark.parametrize("live", [[], [5]], ids=["idle", "busy"])
+def test_replies_of_one_batch_each_are_enough(live):
+    stream = start(0)
+    stream.on_connect(0)
+    for seq in live:
+        stream.on_live(seq, payload(seq), 0)
+    if not live:
+        answer(stream, 0, 1)
+    for _ in range(10):
+        if stream.request:
+            answer(stream, *range(stream.request.start_seq, 6)[:1])
+    assert (state(stream), stream.request) == (("complete", 5, 6), None)
+
+
+def test_replies_that_never_have_an_end_marker_are_enough():
+    stream = start(0, 2)
+    for tick in range(1, 4):
+        for seq in range(stream.request.start_seq, 3):
+            stream.on_replayed(seq, payload(seq), 0)
+        stream.on_time(10 * tick)
+    assert (state(stream), stream.request) == (("complete", 2, 3), None)
+
+
+def test_a_snapshot_that_cannot_be_checked_still_shows_that_batches_are_missing():
+    saved = start(0, 1).save()
+    assert Stream(PrefixIndex().add_pod("a", "m"), saved=saved).history == "partial"
 
 
 def test_no_more_than_a_limit_is_held(monkeypatch):

@@ -205,7 +205,8 @@ def test_own_chunks_serve_every_group(index, pod, sparse):
 
 
 def test_a_short_last_chunk_does_not_change_the_chunk_size(pod, hit):
-    pod.apply(batch(lmcache(0), stored([5], IDS[256:356], -1000, 100, medium="cpu"), lmcache(1)))
+    short = [stored([n], IDS[256:356], -1000, 100, medium="cpu") for n in range(9)]
+    pod.apply(batch(lmcache(0), lmcache(1), *short))
     assert hit(IDS) == 512
 
 
