@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from ..config import PodConfig, describe_errors
 from ..indexer import Prompt
 from .bodies import read_body
-from .errors import ApiError, RenderError
+from .errors import ApiError
 from .fleet import Candidates, await_first_probes, targets_of
 from .gateway import Gateway
 from .guard import check_access
@@ -51,17 +51,22 @@ async def score(
     if "tokens" in body.fields and api is None:
         prompts = [_prompt_from_tokens(body.fields, candidates)]
     else:
-        try:
-            prompts = await gateway.renderer.prompts(body, api or _api_of(body.fields), candidates)
-        except RenderError as error:
-            if error.reason == "invalid":
-                raise ApiError(400, str(error)) from None
-            prompts, unscored = [], {"unscored": str(error)}
+        rendering = await gateway.renderer.render(body, api or _api_of(body.fields), candidates)
+        if rendering.error and rendering.error.reason == "invalid":
+            raise ApiError(400, str(rendering.error))
+        prompts = list(rendering.prompts)
+        unscored = {"unscored": str(rendering.error)} if rendering.error else {}
 
     owners = targets_of(filter(gateway.fleet.is_current, candidates.pods))
     quote = gateway.policy.quote(owners, prompts)
     reply = score_reply(quote, lambda target: owners[target].healthy, prompts if explain else None)
     return _json(reply | unscored)
+
+
+@routes.get("/status")
+async def status(gateway: Guarded) -> Response:
+    """How requests' prompts have been found."""
+    return _json({"rendering": gateway.renderer.describe()})
 
 
 @routes.get("/pods")

@@ -74,16 +74,16 @@ async def check_health(session: aiohttp.ClientSession, url: str) -> None:
 
 
 async def fetch_models(session: aiohttp.ClientSession, url: str) -> list[ModelCard]:
-    return (await _fetch(session, "GET", f"{url}/v1/models", _MODEL_LIST)).data
+    return (await fetch(session, "GET", f"{url}/v1/models", _MODEL_LIST)).data
 
 
 async def fetch_sources(session: aiohttp.ClientSession, url: str) -> dict[int, Endpoints]:
     """Where each data-parallel rank publishes. Empty if the pod has its events off."""
     try:
-        sources = await _fetch(session, "GET", f"{url}/kv_event_sources", _SOURCES)
+        sources = await fetch(session, "GET", f"{url}/kv_event_sources", _SOURCES)
     except NoSuchRoute as not_vllm:
         try:
-            info = await _fetch(session, "GET", f"{url}/server_info", _SGLANG_INFO)
+            info = await fetch(session, "GET", f"{url}/server_info", _SGLANG_INFO)
         except PodError:
             raise not_vllm from None
         sources = _sglang_sources(info.kv_events) if info.kv_events else {}
@@ -120,7 +120,7 @@ async def fetch_tokens(
     route, headers = f"{url}/tokenize", {"Content-Type": "application/json"}
     if authorization:
         headers["Authorization"] = authorization
-    return (await _fetch(session, "POST", route, _TOKENIZED, data=body, headers=headers)).tokens
+    return (await fetch(session, "POST", route, _TOKENIZED, data=body, headers=headers)).tokens
 
 
 def endpoints_by_rank(
@@ -144,7 +144,7 @@ def _reachable(url: str, events: str, replay: str | None) -> Endpoints:
     return Endpoints(reach(events), reach(replay) if replay else None)
 
 
-async def _fetch(
+async def fetch(
     session: aiohttp.ClientSession, method: str, url: str, shape: TypeAdapter[_T], **options: Any
 ) -> _T:
     status, body = await _call(session, method, url, **options)

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections import Counter
 from collections.abc import Sequence
 
 import aiohttp
@@ -15,7 +14,7 @@ from ..config import Settings
 from ..indexer import Keeper, PrefixIndex, Prompt
 from . import proxy
 from .bodies import Body, read_body
-from .errors import ApiError, RenderError
+from .errors import ApiError
 from .fleet import Candidates, Fleet, no_healthy_pod, targets_of
 from .pod import Pod
 from .policy import Booking, Offer, Policy
@@ -48,19 +47,12 @@ class Gateway:
         self.policy = Policy(index)
         self.renderer = Renderer(settings, session)
         self.fleet = Fleet(index, session, self.renderer.prepare_for, keeper)
-        self._unrendered: Counter[str] = Counter()
 
     async def forward(self, request: Request, api: Api) -> Response:
         body = await read_body(request, self.settings.max_body_bytes)
         candidates = self.fleet.serving(body.fields.get("model"))
         authorization = request.headers.get("authorization")
-        try:
-            prompts = await self.renderer.prompts(body, api, candidates, authorization)
-        except RenderError as error:
-            prompts = []
-            self._unrendered[error.reason] += 1
-            if (count := self._unrendered[error.reason]).bit_count() == 1:  # the 1st, 2nd, 4th...
-                log.warning("a request was routed by load alone: %s (%d so far)", error, count)
+        prompts = (await self.renderer.render(body, api, candidates, authorization)).prompts
         return _Forwarded(self, candidates, prompts, body)
 
 

@@ -5,9 +5,10 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import aiohttp
@@ -29,6 +30,14 @@ RELOAD_AFTER_S = 60.0
 POD_BUDGET_S = 1.0  # for a pod to tokenize
 POD_PAUSE_S = 10.0  # in which a pod that overran that is not asked again
 _A_POD_MAY_KNOW = ("no_tokenizer", "no_template")
+
+
+class Rendering(NamedTuple):
+    """What is known of a request's prompts."""
+
+    prompts: Sequence[Prompt] = ()
+    error: RenderError | None = None  # why there are none
+    conversation: bytes | None = None  # then, a hash of its leading text
 
 
 class _Loader:
@@ -67,6 +76,7 @@ class Renderer:
         self._loaders: dict[tuple[str, Path | None], _Loader] = {}
         self._by_pod: WeakKeyDictionary[Pod, _Loader] = WeakKeyDictionary()
         self._paused_until: WeakKeyDictionary[Pod, float] = WeakKeyDictionary()
+        self._unrendered: Counter[str] = Counter()
         self._named = [
             self._loader(config.tokenizer, config.chat_template)
             for config in settings.model_configs()
@@ -91,8 +101,24 @@ class Renderer:
         if config.tokenizer or "/" in source:
             self._by_pod[pod] = self._loader(source, config.chat_template)
 
-    async def prompts(
+    def describe(self) -> dict[str, Any]:
+        """Its part of GET /kv/v1/status."""
+        return {"unrendered": dict(self._unrendered)}
+
+    async def render(
         self, body: Body, api: Api, candidates: Candidates, authorization: str | None = None
+    ) -> Rendering:
+        """Never raises. `authorization` is the header for any call to a pod."""
+        try:
+            return Rendering(await self._prompts(body, api, candidates, authorization))
+        except RenderError as error:
+            self._unrendered[error.reason] += 1
+            if (count := self._unrendered[error.reason]).bit_count() == 1:  # the 1st, 2nd, 4th...
+                log.warning("a request's tokens are unknown: %s (%d so far)", error, count)
+            return Rendering(error=error)
+
+    async def _prompts(
+        self, body: Body, api: Api, candidates: Candidates, authorization: str | None
     ) -> list[Prompt]:
         """Raises `RenderError` if the ids cannot be had, and nothing else."""
         salt = body.fields.get("cache_salt")
