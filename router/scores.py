@@ -59,7 +59,7 @@ def _entry(offer: Offer, explain: Sequence[Prompt] | None) -> dict[str, Any]:
     }
     if explain is not None:
         cache = offer.target.cache
-        entry["cost"] = offer.cost._asdict()
+        entry["cost"] = {term: round(cost) for term, cost in offer.cost._asdict().items()}
         entry["ended_by_group"] = (
             cache.group_that_ends_hit(explain[0]) if cache and explain else None
         )
