@@ -10,13 +10,15 @@ from .chat import chat_text, field
 from .errors import RenderError
 from .tokenizer import Tokenizer
 
-Api = Literal["chat", "completions"]
+Api = Literal["chat", "completions", "responses", "messages"]
 MAX_TOKEN_ID = 2**32 - 1
 MAX_PROMPTS = 256  # of one request; each is scored on the event loop
 
 
 def render(body: Mapping[str, Any], api: Api, tokenizer: Tokenizer | None) -> list[list[int]]:
     """The ids of each prompt in `body`. Blocks, is thread-safe, and raises only RenderError."""
+    if api not in ("chat", "completions"):
+        raise RenderError("unsupported", f"requests to /v1/{api} are not rendered")
     special = field(body, "add_special_tokens", bool, api == "completions")
     try:
         prompts = [chat_text(body, _needed(tokenizer))] if api == "chat" else _prompts(body)

@@ -77,6 +77,7 @@ class Renderer:
         self._by_pod: WeakKeyDictionary[Pod, _Loader] = WeakKeyDictionary()
         self._paused_until: WeakKeyDictionary[Pod, float] = WeakKeyDictionary()
         self._unrendered: Counter[str] = Counter()
+        self._lengths: Counter[str] = Counter()
         self._named = [
             self._loader(config.tokenizer, config.chat_template)
             for config in settings.model_configs()
@@ -103,7 +104,13 @@ class Renderer:
 
     def describe(self) -> dict[str, Any]:
         """Its part of GET /kv/v1/status."""
-        return {"unrendered": dict(self._unrendered)}
+        return {"unrendered": dict(self._unrendered), "lengths": dict(self._lengths)}
+
+    def confirm(self, rendering: Rendering, prompt_tokens: int) -> None:
+        """Take note of the whole prompt length that a successful reply states."""
+        if rendering.prompts:
+            ours = sum(len(prompt.tokens) for prompt in rendering.prompts)
+            self._lengths["agreed" if ours == prompt_tokens else "disagreed"] += 1
 
     async def render(
         self, body: Body, api: Api, candidates: Candidates, authorization: str | None = None
