@@ -5,12 +5,16 @@ import contextlib
 import logging
 import resource
 import signal
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from ..config import ConfigError, Settings, load_settings
+
+if TYPE_CHECKING:
+    from ..router.gateway import Gateway
 
 log = logging.getLogger(__name__)
 
@@ -34,24 +38,35 @@ def serve(
     state_dir: Annotated[
         Path | None, Option(metavar="DIR", help="Keep snapshots of the index here, and resume.")
     ] = None,
+    tls_cert: Annotated[
+        Path | None, Option(metavar="FILE", help="Serve HTTPS with this certificate, in PEM.")
+    ] = None,
+    tls_key: Annotated[
+        Path | None, Option(metavar="FILE", help="Its key, unless that is in the same file.")
+    ] = None,
 ) -> None:
     """Route requests to vLLM pods by what they have cached, and answer scores over REST."""
     import uvloop
 
-    settings = load_settings(
-        config,
-        pods=pod or None,
-        host=host,
-        port=port,
-        tokenizer=tokenizer,
-        chat_template=chat_template,
-        state_dir=state_dir,
-    )
-    _check_files(settings)
+    def load() -> Settings:
+        settings = load_settings(
+            config,
+            pods=pod or None,
+            host=host,
+            port=port,
+            tokenizer=tokenizer,
+            chat_template=chat_template,
+            state_dir=state_dir,
+            tls_cert=tls_cert,
+            tls_key=tls_key,
+        )
+        _check_files(settings)
+        return settings
+
     with contextlib.suppress(ValueError, OSError):  # a pod takes about six descriptors
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    uvloop.run(_serve(settings))
+    uvloop.run(_serve(load))
 
 
 def _check_files(settings: Settings) -> None:
@@ -72,15 +87,35 @@ def _check_files(settings: Settings) -> None:
             raise ConfigError(f"tokenizer: there is no tokenizer.json in {model.tokenizer}")
 
 
-async def _serve(settings: Settings) -> None:
+async def _serve(load: Callable[[], Settings]) -> None:
+    hangup = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup.set)
+    settings = load()
+
+    from ..router.app import create_app
     from ..router.server import serving
 
-    stop = _stop_event()
-    async with serving(settings) as url:
+    app, stop = create_app(settings), _stop_event()
+    async with serving(settings, app) as url:
         log.info("listening on %s", url)
         if not settings.pods:
             log.warning("there are no pods yet; give --pod URL, or POST one to /kv/v1/pods")
+        reloading = asyncio.create_task(_reload_on(hangup, load, app.state.gateway))
         await stop.wait()
+        reloading.cancel()
+
+
+async def _reload_on(
+    hangup: asyncio.Event, load: Callable[[], Settings], gateway: "Gateway"
+) -> None:
+    while await hangup.wait():
+        hangup.clear()
+        try:
+            await gateway.reload(await asyncio.to_thread(load))
+        except ConfigError as error:
+            log.error("nothing was reloaded: %s", error)
+        else:
+            log.info("reloaded the settings; there are %d pods", len(gateway.fleet.pods))
 
 
 def _stop_event() -> asyncio.Event:

@@ -14,6 +14,8 @@ Name = Annotated[str, Field(min_length=1)]
 Tokens = Annotated[int, Field(ge=1, lt=2**31)]
 Weight = Annotated[float, Field(ge=0, le=1)]
 Endpoint = Annotated[str, AfterValidator(addresses.zmq_endpoint)]
+Seconds = Annotated[float, Field(ge=0, le=86_400)]
+Key = Annotated[str, Field(pattern=r"^[ -~]+$")]  # fit for a header
 GroupKind = Literal[
     "full_attention",
     "mla_attention",
@@ -75,6 +77,7 @@ class PodConfig(_Section):
     dp_size: Annotated[int, Field(ge=1, le=MAX_DP_SIZE)] | None = None
     groups: list[GroupConfig] = []
     role: Literal["both"] = "both"
+    api_key: Key | None = Field(default=None, repr=False)
 
     @model_validator(mode="before")
     @classmethod
@@ -131,16 +134,30 @@ class Settings(_Section):
     models: dict[str, ModelConfig] = {}
     medium_weights: MediumWeights = MediumWeights()
     admin_key: Name | None = Field(default=None, repr=False)
+    pod_api_key: Key | None = Field(default=None, repr=False)
+    pod_ca: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    max_hold_s: Seconds = 30.0
+    max_held_requests: Annotated[int, Field(ge=0)] = 1024
+    reply_timeout_s: Annotated[Seconds, Field(gt=0)] = 1800.0
+    drain_s: Seconds = 30.0
     max_body_bytes: Annotated[int, Field(ge=1)] = 64 << 20
     max_blocks_per_pod: Annotated[int, Field(ge=1, lt=2**32)] = MAX_BLOCKS_PER_POD
     state_dir: Path | None = None
-    snapshot_interval_s: Annotated[float, Field(gt=0, le=86_400)] = 10.0
+    snapshot_interval_s: Annotated[Seconds, Field(gt=0)] = 10.0
 
     @model_validator(mode="after")
     def _names_are_distinct(self) -> Self:
         for name, count in Counter(pod.name for pod in self.pods).items():
             if count > 1:
                 raise ValueError(f"{count} pods are named {name!r}; list each pod once")
+        return self
+
+    @model_validator(mode="after")
+    def _a_key_has_its_certificate(self) -> Self:
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("`tls_key` needs `tls_cert`")
         return self
 
     def model_configs(self) -> list[ModelConfig]:

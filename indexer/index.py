@@ -59,11 +59,13 @@ class PrefixIndex:
         """Give a `seed` only to load blocks that were saved under it."""
         # Secret, so that no client can craft a prompt that collides with another's.
         self.seed = secrets.randbits(64) if seed is None else seed
-        weights = medium_weights or MediumWeights()
-        self._weights = [getattr(weights, medium) for medium in Medium]
+        self.set_weights(medium_weights or MediumWeights())
         self._cap = max_blocks_per_pod
         self._models: dict[str, _Model] = {}
         self._membership = threading.Lock()
+
+    def set_weights(self, medium_weights: MediumWeights) -> None:
+        self._weights = [getattr(medium_weights, medium) for medium in Medium]
 
     def add_pod(
         self, name: str, model: str, *, dp_rank: int = 0, groups: Sequence[GroupConfig] = ()

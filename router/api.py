@@ -1,6 +1,7 @@
 """The routes under /kv/v1: scores and pods."""
 
 import json
+import time
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -44,29 +45,30 @@ routes = APIRouter(prefix="/kv/v1")
 async def score(
     request: Request, gateway: Guarded, api: Api | None = None, explain: bool = False
 ) -> Response:
-    """The best pod for `tokens`, or for a chat or completions body, and every pod with a hit."""
+    """The best pod for `tokens`, or for a forwarded route's body, and every pod with a hit."""
     body = await read_body(request, gateway.settings.max_body_bytes)
-    candidates = gateway.fleet.serving(body.fields.get("model"))
+    candidates = await gateway.fleet.serving(body.fields.get("model"))
     unscored = {}
     if "tokens" in body.fields and api is None:
         prompts = [_prompt_from_tokens(body.fields, candidates)]
     else:
-        rendering = await gateway.renderer.render(body, api or _api_of(body.fields), candidates)
+        api, key = api or _api_of(body.fields), gateway.fleet.authorization_for(candidates.pods[0])
+        rendering = await gateway.renderer.render(body, api, candidates, key)
         if rendering.error and rendering.error.reason == "invalid":
             raise ApiError(400, str(rendering.error))
         prompts = list(rendering.prompts)
         unscored = {"unscored": str(rendering.error)} if rendering.error else {}
 
     owners = targets_of(filter(gateway.fleet.is_current, candidates.pods))
-    quote = gateway.policy.quote(owners, prompts)
+    quote = gateway.policy.quote(owners, prompts, time.monotonic())
     reply = score_reply(quote, lambda target: owners[target].healthy, prompts if explain else None)
     return _json(reply | unscored)
 
 
 @routes.get("/status")
 async def status(gateway: Guarded) -> Response:
-    """How requests' prompts have been found."""
-    return _json({"rendering": gateway.renderer.describe()})
+    """How many requests are held, and how prompts' tokens have been found."""
+    return _json({"held": len(gateway.policy.held), "rendering": gateway.renderer.describe()})
 
 
 @routes.get("/pods")
@@ -100,10 +102,12 @@ def _prompt_from_tokens(body: dict[str, Any], candidates: Candidates) -> Prompt:
 
 def _api_of(body: dict[str, Any]) -> Api:
     if "messages" in body:
-        return "chat"
+        return "messages" if "system" in body else "chat"
+    if "input" in body:
+        return "responses"
     if "prompt" in body:
         return "completions"
-    raise ApiError(400, "the body needs `tokens`, `prompt` or `messages`")
+    raise ApiError(400, "the body needs `tokens`, `prompt`, `messages` or `input`")
 
 
 def _validated(model: type[_Model], body: dict[str, Any]) -> _Model:

@@ -1,4 +1,4 @@
-"""The FastAPI application. Only the routes listed here ever reach a pod."""
+"""The FastAPI application, and its routes that answer for the whole fleet."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from ..config import Settings, describe_errors
 from ..indexer import Keeper
-from . import api, proxy
+from . import api, forwarded, proxy, tls
 from .errors import ApiError
 from .fleet import await_first_probes
 from .gateway import Gateway
@@ -20,13 +20,13 @@ routes = APIRouter()
 
 
 def create_app(settings: Settings) -> FastAPI:
-    folder = settings.state_dir
+    trust, folder = tls.for_pods(settings), settings.state_dir
     keeper = Keeper(folder, settings.snapshot_interval_s) if folder else None
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async with proxy.open_session() as session:
-            gateway = app.state.gateway = Gateway(settings, session, keeper)
+        async with proxy.open_session(trust) as kept, proxy.open_session(trust, False) as fresh:
+            gateway = app.state.gateway = Gateway(settings, kept, fresh, keeper)
             try:
                 await await_first_probes([gateway.fleet.add(pod) for pod in settings.pods])
                 yield
@@ -34,26 +34,11 @@ def create_app(settings: Settings) -> FastAPI:
                 await gateway.fleet.close()
 
     app = FastAPI(title="kvfold", version=version("kvfold"), lifespan=lifespan, redoc_url=None)
-    app.include_router(routes)
-    app.include_router(api.routes)
-    for kind in (ApiError, HTTPException, RequestValidationError):
+    for each in (forwarded.routes, routes, api.routes):
+        app.include_router(each)
+    for kind in (ApiError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _answer_error)
     return app
-
-
-@routes.post(
-    "/v1/chat/completions",
-    openapi_extra=api.json_body({"model": "m", "messages": [{"role": "user", "content": "Hi"}]}),
-)
-async def chat_completions(request: Request) -> Response:
-    """Forwarded, unchanged, to the pod of least cost."""
-    return await api.gateway_of(request).forward(request, "chat")
-
-
-@routes.post("/v1/completions", openapi_extra=api.json_body({"model": "m", "prompt": "Once"}))
-async def completions(request: Request) -> Response:
-    """Forwarded, unchanged, to the pod of least cost."""
-    return await api.gateway_of(request).forward(request, "completions")
 
 
 @routes.get("/v1/models")
@@ -87,7 +72,8 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         return error.response()
     if isinstance(error, RequestValidationError):
         return ApiError(400, describe_errors(error.errors())).response()
-    assert isinstance(error, HTTPException)
+    if not isinstance(error, HTTPException):
+        return ApiError(500, "kvfold has failed; its log says how").response()
     message = f"{error.detail}: {request.method} {request.scope['path']}"
     response = ApiError(error.status_code, message).response()
     response.headers.update(error.headers or {})

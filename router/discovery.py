@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple, TypeVar
+from urllib.parse import quote
 
 import aiohttp
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
@@ -19,6 +20,10 @@ class PodError(Exception):
 
 class NoSuchRoute(PodError):
     pass
+
+
+class NoAnswer(PodError):
+    """Not even a refusal came in time."""
 
 
 class Endpoints(NamedTuple):
@@ -66,36 +71,60 @@ _SGLANG_INFO = TypeAdapter(_SglangInfo)
 _TOKENIZED = TypeAdapter(_Tokenized)
 
 
-async def check_health(session: aiohttp.ClientSession, url: str) -> None:
-    """vLLM answers 503 once its engine has died. A 4xx still shows a live server."""
-    status, _ = await _call(session, "GET", f"{url}/health")
-    if status >= 500:
-        raise PodError(f"{url}/health answered {status}")
+class Inquiry:
+    """kvfold's own questions to one pod."""
 
+    def __init__(self, session: aiohttp.ClientSession, url: str, authorization: str | None) -> None:
+        self.url = url
+        self._session = session
+        self._headers = {"Authorization": authorization} if authorization else {}
 
-async def fetch_models(session: aiohttp.ClientSession, url: str) -> list[ModelCard]:
-    return (await fetch(session, "GET", f"{url}/v1/models", _MODEL_LIST)).data
+    async def check_health(self) -> None:
+        """vLLM answers 503 once its engine has died. A 4xx still shows a live server."""
+        status, _ = await self._get("/health")
+        if status >= 500:
+            raise PodError(f"{self.url}/health answered {status}")
 
+    async def models(self) -> list[ModelCard]:
+        return (await self._fetch("/v1/models", _MODEL_LIST)).data
 
-async def fetch_sources(session: aiohttp.ClientSession, url: str) -> dict[int, Endpoints]:
-    """Where each data-parallel rank publishes. Empty if the pod has its events off."""
-    try:
-        sources = await fetch(session, "GET", f"{url}/kv_event_sources", _SOURCES)
-    except NoSuchRoute as not_vllm:
+    async def metrics(self) -> bytes:
+        status, page = await self._get("/metrics")
+        if status != 200:
+            raise PodError(f"{self.url}/metrics answered {status}")
+        return page
+
+    async def has_response(self, response_id: str) -> bool:
         try:
-            info = await fetch(session, "GET", f"{url}/server_info", _SGLANG_INFO)
+            return (await self._get(f"/v1/responses/{quote(response_id)}"))[0] == 200
         except PodError:
-            raise not_vllm from None
-        sources = _sglang_sources(info.kv_events) if info.kv_events else {}
-    try:
-        return {
-            rank: _reachable(url, source.endpoint, source.replay_endpoint)
-            for rank, source in sorted(sources.items())
-            if source and source.endpoint and source.enable_kv_cache_events
-            if source.publisher != "null"
-        }
-    except ValueError as error:
-        raise PodError(f"{url} reports an unusable endpoint: {error}") from None
+            return False
+
+    async def sources(self) -> dict[int, Endpoints]:
+        """Where each data-parallel rank publishes. Empty if the pod has its events off."""
+        try:
+            sources = await self._fetch("/kv_event_sources", _SOURCES)
+        except NoSuchRoute as not_vllm:
+            try:
+                info = await self._fetch("/server_info", _SGLANG_INFO)
+            except PodError:
+                raise not_vllm from None
+            sources = _sglang_sources(info.kv_events) if info.kv_events else {}
+        try:
+            return {
+                rank: _reachable(self.url, source.endpoint, source.replay_endpoint)
+                for rank, source in sorted(sources.items())
+                if source and source.endpoint and source.enable_kv_cache_events
+                if source.publisher != "null"
+            }
+        except ValueError as error:
+            raise PodError(f"{self.url} reports an unusable endpoint: {error}") from None
+
+    async def _get(self, path: str) -> tuple[int, bytes]:
+        return await _call(self._session, "GET", self.url + path, headers=self._headers)
+
+    async def _fetch(self, path: str, shape: TypeAdapter[_T]) -> _T:
+        return await fetch(self._session, "GET", self.url + path, shape, headers=self._headers)
 
 
 def _sglang_sources(base: _SglangSource) -> dict[int, _Source | None]:
@@ -164,5 +193,7 @@ async def _call(
             method, url, timeout=TIMEOUT, allow_redirects=False, **options
         ) as reply:
             return reply.status, await reply.read()
-    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-        raise PodError(f"{url}: {str(error) or 'no answer in time'}") from None
+    except TimeoutError:
+        raise NoAnswer(f"{url}: no answer in time") from None
+    except (aiohttp.ClientError, ValueError) as error:
+        raise PodError(f"{url}: {str(error) or type(error).__name__}") from None

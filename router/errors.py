@@ -4,6 +4,8 @@ import json
 
 from starlette.responses import Response
 
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
 
 class RenderError(Exception):
     """A request's token ids cannot be known here. The message never quotes the request."""
@@ -23,6 +25,7 @@ class ApiError(Exception):
 
     def response(self) -> Response:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
         error = {"message": str(self), "type": kind, "param": None, "code": self.code}
-        headers = {"WWW-Authenticate": "Bearer"} if self.status == 401 else None
+        headers = _HEADERS.get(self.status)
         return Response(json.dumps({"error": error}), self.status, headers, "application/json")

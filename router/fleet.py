@@ -2,18 +2,23 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import aiohttp
 
 from ..config import PodConfig
 from ..indexer import Keeper, PrefixIndex, Subscriber
+from .discovery import Inquiry
 from .errors import ApiError
 from .pod import Pod
-from .policy import Target
+from .policy import Policy, Target
 
 FIRST_PROBE_WAIT_S = 1.0
+ADAPTER_WAIT_S = 1.0  # for pods to say whether they have just loaded an unknown `model`
+ADAPTER_PAUSE_S = 0.05  # a pod, before they are asked again; so 20 such calls a second at most
 
 
 class Candidates(NamedTuple):
@@ -21,55 +26,80 @@ class Candidates(NamedTuple):
 
     pods: list[Pod]
     lora_name: str | None
+    name: str = ""
 
 
 class Fleet:
     def __init__(
         self,
         index: PrefixIndex,
+        policy: Policy,
         session: aiohttp.ClientSession,
         on_described: Callable[[Pod], None],
         keeper: Keeper | None = None,
     ) -> None:
         self.pods: dict[str, Pod] = {}
+        self.api_key: str | None = None  # for pods with none of their own
         self._index = index
+        self._policy = policy
         self._session = session
         self._on_described = on_described
         self._subscriber = Subscriber(index)
         self._keeper = keeper
         if keeper:
             keeper.start(self._subscriber)
-        self._watchers: dict[str, asyncio.Task[None]] = {}
+        self._watchers: dict[Pod, list[asyncio.Task[None]]] = {}
+        self._asking: list[asyncio.Task[None]] = []
+        self._ask_again_at = float("-inf")
 
     def add(self, config: PodConfig) -> Pod:
         if config.name in self.pods:
             raise ApiError(409, f"there is already a pod named {config.name!r}; delete it first")
-        pod = self.pods[config.name] = Pod(config, self._index, self._subscriber, self._keeper)
-        if config.url:
-            watching = pod.watch(self._session, config.url, self._on_described)
-            self._watchers[pod.name] = asyncio.create_task(watching)
-        else:
-            self._on_described(pod)
-            pod.probed.set()
+        pod = self.pods[config.name] = self._start(config)
         return pod
 
     def remove(self, name: str) -> None:
         """Requests in flight there carry on."""
         if name not in self.pods:
             raise ApiError(404, f"there is no pod named {name!r}")
-        if watcher := self._watchers.pop(name, None):
+        pod = self.pods.pop(name)
+        for watcher in self._watchers.pop(pod, ()):
             watcher.cancel()
-        self.pods.pop(name).close()
+        pod.close()
+
+    async def replace(self, names: Iterable[str], configs: Sequence[PodConfig]) -> None:
+        """Put `configs` for those pods. Unchanged ones keep their index, and no request fails."""
+        started = []
+        for config in configs:
+            pod = self.pods.get(config.name)
+            if pod and pod.config.model_copy(update={"api_key": config.api_key}) == config:
+                pod.config = config
+            else:
+                started.append(self._start(config))
+        await await_first_probes(started)
+        gone = set(names) - {config.name for config in configs}
+        for name in (gone | {pod.name for pod in started}) & self.pods.keys():
+            self.remove(name)
+        self.pods |= {pod.name: pod for pod in started}
 
     async def close(self) -> None:
-        for watcher in self._watchers.values():
-            watcher.cancel()
-        await asyncio.gather(*self._watchers.values(), return_exceptions=True)
+        tasks = [*self._asking, *(task for tasks in self._watchers.values() for task in tasks)]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
         if self._keeper:
             await asyncio.to_thread(self._keeper.close)
         self._subscriber.close()
 
-    def serving(self, name: object) -> Candidates:
+    def authorization_for(self, pod: Pod) -> str | None:
+        key = pod.config.api_key or self.api_key
+        return f"Bearer {key}" if key else None
+
+    def usable(self, model: str | None) -> list[Pod]:
+        pods = (pod for pod in self.pods.values() if pod.healthy and pod.config.url)
+        return [pod for pod in pods if model is None or model in pod.cards]
+
+    async def serving(self, name: object) -> Candidates:
         """`name` is a body's `model`. As with vLLM, it may be left out where there is but one."""
         if not isinstance(name, str | None):
             raise ApiError(400, "`model` must be a string")
@@ -77,9 +107,10 @@ class Fleet:
         if len(models) > 1:
             raise ApiError(400, f"`model` is needed, as there are several: {', '.join(models)}")
         name = name or next(iter(models), "")
-        pods = [pod for pod in self.pods.values() if name in pod.cards]
-        if pods:
-            return Candidates(pods, name if pods[0].cards[name].parent else None)
+        if not any(name in pod.cards for pod in self.pods.values()):
+            await self._ask_for_adapters()
+        if pods := [pod for pod in self.pods.values() if name in pod.cards]:
+            return Candidates(pods, name if pods[0].cards[name].parent else None, name)
         if not any(pod.healthy for pod in self.pods.values()):
             raise no_healthy_pod()
         unknown = sum(pod.model is None for pod in self.pods.values())
@@ -88,6 +119,30 @@ class Fleet:
 
     def is_current(self, pod: Pod) -> bool:
         return self.pods.get(pod.name) is pod
+
+    def _start(self, config: PodConfig) -> Pod:
+        pod = Pod(config, self._index, self._subscriber, self._keeper)
+        if config.url:
+            inquiry = partial(self._inquiry, pod)
+            self._watchers[pod] = [
+                asyncio.create_task(pod.watch(inquiry, self._on_described)),
+                asyncio.create_task(pod.watch_load(inquiry, self._policy)),
+            ]
+        else:
+            self._on_described(pod)
+            pod.probed.set()
+        return pod
+
+    def _inquiry(self, pod: Pod) -> Inquiry:
+        return Inquiry(self._session, pod.config.url or "", self.authorization_for(pod))
+
+    async def _ask_for_adapters(self) -> None:
+        if all(task.done() for task in self._asking) and time.monotonic() >= self._ask_again_at:
+            pods = self.usable(None)
+            self._ask_again_at = time.monotonic() + ADAPTER_PAUSE_S * len(pods)
+            self._asking = [asyncio.create_task(p.ask_for_adapters(self._inquiry(p))) for p in pods]
+        if self._asking:
+            await asyncio.wait(self._asking, timeout=ADAPTER_WAIT_S)
 
 
 def no_healthy_pod() -> ApiError:

@@ -1,26 +1,26 @@
 """One pod of the fleet: what it serves, whether it is up, and its subscriptions."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import aiohttp
-
 from ..config import PodConfig
 from ..indexer import Feed, History, Keeper, PrefixIndex, Subscriber
 from . import discovery
 from .audit import Audit
-from .discovery import Endpoints, ModelCard, PodError
-from .policy import Target
+from .discovery import Endpoints, Inquiry, ModelCard, NoAnswer, PodError
+from .gauges import loads_by_rank
+from .health import Health
+from .policy import Policy, Target
 
 log = logging.getLogger(__name__)
 
 PROBE_INTERVAL_S = 1.0
 DESCRIBE_INTERVAL_S = 10.0  # adapters come and go while a pod runs
-FAILURES_TO_EJECT = 2  # a busy pod may miss one probe
 
 
 class Pod:
@@ -30,7 +30,7 @@ class Pod:
         self.config = config
         self.name = config.name
         self.model = config.model
-        self.healthy = config.url is None
+        self.health = Health(is_up=config.url is None)
         self.problem: str | None = None  # why it is unhealthy, or has no events
         self.cards: dict[str, ModelCard] = {}  # by the name that a request gives as `model`
         self.targets: dict[int, Target] = {}  # by data-parallel rank
@@ -42,9 +42,12 @@ class Pod:
         self._feeds: dict[int, Feed] = {}
         self._sources: dict[int, Endpoints] = {}
         self._described_at = float("-inf")
-        self._failures = 0
         self._take_cards([])
         self._follow()
+
+    @property
+    def healthy(self) -> bool:
+        return self.health.is_up
 
     def describe(self) -> list[dict[str, Any]]:
         """Its entries in GET /kv/v1/pods, one a rank."""
@@ -55,7 +58,7 @@ class Pod:
                 "url": self.config.url,
                 "model": self.model,
                 "healthy": self.healthy,
-                "problem": self.problem or self._problem_with_events(rank),
+                "problem": self.problem or self._lesser_problem(rank),
                 "in_flight": self.targets[rank].in_flight if self.targets else 0,
                 **_describe_feed(self._feeds.get(rank)),
                 **(self.audits.get(rank) or Audit(self.name)).describe(),
@@ -63,7 +66,9 @@ class Pod:
             for rank in self.targets or range(self.config.dp_size or 1)
         ]
 
-    def _problem_with_events(self, rank: int) -> str | None:
+    def _lesser_problem(self, rank: int) -> str | None:
+        if self.health.is_failing(time.monotonic()):
+            return "its last requests failed, so it is passed over while another pod will do"
         feed = self._feeds.get(rank)
         if feed and self.audits[rank].is_silent():
             return f"it serves long prompts, but no event comes from {feed.events}"
@@ -71,46 +76,76 @@ class Pod:
 
     def eject(self, problem: str) -> None:
         """Give it no traffic until a probe succeeds."""
-        self.healthy = False
+        self.health.is_up = False
         self._report(problem)
+
+    def note_status(self, status: int) -> None:
+        """Of a whole reply. A 4xx is the client's doing, and says nothing of the pod's health."""
+        if status >= 500:
+            self.health.request_failed(time.monotonic())
+        elif status < 400:
+            self.health.request_served()
+        elif status == 404:  # perhaps for an adapter that it has unloaded
+            self._described_at = float("-inf")
 
     def close(self) -> None:
         for feed in self._feeds.values():
             self._subscriber.unsubscribe(feed)
 
     async def watch(
-        self, session: aiohttp.ClientSession, url: str, on_described: Callable[["Pod"], None]
+        self, inquiry: Callable[[], Inquiry], on_described: Callable[["Pod"], None]
     ) -> None:
         while True:
             try:
-                await discovery.check_health(session, url)
+                await inquiry().check_health()
                 if not self.healthy or time.monotonic() > self._described_at + DESCRIBE_INTERVAL_S:
-                    await self._ask_what_it_is(session, url)
+                    await self._ask_what_it_is(inquiry())
                     on_described(self)
-                self.healthy, self._failures = True, 0
+                self.health.probe_passed()
             except (PodError, ValueError) as error:
-                self._failures += 1
-                if self._failures >= FAILURES_TO_EJECT or not self.healthy:
-                    self.eject(str(error))
+                if isinstance(error, NoAnswer):
+                    self.health.probe_timed_out()
+                else:
+                    self.health.probe_failed()
+                if not self.healthy:
+                    self._report(str(error))
             self.probed.set()
             for feed in self._feeds.values():
                 feed.stream.cache.sent.expire(time.monotonic())
             await asyncio.sleep(PROBE_INTERVAL_S)
 
-    async def _ask_what_it_is(self, session: aiohttp.ClientSession, url: str) -> None:
+    async def watch_load(self, inquiry: Callable[[], Inquiry], policy: Policy) -> None:
+        await self.probed.wait()
+        while True:
+            pause = PROBE_INTERVAL_S
+            try:
+                page = await inquiry().metrics() if self.healthy else b""
+                for rank, load in loads_by_rank(page, len(self.targets) or 1).items():
+                    if rank in self.targets:
+                        policy.observe(self.targets[rank], load, time.monotonic())
+            except PodError:
+                pause = DESCRIBE_INTERVAL_S if self.healthy else pause
+            await asyncio.sleep(pause)
+
+    async def ask_for_adapters(self, inquiry: Inquiry) -> None:
+        with contextlib.suppress(PodError):
+            cards = await inquiry.models()
+            self.cards |= {card.id: card for card in cards if card.parent}
+
+    async def _ask_what_it_is(self, inquiry: Inquiry) -> None:
         """Whatever the pod fails to say now stays as it last said, or as configured."""
         try:
-            self._take_cards(await discovery.fetch_models(session, url))
+            self._take_cards(await inquiry.models())
         except PodError as error:
             if self.model is None:
-                raise PodError(f"{error}; set this pod's `model`") from None
+                raise PodError(f"{error}; set `pod_api_key`, or this pod's `model`") from None
         if self.model is None:
-            raise PodError(f"{url}/v1/models lists no model; set this pod's `model`")
+            raise PodError(f"{inquiry.url}/v1/models lists no model; set this pod's `model`")
 
         problem = "its KV events are off; start it with --kv-events-config"
         if not (self.config.events and self.config.dp_size):
             try:
-                self._sources = await discovery.fetch_sources(session, url)
+                self._sources = await inquiry.sources()
             except PodError as error:
                 problem = f"{error}; before vLLM 0.31, set this pod's `events` and `replay`"
         self._follow()

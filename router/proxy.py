@@ -1,14 +1,17 @@
 """Passing one request to a pod and its reply back: exact bytes, unbuffered, with back-pressure."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
+import ssl
+from collections.abc import Iterable, Mapping
+from typing import Protocol
 from urllib.parse import quote
 
 import aiohttp
+from aiohttp.http import HttpProcessingError
 from starlette.types import Receive, Scope, Send
 from yarl import URL
 
-CONNECT_TIMEOUT_S = 5.0  # nothing else has a deadline: a reply may take any time
+CONNECT_TIMEOUT_S = 5.0
 KEEPALIVE_S = 4.0  # vLLM closes an idle connection after 5 s
 RANK_HEADER = b"x-data-parallel-rank"
 _HOP_BY_HOP = frozenset(
@@ -33,10 +36,22 @@ class BrokenReply(Exception):
     """The pod failed part-way. The client's connection must end without a clean finish."""
 
 
-def open_session() -> aiohttp.ClientSession:
+class Listener(Protocol):
+    """Is told of each part of a reply before the client is."""
+
+    def on_status(self, status: int) -> None: ...
+    def on_chunk(self, chunk: bytes) -> None: ...
+
+
+def open_session(trust: ssl.SSLContext, keep_alive: bool = True) -> aiohttp.ClientSession:
     """A client that adds nothing, decodes nothing and remembers nothing."""
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_S),
+        connector=aiohttp.TCPConnector(
+            limit=0,
+            ssl=trust,
+            force_close=not keep_alive,
+            keepalive_timeout=KEEPALIVE_S if keep_alive else None,
+        ),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT_S),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
@@ -53,16 +68,17 @@ async def relay(
     *,
     dp_rank: int | None,
     reply_headers: Mapping[str, str],
-    on_chunk: Callable[[int, bytes], None],
+    listener: Listener,
 ) -> None:
     headers = _without(scope["headers"], _NOT_TO_THE_POD)
     if dp_rank is not None:
         headers.append((RANK_HEADER, b"%d" % dp_rank))
     query = "?" + scope["query_string"].decode("latin-1") if scope["query_string"] else ""
     try:
-        reply = await session.post(
-            URL(pod_url + scope["path"] + query, encoded=True),
-            data=body,
+        reply = await session.request(
+            scope["method"],
+            URL(pod_url + quote(scope["path"]) + query, encoded=True),
+            data=body or None,
             headers=[(name.decode(), value.decode(errors="replace")) for name, value in headers],
             skip_auto_headers=("Content-Type",),
             allow_redirects=False,
@@ -73,14 +89,15 @@ async def relay(
         raise NoReply(error) from None
 
     async with reply:  # left early, it closes the connection, which is how the pod learns to stop
+        listener.on_status(reply.status)
         headers = _without(reply.raw_headers, _NOT_TO_THE_CLIENT)
         headers += [(k.encode(), quote(v, ":/[]@").encode()) for k, v in reply_headers.items()]
         await send({"type": "http.response.start", "status": reply.status, "headers": headers})
         try:
             async for chunk in reply.content.iter_any():
-                on_chunk(reply.status, chunk)
+                listener.on_chunk(chunk)
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
-        except aiohttp.ClientError as error:
+        except (aiohttp.ClientError, HttpProcessingError) as error:
             raise BrokenReply(type(error).__name__) from None
     await send({"type": "http.response.body"})
 

@@ -2,23 +2,29 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
 from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
+from fastapi import FastAPI
 
 from ..config import ConfigError, Settings
+from . import tls
 from .app import create_app
 
-DRAIN_S = 30  # that open streams get to finish in, at shutdown
+log = logging.getLogger(__name__)
+
+WIND_UP_S = 5  # after the drain, for requests whose connections were cut to end
 KEEPALIVE_S = 75  # longer than clients and load balancers keep an idle connection
 
 
 class _Server(uvicorn.Server):
     """A server that leaves signals to its caller, and says when it is up."""
 
-    def __init__(self, config: uvicorn.Config) -> None:
+    def __init__(self, config: uvicorn.Config, drain_s: float) -> None:
         super().__init__(config)
+        self._drain_s = drain_s
         self.up = asyncio.get_running_loop().create_future()
 
     @contextlib.contextmanager
@@ -29,24 +35,38 @@ class _Server(uvicorn.Server):
         await super().startup(sockets)
         self.up.set_result(None)
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        timer = asyncio.get_running_loop().call_later(self._drain_s, self._cut_connections)
+        await super().shutdown(sockets)
+        timer.cancel()
+
+    def _cut_connections(self) -> None:
+        """Their requests then end as if the clients had left."""
+        if connections := list(self.server_state.connections):
+            log.warning("cutting %d connections; see the setting `drain_s`", len(connections))
+        for connection in connections:
+            connection.transport.abort()
+
 
 @contextlib.asynccontextmanager
-async def serving(settings: Settings) -> AsyncIterator[str]:
+async def serving(settings: Settings, app: FastAPI | None = None) -> AsyncIterator[str]:
     """Serve for the length of the block, which gets the base URL. Port 0 picks a free one."""
     config = uvicorn.Config(
-        create_app(settings),
+        app or create_app(settings),
         lifespan="on",
         ws="none",
         log_config=None,
         log_level="warning",
         access_log=False,
         timeout_keep_alive=KEEPALIVE_S,
-        timeout_graceful_shutdown=DRAIN_S,
+        timeout_graceful_shutdown=int(settings.drain_s) + WIND_UP_S,
     )
+    config.load()
+    config.ssl = tls.for_clients(settings)
     with _listen(settings.host, settings.port) as listener:
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        url = f"http://{host}:{listener.getsockname()[1]}"
-        server = _Server(config)
+        url = f"{'https' if config.ssl else 'http'}://{host}:{listener.getsockname()[1]}"
+        server = _Server(config, settings.drain_s)
         running = asyncio.create_task(server.serve([listener]))
         try:
             await asyncio.wait([server.up, running], return_when=asyncio.FIRST_COMPLETED)

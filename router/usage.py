@@ -1,14 +1,13 @@
-"""Finding `usage` in a reply as it passes, whole or streamed, without parsing the rest."""
+"""Finding `usage` and the first token in a reply as it passes, without parsing the rest."""
 
 import re
 from typing import NamedTuple
 
 # Inside a JSON string, their quotes would be escaped.
-MARKERS = (b'"prompt_tokens"', b'"cached_tokens"')
+MARKERS = (b'"prompt_tokens"', b'"input_tokens"', b'"cached_tokens"')
 KEPT_BYTES = 512  # on either side of the last one; a usage object is shorter
 
-_PROMPT_TOKENS = re.compile(rb'"prompt_tokens"\s*:\s*(\d{1,10})\s*[,}]')
-_CACHED_TOKENS = re.compile(rb'"cached_tokens"\s*:\s*(\d{1,10})\s*[,}]')
+_COUNT = re.compile(rb'"(\w+)_tokens"\s*:\s*(\d{1,10})\s*(?=[,}])')
 _REST_OF_OBJECT = re.compile(rb"(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}")
 _START_OF_USAGE = re.compile(rb'"usage"\s*:\s*\{')
 
@@ -52,7 +51,22 @@ class UsageReader:
         whole = _REST_OF_OBJECT.match(self._around, starts[-1]) if starts else None
         if not whole:
             return Usage()
-        counts = (pattern.search(whole[0]) for pattern in (_PROMPT_TOKENS, _CACHED_TOKENS))
-        usage = Usage(*(int(count[1]) if count else None for count in counts))
+        usage = _usage({name: int(count) for name, count in _COUNT.findall(whole[0])})
         # Only a stream's last usage has `cached_tokens`, so an earlier one has not left out a zero.
         return usage if self._is_whole or usage.cached_tokens is not None else Usage()
+
+
+def _usage(counts: dict[bytes, int]) -> Usage:
+    """In /v1/messages, `input_tokens` leaves out what was read from the cache or written to it."""
+    cached = counts.get(b"cached", counts.get(b"cache_read_input"))
+    if b"input" not in counts:
+        return Usage(counts.get(b"prompt"), cached)
+    parts = (b"input", b"cache_read_input", b"cache_creation_input")
+    return Usage(sum(counts.get(part, 0) for part in parts), cached)
+
+
+def shows_a_token(chunk: bytes, api: str | None) -> bool:
+    """Keep-alive comments come during prefill, and so do the first two events of a response."""
+    if api == "responses":
+        return b"response.output_" in chunk
+    return not chunk.startswith(b":") or b"data:" in chunk

@@ -61,7 +61,7 @@ def test_text_that_cannot_be_tokenized_is_scored_by_load_and_says_why(gateway):
         ("", {"tokens": [True]}, 400, "tokens.0"),
         ("", {"tokens": [1], "mm": [{"hash": "x"}]}, 400, "mm.0.offset"),
         ("", {"prompt": {}}, 400, "prompt"),
-        ("", {}, 400, "`tokens`, `prompt` or `messages`"),
+        ("", {}, 400, "`tokens`, `prompt`, `messages` or `input`"),
         ("?api=poetry", {"prompt": [1]}, 400, "api"),
         ("", {"model": "nope", "tokens": [1]}, 404, "'nope'"),
     ],

@@ -1,0 +1,74 @@
+"""The policy on the event loop: it gets the time, and held requests wait for its word."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+from .errors import ApiError
+from .policy import TICK_S, Offer, Policy, QueueFull, Ticket
+
+FIRST_RECHECK_S = 0.02
+RECHECK_BACKOFF = 1.5  # so a long reply costs only a few lookups
+LONGEST_RECHECK_S = 1.0
+
+
+class Dispatcher:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._loop = asyncio.get_running_loop()
+        self._waiting: dict[Ticket, asyncio.Event] = {}
+        self._rechecks: dict[Ticket, asyncio.TimerHandle] = {}
+        self._tick: asyncio.TimerHandle | None = None
+
+    @contextlib.asynccontextmanager
+    async def booked(self, ticket: Ticket) -> AsyncIterator[Offer | None]:
+        """The request is load for the length of the block. With no target left, it gets None."""
+        try:
+            released = self._policy.submit(ticket, time.monotonic())
+        except QueueFull:
+            message = "every pod is busy, and the queue is full; see `max_held_requests`"
+            raise ApiError(429, message, "queue_full") from None
+        try:
+            self._waiting[ticket] = turn = asyncio.Event()
+            self._wake(released)
+            await turn.wait()
+            if ticket.offer:
+                self._recheck_after(FIRST_RECHECK_S, ticket)
+            yield ticket.offer
+        finally:
+            del self._waiting[ticket]
+            if timer := self._rechecks.pop(ticket, None):
+                timer.cancel()
+            self._policy.finish(ticket, time.monotonic())
+            self._dispatch()
+
+    def first_token(self, ticket: Ticket) -> None:
+        self._policy.first_token(ticket, time.monotonic())
+        self._dispatch()
+
+    def _recheck_after(self, pause: float, ticket: Ticket) -> None:
+        self._rechecks[ticket] = self._loop.call_later(pause, self._recheck, pause, ticket)
+
+    def _recheck(self, pause: float, ticket: Ticket) -> None:
+        if not ticket.is_prefilling:
+            return
+        self._policy.recheck(ticket, time.monotonic())
+        if ticket.is_prefilling:
+            self._recheck_after(min(pause * RECHECK_BACKOFF, LONGEST_RECHECK_S), ticket)
+        else:
+            self._dispatch()
+
+    def _dispatch(self) -> None:
+        if self._policy.held:
+            self._wake(self._policy.dispatch(time.monotonic()))
+
+    def _wake(self, released: list[Ticket]) -> None:
+        for ticket in released:
+            self._waiting[ticket].set()
+        if self._policy.held and self._tick is None:
+            self._tick = self._loop.call_later(TICK_S, self._on_tick)
+
+    def _on_tick(self) -> None:
+        self._tick = None
+        self._dispatch()

@@ -1,0 +1,198 @@
+"""One request's attempts: wait for a pod, relay, and try another if no byte came back."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from . import proxy
+from .audit import Audit
+from .errors import ApiError
+from .fleet import no_healthy_pod, targets_of
+from .homes import Home
+from .pod import Pod
+from .policy import Offer, Target, Ticket
+from .prompt import Api
+from .renderer import Rendering
+from .usage import UsageReader, shows_a_token
+
+if TYPE_CHECKING:
+    from .gateway import Gateway
+
+log = logging.getLogger(__name__)
+
+ATTEMPTS = 3  # that reach a pod; few, in case it is the request that brings pods down
+
+
+@dataclass
+class Job:
+    """What is kept of a request while it is served."""
+
+    body: bytes = b""
+    model: str | None = None  # None if any pod will do
+    api: Api | None = None  # None if it goes by load alone
+    rendering: Rendering = field(default_factory=Rendering)
+    guessed_tokens: int = 0
+    priority: int = 0
+    streams: bool = False
+    reports_hit: bool = False  # its reply's `cached_tokens` can be held against the prediction
+    home: Home | None = None  # the only pod that can serve it
+    chosen_id: object = None  # for its response
+
+
+class Exchange(Response):
+    """A response that a pod has yet to make."""
+
+    def __init__(self, gateway: "Gateway", job: Job) -> None:
+        super().__init__()
+        self._gateway = gateway
+        self._job = job
+        self._owners: dict[Target, Pod] = {}
+        self._silent: list[Pod] = []
+        self._unreachable: list[Pod] = []
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await proxy.unless_client_leaves(asyncio.create_task(self._serve(scope, send)), receive)
+        except ApiError as error:
+            await error.response()(scope, receive, send)
+
+    async def _serve(self, scope: Scope, send: Send) -> None:
+        while len(self._silent) < ATTEMPTS:
+            ticket = self._ticket()
+            async with self._gateway.dispatcher.booked(ticket) as offer:
+                if offer is None:
+                    raise no_healthy_pod()
+                pod = self._owners[offer.target]
+                try:
+                    return await self._attempt(pod, ticket, offer, scope, send)
+                except proxy.Unreachable as error:
+                    pod.eject(str(error))
+                    self._unreachable.append(pod)
+                except proxy.NoReply:
+                    self._silent.append(pod)
+        raise ApiError(502, f"no reply in {ATTEMPTS} attempts; the last was to {pod.name}")
+
+    def _ticket(self) -> Ticket:
+        job = self._job
+        return Ticket(
+            job.rendering.prompts,
+            self._targets,
+            guessed_tokens=job.guessed_tokens,
+            conversation=job.rendering.conversation,
+            priority=job.priority,
+            streams=job.streams,
+            may_wait=job.api is not None and not (self._silent or self._unreachable),
+        )
+
+    def _targets(self) -> list[Target]:
+        home, now = self._job.home, time.monotonic()
+        pods = [
+            pod
+            for pod in self._gateway.fleet.usable(self._job.model)
+            if pod not in self._unreachable and (home is None or pod.name == home.pod)
+        ]
+        # A silent pod again, if need be: it may only have closed an idle connection.
+        pods = [pod for pod in pods if pod not in self._silent] or pods
+        pods = [pod for pod in pods if not pod.health.is_failing(now)] or pods
+        owners = targets_of(pods)
+        self._owners |= owners
+        at_home = [target for target in owners if target.dp_rank == home.dp_rank] if home else []
+        return at_home or list(owners)
+
+    async def _attempt(
+        self, pod: Pod, ticket: Ticket, offer: Offer, scope: Scope, send: Send
+    ) -> None:
+        """Raises `proxy.NoReply` if another attempt is in order."""
+        job, gateway, rank = self._job, self._gateway, offer.target.dp_rank
+        reply = _Reply(gateway, job, pod, ticket, rank)
+        prompts = job.rendering.prompts
+        audit = (pod.audits.get(rank) if job.api else None) or Audit(pod.name)
+        predicted = offer.hit_tokens if job.reports_hit and len(prompts) == 1 else None
+        case = audit.open(job.body, prompts, ticket.prompt_tokens, predicted)
+        try:
+            await reply.relay(offer, scope, send, is_retry=bool(self._silent))
+        finally:
+            usage = reply.usage.usage()
+            audit.close(case, usage, time.monotonic())
+            if usage and usage.prompt_tokens and job.reports_hit:
+                gateway.renderer.confirm(job.rendering, usage.prompt_tokens)
+
+
+class _Reply:
+    """One pod's reply on its way to the client, and what it shows in passing."""
+
+    def __init__(self, gateway: "Gateway", job: Job, pod: Pod, ticket: Ticket, rank: int) -> None:
+        self.usage = UsageReader()
+        self._gateway, self._job, self._pod, self._ticket = gateway, job, pod, ticket
+        self._status: int | None = None
+        self._deadline = asyncio.timeout(gateway.settings.reply_timeout_s)
+        self._is_given_up = False
+        self._watch_for_id: Callable[[bytes], bool] | None = None
+        if job.api == "responses":
+            self._watch_for_id = gateway.homes.watcher(Home(pod.name, rank), job.chosen_id)
+
+    async def relay(self, offer: Offer, scope: Scope, send: Send, *, is_retry: bool) -> None:
+        pod, gateway = self._pod, self._gateway
+        try:
+            async with self._deadline:
+                pod.health.give_ups.add(self._give_up)
+                await proxy.relay(
+                    gateway.fresh_session if is_retry else gateway.session,
+                    pod.config.url or "",
+                    scope,
+                    self._job.body,
+                    send,
+                    dp_rank=offer.target.dp_rank if len(pod.targets) > 1 else None,
+                    reply_headers={
+                        "x-kvfold-pod": pod.name,
+                        "x-kvfold-hit-tokens": str(offer.hit_tokens),
+                    },
+                    listener=self,
+                )
+        except (proxy.NoReply, proxy.BrokenReply, TimeoutError) as error:
+            pod.health.request_failed(time.monotonic())
+            self._after_failure(error)
+        else:
+            self.usage.end()
+            pod.note_status(self._status or 0)
+        finally:
+            pod.health.give_ups.discard(self._give_up)
+
+    def on_status(self, status: int) -> None:
+        self._status = status
+
+    def on_chunk(self, chunk: bytes) -> None:
+        status = self._status or 0
+        self._pod.health.was_heard = True
+        self.usage.feed(status, chunk)
+        if self._deadline.when() is not None and not self._deadline.expired():
+            self._deadline.reschedule(None)
+        if status >= 300:
+            return
+        if self._watch_for_id and self._watch_for_id(chunk):
+            self._watch_for_id = None
+        if self._job.streams and self._ticket.is_prefilling and shows_a_token(chunk, self._job.api):
+            self._gateway.dispatcher.first_token(self._ticket)
+
+    def _give_up(self) -> None:
+        if not self._deadline.expired():
+            self._is_given_up = True
+            self._deadline.reschedule(0)
+
+    def _after_failure(self, error: Exception) -> None:
+        name, seconds = self._pod.name, self._gateway.settings.reply_timeout_s
+        if self._status is not None:  # the client's connection now ends without a clean finish
+            log.warning("pod %s: a reply broke off (%s)", name, str(error) or "nothing more came")
+        elif isinstance(error, proxy.NoReply):
+            raise error
+        elif self._is_given_up:
+            raise proxy.NoReply
+        else:
+            message = f"pod {name} sent nothing in {seconds:g} s; see the setting `reply_timeout_s`"
+            raise ApiError(504, message, "timeout")

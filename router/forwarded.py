@@ -1,0 +1,68 @@
+"""The allow-list: only these routes reach a pod, which has administrative ones on the same port."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from .api import gateway_of, json_body
+from .bodies import read_body, read_form
+from .errors import ApiError
+from .prompt import Api
+
+_HELLO = [{"role": "user", "content": "Hi"}]
+BY_PREFIX: dict[Api, tuple[str, dict[str, Any]]] = {
+    "chat": ("/v1/chat/completions", {"messages": _HELLO}),
+    "completions": ("/v1/completions", {"prompt": "Once"}),
+    "responses": ("/v1/responses", {"input": "Hi"}),
+    "messages": ("/v1/messages", {"messages": _HELLO, "max_tokens": 64}),
+}
+BY_LOAD = (
+    "/v1/embeddings",
+    "/v2/embed",
+    "/v1/rerank",
+    "/v2/rerank",
+    "/rerank",
+    "/v1/score",
+    "/score",
+    "/classify",
+    "/pooling",
+    "/v1/chat/completions/batch",
+    "/v1/messages/count_tokens",
+    "/cohere/v2/chat",
+)
+UPLOADS = ("/v1/audio/transcriptions", "/v1/audio/translations")
+
+routes = APIRouter(tags=["forwarded"])
+
+
+def _by_prefix(api: Api) -> Callable[[Request], Awaitable[Response]]:
+    async def by_prefix(request: Request) -> Response:
+        """Forwarded to the pod where it will start soonest."""
+        return await gateway_of(request).forward(request, api)
+
+    return by_prefix
+
+
+async def by_load(request: Request) -> Response:
+    """Forwarded to the least loaded pod of its model."""
+    gateway = gateway_of(request)
+    read = read_form if request.scope["path"] in UPLOADS else read_body
+    return await gateway.forward_by_load(await read(request, gateway.settings.max_body_bytes))
+
+
+for _api, (_path, _example) in BY_PREFIX.items():
+    routes.post(_path, openapi_extra=json_body({"model": "m", **_example}))(_by_prefix(_api))
+for _path in BY_LOAD:
+    routes.post(_path, openapi_extra=json_body({"model": "m"}))(by_load)
+for _path in UPLOADS:
+    routes.post(_path)(by_load)
+
+
+@routes.get("/v1/responses/{response_id}")
+@routes.post("/v1/responses/{response_id}/cancel")
+async def stored_response(request: Request, response_id: str) -> Response:
+    """Forwarded to the pod that made this response."""
+    if not response_id.strip("."):  # a proxy before the pod would take it for a step up the path
+        raise ApiError(404, "there is no such response")
+    return await gateway_of(request).forward_to_home(request, response_id)

@@ -1,0 +1,88 @@
+"""Which pod has each stored response. vLLM keeps one in the memory of the server that made it."""
+
+import asyncio
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import aiohttp
+
+from .discovery import Inquiry
+from .pod import Pod
+
+MOST_REMEMBERED = 100_000  # about 25 MB
+MOST_ASKED = 64  # in a larger fleet, an unknown id is not worth a call to every pod
+SEARCH_BUDGET_S = 2.0
+LONGEST_ID = 200
+
+_ID = re.compile(rb'"id"\s*:\s*"(resp[^"\\]{0,%d})"' % LONGEST_ID)
+
+
+class Home(NamedTuple):
+    pod: str
+    dp_rank: int | None  # any rank can serve it, but this one has its blocks
+
+
+class Homes:
+    def __init__(self, pods: Mapping[str, Pod], session: aiohttp.ClientSession) -> None:
+        self._pods = pods
+        self._session = session
+        self._homes: OrderedDict[str, Home] = OrderedDict()
+
+    def remember(self, response_id: str, home: Home) -> None:
+        if len(response_id) <= LONGEST_ID:
+            self._homes[response_id] = home
+            self._homes.move_to_end(response_id)
+            if len(self._homes) > MOST_REMEMBERED:
+                self._homes.popitem(last=False)
+
+    def watcher(self, home: Home, chosen_id: object) -> Callable[[bytes], bool]:
+        """Takes a reply's chunks, until it returns True. A request may choose its response's id."""
+        tail = b""
+
+        def watch(chunk: bytes) -> bool:
+            nonlocal tail
+            seen = tail + chunk
+            tail = seen[-2 * LONGEST_ID :]
+            if isinstance(chosen_id, str):
+                self.remember(chosen_id, home)
+            elif found := _ID.search(seen):
+                self.remember(found[1].decode(errors="replace"), home)
+            else:
+                return False
+            return True
+
+        return watch
+
+    async def find(self, response_id: str, authorization: str | None) -> Home | None:
+        """An id from before a restart, or from another gateway, is looked for on the pods."""
+        home = self._homes.get(response_id)
+        if home is None or home.pod not in self._pods:
+            is_sane = len(response_id) <= LONGEST_ID and response_id.isprintable()
+            is_sane &= bool(response_id.strip(".")) and "/" not in response_id
+            home = await self._search(response_id, authorization) if is_sane else None
+        if home:
+            self.remember(response_id, home)
+        return home
+
+    async def _search(self, response_id: str, authorization: str | None) -> Home | None:
+        async def ask(pod: Pod, url: str) -> Home | None:
+            has_it = await Inquiry(self._session, url, authorization).has_response(response_id)
+            return Home(pod.name, None) if has_it else None
+
+        pods = [(pod, pod.config.url) for pod in self._pods.values() if pod.healthy]
+        if len(pods) > MOST_ASKED:
+            return None
+        asking = [asyncio.create_task(ask(pod, url)) for pod, url in pods if url]
+        try:
+            async with asyncio.timeout(SEARCH_BUDGET_S):
+                for answer in asyncio.as_completed(asking):
+                    if home := await answer:
+                        return home
+        except TimeoutError:
+            pass
+        finally:
+            for task in asking:
+                task.cancel()
+        return None

@@ -1,0 +1,54 @@
+"""Members of a request that a client may not set, and cutting them out of its JSON text."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+RESERVED = frozenset(
+    {
+        # These name hosts for the engine to connect to, and can replace the prompt.
+        "kv_transfer_params",
+        "ec_transfer_params",
+        "bootstrap_host",  # SGLang's, as are the next four
+        "bootstrap_port",
+        "bootstrap_room",
+        # These would take the request to another rank than the one that was scored.
+        "data_parallel_rank",
+        "routed_dp_rank",
+        # This makes the engine announce blocks again, which spoils the count of copies.
+        "kv_cache_report_mode",
+    }
+)
+EXTRAS = "vllm_xargs"  # vLLM reads the same names from this object
+
+_SPACE = re.compile(r"[ \t\n\r]*")
+_BETWEEN = re.compile(r"[ \t\n\r,:]*")
+
+
+def has_reserved(fields: Mapping[str, Any]) -> bool:
+    extras = fields.get(EXTRAS)
+    owners = (fields, extras) if isinstance(extras, dict) else (fields,)
+    return any(name in owner for owner in owners for name in RESERVED)
+
+
+def cut_reserved(text: str, parser: json.JSONDecoder, *, is_outermost: bool = True) -> str:
+    """`text` is a valid JSON object. All else in it keeps its spelling and its order."""
+    first = end = at = _skip(_SPACE, text, text.index("{") + 1)
+    kept: list[str] = []  # each member, then what parted it from the next
+    while text[at] != "}":
+        name, after_name = parser.raw_decode(text, at)
+        start = _skip(_BETWEEN, text, after_name)
+        end = parser.raw_decode(text, start)[1]
+        value, following = text[start:end], _skip(_BETWEEN, text, end)
+        if is_outermost and name == EXTRAS and value.startswith("{"):
+            value = cut_reserved(value, parser, is_outermost=False)
+        if name not in RESERVED:
+            kept += text[at:start] + value, text[end:following]
+        at = following
+    return "".join([text[:first], *kept[:-1], text[end:]])
+
+
+def _skip(pattern: re.Pattern[str], text: str, at: int) -> int:
+    found = pattern.match(text, at)
+    return found.end() if found else at
