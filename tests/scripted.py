@@ -7,6 +7,7 @@ import time
 from aiohttp import web
 
 from kvfold.replay.publisher import Publisher
+from kvfold.router.forwarded import BY_LOAD
 from tests.wire import batch, stored, tokens
 
 
@@ -68,14 +69,16 @@ class ScriptedPod:
             self.running -= 1
 
     @contextlib.asynccontextmanager
-    async def serving(self):
+    async def serving(self, tls=None):
         app = web.Application(client_max_size=1 << 30)
         app.router.add_post("/v1/{route:.*}", self._generate)
+        for route in BY_LOAD:
+            app.router.add_post(route, self._generate)
         app.router.add_route("*", "/{page:.*}", self._page)
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        self.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+        await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{runner.addresses[0][1]}"
         loop = asyncio.get_running_loop()
         self.call_soon = loop.call_soon_threadsafe
         self.stop = lambda: asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result(10)

@@ -1,13 +1,9 @@
 """Forwarding, through a real gateway to scripted pods."""
 
-import asyncio
 import gzip
 import json
-import socket
-import subprocess
 from functools import partial
 
-import httpx
 import pytest
 from aiohttp import web
 
@@ -16,50 +12,12 @@ from kvfold.router import pod as pod_module
 from kvfold.router import renderer
 from kvfold.router.prompt import render
 from kvfold.router.tokenizer import Tokenizer
+from tests.proxying import COMPLETION, complete, in_flight, never_answer, pause_streams, routed
 from tests.router.tiny_model import write_model
-from tests.servers import gateway_process, wait_until
+from tests.servers import wait_until
 from tests.wire import batch, prompt, stored
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "tell me of rivers, " * 200}]}
-COMPLETION = {"model": "m", "prompt": prompt(4)}
-
-
-def complete(gateway, **fields):
-    return gateway.post("/v1/completions", json=COMPLETION | fields)
-
-
-def routed(reply):
-    assert reply.status_code == 200, reply.text
-    return reply.headers["x-kvfold-pod"], int(reply.headers["x-kvfold-hit-tokens"])
-
-
-def in_flight(gateway):
-    return sum(pod["in_flight"] for pod in gateway.pods())
-
-
-async def start_stream(request):
-    reply = web.StreamResponse(headers={"content-type": "text/event-stream"})
-    await reply.prepare(request)
-    await reply.write(b"data: 1\n\n")
-    return reply
-
-
-def pause_streams(pod):
-    """Make the pod stop after a first chunk, until the function returned is called."""
-    go_on = asyncio.Event()
-
-    async def stream(request):
-        reply = await start_stream(request)
-        await go_on.wait()
-        await reply.write(b"data: [DONE]\n\n")
-        return reply
-
-    pod.reply = stream
-    return lambda: pod.call_soon(go_on.set)
-
-
-async def never_answer(request):
-    await asyncio.Event().wait()
 
 
 def test_a_request_goes_where_its_prefix_is(gateway, a, b):
@@ -120,7 +78,7 @@ def test_what_cannot_be_tokenized_is_served_by_load(gateway, route, body):
     assert replies == {("a", 0), ("b", 0)}
 
 
-def test_the_pod_gets_the_clients_exact_bytes_and_headers(start_gateway, a):
+def test_the_pod_gets_the_clients_query_and_headers(start_gateway, a):
     raw = '{ "z":{"b":1.0,"a":NaN},\n"model":"m" , "prompt":"caf\\u00e9 é"}'.encode()
     headers = {
         "authorization": "Bearer secret",
@@ -163,90 +121,6 @@ def test_a_stream_is_not_buffered_and_outlives_its_pods_removal(start_gateway, a
         assert b"".join(chunks) == b"data: [DONE]\n\n"
 
 
-def test_a_broken_stream_looks_broken(start_gateway, a):
-    async def die(request):
-        reply = await start_stream(request)
-        request.transport.close()
-        return reply
-
-    a.reply = die
-    gateway = start_gateway(a.config)
-    with pytest.raises(httpx.RemoteProtocolError):
-        complete(gateway)
-    assert (len(a.requests), in_flight(gateway)) == (1, 0)
-
-
-@pytest.mark.parametrize("streaming", [False, True])
-def test_a_client_that_leaves_cancels_the_pods_work(start_gateway, a, streaming):
-    async def stall(request):
-        if streaming:
-            await start_stream(request)
-        await never_answer(request)
-
-    a.reply = stall
-    gateway = start_gateway(a.config)
-    with socket.create_connection(("127.0.0.1", gateway.base_url.port)) as client:
-        client.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 2\r\n\r\n{}")
-        wait_until(lambda: a.running == in_flight(gateway) == 1)
-        assert not streaming or client.recv(12) == b"HTTP/1.1 200"
-    wait_until(lambda: a.running == in_flight(gateway) == 0)
-
-
-def send_and_stay(stack, gateway, body):
-    client = stack.enter_context(socket.create_connection(("127.0.0.1", gateway.base_url.port)))
-    raw = json.dumps(body).encode()
-    client.sendall(
-        b"POST /v1/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n%b" % (len(raw), raw)
-    )
-    wait_until(lambda: in_flight(gateway))
-    return client
-
-
-def backlog(gateway):
-    reply = gateway.post("/kv/v1/score?explain=true", json={"tokens": []})
-    return reply.json()["pods"][0]["cost"]["backlog"]
-
-
-@pytest.mark.parametrize("sign", ["first byte", "events"])
-def test_a_prompt_counts_as_backlog_until_it_has_been_prefilled(start_gateway, stack, a, sign):
-    prefilled = asyncio.Event()
-
-    async def generate(request):
-        await prefilled.wait()
-        await start_stream(request)
-        await never_answer(request)
-
-    a.reply = generate
-    gateway = start_gateway(a.config)
-    send_and_stay(stack, gateway, COMPLETION)
-    assert backlog(gateway) == 65
-    if sign == "events":
-        a.cache(gateway, 4)
-    else:
-        a.call_soon(prefilled.set)
-    wait_until(lambda: backlog(gateway) <= 1)
-
-
-def test_text_that_cannot_be_tokenized_weighs_by_its_size(start_gateway, stack, a):
-    a.reply = never_answer
-    gateway = start_gateway(a.config)
-    send_and_stay(stack, gateway, {"prompt": "word" * 1000})
-    assert 1000 <= backlog(gateway) <= 1010
-
-
-def test_an_open_stream_finishes_after_the_signal_to_stop(a, tmp_path):
-    finish_stream = pause_streams(a)
-    with (
-        gateway_process(tmp_path / "log", "--pod", a.url) as (gateway, process),
-        gateway.stream("POST", "/v1/completions", json=COMPLETION) as reply,
-    ):
-        process.terminate()
-        with pytest.raises(subprocess.TimeoutExpired):
-            process.wait(1)
-        finish_stream()
-        assert (reply.read(), process.wait(20)) == (b"data: 1\n\ndata: [DONE]\n\n", 0)
-
-
 def test_any_number_of_dead_pods_are_passed_over(start_gateway, start_pod, a):
     dead = [start_pod(name) for name in "wxyz"]
     a.name = "zz"  # the last to be tried
@@ -256,11 +130,13 @@ def test_any_number_of_dead_pods_are_passed_over(start_gateway, start_pod, a):
     assert routed(complete(gateway)) == ("zz", 0)
 
 
-def test_an_adapter_that_is_loaded_later_is_found(start_gateway, a, monkeypatch):
+def test_adapters_that_come_and_go_are_noticed(start_gateway, a, monkeypatch):
     monkeypatch.setattr(pod_module, "DESCRIBE_INTERVAL_S", 0)
     gateway = start_gateway(a.config)
     a.pages["/v1/models"]["data"].append({"id": "sql", "parent": "m"})
-    wait_until(lambda: complete(gateway, model="sql").status_code == 200)
+    wait_until(lambda: "sql" in gateway.get("/v1/models").text)
+    a.pages["/v1/models"]["data"].pop()
+    wait_until(lambda: complete(gateway, model="sql").status_code == 404)
 
 
 def test_a_model_that_is_rolled_out_anew_gets_its_new_tokenizer(start_gateway, a, b, tmp_path):
@@ -279,18 +155,6 @@ def test_a_fault_in_rendering_costs_only_the_hit(gateway, monkeypatch, caplog):
     assert routed(complete(gateway)) == ("a", 0)
     assert "KeyError" in caplog.text
     assert "prompt's text" not in caplog.text
-
-
-def test_a_pod_that_sends_nothing_back_is_passed_over(gateway, a, b):
-    async def hang_up(request):
-        request.transport.close()
-        return web.Response()
-
-    a.cache(gateway, 4)
-    a.reply = hang_up
-    assert routed(complete(gateway)) == ("b", 0)
-    b.reply = hang_up
-    assert (complete(gateway).status_code, in_flight(gateway)) == (502, 0)
 
 
 def test_a_dead_pod_fails_no_request_while_another_lives(gateway, a, b):
@@ -355,3 +219,9 @@ def test_refusals_have_openais_shape_and_reach_no_pod(start_gateway, a, route, c
     reply = start_gateway(a.config, max_body_bytes=100_000).post(route, content=content)
     assert (reply.status_code, a.requests) == (status, [])
     assert set(reply.json()["error"]) == {"message", "type", "param", "code"}
+
+
+@pytest.mark.parametrize("opening", [b"[", b'{"a":'])
+def test_a_large_body_that_is_nested_too_deeply_is_refused(start_gateway, a, opening):
+    reply = start_gateway(a.config).post("/v1/responses", content=opening * 2**22)
+    assert (reply.status_code, "nested" in reply.text, a.requests) == (400, True, [])

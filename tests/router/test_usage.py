@@ -2,9 +2,10 @@ import json
 
 import pytest
 
-from kvfold.router.usage import UsageReader
+from kvfold.router.usage import UsageReader, shows_a_token
 
 DETAILS = {"multimodal_tokens": {"image": 5}, "cached_tokens": 16}
+ANTHROPIC_CACHE = {"cache_creation_input_tokens": 20, "cache_read_input_tokens": 12}
 
 
 @pytest.mark.parametrize(
@@ -15,6 +16,9 @@ DETAILS = {"multimodal_tokens": {"image": 5}, "cached_tokens": 16}
         ({"usage": {"prompt_tokens": 40}, "prompt_token_ids": [7] * 1000}, (40, None)),
         ({"usage": {"prompt_tokens": 40}, "pad": "x" * 900, "other_tokens": 3}, (40, None)),
         ({"usage": {"prompt_tokens": 1.5, "cached_tokens": -3}}, (None, None)),
+        ({"usage": {"input_tokens": 40, "input_tokens_details": DETAILS}}, (40, 16)),
+        ({"usage": {"input_tokens": 40, "output_tokens": 3}}, (40, None)),
+        ({"usage": {"input_tokens": 8, **ANTHROPIC_CACHE}}, (40, 12)),
         ({"usage": None, "text": '"usage": {"prompt_tokens": 40}'}, (None, None)),
     ],
 )
@@ -25,3 +29,18 @@ def test_usage_is_found_however_the_reply_is_cut(reply, expected, step):
         reader.feed(200, body[at : at + step])
     reader.end()
     assert reader.usage() == expected
+
+
+@pytest.mark.parametrize(
+    ("api", "chunk", "expected"),
+    [
+        ("chat", b"data: {}\n\n", True),
+        ("chat", b": keep-alive\n\n", False),
+        ("chat", b": keep-alive\n\ndata: {}\n\n", True),
+        ("messages", b"event: message_start\n", True),
+        ("responses", b"event: response.created\ndata: {}\n\n", False),
+        ("responses", b"event: response.output_item.added\ndata: {}\n\n", True),
+    ],
+)
+def test_not_every_first_chunk_is_a_token(api, chunk, expected):
+    assert shows_a_token(chunk, api) == expected

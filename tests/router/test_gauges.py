@@ -1,0 +1,37 @@
+import pytest
+
+from kvfold.router.gauges import loads_by_rank
+
+VLLM = b"""\
+vllm:num_requests_running{engine="0",model_name="m"} 3.0
+vllm:num_requests_running{engine="1",model_name="a} \\"engine=\\"0\\""} 1.0
+# HELP vllm:num_requests_waiting Number of requests waiting.
+vllm:num_requests_waiting{engine="0",model_name="m"} 2.0
+vllm:num_requests_waiting_by_reason{engine="0",model_name="m",reason="capacity"} 9.0
+vllm:kv_cache_usage_perc{engine="0",model_name="m"} 2.5e-01
+vllm:cache_config_info{block_size="16",engine="0",mamba_block_size="64",num_gpu_blocks="200"} 1.0
+vllm:cache_config_info{block_size="16",engine="1",kv_cache_size_tokens="900",num_gpu_blocks="2"} 1.0
+"""
+SGLANG = b"""\
+sglang:num_running_reqs{dp_rank="1",tp_rank="0"} 4.0
+sglang:num_running_reqs{dp_rank="1",tp_rank="1"} 4.0
+sglang:num_queue_reqs{dp_rank="1"} 1.0
+sglang:token_usage{dp_rank="1"} 0.5
+"""
+
+
+def test_each_rank_has_its_own_load_and_its_share_of_the_blocks():
+    assert loads_by_rank(VLLM, 2) == {0: (5, 2, 0.25, 1600), 1: (1, 0, None, 900)}
+
+
+def test_sglang_is_read_too():
+    assert loads_by_rank(SGLANG, 2) == {1: (5, 1, 0.5, None)}
+
+
+def test_a_sample_needs_no_labels():
+    assert loads_by_rank(b"vllm:num_requests_running 2 1700000000\r\n", 1)[0].requests == 2
+
+
+@pytest.mark.parametrize("value", [b"NaN", b"+Inf", b"-1", b"1e300", b"many", b"\xff"])
+def test_a_senseless_sample_is_passed_over(value):
+    assert loads_by_rank(b"<html>\nvllm:num_requests_running{} " + value, 1) == {}

@@ -1,0 +1,36 @@
+from kvfold.router.health import Health
+
+
+def test_one_missed_probe_is_forgiven_and_two_are_not():
+    health = Health(is_up=True)
+    for _ in range(3):
+        health.probe_failed()
+        assert health.is_up
+        health.probe_passed()
+    health.probe_failed()
+    health.probe_timed_out()
+    assert not health.is_up
+
+
+def test_a_pod_that_still_sends_replies_is_slow_and_not_frozen():
+    health, given_up = Health(is_up=True), []
+    health.give_ups.add(lambda: given_up.append(True))
+    for _ in range(10):
+        health.was_heard = True
+        health.probe_timed_out()
+    assert (health.is_up, given_up) == (True, [])
+    for expected in ([], [], [True], [True]):
+        health.probe_timed_out()
+        assert given_up == expected
+
+
+def test_a_failing_pod_is_avoided_for_longer_each_time():
+    health, now, pauses = Health(is_up=True), 0, []
+    for _ in range(9):
+        health.request_failed(now)
+        pauses.append(next(pause for pause in range(99) if not health.is_failing(now + pause)))
+        now += pauses[-1]
+    assert pauses == [0, 0, 2, 4, 8, 16, 32, 32, 32]
+    health.request_served()
+    health.request_failed(now)
+    assert not health.is_failing(now)
