@@ -240,7 +240,7 @@ class SimulatedPod:
 
     def _render(self, body: Json, api: Api) -> list[list[int]]:
         try:
-            return render(body, api, self._tokenizer)
+            return [list(ids) for ids in render(body, api, self._tokenizer)]
         except RenderError as error:
             raise _refusal(str(error)) from None
 

@@ -23,7 +23,8 @@ _TEXT_KEYS = {
     "refusal": "refusal",
     "thinking": "thinking",
 }
-_BILLING_LINE = "x-anthropic-billing-header"  # differs in every request, so vLLM drops it
+BILLING_LINE = "x-anthropic-billing-header"  # differs in every request, so vLLM drops it
+UNSET = (None, "auto")  # as the value of a template argument
 _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG"  # transformers' own, in case a template measures it
 
 
@@ -39,7 +40,19 @@ def field(owner: Any, key: str, kind: type[T], default: T) -> T:
     return value
 
 
-def chat_text(body: Mapping[str, Any], tokenizer: Tokenizer) -> str:
+def without_billing_line(text: str) -> str:
+    return text.partition("\n")[2] if text.startswith(BILLING_LINE) else text
+
+
+def is_all_text(body: Mapping[str, Any]) -> bool:
+    try:
+        return all(_message(sent, True, False) for sent in field(body, "messages", list, []))
+    except RenderError:
+        return False
+
+
+def chat_text(body: Mapping[str, Any], tokenizer: Tokenizer, validated: bool = True) -> str:
+    """`validated` is false for messages that vLLM makes itself, whose keys keep their order."""
     variables = {**tokenizer.special_tokens, **_arguments(body)}
     template = tokenizer.templates.get("default")
     if variables["tools"] is not None:
@@ -47,7 +60,8 @@ def chat_text(body: Mapping[str, Any], tokenizer: Tokenizer) -> str:
     if template is None:
         raise RenderError("no_template", "the model has no chat template; set `chat_template`")
 
-    messages = [_message(sent, template.takes_parts) for sent in field(body, "messages", list, [])]
+    sent = field(body, "messages", list, [])
+    messages = [_message(message, template.takes_parts, validated) for message in sent]
     if not messages:
         raise RenderError("invalid", "there are no `messages`")
     if not template.knows_developer and any(m["role"] == "developer" for m in messages):
@@ -75,7 +89,7 @@ def _arguments(body: Mapping[str, Any]) -> Json:
     if body.get("tools") is not None:
         arguments["tools"] = [_tool(tool) for tool in field(body, "tools", list, [])]
     for source in (own, standard):
-        arguments |= {key: value for key, value in source.items() if value not in (None, "auto")}
+        arguments |= {key: value for key, value in source.items() if value not in UNSET}
     return arguments
 
 
@@ -98,7 +112,7 @@ def _tool(sent: Any) -> Json:
     return {"type": "function", "function": rebuilt, **deferred}
 
 
-def _message(sent: Any, as_parts: bool) -> Json:
+def _message(sent: Any, as_parts: bool, validated: bool) -> Json:
     role = field(sent, "role", str, "")
     if not role:
         raise RenderError("invalid", "a message has no `role`")
@@ -108,7 +122,7 @@ def _message(sent: Any, as_parts: bool) -> Json:
         message["content"] = "\n".join(p["text"] for p in parts if p["text"] or as_parts)
     if role == "assistant":
         if calls := field(sent, "tool_calls", list, []):
-            message["tool_calls"] = [_tool_call(call) for call in calls]
+            message["tool_calls"] = [_tool_call(call, validated) for call in calls]
         if names := _present(sent, "reasoning", "reasoning_content"):
             text = field(sent, next(iter(names)), str, "")  # templates know it by three names
             message = {"thinking": text, **message, "reasoning": text, "reasoning_content": text}
@@ -132,8 +146,8 @@ def _parts(message: Json) -> list[Json]:
             raise RenderError("multimodal", "a message has content other than text")
         if not isinstance(text := sent.get(key), str):
             raise RenderError("invalid", f"a content part has no `{key}`")
-        if (message["role"], sent["type"]) == ("system", "text") and text.startswith(_BILLING_LINE):
-            text = text.partition("\n")[2]
+        if (message["role"], sent["type"]) == ("system", "text") and text.startswith(BILLING_LINE):
+            text = without_billing_line(text)
             if not text:
                 continue
         extras = {name: sent[name] for name in sent if name not in ("type", "text", "closed", key)}
@@ -141,7 +155,7 @@ def _parts(message: Json) -> list[Json]:
     return parts
 
 
-def _tool_call(sent: Any) -> Json:
+def _tool_call(sent: Any, validated: bool) -> Json:
     function = field(sent, "function", dict, {})
     if "name" not in function:
         raise RenderError("invalid", "a tool call names no function")
@@ -152,7 +166,7 @@ def _tool_call(sent: Any) -> Json:
         except ValueError:
             arguments = None
     function = function | {"arguments": arguments if isinstance(arguments, dict) else {}}
-    function = _ordered(function, "arguments", "name")
+    function = _ordered(function, "arguments", "name") if validated else function
     return _ordered(sent | {"function": function}, "id", "function", "type")
 
 

@@ -61,14 +61,9 @@ class _SglangInfo(BaseModel):
     kv_events: _SglangSource | None
 
 
-class _Tokenized(BaseModel):
-    tokens: list[Annotated[int, Field(ge=0, lt=2**32)]]
-
-
 _MODEL_LIST = TypeAdapter(_ModelList)
 _SOURCES = TypeAdapter(dict[int, _Source | None])
 _SGLANG_INFO = TypeAdapter(_SglangInfo)
-_TOKENIZED = TypeAdapter(_Tokenized)
 
 
 class Inquiry:
@@ -141,15 +136,6 @@ def _sglang_sources(base: _SglangSource) -> dict[int, _Source | None]:
         )
         for rank in range(base.dp_size)
     }
-
-
-async def fetch_tokens(
-    session: aiohttp.ClientSession, url: str, body: bytes, authorization: str | None
-) -> list[int]:
-    route, headers = f"{url}/tokenize", {"Content-Type": "application/json"}
-    if authorization:
-        headers["Authorization"] = authorization
-    return (await fetch(session, "POST", route, _TOKENIZED, data=body, headers=headers)).tokens
 
 
 def endpoints_by_rank(

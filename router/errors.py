@@ -1,18 +1,32 @@
 """What can go wrong with a request."""
 
 import json
+from typing import Literal
 
 from starlette.responses import Response
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+Reason = Literal[
+    "disagrees",
+    "internal",
+    "invalid",
+    "multimodal",
+    "no_template",
+    "no_tokenizer",
+    "previous_response",
+    "slow",
+    "template_failed",
+    "too_large",
+    "unsupported",
+]
 
 
 class RenderError(Exception):
     """A request's token ids cannot be known here. The message never quotes the request."""
 
-    def __init__(self, reason: str, message: str) -> None:
+    def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)
-        self.reason = reason  # one of a few fixed words, fit for a metric's label
+        self.reason = reason  # fit for a metric's label
 
 
 class ApiError(Exception):

@@ -3,39 +3,80 @@
 Wrong ids would send traffic after a hit that is not there, so any doubt is a RenderError.
 """
 
+from array import array
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from . import messages, responses
 from .chat import chat_text, field
 from .errors import RenderError
-from .tokenizer import Tokenizer
+from .tokenizer import Frame, Tokenizer
+from .turns import Ids, TurnCache
 
 Api = Literal["chat", "completions", "responses", "messages"]
 MAX_TOKEN_ID = 2**32 - 1
 MAX_PROMPTS = 256  # of one request; each is scored on the event loop
+MAX_CHARS = 8 << 20  # of one request: some two million tokens, which is more than models take
+NO_FRAME: Frame = ([], [])
 
 
-def render(body: Mapping[str, Any], api: Api, tokenizer: Tokenizer | None) -> list[list[int]]:
-    """The ids of each prompt in `body`. Blocks, is thread-safe, and raises only RenderError."""
-    if api not in ("chat", "completions"):
-        raise RenderError("unsupported", f"requests to /v1/{api} are not rendered")
-    special = field(body, "add_special_tokens", bool, api == "completions")
-    try:
-        prompts = [chat_text(body, _needed(tokenizer))] if api == "chat" else _prompts(body)
-    except RecursionError:
-        raise RenderError("invalid", "the request is nested too deeply") from None
-    if len(prompts) > MAX_PROMPTS:
-        raise RenderError("unsupported", f"the request has over {MAX_PROMPTS} prompts")
-    rendered = []
+def render(
+    body: Mapping[str, Any],
+    api: Api,
+    tokenizer: Tokenizer | None,
+    cache: TurnCache | None = None,
+    context: int | None = None,
+) -> list[Ids]:
+    """The ids of each prompt in `body`. `context` is the pods' `max_model_len`.
+
+    Blocks, is thread-safe, and raises only RenderError.
+    """
+    salt = salt_of(body)
+    if api == "completions":
+        prompts = _prompts(body)
+    else:
+        tokenizer = _needed(tokenizer)
+        try:
+            body = as_chat(body, api, tokenizer)
+            prompts = [chat_text(body, tokenizer, validated=api != "responses")]
+        except RecursionError:
+            raise RenderError("invalid", "the request is nested too deeply") from None
+    if len(prompts) > MAX_PROMPTS or sum(len(p) for p in prompts if type(p) is str) > MAX_CHARS:
+        raise RenderError("too_large", f"over {MAX_PROMPTS} prompts or {MAX_CHARS} characters")
+    special, rendered = adds_special_tokens(body, api), []
     for prompt in prompts:
         if isinstance(prompt, str):
-            ids = _encode(prompt, _needed(tokenizer), special)
-            rendered.append(truncate(ids, body, tokenizer if special else None))
+            ids = _encode(prompt, _needed(tokenizer), cache, salt)
+            frame = _needed(tokenizer).frame if special else NO_FRAME
+            if frame != NO_FRAME:
+                ids = array("I", frame[0]) + ids + array("I", frame[1])
         else:
-            rendered.append(truncate(_token_ids(prompt), body, None))
+            ids, frame = _token_ids(prompt), NO_FRAME
+        rendered.append(truncate(ids, body, context, frame))
     if not all(rendered):
         raise RenderError("invalid", "a prompt is empty")
     return rendered
+
+
+def as_chat(body: Mapping[str, Any], api: Api, tokenizer: Tokenizer | None) -> Mapping[str, Any]:
+    if api == "messages":
+        return messages.as_chat(body, tokenizer)
+    return responses.as_chat(body) if api == "responses" else body
+
+
+def salt_of(body: Mapping[str, Any]) -> str | None:
+    return field(body, "cache_salt", str, "") or None
+
+
+def adds_special_tokens(body: Mapping[str, Any], api: Api) -> bool:
+    return field(body, "add_special_tokens", bool, api == "completions")
+
+
+def has_text(body: Mapping[str, Any], api: Api) -> bool:
+    """Token ids need no tokenizer."""
+    prompt = body.get("prompt")
+    first = prompt[0] if prompt and isinstance(prompt, list) else prompt
+    return api != "completions" or isinstance(first, str)
 
 
 def _needed(tokenizer: Tokenizer | None) -> Tokenizer:
@@ -55,41 +96,42 @@ def _prompts(body: Mapping[str, Any]) -> list[Any]:
     return [prompt]
 
 
-def _token_ids(prompt: Any) -> list[int]:
+def _token_ids(prompt: Any) -> Ids:
     if not isinstance(prompt, list) or set(map(type, prompt)) != {int}:
         raise RenderError("invalid", "`prompt` is not text, token ids, or a list of either")
-    if min(prompt) < 0 or max(prompt) > MAX_TOKEN_ID:
-        raise RenderError("invalid", f"a token id is outside 0 to {MAX_TOKEN_ID}")
-    return list(prompt)
-
-
-def _encode(text: str, tokenizer: Tokenizer, special: bool) -> list[int]:
     try:
-        return tokenizer.encode(text, add_special_tokens=special)
+        return array("I", prompt)
+    except OverflowError:
+        raise RenderError("invalid", f"a token id is outside 0 to {MAX_TOKEN_ID}") from None
+
+
+def _encode(text: str, tokenizer: Tokenizer, cache: TurnCache | None, salt: str | None) -> Ids:
+    try:
+        if cache:
+            return cache.encode(tokenizer, text, salt)
+        return array("I", tokenizer.encode(text, add_special_tokens=False))
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # a lone surrogate, or a Rust panic, which is no Exception
         raise RenderError("invalid", f"the tokenizer raised {type(error).__name__}") from None
 
 
-def truncate(ids: list[int], body: Mapping[str, Any], framed_by: Tokenizer | None) -> list[int]:
-    """`framed_by` is the tokenizer that put its special tokens around `ids`, if one did."""
+def truncate(ids: Ids, body: Mapping[str, Any], context: int | None, frame: Frame | None) -> Ids:
+    """`frame` is the special tokens that were put around `ids`, or None if they are unknown."""
     limit = field(body, "truncate_prompt_tokens", int, len(ids))
     side = body.get("truncation_side")
     if limit == -1:
-        raise RenderError("unsupported", "truncating to -1 depends on the pod's context length")
+        if context is None or body.get("max_tokens") == 0:
+            raise RenderError("unsupported", "only the engine knows how much of the prompt fits")
+        limit = context - 1  # room for one token of the reply
     if limit < 0 or side not in (None, "left", "right"):
         raise RenderError("invalid", "`truncate_prompt_tokens` or `truncation_side` is not valid")
     excess = len(ids) - limit
     if excess <= 0:
         return ids
-    if side == "right":
-        return ids[:limit]
-    if side == "left" or framed_by is None:
-        return ids[excess:]
+    if side is not None or frame == NO_FRAME:
+        return ids[:limit] if side == "right" else ids[excess:]
     # With no side named the tokenizer does the cutting, and it spares its own leading tokens.
-    frame, sample = _encode("", framed_by, True), _encode("a", framed_by, True)
-    if limit <= len(frame):
-        raise RenderError("unsupported", "`truncate_prompt_tokens` leaves no room for text")
-    lead = next((i for i, token in enumerate(frame) if sample[i] != token), len(frame))
-    return ids[:lead] + ids[lead + excess :]
+    if frame is None or limit <= sum(map(len, frame)):
+        raise RenderError("unsupported", "only the engine knows what truncating leaves")
+    return ids[: len(frame[0])] + ids[len(frame[0]) + excess :]

@@ -1,12 +1,10 @@
-"""A request's prompts, from the model's tokenizer if we have it, and else from one of its pods."""
+"""A request's prompts: rendered here, or else by a pod, or else only named by a hash."""
 
-import asyncio
 import logging
-import random
-import threading
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -15,21 +13,22 @@ import aiohttp
 
 from ..config import Settings
 from ..indexer import Prompt
-from . import discovery
+from .agreement import Agreement, Shape
+from .asking import Asker, Question
 from .bodies import Body
+from .conversation import conversation_of
+from .discovery import PodError
 from .errors import RenderError
 from .fleet import Candidates
+from .loader import Loader
 from .pod import Pod
-from .prompt import Api, render, truncate
-from .tokenizer import Tokenizer, TokenizerError
+from .prompt import Api, has_text, render, salt_of
+from .tokenizer import Tokenizer
+from .turns import Ids, TurnCache
 
 log = logging.getLogger(__name__)
 
-INLINE_BYTES = 2048  # a larger body is rendered off the event loop
-RELOAD_AFTER_S = 60.0
-POD_BUDGET_S = 1.0  # for a pod to tokenize
-POD_PAUSE_S = 10.0  # in which a pod that overran that is not asked again
-_A_POD_MAY_KNOW = ("no_tokenizer", "no_template")
+_NO_POD_KNOWS = ("invalid", "too_large", "previous_response")
 
 
 class Rendering(NamedTuple):
@@ -38,46 +37,21 @@ class Rendering(NamedTuple):
     prompts: Sequence[Prompt] = ()
     error: RenderError | None = None  # why there are none
     conversation: bytes | None = None  # then, a hash of its leading text
-
-
-class _Loader:
-    """One tokenizer, loaded in the background, and again from time to time if that fails."""
-
-    def __init__(self, source: str, chat_template: Path | None) -> None:
-        self.source = source
-        self.error: str | None = None
-        self._chat_template = chat_template
-        self._tokenizer: Tokenizer | None = None
-        self._next_try = 0.0
-        self.get()
-
-    def get(self) -> Tokenizer | None:
-        if time.monotonic() >= self._next_try:
-            self._next_try = float("inf")
-            # A daemon, so that a stalled download cannot hold up the exit.
-            threading.Thread(target=self._load, name="kvfold-tokenizer", daemon=True).start()
-        return self._tokenizer
-
-    def _load(self) -> None:
-        try:
-            self._tokenizer = Tokenizer.load(self.source, self._chat_template)
-            log.info("loaded the tokenizer %r", self.source)
-        except TokenizerError as error:
-            if self.error is None:
-                log.warning("%s; until then, pods are asked to tokenize", error)
-            self.error = str(error)
-            self._next_try = time.monotonic() + RELOAD_AFTER_S
+    source: str = "none"  # or "local", a pod's "render" or "tokenize", or "conversation"
+    claim: tuple[Shape, int] | None = None  # the length that local rendering gave, used or not
 
 
 class Renderer:
     def __init__(self, settings: Settings, session: aiohttp.ClientSession) -> None:
         self._settings = settings
-        self._session = session
-        self._loaders: dict[tuple[str, Path | None], _Loader] = {}
-        self._by_pod: WeakKeyDictionary[Pod, _Loader] = WeakKeyDictionary()
-        self._paused_until: WeakKeyDictionary[Pod, float] = WeakKeyDictionary()
+        self._asker = Asker(session)
+        self._cache = TurnCache()
+        self._agreement = Agreement()
+        self._loaders: dict[tuple[str, Path | None], Loader] = {}
+        self._by_pod: WeakKeyDictionary[Pod, Loader] = WeakKeyDictionary()
+        self._sources: Counter[str] = Counter()
+        self._fallbacks: Counter[str] = Counter()
         self._unrendered: Counter[str] = Counter()
-        self._lengths: Counter[str] = Counter()
         self._named = [
             self._loader(config.tokenizer, config.chat_template)
             for config in settings.model_configs()
@@ -104,89 +78,113 @@ class Renderer:
 
     def describe(self) -> dict[str, Any]:
         """Its part of GET /kv/v1/status."""
-        return {"unrendered": dict(self._unrendered), "lengths": dict(self._lengths)}
+        return {
+            "sources": dict(self._sources),
+            "fallbacks": dict(self._fallbacks),
+            "unrendered": dict(self._unrendered),
+            "lengths": dict(self._agreement.counts),
+            "turn_cache": self._cache.describe(),
+            "degraded": {
+                "slow_tokenizers": [one.source for one in self._loaders.values() if one.is_slow()],
+                "slow_pods": self._asker.slow_pods(),
+                "disagreeing": [one._asdict() for one in self._agreement.doubted(time.monotonic())],
+            },
+        }
 
     def confirm(self, rendering: Rendering, prompt_tokens: int) -> None:
         """Take note of the whole prompt length that a successful reply states."""
-        if rendering.prompts:
-            ours = sum(len(prompt.tokens) for prompt in rendering.prompts)
-            self._lengths["agreed" if ours == prompt_tokens else "disagreed"] += 1
+        if rendering.claim:
+            shape, length = rendering.claim
+            self._agreement.note(shape, length == prompt_tokens, time.monotonic())
 
     async def render(
         self, body: Body, api: Api, candidates: Candidates, authorization: str | None = None
     ) -> Rendering:
         """Never raises. `authorization` is the header for any call to a pod."""
+        context = _context_length(candidates.pods) if _may_fill_context(body) else None
+        question = Question(body, api, candidates, authorization, context)
+        rendering = await self._locally(question)
+        if rendering.error:
+            self._fallbacks[rendering.error.reason] += 1
+            rendering = await self._by_a_pod(question, rendering.error, rendering.claim)
+        if rendering.error:
+            self._count_unrendered(rendering.error)
+        self._sources[rendering.source] += 1
+        return rendering
+
+    async def _locally(self, question: Question) -> Rendering:
+        body, api, candidates = question.body, question.api, question.candidates
+        if api == "responses" and body.fields.get("previous_response_id") is not None:
+            return Rendering(error=RenderError("previous_response", "a pod holds the history"))
+        loader = self._loader_of(candidates.pods) if has_text(body.fields, api) else None
+        work = partial(self._ids, question, loader.get() if loader else None)
         try:
-            return Rendering(await self._prompts(body, api, candidates, authorization))
+            # With no tokenizer there is less to do than it took to parse the body.
+            rendered = await loader.run(work, len(body.raw)) if loader else work()
         except RenderError as error:
-            self._unrendered[error.reason] += 1
-            if (count := self._unrendered[error.reason]).bit_count() == 1:  # the 1st, 2nd, 4th...
-                log.warning("a request's tokens are unknown: %s (%d so far)", error, count)
             return Rendering(error=error)
+        shape = Shape(_model_of(candidates), api, bool(body.fields.get("tools")))
+        claim = (shape, sum(map(len, rendered))) if loader else None
+        if claim and self._agreement.doubts(shape, time.monotonic()):
+            fix = "prompts rendered here differ from the pods'; check `tokenizer`, `chat_template`"
+            return Rendering(error=RenderError("disagrees", fix), claim=claim)
+        prompts = [Prompt(ids, candidates.lora_name, salt_of(body.fields)) for ids in rendered]
+        return Rendering(prompts, source="local", claim=claim)
 
-    async def _prompts(
-        self, body: Body, api: Api, candidates: Candidates, authorization: str | None
-    ) -> list[Prompt]:
-        """Raises `RenderError` if the ids cannot be had, and nothing else."""
-        salt = body.fields.get("cache_salt")
-        if not isinstance(salt, str | None):
-            raise RenderError("invalid", "`cache_salt` must be a string")
+    def _ids(self, question: Question, tokenizer: Tokenizer | None) -> list[Ids]:
+        body, api = question.body.fields, question.api
         try:
-            rendered = await self._render(body, api, candidates.pods)
-        except RenderError as error:
-            if error.reason not in _A_POD_MAY_KNOW or not _is_one_text(body.fields, api):
-                raise
-            tokens = await self._ask_a_pod(body, candidates.pods, authorization, error)
-            rendered = [truncate(tokens, body.fields, None)]
-        return [Prompt(tokens, candidates.lora_name, salt) for tokens in rendered]
-
-    def _loader(self, source: str, chat_template: Path | None) -> _Loader:
-        if (source, chat_template) not in self._loaders:
-            self._loaders[source, chat_template] = _Loader(source, chat_template)
-        return self._loaders[source, chat_template]
-
-    async def _render(self, body: Body, api: Api, pods: list[Pod]) -> list[list[int]]:
-        loaders = (self._by_pod.get(pod) for pod in pods if pod.healthy)
-        tokenizer = next(filter(None, (loader.get() for loader in loaders if loader)), None)
-        try:
-            if len(body.raw) <= INLINE_BYTES:
-                return render(body.fields, api, tokenizer)
-            return await asyncio.to_thread(render, body.fields, api, tokenizer)
+            return render(body, api, tokenizer, self._cache, question.context)
         except RenderError:
             raise
         except Exception as error:  # our fault, and not worth the request; its text may quote it
             raise RenderError("internal", f"rendering raised {type(error).__name__}") from None
 
-    async def _ask_a_pod(
-        self, body: Body, pods: list[Pod], authorization: str | None, local_failure: RenderError
-    ) -> list[int]:
-        now = time.monotonic()
-        willing = [
-            (pod, pod.config.url)
-            for pod in pods
-            if pod.healthy and pod.config.url and now >= self._paused_until.get(pod, now)
-        ]
-        if not willing:
-            raise local_failure
-        pod, url = random.choice(willing)
-        try:
-            async with asyncio.timeout(POD_BUDGET_S):
-                return await discovery.fetch_tokens(self._session, url, body.raw, authorization)
-        except TimeoutError:
-            self._paused_until[pod] = time.monotonic() + POD_PAUSE_S
-            cause = f"{url}/tokenize took over {POD_BUDGET_S:g} s"
-        except discovery.PodError as error:
-            cause = str(error)
-        raise RenderError(local_failure.reason, f"{local_failure}; {cause}")
+    async def _by_a_pod(
+        self, question: Question, error: RenderError, claim: tuple[Shape, int] | None
+    ) -> Rendering:
+        fields, adapter = question.body.fields, question.candidates.lora_name
+        salt = fields["cache_salt"] if isinstance(fields.get("cache_salt"), str) else None
+        if error.reason not in _NO_POD_KNOWS:
+            try:
+                source, found = await self._asker.ask(question)
+                prompts = [Prompt(one.tokens, adapter, salt, one.mm) for one in found]
+                return Rendering(prompts, source=source, claim=claim)
+            except Exception as failure:
+                ours = isinstance(failure, PodError | RenderError)
+                cause = str(failure) if ours else f"asking a pod raised {type(failure).__name__}"
+                error = RenderError(error.reason, f"{error}; {cause}")
+        if error.reason == "previous_response":  # its first message is not the conversation's
+            return Rendering(error=error)
+        name = conversation_of(fields, _model_of(question.candidates), adapter, salt)
+        return Rendering((), error, name, "conversation" if name else "none", claim)
+
+    def _count_unrendered(self, error: RenderError) -> None:
+        self._unrendered[error.reason] += 1
+        count = self._unrendered[error.reason]
+        if count.bit_count() == 1 and error.reason != "previous_response":  # the 1st, 2nd, 4th...
+            log.warning("a request's tokens are unknown: %s (%d so far)", error, count)
+
+    def _loader(self, source: str, chat_template: Path | None) -> Loader:
+        if (source, chat_template) not in self._loaders:
+            self._loaders[source, chat_template] = Loader(source, chat_template)
+        return self._loaders[source, chat_template]
+
+    def _loader_of(self, pods: list[Pod]) -> Loader | None:
+        loaders = (self._by_pod.get(pod) for pod in pods if pod.healthy)
+        return next((loader for loader in loaders if loader and loader.get()), None)
 
 
-def _is_one_text(body: Mapping[str, Any], api: Api) -> bool:
-    """/tokenize takes one prompt, and says nothing of images, which are part of a block's name."""
-    if api == "completions":
-        return isinstance(body.get("prompt"), str)
-    try:
-        contents = [message.get("content") for message in body["messages"]]
-        parts = [part for content in contents if isinstance(content, list) for part in content]
-        return all(isinstance(part, str) or part["type"] == "text" for part in parts)
-    except (AttributeError, KeyError, TypeError):
-        return False
+def _model_of(candidates: Candidates) -> str | None:
+    return candidates.pods[0].model if candidates.pods else None
+
+
+def _may_fill_context(body: Body) -> bool:
+    return "truncation" in body.fields or "truncate_prompt_tokens" in body.fields
+
+
+def _context_length(pods: list[Pod]) -> int | None:
+    """The base model's `max_model_len`, if all pods state the same."""
+    cards = (pod.cards.get(pod.model or "") for pod in pods)
+    first, *others = [getattr(card, "max_model_len", None) for card in cards] or [None]
+    return first if type(first) is int and all(other == first for other in others) else None

@@ -1,26 +1,53 @@
 """A model's chat template: untrusted Jinja, run in a sandbox with what transformers gives it."""
 
 import json
+import time
 from collections.abc import Mapping
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+LONGEST_RUN_S = 10.0  # nobody waits so long, and a runaway would keep its thread and take the GIL
+_DEADLINE = "the deadline"  # a variable that no template can name
 
 
 class ChatTemplate:
-    """A compiled template, and the two things that vLLM infers from its source."""
+    """A compiled template, and the things that vLLM infers from its source."""
 
     def __init__(self, source: str) -> None:
+        self.source = source
         self._compiled = _SANDBOX.from_string(source)
         self.takes_parts = _loops_over_content(_SANDBOX.parse(source))
         self.knows_developer = any(f"{quote}developer{quote}" in source for quote in "'\"")
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        return self._compiled.render(variables)
+        return self._compiled.render({**variables, _DEADLINE: time.monotonic() + LONGEST_RUN_S})
+
+    @cached_property
+    def wants_system_first(self) -> bool:
+        """vLLM tries a late system message in bare Jinja, and takes any failure for a refusal."""
+        messages = [{"role": role, "content": "t"} for role in ("system", "user") * 2]
+        bare = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
+        variables = {"messages": messages, _DEADLINE: time.monotonic() + LONGEST_RUN_S}
+        try:
+            bare.from_string(self.source).render(variables, add_generation_prompt=False)
+        except Exception:
+            return True
+        return False
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A template can hardly run for long without calling `range` or a macro."""
+        if time.monotonic() > context[_DEADLINE]:
+            raise TimeoutError
+        return super().call(context, function, *args, **kwargs)
 
 
 class _GenerationTag(Extension):
@@ -51,9 +78,7 @@ def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-_SANDBOX = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-)
+_SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
 _SANDBOX.filters["tojson"] = _tojson
 _SANDBOX.globals["raise_exception"] = _refuse
 _SANDBOX.globals["strftime_now"] = lambda format: datetime.now().strftime(format)

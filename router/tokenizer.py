@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,12 @@ from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from jinja2 import TemplateSyntaxError
 
+from . import seams
 from .template import ChatTemplate
 
 log = logging.getLogger(__name__)
+
+Frame = tuple[list[int], list[int]]  # the special tokens that go before a text, and after it
 
 _TEMPLATE_FILES = {
     "default": "chat_template.jinja",
@@ -44,6 +48,8 @@ class Tokenizer:
     _encode: Callable[[str, bool], list[int]]
     templates: Mapping[str, ChatTemplate]  # by name: "default", and perhaps "tool_use"
     special_tokens: Mapping[str, str]  # variables of the templates, such as bos_token
+    frame: Frame
+    _seams: re.Pattern[str] | None
 
     @classmethod
     def load(cls, source: str, chat_template: Path | None = None) -> "Tokenizer":
@@ -52,12 +58,12 @@ class Tokenizer:
         try:
             file = _locate(source)
             config = _config(file.parent)
-            named = _named_tokens(config)
-            return cls(
-                _encoder(_backend(file, config)),
-                given or _own_templates(file.parent, config),
-                {name: _text_of(token) for name, token in named.items()},
-            )
+            named = {name: _text_of(token) for name, token in _named_tokens(config).items()}
+            encode, added = _encoder(_backend(file, config))
+            templates = given or _own_templates(file.parent, config)
+            used = "\n".join([*named.values(), *(each.source for each in templates.values())])
+            cuts = seams.find_seams(list(added), used, encode)
+            return cls(encode, templates, named, _frame(encode), cuts)
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # a panic in tokenizers' Rust code is no Exception
@@ -70,6 +76,10 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """The ids of all of `text`. Other threads run meanwhile."""
         return self._encode(text, add_special_tokens)
+
+    def split(self, text: str) -> Iterator[str]:
+        """Pieces whose ids, put together, are those of `text`."""
+        return seams.split(text, self._seams)
 
 
 def _one_line(error: BaseException) -> str:
@@ -163,14 +173,26 @@ def _steps_of_class(spec: dict[str, Any], config: dict[str, Any]) -> dict[str, A
     return {"normalizer": None, "pre_tokenizer": step}
 
 
-def _encoder(backend: Any) -> Callable[[str, bool], list[int]]:
-    if hasattr(backend, "compile"):
-        compiled = backend.compile()
-        return lambda text, special: compiled.encode(text, add_special_tokens=special).ids
-    # Before tokenizers 1.0, only the batch calls release the GIL.
-    return lambda text, special: (
-        backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
-    )
+def _encoder(backend: Any) -> tuple[Callable[[str, bool], list[int]], Iterable[Any]]:
+    """A function from text to ids, and the added tokens."""
+    compiled = backend.compile() if hasattr(backend, "compile") else None
+
+    def encode(text: str, special: bool) -> Any:
+        if compiled:
+            return compiled.encode(text, add_special_tokens=special).ids
+        # Before tokenizers 1.0, only the batch calls release the GIL.
+        return backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
+
+    added = compiled.added_tokens if compiled else backend.get_added_tokens_decoder()
+    return encode, added.values()
+
+
+def _frame(encode: Callable[[str, bool], list[int]]) -> Frame:
+    frame, bare, framed = encode("", True), encode("a", False), encode("a", True)
+    for lead in range(len(frame), -1, -1):
+        if frame[:lead] + bare + frame[lead:] == framed:
+            return frame[:lead], frame[lead:]
+    raise ValueError("its post-processor does more than put tokens around a text")
 
 
 def load_template(file: Path) -> ChatTemplate:

@@ -71,7 +71,7 @@ class ScriptedPod:
     @contextlib.asynccontextmanager
     async def serving(self, tls=None):
         app = web.Application(client_max_size=1 << 30)
-        app.router.add_post("/v1/{route:.*}", self._generate)
+        app.router.add_post("/v1/{route:(?!.*/render$).*}", self._generate)
         for route in BY_LOAD:
             app.router.add_post(route, self._generate)
         app.router.add_route("*", "/{page:.*}", self._page)

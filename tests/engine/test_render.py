@@ -31,7 +31,8 @@ def test_a_request_gives_the_engines_ids(
     capture: dict[str, Any], by_template: dict[str, Tokenizer]
 ) -> None:
     tokenizer = by_template[capture["template"]]
-    assert render(capture["body"], APIS[capture["path"]], tokenizer) == capture["prompts"]
+    rendered = render(capture["body"], APIS[capture["path"]], tokenizer)
+    assert list(map(list, rendered)) == capture["prompts"]
 
 
 def test_spaces_before_digits_split_as_in_transformers(by_template: dict[str, Tokenizer]) -> None:

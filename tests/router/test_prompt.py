@@ -1,4 +1,5 @@
 import copy
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -47,8 +48,11 @@ def test_special_tokens_are_added_to_completions_but_not_chats_by_default(
 
 
 def test_token_ids_need_no_tokenizer() -> None:
-    assert render({"prompt": [0, 2**32 - 1]}, "completions", None) == [[0, 2**32 - 1]]
-    assert render({"prompt": [[1, 2], [3]]}, "completions", None) == [[1, 2], [3]]
+    assert render({"prompt": [0, 2**32 - 1]}, "completions", None) == [array("I", [0, 2**32 - 1])]
+    assert render({"prompt": [[1, 2], [3]]}, "completions", None) == [
+        array("I", [1, 2]),
+        array("I", [3]),
+    ]
 
 
 def test_text_needs_a_tokenizer() -> None:
@@ -75,7 +79,7 @@ def test_truncation_keeps_the_end_and_spares_special_tokens_unless_a_side_is_nam
 
 def test_token_ids_are_truncated_as_they_are(tokenizer: Tokenizer) -> None:
     body = {"prompt": [1, 5, 6, 7], "truncate_prompt_tokens": 2}
-    assert render(body, "completions", tokenizer) == [[6, 7]]
+    assert render(body, "completions", tokenizer) == [array("I", [6, 7])]
 
 
 @pytest.mark.parametrize(

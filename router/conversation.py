@@ -1,0 +1,57 @@
+"""A name for the conversation that a request belongs to, for when its tokens are unknown.
+
+It covers the text up to the end of the first user message, which every later turn repeats. Only
+the text counts, since clients rewrap old messages and move cache marks from turn to turn.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from .chat import without_billing_line
+
+MOST_TEXTS = 64  # messages, parts of one, and texts in all; it bounds the work on a huge body
+END_CHARS = 32_768  # of a longer text, its length and this much of each end are hashed
+PLAIN_CHARS = 512  # of a completion with no turns; a longer head would still be growing in many
+SEARCHED_CHARS = 262_144  # for the end of a completion's first turn
+_FIRST_REPLY = re.compile(r"[\n>|\uff5c](?:[Aa]ssistant|ASSISTANT)|\[/INST]|<start_of_turn>model")
+_MEDIA_KEYS = ("image_url", "audio_url", "video_url", "input_audio", "source")
+
+
+def conversation_of(body: Mapping[str, Any], *scope: str | None) -> bytes | None:
+    """`scope` is all else that parts caches: model, adapter, salt. None if there is no text."""
+    texts = [text for content in _leading(body) for text in _texts(content) if text]
+    digest = hashlib.blake2b(digest_size=16)
+    for text in (*(name or "" for name in scope), *texts[-MOST_TEXTS:]):
+        sample = text if len(text) <= 2 * END_CHARS else text[:END_CHARS] + text[-END_CHARS:]
+        digest.update(f"{len(text)}:{sample}".encode(errors="surrogatepass"))
+    return digest.digest() if texts else None
+
+
+def _leading(body: Mapping[str, Any]) -> Iterator[Any]:
+    prompt = body.get("prompt")
+    if isinstance(prompt := prompt[0] if prompt and type(prompt) is list else prompt, str):
+        reply = _FIRST_REPLY.search(prompt, 0, SEARCHED_CHARS)
+        yield prompt[: reply.end() if reply else PLAIN_CHARS]
+    yield body.get("system") or body.get("instructions")
+    messages = body.get("messages") or body.get("input")
+    if not isinstance(messages, list):
+        yield messages
+        return
+    for message in islice(messages, MOST_TEXTS):
+        if isinstance(message, dict):
+            yield message.get("content")
+            if message.get("role") == "user":
+                return
+
+
+def _texts(content: Any) -> Iterator[str]:
+    """Of an image, its address or data."""
+    for part in content[:MOST_TEXTS] if isinstance(content, list) else [content]:
+        for keys in (("text", *_MEDIA_KEYS, "uuid"), ("url", "data")):
+            if isinstance(part, dict):
+                part = next(filter(None, map(part.get, keys)), None)
+        if isinstance(part, str):
+            yield without_billing_line(part)

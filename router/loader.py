@@ -1,0 +1,58 @@
+"""One tokenizer: loading it in the background, and the threads that run it."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from .lanes import Lane, T
+from .tokenizer import Tokenizer, TokenizerError
+
+log = logging.getLogger(__name__)
+
+RELOAD_AFTER_S = 60.0
+LONG_BYTES = 1 << 16  # larger bodies have threads of their own, so they cannot starve the rest
+BUDGET_S = 0.5  # for the shortest body, queueing included
+BUDGET_S_PER_BYTE = 4e-6  # five times what tokenizers 0.23 takes: 128K tokens get 2.6 s in all
+LONGEST_BUDGET_S = 4.0  # a job that is under way still fills the cache for the next turn
+
+
+class Loader:
+    """A load that fails is tried again from time to time."""
+
+    def __init__(self, source: str, chat_template: Path | None) -> None:
+        self.source = source
+        self.error: str | None = None
+        self._chat_template = chat_template
+        self._tokenizer: Tokenizer | None = None
+        self._next_try = 0.0
+        self._lanes: dict[bool, Lane] = {}  # by whether bodies are long
+        self.get()
+
+    def get(self) -> Tokenizer | None:
+        if time.monotonic() >= self._next_try:
+            self._next_try = float("inf")
+            # A daemon, so that a stalled download cannot hold up the exit.
+            threading.Thread(target=self._load, name="kvfold-tokenizer", daemon=True).start()
+        return self._tokenizer
+
+    def is_slow(self) -> bool:
+        return any(lane.is_slow for lane in self._lanes.values())
+
+    async def run(self, work: Callable[[], T], body_bytes: int) -> T:
+        """Even a short body leaves the event loop, where nothing could end a stuck call."""
+        if (is_long := body_bytes > LONG_BYTES) not in self._lanes:
+            self._lanes[is_long] = Lane()
+        budget_s = min(BUDGET_S + BUDGET_S_PER_BYTE * body_bytes, LONGEST_BUDGET_S)
+        return await self._lanes[is_long].run(work, budget_s)
+
+    def _load(self) -> None:
+        try:
+            self._tokenizer = Tokenizer.load(self.source, self._chat_template)
+            log.info("loaded the tokenizer %r", self.source)
+        except TokenizerError as error:
+            if self.error is None:
+                log.warning("%s; until then, pods are asked to tokenize", error)
+            self.error = str(error)
+            self._next_try = time.monotonic() + RELOAD_AFTER_S

@@ -1,0 +1,66 @@
+"""The token ids of earlier turns, so that a turn costs only its new text."""
+
+import sys
+import threading
+from array import array
+from collections import OrderedDict
+from typing import TypeAlias
+
+from .tokenizer import Tokenizer
+
+Ids: TypeAlias = "array[int]"
+_Key = tuple[Tokenizer, str | None, str]
+
+CAPACITY_BYTES = 128 << 20  # some 15 million tokens with their text, as in eight large pods
+ENTRY_BYTES = 200  # what the table and the key add to a piece
+LARGEST_SHARE = 8  # a piece takes at most this part of the cache, so that it cannot flush the rest
+
+
+class TurnCache:
+    """Least recently used pieces go first. Thread-safe.
+
+    A piece is found only under the `cache_salt` that stored it: a quick answer would otherwise
+    tell one tenant what another has sent, which is what salts are there to hide.
+    """
+
+    def __init__(self, capacity_bytes: int = CAPACITY_BYTES) -> None:
+        self._capacity = capacity_bytes
+        self._pieces: OrderedDict[_Key, Ids] = OrderedDict()
+        self._lock = threading.Lock()
+        self._bytes = self._reused = self._tokenized = 0
+
+    def describe(self) -> dict[str, int]:
+        return {"bytes": self._bytes, "reused_tokens": self._reused, "new_tokens": self._tokenized}
+
+    def encode(self, tokenizer: Tokenizer, text: str, salt: str | None) -> Ids:
+        """The ids of `text`, with no special tokens added."""
+        ids = array("I")
+        for piece in tokenizer.split(text):
+            key = tokenizer, salt, piece
+            if (found := self._get(key)) is None:
+                found = array("I", tokenizer.encode(piece, add_special_tokens=False))
+                self._put(key, found)
+            ids += found
+        return ids
+
+    def _get(self, key: _Key) -> "Ids | None":
+        with self._lock:
+            if (ids := self._pieces.get(key)) is not None:
+                self._pieces.move_to_end(key)
+                self._reused += len(ids)
+            return ids
+
+    def _put(self, key: _Key, ids: Ids) -> None:
+        size = _size(key, ids)
+        with self._lock:
+            self._tokenized += len(ids)
+            if key not in self._pieces and size <= self._capacity // LARGEST_SHARE:
+                self._pieces[key] = ids
+                self._bytes += size
+            while self._bytes > self._capacity:
+                self._bytes -= _size(*self._pieces.popitem(last=False))
+
+
+def _size(key: _Key, ids: Ids) -> int:
+    _, salt, piece = key
+    return ENTRY_BYTES + sys.getsizeof(salt) + sys.getsizeof(piece) + sys.getsizeof(ids)
