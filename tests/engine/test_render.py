@@ -1,41 +1,66 @@
-"""Local rendering against the token ids that reached a vLLM 0.35 worker serving SmolLM2."""
+"""A gateway's prompts against a running vLLM's: rendered here, by /render and by /tokenize."""
 
-import json
 import os
-from pathlib import Path
-from typing import Any
 
 import pytest
 
-from kvfold.router.prompt import Api, render
-from kvfold.router.tokenizer import Tokenizer
+from tests.captures import APIS, CONTEXT, DATA, captures, explained, rendering
+from tests.engine.pods import START_TIMEOUT_S, running_pods
+from tests.servers import wait_until
 
-DATA = Path(__file__).parents[1] / "data" / "render"
-APIS: dict[str, Api] = {"/v1/chat/completions": "chat", "/v1/completions": "completions"}
-CAPTURES = [json.loads(line) for line in (DATA / "chat-render.jsonl").read_bytes().splitlines()]
+pytestmark = pytest.mark.timeout(START_TIMEOUT_S + 120)
+RENDER_ROUTES = {"verbatim.jinja": ["--enable-scale-out"], "strict.jinja": []}
+
+
+@pytest.fixture(scope="module", params=RENDER_ROUTES)
+def template(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def by_template() -> dict[str, Tokenizer]:
-    folder = str(Path(os.environ["KVFOLD_TEST_ENGINE"]) / "model")
-    return {
-        "model": Tokenizer.load(folder),
-        "tools.jinja": Tokenizer.load(folder, DATA / "tools.jinja"),
-    }
+def pod(template, tmp_path_factory):
+    flags = f"--max-model-len {CONTEXT} --enable-auto-tool-choice --tool-call-parser hermes".split()
+    flags += ["--chat-template", DATA / template, *RENDER_ROUTES[template]]
+    with running_pods(["full"], tmp_path_factory.mktemp("pod"), flags=flags) as (pod,):
+        yield pod
 
 
-@pytest.mark.parametrize(
-    "capture", [c for c in CAPTURES if c["path"] in APIS], ids=lambda capture: capture["name"]
-)
-def test_a_request_gives_the_engines_ids(
-    capture: dict[str, Any], by_template: dict[str, Tokenizer]
-) -> None:
-    tokenizer = by_template[capture["template"]]
-    rendered = render(capture["body"], APIS[capture["path"]], tokenizer)
-    assert list(map(list, rendered)) == capture["prompts"]
+def start_with(start_gateway, pod, chat_template):
+    model = f"{os.environ['KVFOLD_TEST_ENGINE']}/model"
+    gateway = start_gateway({"url": pod.url}, tokenizer=model, chat_template=chat_template)
+    wait_until(lambda: gateway.get("/ready").is_success)
+    return gateway
 
 
-def test_spaces_before_digits_split_as_in_transformers(by_template: dict[str, Tokenizer]) -> None:
-    # The ids are transformers 5's. By tokenizer.json alone, "  " and "\n\n" would be one token.
-    ids = by_template["model"].encode("a  1\n\n2", add_special_tokens=True)
-    assert ids == [81, 216, 216, 33, 198, 198, 34]
+def test_replies_confirm_the_length_of_every_prompt(start_gateway, pod, template):
+    gateway, cases = (
+        start_with(start_gateway, pod, DATA / template),
+        captures("apis.jsonl", template),
+    )
+    for case in cases:
+        assert gateway.post(case["path"], json=case["body"]).is_success, case["name"]
+    wait_until(lambda: sum(rendering(gateway)["lengths"].values()) == len(cases))
+    assert rendering(gateway)["lengths"] == {"agreed": len(cases), "disagreed": 0}
+
+
+def test_with_no_tokenizer_the_pod_gives_the_same_ids(start_gateway, pod, template, tmp_path):
+    gateway = start_gateway({"url": pod.url}, tokenizer=str(tmp_path))
+    cases = captures("apis.jsonl", template)
+    for case in cases:
+        found = explained(gateway, case["body"], APIS[case["path"]])["prompts"]
+        assert found in (case["prompts"], []), case["name"]
+    sources = rendering(gateway)["sources"]
+    if RENDER_ROUTES[template]:
+        assert sources == {"render": len(cases)}
+    else:
+        assert sources == {"tokenize": 22, "conversation": len(cases) - 22}
+
+
+def test_a_wrong_template_is_found_out_and_the_pod_takes_over(start_gateway, pod, template):
+    gateway = start_with(start_gateway, pod, None)
+    case = next(c for c in captures("apis.jsonl", template) if c["name"].startswith("chat: tool"))
+    assert explained(gateway, case["body"])["prompts"] != case["prompts"]
+    for _ in range(5):
+        gateway.post(case["path"], json=case["body"]).raise_for_status()
+    wait_until(lambda: rendering(gateway)["degraded"]["disagreeing"])
+    assert explained(gateway, case["body"])["prompts"] == case["prompts"]

@@ -7,9 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvfold.router.conversation import conversation_of
 from kvfold.router.errors import RenderError
-from kvfold.router.prompt import Api, render
+from kvfold.router.prompt import MAX_CHARS, Api, render
 from kvfold.router.tokenizer import Tokenizer
+from tests.captures import captures
 
 from .tiny_model import framing, load_model, spell
 
@@ -77,6 +79,11 @@ def test_truncation_keeps_the_end_and_spares_special_tokens_unless_a_side_is_nam
     assert spell(render(body, "completions", tokenizer)[0]) == expected
 
 
+def test_truncating_to_the_context_leaves_room_for_one_token(tokenizer: Tokenizer) -> None:
+    body = {"prompt": "abcdef", "truncate_prompt_tokens": -1}
+    assert spell(render(body, "completions", tokenizer, context=6)[0]) == "<s>def</s>"
+
+
 def test_token_ids_are_truncated_as_they_are(tokenizer: Tokenizer) -> None:
     body = {"prompt": [1, 5, 6, 7], "truncate_prompt_tokens": 2}
     assert render(body, "completions", tokenizer) == [array("I", [6, 7])]
@@ -96,6 +103,7 @@ def test_a_malformed_prompt_is_invalid(tokenizer: Tokenizer, prompt: Any) -> Non
     [
         ({"prompt_embeds": "AAAA"}, "multimodal"),
         ({"suffix": "b"}, "unsupported"),
+        ({"prompt": "a" * (MAX_CHARS + 1)}, "too_large"),
         ({"truncate_prompt_tokens": -1}, "unsupported"),
         ({"truncate_prompt_tokens": 1}, "unsupported"),
         ({"truncate_prompt_tokens": -2}, "invalid"),
@@ -107,6 +115,37 @@ def test_options_whose_effect_cannot_be_known_are_refused(
     tokenizer: Tokenizer, options: dict[str, Any], reason: str
 ) -> None:
     assert refusal({"prompt": "abc", **options}, "completions", tokenizer) == reason
+
+
+def blocks(role: str, *content: Any) -> dict[str, Any]:
+    return {"messages": [{"role": role, "content": list(content)}]}
+
+
+def result(*content: Any) -> dict[str, Any]:
+    return blocks("user", {"type": "tool_result", "content": list(content)})
+
+
+@pytest.mark.parametrize(
+    ("api", "body", "reason"),
+    [
+        ("messages", blocks("user", {"type": "image"}), "multimodal"),
+        ("messages", result({"type": "image"}), "multimodal"),
+        ("messages", result({"type": "tool_reference"}), "unsupported"),
+        ("messages", blocks("system", {"type": "tool_addition"}), "unsupported"),
+        ("messages", blocks("assistant", {"type": "tool_use", "name": "f"}), "unsupported"),
+        ("messages", {"system": 7, **HELLO}, "invalid"),
+        ("responses", {"input": blocks("user", {"type": "input_image"})["messages"]}, "multimodal"),
+        ("responses", {"input": [{"type": "custom_tool_call"}]}, "unsupported"),
+        ("responses", {"input": "a", "tools": [{"type": "namespace"}]}, "unsupported"),
+        ("responses", {"input": "a", "chat_template_kwargs": {"style": None}}, "unsupported"),
+        ("responses", {"input": "a", "truncation": "auto"}, "unsupported"),
+        ("responses", {"input": 7}, "invalid"),
+    ],
+)
+def test_what_other_apis_leave_in_doubt_is_refused_with_its_reason(
+    tokenizer: Tokenizer, api: Api, body: dict[str, Any], reason: str
+) -> None:
+    assert refusal(body, api, tokenizer) == reason
 
 
 def test_deeply_nested_tool_arguments_are_invalid(tokenizer: Tokenizer) -> None:
@@ -142,6 +181,13 @@ FULL_BODY = {
     "truncate_prompt_tokens": 5,
     "truncation_side": None,
 }
+CASES = {case["name"]: case["body"] for case in captures("apis.jsonl", "verbatim.jinja")}
+FULL_BODIES = {
+    "chat": FULL_BODY,
+    "completions": FULL_BODY,
+    "responses": CASES["responses: tool calls and results"] | {"reasoning": {"effort": "low"}},
+    "messages": CASES["messages: tool calls and results"] | {"thinking": {"type": "disabled"}},
+}
 ANY_JSON = st.recursive(
     st.none()
     | st.booleans()
@@ -159,12 +205,12 @@ def places(value: Any) -> list[tuple[Any, Any]]:
     return [place for key in keys for place in [(value, key), *places(value[key])]]
 
 
-@settings(max_examples=500, deadline=None)
-@given(data=st.data(), api=st.sampled_from(["chat", "completions"]))
+@settings(max_examples=1000, deadline=None)
+@given(data=st.data(), api=st.sampled_from(list(FULL_BODIES)))
 def test_any_json_in_any_place_gives_ids_or_a_render_error_and_is_left_unchanged(
     tokenizer: Tokenizer, data: st.DataObject, api: Api
 ) -> None:
-    body = copy.deepcopy(FULL_BODY)
+    body = copy.deepcopy(FULL_BODIES[api])
     assert render(body, api, tokenizer)
     for _ in range(data.draw(st.integers(1, 2))):
         container, key = data.draw(st.sampled_from(places(body)))
@@ -175,4 +221,5 @@ def test_any_json_in_any_place_gives_ids_or_a_render_error_and_is_left_unchanged
     except RenderError:
         prompts = []
     assert all(type(i) is int and 0 <= i < 2**32 for ids in prompts for i in ids)
+    assert conversation_of(body) == conversation_of(before)
     assert body == before

@@ -62,3 +62,10 @@ def test_a_template_can_refuse() -> None:
 def test_a_template_can_neither_reach_python_nor_change_its_input(source: str) -> None:
     with pytest.raises(SecurityError):
         ChatTemplate(source).render({"tools": []})
+
+
+def test_a_template_that_would_run_for_hours_is_stopped(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr("kvfold.router.template.LONGEST_RUN_S", 0.05)
+    endless = ChatTemplate("{% for _ in range(99999) %}" * 3 + END * 3)
+    with pytest.raises(TimeoutError):
+        endless.render({"the deadline": float("inf")})

@@ -1,0 +1,186 @@
+"""What a gateway does with a prompt that it cannot render itself."""
+
+import asyncio
+import json
+
+import pytest
+from aiohttp import web
+
+from kvfold.replay.vocabulary import write_tokenizer
+from kvfold.router import agreement, asking
+from tests.captures import explained, rendering
+from tests.scripted import usage
+from tests.servers import wait_until
+from tests.wire import prompt, stored, tokens
+
+RENDER = "/v1/chat/completions/render"
+HI = [{"role": "user", "content": "Hi"}]
+CHAT = {"messages": HI}
+PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+IMAGE = {"messages": [{"role": "user", "content": [PICTURE]}]}
+TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}]}
+
+
+def answer(pod, route, *replies):
+    """Gives the (request, body) of each call. The last reply repeats, and None never comes."""
+    calls = []
+
+    async def page(request):
+        calls.append((request, await request.json()))
+        reply = replies[min(len(calls), len(replies)) - 1]
+        if reply is None:
+            await asyncio.Event().wait()
+        return web.Response(status=reply) if type(reply) is int else web.json_response(reply)
+
+    pod.pages[route] = page
+    return calls
+
+
+@pytest.fixture
+def gateway(start_gateway, a):
+    return start_gateway(a.config)
+
+
+@pytest.fixture
+def local(start_gateway, a, tmp_path):
+    gateway = start_gateway(a.config, tokenizer=str(write_tokenizer(tmp_path)))
+    wait_until(lambda: gateway.get("/ready").is_success)
+    return gateway
+
+
+def ids(gateway, body, api="chat"):
+    return explained(gateway, body, api)["prompts"]
+
+
+def test_an_image_is_matched_by_the_hash_and_place_that_a_pod_gives_it(local, a):
+    def rendered(name):
+        places = {"image": [{"offset": 20, "length": 8}]}
+        features = {"mm_hashes": {"image": [name]}, "mm_placeholders": places}
+        return {"token_ids": prompt(3), "features": features}
+
+    calls = answer(a, RENDER, rendered("cat"), rendered("dog"))
+    a.publisher.wait_for_subscriber()
+    a.tell(local, stored([1, 2, 3], tokens(3), extra_keys=[None, [["cat", 4]], None]))
+    body, key = IMAGE | {"mm_payload": "tensors"}, {"authorization": "Bearer k"}
+    replies = [local.post("/v1/chat/completions", json=body, headers=key) for _ in range(2)]
+    assert [reply.headers["x-kvfold-hit-tokens"] for reply in replies] == ["48", "16"]
+    request, sent = calls[0]
+    assert (request.headers["authorization"], sent) == ("Bearer k", IMAGE | {"mm_payload": "none"})
+    status = rendering(local)
+    assert (status["sources"], status["fallbacks"]) == ({"render": 2}, {"multimodal": 2})
+
+
+@pytest.mark.parametrize("api", ["completions", "responses", "messages"])
+def test_each_api_has_its_own_render_route(gateway, a, api):
+    one = {"token_ids": [7, 8], "features": None}
+    answer(a, f"/v1/{api}/render", [one] if api == "completions" else one)
+    assert ids(gateway, {"prompt": "Hi", "input": HI, "messages": HI}, api) == [[7, 8]]
+
+
+def test_a_requests_own_template_goes_to_a_pod(local, a):
+    answer(a, RENDER, {"token_ids": [7]})
+    assert ids(local, CHAT | {"chat_template": "own"}) == [[7]]
+
+
+@pytest.mark.parametrize("refusal", [403, 404, ["as before vLLM 0.18"]])
+def test_a_route_that_a_pod_lacks_is_remembered_for_a_while(gateway, a, monkeypatch, refusal):
+    calls = answer(a, RENDER, refusal)
+    answer(a, "/tokenize", {"tokens": [5]})
+    monkeypatch.setattr(asking, "LACKING_S", 0)
+    assert (ids(gateway, CHAT), ids(gateway, CHAT), len(calls)) == ([[5]], [[5]], 2)
+    monkeypatch.setattr(asking, "LACKING_S", 60)
+    assert (ids(gateway, CHAT), ids(gateway, CHAT), len(calls)) == ([[5]], [[5]], 3)
+
+
+@pytest.mark.parametrize("fault", [400, 401, 500, {"token_ids": [1] * 1000}])
+def test_one_requests_failure_leaves_the_route_open_to_others(gateway, a, monkeypatch, fault):
+    monkeypatch.setattr(asking, "MAX_REPLY_BYTES", 1000)
+    answer(a, RENDER, fault, {"token_ids": [7]})
+    assert (ids(gateway, CHAT), ids(gateway, CHAT)) == ([], [[7]])
+
+
+def test_a_huge_request_that_overruns_pauses_only_its_like(gateway, a):
+    calls = answer(a, RENDER, None, {"token_ids": [7]})
+    huge = {"messages": [{"role": "user", "content": "word " * 100_000}]}
+    assert [ids(gateway, body) for body in (huge, huge, CHAT, IMAGE)] == [[], [], [[7]], [[7]]]
+    assert (len(calls), rendering(gateway)["degraded"]["slow_pods"]) == (3, ["a"])
+
+
+def test_a_pod_that_is_slow_with_images_is_spared_them_until_it_recovers(gateway, a, monkeypatch):
+    monkeypatch.setattr(asking, "PAUSE_S", 2)
+    calls = answer(a, RENDER, *[None] * asking.MEDIA_OVERRUNS, {"token_ids": [7]})
+    assert not any(ids(gateway, IMAGE) for _ in range(asking.MEDIA_OVERRUNS + 1))
+    assert len(calls) == asking.MEDIA_OVERRUNS
+    assert wait_until(lambda: ids(gateway, IMAGE)) == ids(gateway, IMAGE) == [[7]]
+    assert rendering(gateway)["degraded"]["slow_pods"] == []
+
+
+def test_tokenize_gets_other_apis_as_chats_and_its_ids_are_truncated_here(gateway, a):
+    calls = answer(a, "/tokenize", {"tokens": [5, 6, 7]})
+    assert ids(gateway, {"input": "Hi"}, "responses") == [[5, 6, 7]]
+    assert ids(gateway, CHAT | {"system": "Be brief."}, "messages") == [[5, 6, 7]]
+    assert [body["messages"] for _, body in calls] == [
+        HI,
+        [{"role": "system", "content": "Be brief."}, *HI],
+    ]
+    assert ids(gateway, CHAT | {"truncate_prompt_tokens": 2}) == [[6, 7]]
+
+
+@pytest.mark.parametrize(
+    ("api", "body"),
+    [
+        ("chat", IMAGE),
+        ("chat", CHAT | TOOLS | {"tool_choice": "none"}),
+        ("completions", {"prompt": ["a", "b"]}),
+        ("completions", {"prompt": "a", "suffix": "b"}),
+        ("completions", {"prompt": "a", "truncate_prompt_tokens": 2}),
+        ("responses", {"input": [{"type": "function_call", "name": "f"}]}),
+        ("messages", CHAT | {"thinking": {"type": "disabled"}}),
+    ],
+)
+def test_tokenize_is_not_believed_where_it_could_differ(gateway, a, api, body):
+    answer(a, "/tokenize", {"tokens": [5, 6, 7]})
+    assert ids(gateway, body, api) == []
+
+
+def test_no_pod_is_asked_about_a_response_that_continues_another(local, a):
+    calls = answer(a, "/v1/responses/render", {"token_ids": [7]})
+    assert ids(local, {"input": "Hi", "previous_response_id": "r"}, "responses") == []
+    status = rendering(local)
+    assert (calls, status["unrendered"]) == ([], {"previous_response": 1})
+    assert status["sources"] == {"none": 1}
+
+
+def chat_with_length(gateway, pod, length, times, body=CHAT):
+    async def reply(request):
+        return web.json_response({"usage": usage(length, 0)})
+
+    pod.reply = reply
+    for _ in range(times):
+        done = sum(rendering(gateway)["lengths"].values()) + 1
+        gateway.post("/v1/chat/completions", content=json.dumps(body))
+        wait_until(lambda done=done: sum(rendering(gateway)["lengths"].values()) == done)
+
+
+def test_pods_render_while_local_lengths_keep_disagreeing(local, a):
+    (ours,) = ids(local, CHAT)
+    answer(a, RENDER, {"token_ids": [7]})
+    chat_with_length(local, a, 1, agreement.DOUBT_AT - 1)
+    assert ids(local, CHAT) == [ours]
+    chat_with_length(local, a, 1, 10)
+    assert (ids(local, CHAT), ids(local, CHAT | TOOLS)) == ([[7]], [ours])
+    doubted = rendering(local)["degraded"]["disagreeing"]
+    assert doubted == [{"model": "m", "api": "chat", "tools": False}]
+    chat_with_length(local, a, len(ours), 3)
+    assert (ids(local, CHAT), rendering(local)["degraded"]["disagreeing"]) == ([ours], [])
+
+
+def test_one_odd_client_among_others_changes_nothing_and_alone_not_for_long():
+    shape, lengths = agreement.Shape("m", "chat", False), agreement.Agreement()
+    for turn in range(100):
+        lengths.note(shape, agreed=turn % 2 == 0, now=0)
+        assert not lengths.doubts(shape, now=0)
+    for _ in range(100):
+        lengths.note(shape, agreed=False, now=0)
+    assert lengths.doubts(shape, now=1)
+    assert not lengths.doubts(shape, now=agreement.DOUBT_LASTS_S)
