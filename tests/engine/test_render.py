@@ -53,7 +53,8 @@ def test_with_no_tokenizer_the_pod_gives_the_same_ids(start_gateway, pod, templa
     if RENDER_ROUTES[template]:
         assert sources == {"render": len(cases)}
     else:
-        assert sources == {"tokenize": 22, "conversation": len(cases) - 22}
+        # Eight need the template probed, or have calls or a `tool_choice` that /tokenize mistreats.
+        assert sources == {"tokenize": len(cases) - 8, "conversation": 8}
 
 
 def test_a_wrong_template_is_found_out_and_the_pod_takes_over(start_gateway, pod, template):
