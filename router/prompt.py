@@ -16,7 +16,8 @@ from .turns import Ids, TurnCache
 Api = Literal["chat", "completions", "responses", "messages"]
 MAX_TOKEN_ID = 2**32 - 1
 MAX_PROMPTS = 256  # of one request; each is scored on the event loop
-MAX_CHARS = 8 << 20  # of one request: some two million tokens, which is more than models take
+MAX_TOKENS = 2 << 20  # of one request; more than models take
+CHARS_PER_TOKEN = 4  # to hold text to that before it is tokenized
 NO_FRAME: Frame = ([], [])
 
 
@@ -41,8 +42,8 @@ def render(
             prompts = [chat_text(body, tokenizer, validated=api != "responses")]
         except RecursionError:
             raise RenderError("invalid", "the request is nested too deeply") from None
-    if len(prompts) > MAX_PROMPTS or sum(len(p) for p in prompts if type(p) is str) > MAX_CHARS:
-        raise RenderError("too_large", f"over {MAX_PROMPTS} prompts or {MAX_CHARS} characters")
+    if len(prompts) > MAX_PROMPTS or sum(map(_rough_length, prompts)) > MAX_TOKENS:
+        raise RenderError("too_large", f"it has over {MAX_PROMPTS} prompts or {MAX_TOKENS} tokens")
     special, rendered = adds_special_tokens(body, api), []
     for prompt in prompts:
         if isinstance(prompt, str):
@@ -91,9 +92,14 @@ def _prompts(body: Mapping[str, Any]) -> list[Any]:
     if body.get("suffix") is not None:
         raise RenderError("unsupported", "only the engine knows where a `suffix` goes")
     prompt = body.get("prompt")
-    if isinstance(prompt, list) and set(map(type, prompt)) in ({str}, {list}):
-        return prompt
-    return [prompt]
+    is_batch = isinstance(prompt, list) and set(map(type, prompt[:MAX_PROMPTS])) in ({str}, {list})
+    return body["prompt"] if is_batch else [prompt]
+
+
+def _rough_length(prompt: Any) -> int:
+    if isinstance(prompt, str):
+        return len(prompt) // CHARS_PER_TOKEN
+    return len(prompt) if isinstance(prompt, list) else 0
 
 
 def _token_ids(prompt: Any) -> Ids:

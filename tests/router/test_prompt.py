@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kvfold.router.conversation import conversation_of
 from kvfold.router.errors import RenderError
-from kvfold.router.prompt import MAX_CHARS, Api, render
+from kvfold.router.prompt import MAX_TOKENS, Api, render
 from kvfold.router.tokenizer import Tokenizer
 from tests.captures import captures
 
@@ -103,7 +103,9 @@ def test_a_malformed_prompt_is_invalid(tokenizer: Tokenizer, prompt: Any) -> Non
     [
         ({"prompt_embeds": "AAAA"}, "multimodal"),
         ({"suffix": "b"}, "unsupported"),
-        ({"prompt": "a" * (MAX_CHARS + 1)}, "too_large"),
+        ({"prompt": "word" * (MAX_TOKENS + 1)}, "too_large"),
+        ({"prompt": [1] * (MAX_TOKENS + 1)}, "too_large"),
+        ({"prompt": ["a"] * 257}, "too_large"),
         ({"truncate_prompt_tokens": -1}, "unsupported"),
         ({"truncate_prompt_tokens": 1}, "unsupported"),
         ({"truncate_prompt_tokens": -2}, "invalid"),
