@@ -63,10 +63,8 @@ def test_a_pod_that_is_slow_to_tokenize_is_not_asked_again_at_once(start_gateway
 @pytest.mark.parametrize(
     "body",
     [
-        CHAT,
         {"messages": 7},
         {"prompt": [-1]},
-        {"prompt": "\ud800"},
         {"cache_salt": 1},
         {},
         {"prompt": [[1]] * 257},
@@ -76,6 +74,13 @@ def test_a_pod_that_is_slow_to_tokenize_is_not_asked_again_at_once(start_gateway
 def test_what_cannot_be_tokenized_is_served_by_load(gateway, route, body):
     replies = {routed(gateway.post(route, content=json.dumps(body))) for _ in range(2)}
     assert replies == {("a", 0), ("b", 0)}
+
+
+@pytest.mark.parametrize("body", [CHAT, {"prompt": "\ud800"}])
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions"])
+def test_text_that_cannot_be_tokenized_keeps_to_one_pod(gateway, route, body):
+    replies = {routed(gateway.post(route, content=json.dumps(body))) for _ in range(4)}
+    assert replies in ({("a", 0)}, {("b", 0)})
 
 
 def test_the_pod_gets_the_clients_query_and_headers(start_gateway, a):
