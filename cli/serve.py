@@ -114,6 +114,8 @@ async def _reload_on(
             await gateway.reload(await asyncio.to_thread(load))
         except ConfigError as error:
             log.error("nothing was reloaded: %s", error)
+        except Exception:  # the next signal must still be heard
+            log.exception("the settings could not be reloaded")
         else:
             log.info("reloaded the settings; there are %d pods", len(gateway.fleet.pods))
 

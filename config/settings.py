@@ -37,6 +37,18 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
     return spellings[near[0]] if near else None
 
 
+def _check_home(path: str) -> str:
+    try:
+        Path(path).expanduser()
+    except RuntimeError:
+        raise ValueError(f"{path!r} starts with the home of an unknown user") from None
+    return path
+
+
+Source = Annotated[Name, AfterValidator(_check_home)]
+File = Annotated[Path, AfterValidator(lambda path: Path(_check_home(str(path))).expanduser())]
+
+
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
@@ -105,8 +117,8 @@ class PodConfig(_Section):
 class ModelConfig(_Section):
     """How one model's prompts become token ids."""
 
-    tokenizer: Name | None = None
-    chat_template: Path | None = None
+    tokenizer: Source | None = None
+    chat_template: File | None = None
 
 
 class MediumWeights(_Section):
@@ -129,22 +141,22 @@ class Settings(_Section):
     pods: list[PodConfig] = []
     host: Name = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=addresses.MAX_PORT)] = 8080
-    tokenizer: Name | None = None
-    chat_template: Path | None = None
+    tokenizer: Source | None = None
+    chat_template: File | None = None
     models: dict[str, ModelConfig] = {}
     medium_weights: MediumWeights = MediumWeights()
     admin_key: Name | None = Field(default=None, repr=False)
     pod_api_key: Key | None = Field(default=None, repr=False)
-    pod_ca: Path | None = None
-    tls_cert: Path | None = None
-    tls_key: Path | None = None
+    pod_ca: File | None = None
+    tls_cert: File | None = None
+    tls_key: File | None = None
     max_hold_s: Seconds = 30.0
     max_held_requests: Annotated[int, Field(ge=0)] = 1024
     reply_timeout_s: Annotated[Seconds, Field(gt=0)] = 1800.0
     drain_s: Seconds = 30.0
     max_body_bytes: Annotated[int, Field(ge=1)] = 64 << 20
     max_blocks_per_pod: Annotated[int, Field(ge=1, lt=2**32)] = MAX_BLOCKS_PER_POD
-    state_dir: Path | None = None
+    state_dir: File | None = None
     snapshot_interval_s: Annotated[Seconds, Field(gt=0)] = 10.0
 
     @model_validator(mode="after")

@@ -27,7 +27,7 @@ REST_FACTOR = 10  # a large index is saved less often, so that saving takes a te
 class Keeper:
     def __init__(self, folder: Path, interval_s: float) -> None:
         """Raises `ConfigError` if the folder cannot be used."""
-        self._path = folder.expanduser() / FILE_NAME
+        self._path = folder / FILE_NAME
         self._interval_s = interval_s
         try:
             _prepare(self._path.parent)

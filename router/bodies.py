@@ -11,6 +11,7 @@ from .errors import ApiError
 from .reserved import cut_reserved, has_reserved
 
 INLINE_BYTES = 256 << 10  # token ids of this size take about 5 ms to parse
+MOST_VALUES = 500_000  # strings, arrays and objects; a chat of 10,000 tool calls has half of that
 
 # The standard library's parser is vLLM's, so we refuse nothing that it would take.
 _PARSER = json.JSONDecoder()
@@ -32,7 +33,7 @@ class Body(NamedTuple):
 
 async def read_body(request: Request, limit: int) -> Body:
     """A JSON object, whatever the content type says."""
-    raw = await _read(request, limit)
+    raw = await read_bytes(request, limit)
     if len(raw) <= INLINE_BYTES:
         return _parse(raw, _PARSER)
     return await asyncio.to_thread(_parse, raw, _YIELDING_PARSER)
@@ -40,7 +41,7 @@ async def read_body(request: Request, limit: int) -> Body:
 
 async def read_form(request: Request, limit: int) -> Body:
     """A multipart upload, of which only the field `model` is read."""
-    raw = await _read(request, limit)
+    raw = await read_bytes(request, limit)
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise ApiError(400, "the body must be multipart/form-data")
     found = _MODEL_IN_FORM.search(raw)
@@ -50,6 +51,7 @@ async def read_form(request: Request, limit: int) -> Body:
 def _parse(raw: bytes, parser: json.JSONDecoder) -> Body:
     try:
         text = raw.decode(encoding := json.detect_encoding(raw), "surrogatepass")
+        _check_values(text)
         fields = parser.decode(text)
         if not isinstance(fields, dict):
             raise ApiError(400, "the body must be a JSON object")
@@ -63,7 +65,20 @@ def _parse(raw: bytes, parser: json.JSONDecoder) -> Body:
     return Body(raw, fields)
 
 
-async def _read(request: Request, limit: int) -> bytes:
+def _check_values(text: str) -> None:
+    """Millions of tiny arrays or strings would keep the GIL for seconds, and take gigabytes."""
+    if len(text) <= MOST_VALUES or sum(map(text.count, '"[{')) <= MOST_VALUES:
+        return
+    unescaped = text.replace("\\\\", "").replace('\\"', "")
+    count = unescaped.count('"') // 2
+    if count <= MOST_VALUES:
+        count += sum(map("".join(unescaped.split('"')[::2]).count, "[{"))
+    if count > MOST_VALUES:
+        excess = f"has over {MOST_VALUES} strings, arrays and objects"
+        raise ApiError(400, f"the body is nested too deeply, or {excess}")
+
+
+async def read_bytes(request: Request, limit: int) -> bytes:
     too_large = ApiError(413, f"the body is over {limit} bytes; see the setting `max_body_bytes`")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large

@@ -74,9 +74,10 @@ class Exchange(Response):
                 except proxy.Unreachable as error:
                     pod.eject(str(error))
                     self._unreachable.append(pod)
-                except proxy.NoReply:
+                except proxy.NoReply as error:
+                    log.warning(last := f"pod {pod.name}: a request got no reply ({error})")
                     self._silent.append(pod)
-        raise ApiError(502, f"no reply in {ATTEMPTS} attempts; the last was to {pod.name}")
+        raise ApiError(502, f"{ATTEMPTS} attempts have failed; {last}")
 
     def _ticket(self) -> Ticket:
         job = self._job
@@ -158,6 +159,10 @@ class _Reply:
         except (proxy.NoReply, proxy.BrokenReply, TimeoutError) as error:
             pod.health.request_failed(time.monotonic())
             self._after_failure(error)
+        except asyncio.CancelledError:
+            if self._status and self._deadline.when() is None:  # many clients leave at [DONE]
+                pod.note_status(self._status)
+            raise
         else:
             self.usage.end()
             pod.note_status(self._status or 0)
@@ -189,10 +194,14 @@ class _Reply:
         name, seconds = self._pod.name, self._gateway.settings.reply_timeout_s
         if self._status is not None:  # the client's connection now ends without a clean finish
             log.warning("pod %s: a reply broke off (%s)", name, str(error) or "nothing more came")
-        elif isinstance(error, proxy.NoReply):
+            return
+        if isinstance(error, proxy.NoReply):
             raise error
-        elif self._is_given_up:
-            raise proxy.NoReply
+        if self._is_given_up:
+            raise proxy.NoReply("the pod is frozen")
+        if isinstance(error, proxy.BrokenReply):
+            status, cause = 502, f"a reply cannot be passed on ({error})"
         else:
-            message = f"pod {name} sent nothing in {seconds:g} s; see the setting `reply_timeout_s`"
-            raise ApiError(504, message, "timeout")
+            status, cause = 504, f"nothing came in {seconds:g} s; see the setting `reply_timeout_s`"
+        log.warning("pod %s: %s", name, cause)
+        raise ApiError(status, f"pod {name}: {cause}")

@@ -49,7 +49,8 @@ class Fleet:
         if keeper:
             keeper.start(self._subscriber)
         self._watchers: dict[Pod, list[asyncio.Task[None]]] = {}
-        self._asking: list[asyncio.Task[None]] = []
+        self._rounds: set[asyncio.Task[None]] = set()  # of asking for adapters
+        self._next_round: asyncio.Task[None] | None = None
         self._ask_again_at = float("-inf")
 
     def add(self, config: PodConfig) -> Pod:
@@ -66,9 +67,12 @@ class Fleet:
         for watcher in self._watchers.pop(pod, ()):
             watcher.cancel()
         pod.close()
+        seeing_out = asyncio.create_task(pod.see_out(self._inquiry(pod)))
+        self._watchers[pod] = [seeing_out]
+        seeing_out.add_done_callback(lambda _: self._watchers.pop(pod))
 
     async def replace(self, names: Iterable[str], configs: Sequence[PodConfig]) -> None:
-        """Put `configs` for those pods. Unchanged ones keep their index, and no request fails."""
+        """Put `configs` for those pods. Unchanged ones stay, and new ones are probed first."""
         started = []
         for config in configs:
             pod = self.pods.get(config.name)
@@ -76,14 +80,15 @@ class Fleet:
                 pod.config = config
             else:
                 started.append(self._start(config))
-        await await_first_probes(started)
+        for pod in started:
+            await pod.probed.wait()
         gone = set(names) - {config.name for config in configs}
         for name in (gone | {pod.name for pod in started}) & self.pods.keys():
             self.remove(name)
         self.pods |= {pod.name: pod for pod in started}
 
     async def close(self) -> None:
-        tasks = [*self._asking, *(task for tasks in self._watchers.values() for task in tasks)]
+        tasks = [*self._rounds, *(task for tasks in self._watchers.values() for task in tasks)]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -137,12 +142,18 @@ class Fleet:
         return Inquiry(self._session, pod.config.url or "", self.authorization_for(pod))
 
     async def _ask_for_adapters(self) -> None:
-        if all(task.done() for task in self._asking) and time.monotonic() >= self._ask_again_at:
-            pods = self.usable(None)
-            self._ask_again_at = time.monotonic() + ADAPTER_PAUSE_S * len(pods)
-            self._asking = [asyncio.create_task(p.ask_for_adapters(self._inquiry(p))) for p in pods]
-        if self._asking:
-            await asyncio.wait(self._asking, timeout=ADAPTER_WAIT_S)
+        """Many requests share one round of calls, and none is told of a round from before it."""
+        if self._next_round is None:
+            self._next_round = asyncio.create_task(self._ask_in_turn())
+            self._rounds.add(self._next_round)
+            self._next_round.add_done_callback(self._rounds.discard)
+        await asyncio.wait([self._next_round], timeout=ADAPTER_WAIT_S)
+
+    async def _ask_in_turn(self) -> None:
+        await asyncio.sleep(max(0, self._ask_again_at - time.monotonic()))
+        pods, self._next_round = self.usable(None), None
+        self._ask_again_at = time.monotonic() + ADAPTER_PAUSE_S * len(pods)
+        await asyncio.gather(*(pod.ask_for_adapters(self._inquiry(pod)) for pod in pods))
 
 
 def no_healthy_pod() -> ApiError:

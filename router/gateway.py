@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from ..config import ConfigError, Settings
 from ..indexer import Keeper, PrefixIndex
-from .bodies import Body, read_body
+from .bodies import Body, read_body, read_bytes
 from .dispatcher import Dispatcher
 from .exchange import Exchange, Job
 from .fleet import Fleet
@@ -66,7 +66,8 @@ class Gateway:
         if api == "responses":
             job.chosen_id = body.fields.get("request_id")
             if isinstance(previous := body.fields.get("previous_response_id"), str):
-                job.home = await self.homes.find(previous, authorization)
+                home = await self.homes.find(previous, authorization)
+                job.home = home if home and home.pod in (p.name for p in candidates.pods) else None
         return Exchange(self, job)
 
     async def forward_by_load(self, body: Body) -> Response:
@@ -75,9 +76,8 @@ class Gateway:
 
     async def forward_to_home(self, request: Request, response_id: str) -> Response:
         """If no pod has that response, any of them will say so."""
+        await read_bytes(request, self.settings.max_body_bytes)  # a body means nothing here
         home = await self.homes.find(response_id, request.headers.get("authorization"))
-        async for _ in request.stream():  # a body means nothing here
-            pass
         return Exchange(self, Job(home=home))
 
     async def reload(self, settings: Settings) -> None:

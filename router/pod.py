@@ -58,7 +58,7 @@ class Pod:
                 "url": self.config.url,
                 "model": self.model,
                 "healthy": self.healthy,
-                "problem": self.problem or self._lesser_problem(rank),
+                "problem": self._problem_of(rank),
                 "in_flight": self.targets[rank].in_flight if self.targets else 0,
                 **_describe_feed(self._feeds.get(rank)),
                 **(self.audits.get(rank) or Audit(self.name)).describe(),
@@ -66,9 +66,11 @@ class Pod:
             for rank in self.targets or range(self.config.dp_size or 1)
         ]
 
-    def _lesser_problem(self, rank: int) -> str | None:
-        if self.health.is_failing(time.monotonic()):
+    def _problem_of(self, rank: int) -> str | None:
+        if self.healthy and self.health.is_failing(time.monotonic()):
             return "its last requests failed, so it is passed over while another pod will do"
+        if self.problem:
+            return self.problem
         feed = self._feeds.get(rank)
         if feed and self.audits[rank].is_silent():
             return f"it serves long prompts, but no event comes from {feed.events}"
@@ -113,6 +115,20 @@ class Pod:
             for feed in self._feeds.values():
                 feed.stream.cache.sent.expire(time.monotonic())
             await asyncio.sleep(PROBE_INTERVAL_S)
+
+    async def see_out(self, inquiry: Inquiry) -> None:
+        """After its removal: a pod that freezes then must not keep its open requests for ever."""
+        while True:
+            await asyncio.sleep(PROBE_INTERVAL_S)
+            if not self.health.give_ups:
+                return
+            try:
+                await inquiry.check_health()
+                self.health.probe_passed()
+            except NoAnswer:
+                self.health.probe_timed_out()
+            except PodError:
+                self.health.probe_failed()
 
     async def watch_load(self, inquiry: Callable[[], Inquiry], policy: Policy) -> None:
         await self.probed.wait()

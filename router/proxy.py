@@ -1,9 +1,11 @@
 """Passing one request to a pod and its reply back: exact bytes, unbuffered, with back-pressure."""
 
 import asyncio
+import re
+import socket
 import ssl
 from collections.abc import Iterable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 from urllib.parse import quote
 
 import aiohttp
@@ -13,6 +15,11 @@ from yarl import URL
 
 CONNECT_TIMEOUT_S = 5.0
 KEEPALIVE_S = 4.0  # vLLM closes an idle connection after 5 s
+# A host that has vanished sends no reset. These find that out in about a minute, where they exist.
+TCP_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+LONGEST_HEADER = 64 << 10
+FRAMING_CHECK_S = 1.0
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 RANK_HEADER = b"x-data-parallel-rank"
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
@@ -33,7 +40,7 @@ class Unreachable(NoReply):
 
 
 class BrokenReply(Exception):
-    """The pod failed part-way. The client's connection must end without a clean finish."""
+    """The pod failed part-way, or did not speak HTTP. The client must not see a clean finish."""
 
 
 class Listener(Protocol):
@@ -49,14 +56,25 @@ def open_session(trust: ssl.SSLContext, keep_alive: bool = True) -> aiohttp.Clie
         connector=aiohttp.TCPConnector(
             limit=0,
             ssl=trust,
+            socket_factory=_socket,
             force_close=not keep_alive,
             keepalive_timeout=KEEPALIVE_S if keep_alive else None,
         ),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT_S),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
+        max_field_size=LONGEST_HEADER,
         skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
     )
+
+
+def _socket(address: tuple[Any, ...]) -> socket.socket:
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in TCP_KEEPALIVE.items():
+        if hasattr(socket, option):
+            made.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+    return made
 
 
 async def relay(
@@ -83,23 +101,53 @@ async def relay(
             skip_auto_headers=("Content-Type",),
             allow_redirects=False,
         )
-    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-        raise Unreachable(error) from None
     except (aiohttp.ClientError, TimeoutError) as error:
-        raise NoReply(error) from None
+        raise _failure(error) from None
 
     async with reply:  # left early, it closes the connection, which is how the pod learns to stop
-        listener.on_status(reply.status)
         headers = _without(reply.raw_headers, _NOT_TO_THE_CLIENT)
+        if not 200 <= reply.status < 600 or _CONTROL.search(b"".join(v for _, v in headers)):
+            raise BrokenReply("its status or a header is not valid HTTP")
         headers += [(k.encode(), quote(v, ":/[]@").encode()) for k, v in reply_headers.items()]
+        listener.on_status(reply.status)
         await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+        check = _FramingCheck(reply)
         try:
             async for chunk in reply.content.iter_any():
                 listener.on_chunk(chunk)
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
         except (aiohttp.ClientError, HttpProcessingError) as error:
             raise BrokenReply(type(error).__name__) from None
+        finally:
+            check.timer.cancel()
     await send({"type": "http.response.body"})
+
+
+def _failure(error: Exception) -> Exception:
+    """aiohttp's own messages may quote the client's query, or the reply."""
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return Unreachable(error)
+    if isinstance(error, aiohttp.ConnectionTimeoutError):
+        return Unreachable(f"no connection within {CONNECT_TIMEOUT_S:g} s")
+    is_cut = isinstance(error, aiohttp.ServerDisconnectedError) and type(error.message) is not str
+    if is_cut or isinstance(error, aiohttp.ClientResponseError):
+        return BrokenReply("its head is cut short, or is not HTTP")
+    return NoReply(type(error).__name__)
+
+
+class _FramingCheck:
+    """At a malformed chunk aiohttp closes the connection, but leaves the body's reader waiting."""
+
+    def __init__(self, reply: aiohttp.ClientResponse) -> None:
+        self._body = reply.content
+        self._protocol = reply.connection.protocol if reply.connection else None
+        self._check()
+
+    def _check(self) -> None:
+        has_failed = self._protocol is not None and self._protocol.exception()
+        if has_failed and not self._body.is_eof():
+            self._body.set_exception(aiohttp.ClientPayloadError())
+        self.timer = asyncio.get_running_loop().call_later(FRAMING_CHECK_S, self._check)
 
 
 async def unless_client_leaves(work: "asyncio.Task[None]", receive: Receive) -> None:

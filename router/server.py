@@ -16,6 +16,7 @@ from .app import create_app
 log = logging.getLogger(__name__)
 
 WIND_UP_S = 5  # after the drain, for requests whose connections were cut to end
+TLS_LINGER_S = 2.0  # an idle client never answers the end of TLS, for which uvloop waits 30 s
 KEEPALIVE_S = 75  # longer than clients and load balancers keep an idle connection
 
 
@@ -36,9 +37,21 @@ class _Server(uvicorn.Server):
         self.up.set_result(None)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        timer = asyncio.get_running_loop().call_later(self._drain_s, self._cut_connections)
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(self._drain_s, self._cut_connections)
+        reaping = asyncio.create_task(self._reap_closed_tls())
         await super().shutdown(sockets)
         timer.cancel()
+        reaping.cancel()
+
+    async def _reap_closed_tls(self) -> None:
+        while self.config.ssl:
+            closed = [
+                c.transport for c in self.server_state.connections if c.transport.is_closing()
+            ]
+            await asyncio.sleep(TLS_LINGER_S if closed else TLS_LINGER_S / 10)
+            for transport in closed:
+                transport.abort()
 
     def _cut_connections(self) -> None:
         """Their requests then end as if the clients had left."""

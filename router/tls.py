@@ -9,7 +9,7 @@ def for_clients(settings: Settings) -> ssl.SSLContext | None:
     if settings.tls_cert is None:
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    files = [path.expanduser() for path in (settings.tls_cert, settings.tls_key) if path]
+    files = [path for path in (settings.tls_cert, settings.tls_key) if path]
     try:
         context.load_cert_chain(files[0], files[-1], password="")  # never prompt for one
     except (OSError, ValueError) as error:
@@ -25,7 +25,7 @@ def for_pods(settings: Settings) -> ssl.SSLContext:
     context = ssl.create_default_context()
     try:
         if settings.pod_ca:
-            context.load_verify_locations(settings.pod_ca.expanduser())
+            context.load_verify_locations(settings.pod_ca)
     except (OSError, ValueError) as error:
         raise ConfigError(f"pod_ca: no PEM certificate in {settings.pod_ca}: {error}") from None
     return context

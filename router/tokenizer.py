@@ -197,7 +197,7 @@ def _frame(encode: Callable[[str, bool], list[int]]) -> Frame:
 
 def load_template(file: Path) -> ChatTemplate:
     try:
-        return ChatTemplate(file.expanduser().read_text(encoding="utf-8"))
+        return ChatTemplate(file.read_text(encoding="utf-8"))
     except Exception as error:
         line = f"line {error.lineno}: " if isinstance(error, TemplateSyntaxError) else ""
         raise TokenizerError(

@@ -78,13 +78,13 @@ class Client(httpx.Client):
 
 
 @contextlib.contextmanager
-def gateway_process(log, *arguments):
+def gateway_process(log, *arguments, **client_options):
     """`kvfold serve` on a free port, with its stderr in the file `log`."""
     with log.open("w") as stderr:
         process = subprocess.Popen([*KVFOLD, "serve", "--port", "0", *arguments], stderr=stderr)
     try:
         listening = wait_until(lambda: re.search(r"listening on (\S+)\n", log.read_text()), 60)
-        with Client(listening[1]) as client:
+        with Client(listening[1], **client_options) as client:
             wait_until(lambda: all(pod["healthy"] for pod in client.pods()))
             yield client, process
     finally:

@@ -2,10 +2,12 @@
 
 import json
 import signal
+import ssl
 import subprocess
 
 import httpx
 import pytest
+import trustme
 
 from tests.proxying import COMPLETION, complete, pause_streams, routed
 from tests.servers import gateway_process, wait_until
@@ -72,6 +74,7 @@ def test_a_bad_file_changes_nothing(reloadable, log, a, b):
         {"pods": [a.config], "medium_weights": {"CPU": 7}},
         {"pods": [a.config, a.config]},
         {"pods": [], "chat_template": "missing.jinja"},
+        {"pods": [], "tokenizer": "~no-such-user/model"},
         None,
     ):
         reload(bad)
@@ -107,3 +110,12 @@ def test_a_stream_that_outlasts_the_drain_is_cut(a, log, monkeypatch):
         assert process.wait(20) == 0
     assert "drain_s" in log.read_text()
     assert "ERROR" not in log.read_text()
+
+
+def test_an_idle_tls_client_does_not_use_up_the_drain(log, tmp_path):
+    authority, trust, file = trustme.CA(), ssl.create_default_context(), tmp_path / "cert.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(file)
+    authority.configure_trust(trust)
+    with gateway_process(log, "--tls-cert", file, verify=trust) as (_, process):
+        process.terminate()
+        assert process.wait(20) == 0

@@ -41,7 +41,10 @@ def test_aborted_requests_leave_no_count_behind(start_gateway, stack, a, b, mome
         clients.append(send_and_stay(stack, gateway, body))
         if moment == "at once":
             clients.pop().close()
-    if clients:
+    if moment == "at once":  # one more, which comes after them all
+        clients.append(send_and_stay(stack, gateway, {}))
+        wait_until(lambda: any(body == b"{}" for _, body in a.requests + b.requests))
+    else:
         arrivals = 200 if moment == "in a retry" else 100
         wait_until(lambda: len(a.requests + b.requests) == arrivals)
         wait_until(lambda: a.running + b.running == in_flight(gateway) == 100)

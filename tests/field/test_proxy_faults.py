@@ -146,6 +146,57 @@ def test_a_broken_reply_looks_broken_and_is_not_sent_again(gateway, a, b, last_w
     assert (len(a.requests + b.requests), in_flight(gateway)) == (1, 0)
 
 
+def test_a_malformed_chunk_breaks_the_stream(start_gateway, a):
+    pause_streams(a)
+    gateway = start_gateway(a.config)
+    with gateway.stream("POST", "/v1/completions", json=COMPLETION) as reply:
+        a.call_soon(a.requests[0][0].transport.write, b"zz\r\n")
+        with pytest.raises(httpx.RemoteProtocolError):
+            reply.read()
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        b"HTTP/1.1 200 OK\r\ncontent-ty",
+        b"HTTP/1.1 200 OK\r\ncontent-length: 1\r\ntransfer-encoding: chunked\r\n\r\n",
+        b"HTTP/1.1 600 Odd\r\ncontent-length: 0\r\n\r\n",
+        b"HTTP/1.1 200 OK\r\nx: \x01\r\ncontent-length: 0\r\n\r\n",
+        b"SSH-2.0\r\n\r\n",
+    ],
+)
+def test_a_reply_with_a_bad_head_is_a_502_and_is_not_sent_again(gateway, a, b, head):
+    async def babble(request):
+        request.transport.write(head)
+        return await hang_up(request)
+
+    a.reply = b.reply = babble
+    assert (refusal(complete(gateway)), len(a.requests + b.requests)) == (502, 1)
+
+
+def test_a_stream_that_its_client_leaves_still_shows_that_the_pod_works(start_gateway, a):
+    gateway = start_gateway(a.config)
+    for _ in range(5):
+        a.reply = answer(500)
+        complete(gateway)
+        assert gateway.pod("a")["problem"] is None
+        pause_streams(a)
+        with gateway.stream("POST", "/v1/completions", json=COMPLETION) as reply:
+            next(reply.iter_raw())
+        wait_until(lambda: in_flight(gateway) == 0)
+
+
+@pytest.mark.usefixtures("quick_probes")
+def test_a_stream_breaks_if_its_pod_freezes_after_its_removal(start_gateway, a):
+    pause_streams(a)
+    gateway = start_gateway(a.config)
+    with gateway.stream("POST", "/v1/completions", json=COMPLETION) as stream:
+        gateway.delete("/kv/v1/pods/a")
+        a.pages["/health"] = never_answer
+        with pytest.raises(httpx.RemoteProtocolError):
+            stream.read()
+
+
 def test_an_error_to_a_streaming_request_keeps_its_type_and_length(gateway, a, b):
     a.reply = b.reply = answer(400, '{"error": "é"}'.encode())
     for reply in (complete(gateway, stream=True), complete(gateway, stream=True, model="nope")):
@@ -229,3 +280,4 @@ def test_a_pod_that_sends_nothing_back_is_passed_over(gateway, a, b):
     assert routed(complete(gateway)) == ("b", 0)
     b.reply = hang_up
     assert (refusal(complete(gateway)), in_flight(gateway)) == (502, 0)
+    assert len(a.requests + b.requests) == 2 + 3

@@ -131,5 +131,13 @@ def test_only_so_many_responses_are_remembered(gateway, a, b, monkeypatch):
 
 
 def test_an_adapter_can_be_used_as_soon_as_a_pod_has_loaded_it(gateway, b):
-    b.pages["/v1/models"]["data"].append({"id": "sql", "parent": "m"})
-    assert {routed(complete(gateway, model="sql")) for _ in range(3)} == {("b", 0)}
+    for name in ("sql", "poems", "law"):
+        b.pages["/v1/models"]["data"].append({"id": name, "parent": "m"})
+        assert {routed(complete(gateway, model=name)) for _ in range(3)} == {("b", 0)}
+
+
+def test_a_response_of_another_model_is_left_to_that_models_pods(two_models, a, b):
+    for pod in (a, b):
+        store_responses(pod)
+    _, name = respond(two_models, model="m")
+    assert respond(two_models, model="other", previous_response_id=name)[0] == "b"

@@ -230,3 +230,15 @@ def test_refusals_have_openais_shape_and_reach_no_pod(start_gateway, a, route, c
 def test_a_large_body_that_is_nested_too_deeply_is_refused(start_gateway, a, opening):
     reply = start_gateway(a.config).post("/v1/responses", content=opening * 2**22)
     assert (reply.status_code, "nested" in reply.text, a.requests) == (400, True, [])
+
+
+@pytest.mark.parametrize("item", [b"[]", b"{}", b'"a"'])
+def test_a_body_of_millions_of_tiny_values_is_refused(start_gateway, a, item):
+    body = b'{"x": [%b1]}' % ((item + b",") * 2**21)
+    reply = start_gateway(a.config).post("/v1/embeddings", content=body)
+    assert (reply.status_code, "over 500000" in reply.text) == (400, True)
+
+
+def test_brackets_and_quotes_in_text_are_only_text(start_gateway, a):
+    body = {"a": "\\", "input": '[{"\\' * 2**20}
+    assert routed(start_gateway(a.config).post("/v1/embeddings", json=body)) == ("a", 0)
