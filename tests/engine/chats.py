@@ -1,9 +1,12 @@
-"""Chats through the official openai client, and what was predicted and cached in each turn."""
+"""Chats through the official clients, and what was predicted and cached in each turn."""
 
 import random
 from dataclasses import dataclass, field
 
+import anthropic
 import openai
+
+from tests.engine.apis import APIS
 
 WORDS = ["harbour", "lantern", "orchard", "violet", "copper", "meadow", "winter", "signal", "anvil"]
 
@@ -21,6 +24,8 @@ class Chat:
     system: str
     stream: bool
     words: tuple = (40, 120)  # in a user's turn: at least, and at most
+    api: str = "chat"
+    model: str = "smol"
     messages: list = field(default_factory=list)
     turns: list = field(default_factory=list)
     pod: str | None = None  # that began to answer the latest turn
@@ -28,24 +33,14 @@ class Chat:
     def go_on(self, client):
         """One more turn. If it fails, the chat stays as it was."""
         question = {"role": "user", "content": prose(self.dice, *self.words)}
-        options = {"stream": True, "stream_options": {"include_usage": True}} if self.stream else {}
-        self.pod = None
-        reply = client.chat.completions.with_raw_response.create(
-            model="smol",
-            messages=[{"role": "system", "content": self.system}, *self.messages, question],
-            **options,
-        )
+        api, self.pod = APIS[self.api], None
+        reply = api.ask(client, self.model, self.system, [*self.messages, question], self.stream)
         self.pod = reply.headers.get("x-kvfold-pod")
-        if self.stream:
-            chunks = list(reply.parse())
-            text = "".join(choice.delta.content or "" for c in chunks for choice in c.choices)
-            usage = chunks[-1].usage
-        else:
-            text, usage = reply.parse().choices[0].message.content, reply.parse().usage
+        parsed = reply.parse()
+        text, cached = api.read_stream(list(parsed)) if self.stream else api.read(parsed)
         assert text
         self.messages += [question, {"role": "assistant", "content": text}]
         predicted = int(reply.headers["x-kvfold-hit-tokens"]) if self.pod else None
-        cached = usage.prompt_tokens_details.cached_tokens
         self.turns.append(Turn(self.pod, predicted, cached))
         return self.turns[-1]
 
@@ -63,5 +58,10 @@ def catch_up(gateway, pods):
         gateway.wait_for_seq(pod.name, pod.newest_seq(gateway.pod(pod.name)["last_seq"]))
 
 
-def openai_client(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+def openai_client(server, key="unused", kind=openai.OpenAI):
+    return kind(base_url=f"{server.url}/v1", api_key=key, max_retries=0)
+
+
+def anthropic_client(server, key="unused"):
+    """vLLM takes its key only as a bearer token, which is not how `api_key` would be sent."""
+    return anthropic.Anthropic(base_url=server.url, auth_token=key, max_retries=0)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -70,6 +71,15 @@ class EnginePod:
         except httpx.TransportError:
             return False
 
+    def metrics(self):
+        return httpx.get(f"{self.url}/metrics", trust_env=False, timeout=30).text
+
+    def metric(self, name):
+        """The sum over its labels."""
+        samples = re.findall(rf"^vllm:{name}{{.*}} (\S+)$", self.metrics(), re.MULTILINE)
+        assert samples, f"{self.url}/metrics has no vllm:{name}"
+        return sum(map(float, samples))
+
     def newest_seq(self, since=None):
         """The number of the last batch published, from the pod's own replay socket."""
         newest = None
@@ -92,13 +102,14 @@ def wait_until_up(*pods):
 
 
 @contextlib.contextmanager
-def running_pods(layouts, logs, **options):
+def running_pods(layouts, logs, flags=(), first_flags=(), **options):
+    """Only the first pod gets `first_flags`."""
     ports = free_ports(3 * len(layouts))
     with contextlib.ExitStack() as stack:
         pods = []
         for number, layout in enumerate(layouts):
             pods.append(EnginePod(layout, ports[number :: len(layouts)], logs / f"{number}.log"))
-            pods[-1].start(**options)
+            pods[-1].start(flags=[*flags, *(() if number else first_flags)], **options)
             stack.callback(pods[-1].kill)
         wait_until_up(*pods)
         yield pods
