@@ -5,7 +5,7 @@ export VLLM_NO_USAGE_STATS := 1
 export DO_NOT_TRACK := 1
 export VLLM_HOST_IP := 127.0.0.1
 
-.PHONY: build demo lint test test-engine test-install bench clean
+.PHONY: build demo lint test test-engine test-install bench bench-live clean
 
 build: .venv/.built
 
@@ -45,5 +45,14 @@ test-install: build
 bench: build
 	$(BIN)/python benchmarks/index.py $(ARGS)
 
+.vllm-router/.installed:
+	$(PYTHON) -m venv .vllm-router
+	.vllm-router/bin/python -m pip install --quiet vllm-router==0.1.17
+	touch $@
+
+bench-live: build .engine/.installed .vllm-router/.installed
+	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine" KVFOLD_BENCH_VLLM_ROUTER=.vllm-router/bin/vllm-router \
+		$(BIN)/python -m benchmarks.live $(ARGS)
+
 clean:
-	rm -rf .venv .engine build dist *.egg-info cext/*.so
+	rm -rf .venv .engine .vllm-router build dist *.egg-info cext/*.so

@@ -42,7 +42,12 @@ class Turn:
     predicted_tokens: int | None  # None where no gateway was in the way
 
 
-def make_chats(count: int, seed: int = 0) -> list[Chat]:
+def make_chats(
+    count: int,
+    seed: int = 0,
+    per_second: float = CHATS_PER_SECOND,
+    think_seconds: tuple[float, float] = THINK_SECONDS,
+) -> list[Chat]:
     """Chats that start at random moments and share a few system prompts."""
     rng = random.Random(seed)
 
@@ -52,10 +57,10 @@ def make_chats(count: int, seed: int = 0) -> list[Chat]:
     systems = [text(SYSTEM_WORDS) for _ in range(SYSTEM_PROMPTS)]
     chats, start = [], 0.0
     for _ in range(count):
-        waits = [start] + [rng.uniform(*THINK_SECONDS) for _ in range(rng.randint(*TURNS) - 1)]
+        waits = [start] + [rng.uniform(*think_seconds) for _ in range(rng.randint(*TURNS) - 1)]
         questions = [(wait, text(rng.randint(*QUESTION_WORDS))) for wait in waits]
         chats.append(Chat(rng.choice(systems), questions))
-        start += rng.expovariate(CHATS_PER_SECOND)
+        start += rng.expovariate(per_second)
     return chats
 
 

@@ -1,0 +1,62 @@
+"""The routers that live.py compares. Each gives the URLs that a client should take in turn."""
+
+import contextlib
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import httpx
+
+from kvfold.replay.traffic import TrafficError
+from tests.engine.chats import catch_up, pod_flags
+from tests.engine.pods import EnginePod
+from tests.servers import free_ports, gateway_process, wait_until
+
+START_TIMEOUT_S = 60
+
+
+@contextlib.contextmanager
+def kvfold(pods: Sequence[EnginePod], log: Path) -> Iterator[list[str]]:
+    with gateway_process(log, *pod_flags(pods)) as (gateway, _):
+        wait_until(lambda: "loaded the tokenizer" in log.read_text(), START_TIMEOUT_S)
+        catch_up(gateway, pods)
+        yield [gateway.url]
+
+
+@contextlib.contextmanager
+def round_robin(pods: Sequence[EnginePod], log: Path) -> Iterator[list[str]]:
+    """By the client, which spares it the hop that the others pay for."""
+    yield [pod.url for pod in pods]
+
+
+@contextlib.contextmanager
+def vllm_router(pods: Sequence[EnginePod], log: Path) -> Iterator[list[str]]:
+    port, metrics_port = free_ports(2)
+    url = f"http://127.0.0.1:{port}"
+    flags = (
+        f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 "
+        f"--prometheus-port {metrics_port} --policy cache_aware --log-level error --worker-urls"
+    )
+    command = [os.environ["KVFOLD_BENCH_VLLM_ROUTER"], *flags.split(), *(pod.url for pod in pods)]
+
+    def is_up() -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(0.2)
+            raise TrafficError(f"it has exited:\n{log.read_text()}")
+        try:
+            return httpx.get(f"{url}/health", trust_env=False).is_success
+        except httpx.TransportError:
+            return False
+
+    with log.open("w") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output)
+    try:
+        wait_until(is_up, START_TIMEOUT_S)
+        yield [url]
+    finally:
+        process.kill()
+        process.wait()
+
+
+ROUTERS = {"kvfold": kvfold, "round-robin": round_robin, "vllm-router": vllm_router}
