@@ -19,12 +19,12 @@ from tempfile import TemporaryDirectory
 
 import httpx
 
-from benchmarks.routers import ROUTERS
+from benchmarks.routers import MODEL, ROUTERS
 from kvfold.replay.demo import Outcome
 from kvfold.replay.traffic import Chat, TrafficError, make_chats, send_chats
 from tests.engine.pods import EnginePod, running_pods
 
-MODEL = "smol"
+USUAL_ROUTERS = ["kvfold", "round-robin", "vllm-router"]
 PODS = 4
 CHATS_PER_SECOND = 1.5  # of 5.5 turns on average
 THINK_SECONDS = (1.0, 3.0)
@@ -123,10 +123,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chats", type=int, default=36, help="in each run")
+    parser.add_argument("--routers", nargs="+", choices=ROUTERS, default=USUAL_ROUTERS)
     options = parser.parse_args()
     if min(options.rounds, options.chats) < 1:
         parser.error("--rounds and --chats must be at least 1")
-    names = list(ROUTERS)
+    names = list(dict.fromkeys(options.routers))
     runs: dict[str, list[Run]] = {name: [] for name in names}
     print(f"Starting {PODS} pods", file=sys.stderr)
     with TemporaryDirectory() as folder, _start_pods(Path(folder)) as pods:

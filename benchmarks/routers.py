@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -13,6 +14,7 @@ from tests.engine.chats import catch_up, pod_flags
 from tests.engine.pods import EnginePod
 from tests.servers import free_ports, gateway_process, wait_until
 
+MODEL = "smol"
 START_TIMEOUT_S = 60
 
 
@@ -31,14 +33,20 @@ def round_robin(pods: Sequence[EnginePod], log: Path) -> Iterator[list[str]]:
 
 
 @contextlib.contextmanager
-def vllm_router(pods: Sequence[EnginePod], log: Path) -> Iterator[list[str]]:
+def vllm_router(pods: Sequence[EnginePod], log: Path, policy: str) -> Iterator[list[str]]:
+    """At its defaults. `cache_aware` goes by the text that it has sent, `kv_aware` by KV events."""
     port, metrics_port = free_ports(2)
     url = f"http://127.0.0.1:{port}"
     flags = (
         f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 "
-        f"--prometheus-port {metrics_port} --policy cache_aware --log-level error --worker-urls"
+        f"--prometheus-port {metrics_port} --policy {policy} --log-level error --worker-urls"
     )
     command = [os.environ["KVFOLD_BENCH_VLLM_ROUTER"], *flags.split(), *(pod.url for pod in pods)]
+    if policy == "kv_aware":
+        command += ["--kv-event-model", MODEL]
+        for pod in pods:
+            command += ["--kv-event-source", f"{pod.url}={pod.events}"]
+            command += ["--kv-event-replay-source", f"{pod.url}={pod.replay}"]
 
     def is_up() -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -59,4 +67,9 @@ def vllm_router(pods: Sequence[EnginePod], log: Path) -> Iterator[list[str]]:
         process.wait()
 
 
-ROUTERS = {"kvfold": kvfold, "round-robin": round_robin, "vllm-router": vllm_router}
+ROUTERS = {
+    "kvfold": kvfold,
+    "round-robin": round_robin,
+    "vllm-router": partial(vllm_router, policy="cache_aware"),
+    "vllm-router-kv": partial(vllm_router, policy="kv_aware"),
+}

@@ -23,7 +23,8 @@ class EnginePod:
         self._http, self._events, replay = ports
         self.name = f"127.0.0.1:{self._http}"
         self.url = f"http://{self.name}"
-        self._replay = f"tcp://127.0.0.1:{replay}"
+        self.events = f"tcp://127.0.0.1:{self._events}"
+        self.replay = f"tcp://127.0.0.1:{replay}"
 
     def start(self, buffer_steps=10_000, flags=(), environment=()):
         """Returns before it is up. `buffer_steps` is how many batches it keeps for replay."""
@@ -33,7 +34,7 @@ class EnginePod:
         publisher = {
             "enable_kv_cache_events": True,
             "endpoint": f"tcp://[::ffff:127.0.0.1]:{self._events}",
-            "replay_endpoint": self._replay,
+            "replay_endpoint": self.replay,
             "buffer_steps": buffer_steps,
         }
         usual = (
@@ -85,7 +86,7 @@ class EnginePod:
         newest = None
         with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
             dealer.linger, dealer.rcvtimeo = 0, 10_000
-            dealer.connect(self._replay)
+            dealer.connect(self.replay)
             dealer.send_multipart([b"", (since or 0).to_bytes(8)])
             while (seq := dealer.recv_multipart()[-2]) != b"\xff" * 8:
                 newest = int.from_bytes(seq)
