@@ -24,7 +24,6 @@ from kvfold.replay.demo import Outcome
 from kvfold.replay.traffic import Chat, TrafficError, make_chats, send_chats
 from tests.engine.pods import EnginePod, running_pods
 
-USUAL_ROUTERS = ["kvfold", "round-robin", "vllm-router"]
 PODS = 4
 CHATS_PER_SECOND = 1.5  # of 5.5 turns on average
 THINK_SECONDS = (1.0, 3.0)
@@ -123,7 +122,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chats", type=int, default=36, help="in each run")
-    parser.add_argument("--routers", nargs="+", choices=ROUTERS, default=USUAL_ROUTERS)
+    parser.add_argument("--routers", nargs="+", choices=ROUTERS, default=list(ROUTERS))
     options = parser.parse_args()
     if min(options.rounds, options.chats) < 1:
         parser.error("--rounds and --chats must be at least 1")
