@@ -3,6 +3,7 @@
 Prefill is measured in *work*: tokens, each dearer the more tokens come before it.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from ..indexer import PodCache
 
 ATTENTION_TOKENS = 50_000  # a whole prompt of this length costs twice as much a token
 SPEED_MEMORY = 0.99  # the weight that past prefills keep at each new one
+LEAST_TIMED_S = 0.05  # a quicker first token is mostly overhead, and says little of speed
 OVERDUE = 2.0  # a prefill that takes this many times its estimate is stuck, or ended unseen
 READING_LIFE_S = 5.0  # several polls; after that, a reading says nothing
 
@@ -33,7 +35,6 @@ class Prefill:
     work: float  # that is left
     started: float
     overdue_at: float
-    alone: bool  # nothing was ahead of it, so its time shows the pod's speed
 
 
 @dataclass(eq=False)
@@ -46,15 +47,17 @@ class Target:
     cache: PodCache | None = None
     in_flight: int = 0
     context_tokens: int = 0  # in the prompts of those requests
-    prefixes: Counter[int] = field(default_factory=Counter)  # how many of them have each
-    prefills: set[Prefill] = field(default_factory=set)
+    prefixes: Counter[int] = field(default_factory=Counter)  # that they add to the cache
+    prefills: list[Prefill] = field(default_factory=list)
     last_booking: int = -1
     speed: float = 40_000.0  # work a second. A fast GPU's, so an unknown pod holds little up
-    foreign: int = 0  # requests that came from elsewhere
-    foreign_waiting: int = 0
-    foreign_until: float = 0.0
-    capacity_tokens: int | None = None
-    _timed_s: float = 0.025  # behind `speed`; so little that the first prefill outweighs it
+    _foreign: int = 0  # requests that came from elsewhere
+    _foreign_waiting: int = 0
+    _read_until: float = 0.0
+    _capacity: int = 0
+    _free_beside_ours: float = 0.0
+    _timed_s: float = 0.003  # busy time behind `speed`; so little that one prefill outweighs it
+    _timed_at: float = 0.0
     _backlog: float = 0.0  # as of `_since`
     _since: float = 0.0
     _peak: int = 0  # of `in_flight`, since the last reading
@@ -65,21 +68,37 @@ class Target:
             return 0.0
         return max(0.0, self._backlog - self.speed * max(0.0, now - self._since))
 
+    def load(self, now: float, typical_tokens: float) -> tuple[float, int, float]:
+        """Backlog, requests and their context. Those from elsewhere are taken to be typical."""
+        if not self._foreign or now >= self._read_until:
+            return self.backlog(now), self.in_flight, self.context_tokens
+        backlog = self.backlog(now) + self._foreign_waiting * typical_tokens
+        context = self.context_tokens + self._foreign * typical_tokens
+        return backlog, self.in_flight + self._foreign, context
+
+    def free_tokens(self, now: float) -> float:
+        """Cache that running requests leave, by the last reading and by what changed since."""
+        if not self._capacity or now >= self._read_until:
+            return math.inf
+        if not (self.in_flight or self._foreign):
+            return self._capacity
+        return min(max(0.0, self._free_beside_ours - self.context_tokens), self._capacity)
+
     def start(self, tokens: int, work: float, now: float) -> Prefill:
         self.in_flight += 1
         self.context_tokens += tokens
         self._peak = max(self._peak, self.in_flight)
-        ahead = self.backlog(now)
-        self._backlog, self._since = ahead + work, now
-        prefill = Prefill(work, now, now + OVERDUE * self._backlog / self.speed, alone=not ahead)
-        self.prefills.add(prefill)
+        self._backlog, self._since = self.backlog(now) + work, now
+        prefill = Prefill(work, now, now + OVERDUE * self._backlog / self.speed)
+        self.prefills.append(prefill)
         return prefill
 
     def advance(self, prefill: Prefill, left: float, now: float, *, timed: bool) -> None:
         """Some or all of a prefill is done. `timed` says that this happened just now."""
-        if timed and prefill.alone and now > prefill.started:
+        if timed and now - prefill.started >= LEAST_TIMED_S:
             past_s = SPEED_MEMORY * self._timed_s
-            self._timed_s = past_s + now - prefill.started
+            self._timed_s = past_s + now - max(prefill.started, self._timed_at)
+            self._timed_at = now
             self.speed = (self.speed * past_s + prefill.work - left) / self._timed_s
         prefill.work, prefill.started = left, now
         if not left:
@@ -93,8 +112,9 @@ class Target:
 
     def observe(self, load: Load, now: float) -> None:
         """The reading was taken some time since the last, so our most since then may be in it."""
-        self.foreign = max(0, load.requests - self._peak)
-        self.foreign_waiting = min(self.foreign, load.waiting)
-        self.foreign_until = now + READING_LIFE_S
-        self.capacity_tokens = load.capacity_tokens or self.capacity_tokens
+        self._foreign = max(0, load.requests - self._peak)
+        self._foreign_waiting = min(self._foreign, load.waiting)
+        self._read_until = now + READING_LIFE_S
+        self._capacity = load.capacity_tokens or 0
+        self._free_beside_ours = self._capacity * (1 - (load.used_share or 0)) + self.context_tokens
         self._peak = self.in_flight

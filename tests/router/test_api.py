@@ -42,7 +42,8 @@ def test_a_request_body_can_be_scored_and_explained(gateway, b):
     b.cache(gateway, 2)
     reply = gateway.post("/kv/v1/score?explain=true", json={"prompt": prompt(3)}).json()
     assert (reply["best"], reply["prompts"]) == ("b", [prompt(3)])
-    assert reply["pods"][0]["cost"] == {"backlog": 0, "prefill": 17, "recompute": 0, "sharing": 0}
+    others = dict.fromkeys(["backlog", "recompute", "sharing", "memory"], 0)
+    assert reply["pods"][0]["cost"] == {"prefill": 17, **others}
     assert reply["pods"][0]["ended_by_group"] == 0
 
 

@@ -1,9 +1,12 @@
+import random
+from array import array
 from collections import Counter
 
 import pytest
 
 from kvfold.indexer import PrefixIndex, Prompt
-from kvfold.router.policy import HOT_REQUESTS, Policy, Target, Ticket
+from kvfold.router.costs import HOT_REQUESTS
+from kvfold.router.policy import Load, Policy, Target, Ticket
 from tests.wire import batch, prompt, stored, tokens
 
 
@@ -109,3 +112,139 @@ def test_finished_requests_leave_no_load(policy, targets):
     for ticket in tickets:
         policy.finish(ticket, 0.0)
     assert [offer.cost for offer in policy.quote(targets, [Prompt(prompt(4))]).offers] == before
+
+
+def serve(ticket, policy):
+    """The pod caches the whole blocks of the prompt, and answers."""
+    ids = ticket.prompts[0].tokens
+    whole = len(ids) // 16 * 16
+    hashes = [hash(tuple(ids[max(0, end - 32) : end])) for end in range(16, whole + 1, 16)]
+    ticket.offer.target.cache.apply(batch(stored(hashes, ids[:whole])))
+    policy.first_token(ticket, 0.0)
+    return ticket
+
+
+def chat(number, turn):
+    return [*tokens(250), *tokens(4 * (turn + 1), start=10_000 + 1000 * number), 7]
+
+
+@pytest.mark.parametrize("at_once", [1, 6, 32])
+def test_chats_on_one_system_prompt_share_the_pods_and_later_turns_stay_put(
+    policy, targets, at_once
+):
+    homes = {}
+    for first in range(0, 200, at_once):
+        for turn in range(3):
+            numbers = range(first, min(first + at_once, 200))
+            tickets = {n: serve(send(policy, targets, chat(n, turn)), policy) for n in numbers}
+            for number, ticket in tickets.items():
+                assert homes.setdefault(number, ticket.offer.target) is ticket.offer.target
+                policy.finish(ticket, 0.0)
+    assert min(Counter(homes.values())[target] for target in targets) >= 40
+
+
+def test_two_chats_on_one_system_prompt_each_go_home(policy, targets):
+    for turn in range(20):
+        for number, home in enumerate(targets[:2]):
+            ticket = serve(send(policy, targets if turn else [home], chat(number, turn)), policy)
+            assert ticket.offer.target is home
+            policy.finish(ticket, 0.0)
+
+
+def test_a_repeated_prompt_and_a_handful_like_it_go_to_the_pod_that_has_it(policy, targets):
+    cache(targets[2], 250)
+    for ids in [prompt(250)] * 50 + [chat(number, 0) for number in range(5)]:
+        ticket = serve(send(policy, targets, ids), policy)
+        assert ticket.offer.target is targets[2]
+        policy.finish(ticket, 0.0)
+
+
+@pytest.mark.parametrize("kind", [list, lambda ids: array("I", ids)])
+def test_requests_on_one_new_prefix_are_kept_together_before_any_event(policy, targets, kind):
+    tickets = [send(policy, targets, kind(chat(n, 0)) if n else chat(n, 0)) for n in range(8)]
+    assert {(t.offer.target.name, t.offer.hit_tokens) for t in tickets} == {("a", 0)}
+
+
+@pytest.mark.parametrize("other", [{"cache_salt": "s"}, {"lora_name": "l"}, {"mm": [("image", 3)]}])
+def test_another_salt_adapter_or_image_shares_nothing_with_a_prompt_in_flight(
+    policy, targets, other
+):
+    send(policy, targets, prompt(250))
+    assert policy.quote(targets, [Prompt(prompt(250))]).offers[0].target.name == "a"
+    assert policy.quote(targets, [Prompt(prompt(250), **other)]).offers[0].target.name == "b"
+
+
+def untokenized(policy, targets, conversation):
+    ticket = Ticket([], lambda: targets, 500, conversation, may_wait=False)
+    policy.submit(ticket, 0.0)
+    return ticket
+
+
+def test_an_untokenized_conversation_has_one_home_whoever_asks(index, targets):
+    def homes(targets):
+        found = []
+        for number in range(100):
+            policy = Policy(index)
+            ticket = untokenized(policy, targets, b"%d" % number)
+            policy.finish(ticket, 0.0)
+            found.append((ticket.offer.target.name, ticket.offer.hit_tokens))
+        return found
+
+    before = homes(targets)
+    assert set(before) == {(name, 0) for name in "abcd"}
+    assert homes([Target(name, 0, "m") for name in "dcba"]) == before
+    assert {old for old, new in zip(before, homes(targets[1:]), strict=True) if old != new} == {
+        ("a", 0)
+    }
+
+
+def test_an_untokenized_conversation_leaves_home_under_load(policy, targets):
+    chosen = [untokenized(policy, targets, b"chat").offer.target for _ in range(40)]
+    assert len(set(chosen[:4])) == 1
+    assert set(chosen) == set(targets)
+
+
+def best(policy, targets, now):
+    return policy.quote(targets, [Prompt(prompt(4))], now).offers[0].target.name
+
+
+def test_load_from_elsewhere_counts_until_its_reading_is_old(policy, targets):
+    policy.observe(targets[0], Load(9, 2, 0.9, 3000), 10.0)
+    assert best(policy, targets, 11.0) == "b"  # which has no reading at all
+    assert best(policy, targets, 20.0) == "a"
+
+
+def test_our_own_requests_in_a_reading_are_not_foreign_though_they_have_finished(policy, targets):
+    for ticket in [send(policy, targets[:1], prompt(4, start)) for start in range(9)]:
+        policy.finish(ticket, 0.5)
+    policy.observe(targets[0], Load(9, 2, 0.9, 3000), 1.0)
+    assert best(policy, targets, 1.0) == "a"
+    policy.observe(targets[0], Load(9, 2, 0.9, 3000), 2.0)
+    assert best(policy, targets, 2.0) == "b"
+
+
+def test_a_prompt_goes_where_it_fits(policy, targets):
+    small, large = pods = targets[:2]
+    running = [send(policy, [pod], prompt(120, i)) for i, pod in enumerate([small, large, large])]
+    for ticket in running:
+        policy.first_token(ticket, 0.0)
+    policy.observe(small, Load(1, 0, 0.7, 3000), 0.0)
+    policy.observe(large, Load(2, 0, 0.1, 40_000), 0.0)
+    cheapest = [policy.quote(pods, [Prompt(prompt(n, 9))]).offers[0].target for n in (20, 120)]
+    assert cheapest == [small, large]
+
+
+def test_a_large_fleet_finds_the_one_hit_and_uses_every_pod(index, policy):
+    fleet = [Target(f"{i}", 0, "m", index.add_pod(f"{i}", "m")) for i in range(200)]
+    cache(fleet[137], 250)
+    assert send(policy, fleet, prompt(250)).offer.target is fleet[137]
+    together = {send(policy, fleet, [*tokens(250, start=5), n]).offer.target for n in range(8)}
+    assert len(together) == 1
+    rng = random.Random(0)
+    for _ in range(591):
+        send(policy, fleet, prompt(8, rng.randrange(10**4, 10**9)))
+    assert {target.in_flight for target in fleet if target not in {fleet[137], *together}} <= {
+        2,
+        3,
+        4,
+    }
