@@ -13,10 +13,10 @@ from ..indexer import Hit, PodCache, PrefixIndex, Prompt
 from .prefixes import Forks, Prefixes
 from .target import Target, work
 
-RECOMPUTE_WEIGHT = 5.0  # a recomputed prefix also takes cache space, and delays later requests
+RECOMPUTE_WEIGHT = 6.0  # a recomputed prefix also takes cache space, and delays later requests
 LEAST_LOSS = 0.08  # of the hit: a chat with little history of its own still stays where it is
 STALL_WEIGHT = 0.05  # what a prefill costs each request that it stalls
-DECODE_WEIGHT = 0.05  # what a token of context costs the others in its batch
+DECODE_WEIGHT = 0.04  # what a token of context costs the others in its batch
 MEMORY_WEIGHT = 1.0  # a token that does not fit waits for some reply to end
 HOT_REQUESTS = 8  # a prefix with this many other unfinished requests is worth a copy
 COPY_DISCOUNT = 0.5  # of the prefill that makes such a copy

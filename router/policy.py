@@ -58,7 +58,7 @@ class Ticket(Demand):
         self.streams = streams
         self.may_wait = may_wait
         self.offer: Offer | None = None
-        self._arrived: float | None = None  # unless it is yet to be submitted, or finished
+        self._is_open = False  # from `submit` to `finish`
         self._deadline = self._reprice_at = 0.0
         self._rank = (priority, 0.0)
         self._plan: tuple[Target, float] | None = None  # while held: where, and with what work
@@ -107,7 +107,7 @@ class Policy:
 
     def submit(self, ticket: Ticket, now: float) -> list[Ticket]:
         """The tickets that are released, this one among them unless it is held."""
-        ticket._arrived = now
+        ticket._is_open = True
         ticket._deadline = now + self._max_hold_s if ticket.may_wait else now
         ticket.prefixes.add_to(self._pricer.unfinished)
         if self._try(ticket, {}, now, queues=bool(self.held)):
@@ -151,9 +151,9 @@ class Policy:
             ticket._advance(left, now, timed=progressed)
 
     def finish(self, ticket: Ticket, now: float) -> None:
-        if ticket._arrived is None:
+        if not ticket._is_open:
             return
-        ticket._arrived = None
+        ticket._is_open = False
         self.held.pop(ticket, None)
         ticket.prefixes.remove_from(self._pricer.unfinished)
         if ticket.offer:
@@ -167,19 +167,22 @@ class Policy:
     def _try(
         self, ticket: Ticket, planned: Mapping[Target, float], now: float, *, queues: bool = False
     ) -> bool:
-        """Plan the ticket on its cheapest target, and book it if it may go and `queues` is off."""
+        """Plan the ticket on its cheapest target, and book it if it may go.
+
+        One that `queues` behind others only gets its rank here, and `dispatch` then decides.
+        """
         targets = list(ticket.targets())
         if not targets:
             return True
         must_go = now >= ticket._deadline
-        target, cost = self._plan(ticket, targets, {} if must_go else planned, now)
+        target, cost = self._choose(ticket, targets, {} if must_go else planned, now)
         ticket._reprice_at = now if queues else now + PLAN_LIFE_S
         goes = must_go or (not queues and ticket._may_go(planned, now))
         if goes:
             self._book(ticket, target, cost, now)
         return goes
 
-    def _plan(
+    def _choose(
         self, ticket: Ticket, targets: list[Target], planned: Mapping[Target, float], now: float
     ) -> tuple[Target, Cost]:
         ticket.look_up(self._index, targets)
