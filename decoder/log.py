@@ -105,15 +105,24 @@ _RECORDS: dict[str, type[Record]] = {
 
 def read_log(path: Path) -> Iterator[tuple[str, Record]]:
     """Each record, with its place for messages. Unknown kinds and fields are passed over."""
+    for place, line in read_lines(path):
+        try:
+            record = _parse(line)
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            raise LogError(f"{place}: {error}") from None
+        if record:
+            yield place, record
+
+
+def read_lines(path: Path) -> Iterator[tuple[str, bytes]]:
+    """Each line that is not blank, with its place, from a plain or compressed file or stdin."""
     number = 0
     try:
         with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
             for number, line in enumerate(_decompressed(cast(io.BufferedReader, file)), start=1):
                 line = line.removeprefix(codecs.BOM_UTF8)
-                if line.strip() and (record := _parse(line)):
-                    yield f"{path}, line {number}", record
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise LogError(f"{path}, line {number}: {error}") from None
+                if line.strip():
+                    yield f"{path}, line {number}", line
     except (OSError, EOFError, zlib.error, zstd.ZstdError) as error:
         cause = getattr(error, "strerror", None) or error
         raise LogError(f"{path}{f', after line {number}' if number else ''}: {cause}") from None
