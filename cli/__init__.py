@@ -13,11 +13,12 @@ from ..decoder.log import LogError
 from .demo import demo
 from .replay import replay
 from .serve import serve
+from .simulate import simulate
 
 BAD_INPUT = 2
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, demo, replay):
+for command in (serve, demo, replay, simulate):
     app.command()(command)
 
 

@@ -1,0 +1,183 @@
+"""A pod for trace simulation: vLLM's scheduling and eviction, with a formula for each step's time.
+
+A block is pinned by running requests, or else idle and evicted least recently used first. A
+prompt's tail goes before its head, so every cache holds whole prefixes.
+"""
+
+import heapq
+from bisect import bisect_left
+from collections import OrderedDict, deque
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+
+from .trace import BLOCK_TOKENS, Request
+
+# Assumed, for an 8B model on an H100.
+STEP_TOKENS = 8192
+STEP_S = 6e-3
+TOKEN_S = 25e-6  # prefilled or decoded
+PREFILL_PAIR_S = 1e-9  # for each query and key
+DECODE_CONTEXT_S = 45e-9  # for each token that a decoding request attends to
+TIER_LOAD_S = 5e-6  # for each token: 128 KiB at about 25 GB/s
+
+
+def prefill_s(start: int, end: int) -> float:
+    return (end - start) * (TOKEN_S + PREFILL_PAIR_S * (start + end) / 2)
+
+
+def blocks_needed(request: Request) -> int:
+    return -(-(request.prompt_tokens + request.output_tokens) // BLOCK_TOKENS)
+
+
+def hit_tokens(request: Request, cache: Container[int]) -> int:
+    """The last token is always computed."""
+    most = (request.prompt_tokens - 1) // BLOCK_TOKENS
+    return BLOCK_TOKENS * bisect_left(request.blocks, True, 0, most, key=lambda b: b not in cache)
+
+
+@dataclass(eq=False)
+class Job:
+    """A request on its way."""
+
+    request: Request
+    cached: int = 0
+    computed: int = 0  # prompt tokens, cached ones included, as of the last step's end
+    first_token_at: float = 0.0
+    finished_at: float = 0.0
+
+
+@dataclass(eq=False)
+class Cache:
+    """Idle blocks, oldest first, and what the gateway has heard of all blocks."""
+
+    capacity: int
+    idle: OrderedDict[int, None] = field(default_factory=OrderedDict)
+    announced: set[int] = field(default_factory=set)
+
+    def touch(self, blocks: Sequence[int]) -> None:
+        for block in reversed(blocks):
+            self.idle[block] = None
+            self.idle.move_to_end(block)
+
+    def evict(self, in_use: int = 0) -> list[int]:
+        excess = len(self.idle) + in_use - self.capacity
+        return [self.idle.popitem(last=False)[0] for _ in range(excess)]
+
+
+@dataclass
+class Step:
+    """One engine step, or a run of steps that only decode."""
+
+    start: float
+    count: int = 1
+    prefill_s: float = 0.0
+    chunks: list[tuple[Job, int]] = field(default_factory=list)  # each with where it ends
+    events: list[tuple[Cache, list[int], list[int]]] = field(default_factory=list)  # out, in
+    first_tokens: list[Job] = field(default_factory=list)
+    finished: list[Job] = field(default_factory=list)
+
+
+class TimedPod:
+    def __init__(self, blocks: int, tier: Cache | None) -> None:
+        self.gpu = Cache(blocks)
+        self.tier = tier
+        self.waiting: deque[Job] = deque()
+        self.step: Step | None = None
+        self._pins: dict[int, int] = {}
+        self._private_blocks = 0  # reserved for outputs and partial blocks
+        self._prefilling: Job | None = None  # that the last step left unfinished
+        self._decoding: list[tuple[int, int, Job]] = []  # a heap, by last step
+        self._context_tokens = 0
+        self._steps = 0
+
+    def __contains__(self, block: object) -> bool:
+        return block in self._pins or block in self.gpu.idle
+
+    @property
+    def used_blocks(self) -> int:
+        return len(self._pins) + self._private_blocks
+
+    @property
+    def requests(self) -> int:
+        chunks = len(self.step.chunks) if self.step else 0
+        return len(self.waiting) + chunks + len(self._decoding)
+
+    def ends_at(self, step: Step, count: int) -> float:
+        batch = len(self._decoding)
+        context = self._context_tokens + batch * (count - 1) / 2
+        each = STEP_S + TOKEN_S * batch + DECODE_CONTEXT_S * context
+        return step.start + step.prefill_s + count * each
+
+    def interrupt(self, step: Step, now: float) -> None:
+        """Cut a run of steps short after the one in progress."""
+        step.count = bisect_left(range(step.count), now, 1, key=lambda n: self.ends_at(step, n))
+
+    def begin(self, now: float) -> Step | None:
+        """Decodes take their token each, and prompts the rest, first come first served."""
+        step = Step(now)
+        budget = STEP_TOKENS - len(self._decoding)
+        while budget > 0 and (job := self._prefilling or self._admit(step)):
+            end = min(job.computed + budget, job.request.prompt_tokens)
+            self._prefilling = job if end < job.request.prompt_tokens else None
+            budget -= end - job.computed
+            step.prefill_s += prefill_s(job.computed, end)
+            step.chunks.append((job, end))
+        if not step.chunks and self._decoding:
+            step.count = self._decoding[0][0] - self._steps
+        self.step = step if step.chunks or self._decoding else None
+        return self.step
+
+    def end(self, step: Step, now: float) -> None:
+        self._steps += step.count
+        self._context_tokens += step.count * len(self._decoding)
+        for job, end in step.chunks:
+            job.computed = end
+            step.events.append((self.gpu, [], job.request.blocks[: end // BLOCK_TOKENS]))
+            if end == job.request.prompt_tokens:
+                job.first_token_at = now
+                self._start_decoding(job, step)
+        while self._decoding and self._decoding[0][0] <= self._steps:
+            job = heapq.heappop(self._decoding)[-1]
+            job.finished_at = now
+            self._release(job.request)
+            step.finished.append(job)
+        self.step = None
+
+    def _admit(self, step: Step) -> Job | None:
+        """All that a request will need is reserved now, so none is ever preempted."""
+        if not self.waiting:
+            return None
+        request = self.waiting[0].request
+        pinned = sum(block in self._pins for block in request.blocks)
+        if self.used_blocks + blocks_needed(request) - pinned > self.gpu.capacity:
+            return None
+        job, on_gpu = self.waiting.popleft(), hit_tokens(request, self)
+        loaded = max(0, hit_tokens(request, self.tier.idle) - on_gpu) if self.tier else 0
+        job.cached = job.computed = on_gpu + loaded
+        step.prefill_s += TIER_LOAD_S * loaded
+        for block in request.blocks:
+            self.gpu.idle.pop(block, None)
+            self._pins[block] = self._pins.get(block, 0) + 1
+        self._private_blocks += blocks_needed(request) - len(request.blocks)
+        step.events.append((self.gpu, self.gpu.evict(self.used_blocks), []))
+        return job
+
+    def _start_decoding(self, job: Job, step: Step) -> None:
+        request = job.request
+        order = self._steps * STEP_TOKENS + len(step.first_tokens)
+        heapq.heappush(self._decoding, (self._steps + request.output_tokens - 1, order, job))
+        self._context_tokens += request.prompt_tokens + 1
+        step.first_tokens.append(job)
+        if self.tier:
+            self.tier.touch(request.blocks)
+            kept = request.blocks[: self.tier.capacity]
+            step.events.append((self.tier, self.tier.evict(), kept))
+
+    def _release(self, request: Request) -> None:
+        self._context_tokens -= request.prompt_tokens + request.output_tokens
+        self._private_blocks -= blocks_needed(request) - len(request.blocks)
+        for block in reversed(request.blocks):
+            if (pins := self._pins.pop(block)) > 1:
+                self._pins[block] = pins - 1
+            else:
+                self.gpu.idle[block] = None
