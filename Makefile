@@ -5,7 +5,7 @@ export VLLM_NO_USAGE_STATS := 1
 export DO_NOT_TRACK := 1
 export VLLM_HOST_IP := 127.0.0.1
 
-.PHONY: build demo lint test test-engine test-install bench bench-live clean
+.PHONY: build demo lint test test-engine test-install bench bench-live bench-routing clean
 
 build: .venv/.built
 
@@ -53,6 +53,10 @@ bench: build
 bench-live: build .engine/.installed .vllm-router/.installed
 	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine" KVFOLD_BENCH_VLLM_ROUTER=.vllm-router/bin/vllm-router \
 		$(BIN)/python -m benchmarks.live $(ARGS)
+
+# TRACES is a folder of request traces; docs/routing.md says which, and where they come from.
+bench-routing: build
+	$(BIN)/python benchmarks/routing.py $(TRACES) $(ARGS)
 
 clean:
 	rm -rf .venv .engine .vllm-router build dist *.egg-info cext/*.so
