@@ -1,6 +1,6 @@
 """The routers that a simulation compares: kvfold's own `Policy`, and models of others' rules.
 
-All see the same exact index, with the same lag. docs/routing.md gives each rule and its source.
+All see the same exact index, with the same lag. docs/routing.md gives each rule.
 """
 
 import random
