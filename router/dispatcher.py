@@ -33,7 +33,7 @@ class Dispatcher:
             self._waiting[ticket] = turn = asyncio.Event()
             self._wake(released)
             await turn.wait()
-            if ticket.offer:
+            if ticket.offer and ticket.prompts and not ticket.streams:
                 self._recheck_after(FIRST_RECHECK_S, ticket)
             yield ticket.offer
         finally:
@@ -55,7 +55,8 @@ class Dispatcher:
             return
         self._policy.recheck(ticket, time.monotonic())
         if ticket.is_prefilling:
-            self._recheck_after(min(pause * RECHECK_BACKOFF, LONGEST_RECHECK_S), ticket)
+            longest = TICK_S if self._policy.held else LONGEST_RECHECK_S  # or the pod would idle
+            self._recheck_after(min(pause * RECHECK_BACKOFF, longest), ticket)
         else:
             self._dispatch()
 

@@ -75,7 +75,7 @@ class Ticket(Demand):
         target, work = self._plan
         if target in planned:
             return False
-        backlog = target.backlog(now) - self._lead
+        backlog = target.watched_backlog(now) - self._lead
         return backlog <= 0 or backlog + work <= STEP_WORK
 
     def _advance(self, left: float, now: float, *, timed: bool) -> None:
@@ -196,7 +196,8 @@ class Policy:
 
     def _book(self, ticket: Ticket, target: Target, cost: Cost, now: float) -> None:
         (ticket.offer,) = ticket.offers({target: cost})
-        ticket._prefill = target.start(ticket.prompt_tokens, cost.prefill, now)
+        watched = ticket.streams or bool(ticket.prompts and target.cache)
+        ticket._prefill = target.start(ticket.prompt_tokens, cost.prefill, now, is_watched=watched)
         ticket.prefixes.add_to(target.prefixes, ticket.offer.hit_tokens)
         self._pricer.note_booking(ticket)
         target.last_booking = self._bookings = self._bookings + 1

@@ -35,6 +35,7 @@ class Prefill:
     work: float  # that is left
     started: float
     overdue_at: float
+    is_watched: bool  # a first token or KV events will show its end
 
 
 @dataclass(eq=False)
@@ -68,6 +69,11 @@ class Target:
             return 0.0
         return max(0.0, self._backlog - self.speed * max(0.0, now - self._since))
 
+    def watched_backlog(self, now: float) -> float:
+        """Only this is waited for. The rest is a guess, which could leave the pod idle."""
+        backlog = self.backlog(now)
+        return backlog and min(backlog, sum(each.work for each in self.prefills if each.is_watched))
+
     def load(self, now: float, typical_tokens: float) -> tuple[float, int, float]:
         """Backlog, requests and their context. Those from elsewhere are taken to be typical."""
         if not self._foreign or now >= self._read_until:
@@ -84,12 +90,12 @@ class Target:
             return self._capacity
         return min(max(0.0, self._free_beside_ours - self.context_tokens), self._capacity)
 
-    def start(self, tokens: int, work: float, now: float) -> Prefill:
+    def start(self, tokens: int, work: float, now: float, *, is_watched: bool) -> Prefill:
         self.in_flight += 1
         self.context_tokens += tokens
         self._peak = max(self._peak, self.in_flight)
         self._backlog, self._since = self.backlog(now) + work, now
-        prefill = Prefill(work, now, now + OVERDUE * self._backlog / self.speed)
+        prefill = Prefill(work, now, now + OVERDUE * self._backlog / self.speed, is_watched)
         self.prefills.append(prefill)
         return prefill
 

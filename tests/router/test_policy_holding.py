@@ -135,6 +135,18 @@ def test_a_pod_that_shows_no_progress_holds_nothing_for_whole_replies():
             fleet.policy.finish(ticket, now + 60)
 
 
+@pytest.mark.parametrize("lacking", ["token ids", "events"])
+def test_nothing_is_held_for_a_prefill_whose_end_cannot_be_seen(lacking):
+    fleet, prompts = Fleet(), [Prompt(prompt(LONG))] if lacking == "events" else []
+    if lacking == "events":
+        fleet.targets[0].cache = None
+    for _ in range(5):
+        assert fleet.policy.submit(Ticket(prompts, fleet.usable, guessed_tokens=8192), 0.0)
+    assert fleet.targets[0].backlog(0.0) > 5 * 8192
+    assert fleet.submit(LONG, streams=True).offer
+    assert not fleet.submit(LONG).offer
+
+
 def test_one_stuck_request_does_not_hold_up_later_ones():
     fleet = Fleet()
     fleet.submit(LONG, streams=True)
@@ -168,7 +180,7 @@ def test_a_long_queue_for_one_model_does_not_hold_up_another():
     fleet.submit(LONG)
     for _ in range(2 * REPRICED):
         fleet.submit(1)
-    elsewhere = [Target("b", 0, "other")]
+    elsewhere = [Target("b", 0, "other", fleet.index.add_pod("b", "other"))]
     running, held = (Ticket([Prompt(prompt(LONG, s))], lambda: elsewhere) for s in (0, 1))
     assert [fleet.policy.submit(ticket, 0.0) for ticket in (running, held)] == [[running], []]
     assert fleet.order(running) == [held]
