@@ -6,8 +6,9 @@ import random
 import time
 from array import array
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import aiohttp
@@ -26,13 +27,12 @@ PAUSE_S = 10.0  # in which a pod that overran that is not asked about such reque
 MEDIA_OVERRUNS = 3  # in a row, before that pause: it may be one image's host that is slow
 LACKING_S = 300.0  # in which a route that a pod lacks is not tried there; it takes a restart to add
 MAX_REPLY_BYTES = 8 << 20  # a million ids
-MAX_PLAIN_BYTES = 2 << 20  # more is mostly media, and too much to look through on the event loop
+MAX_PLAIN_BYTES = 2 << 20  # more is mostly media
 SMALL_BYTES = 1 << 16  # larger bodies are alike if their sizes are within a factor of about 4
-_LACKING = (403, 404, 405, 501)  # vLLM 0.35 answers 403 without --enable-scale-out
+_LACKING = (403, 404, 405)  # vLLM 0.35 answers 403 without --enable-scale-out
 _NO_TENSORS = b',"mm_payload":"none"}'  # ends a body; of two equal keys the last counts
 
 _Unsigned = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKEN_ID)]
-_Tokens = Annotated[list[_Unsigned], msgspec.Meta(min_length=1)]
 
 
 class _Placeholder(msgspec.Struct):
@@ -45,12 +45,12 @@ class _Features(msgspec.Struct):
 
 
 class _Rendered(msgspec.Struct):
-    token_ids: _Tokens
+    token_ids: list[_Unsigned]
     features: _Features | None = None
 
 
 class _Tokenized(msgspec.Struct):
-    tokens: _Tokens
+    tokens: list[_Unsigned]
 
 
 _RENDERED = msgspec.json.Decoder(
@@ -66,12 +66,15 @@ class Question(NamedTuple):
     context: int | None  # the pods' `max_model_len`, if it is known and needed
 
 
+_Key = tuple[str, str | None] | tuple[bool, int]  # (route, adapter), or (has media, size class)
+
+
 @dataclass
 class _Record:
-    """What a pod has shown of itself. Keys are (route, adapter), or (has media, size class)."""
+    """What a pod has shown of itself."""
 
-    avoid_until: dict[object, float] = field(default_factory=dict)
-    overruns: Counter[object] = field(default_factory=Counter)
+    avoid_until: dict[_Key, float] = field(default_factory=dict)
+    overruns: Counter[_Key] = field(default_factory=Counter)
 
 
 class Asker:
@@ -87,11 +90,20 @@ class Asker:
             if any(record.avoid_until.get(kind, now) > now for kind in record.overruns)
         )
 
+    def lacking_routes(self) -> dict[str, list[str]]:
+        """By pod, the routes that are not being tried there."""
+        now, lacking = time.monotonic(), {}
+        for pod, record in self._records.items():
+            keys = (key for key, until in record.avoid_until.items() if until > now)
+            if routes := {route for route, _ in keys if isinstance(route, str)}:
+                lacking[pod.name] = sorted(routes)
+        return lacking
+
     async def ask(self, question: Question) -> tuple[str, list[Prompt]]:
         """Which route answered, and prompts that lack only adapter and salt. Or PodError."""
         body, api = question.body, question.api
         deadline = asyncio.get_running_loop().time() + BUDGET_S
-        plain = as_plain_text(body.fields, api) if len(body.raw) <= MAX_PLAIN_BYTES else None
+        plain = await _plain_text(body, api)
         kind = plain is None, ((len(body.raw) // SMALL_BYTES).bit_length() + 1) // 2
         try:
             route = "/v1/chat/completions/render" if api == "chat" else f"/v1/{api}/render"
@@ -119,6 +131,8 @@ class Asker:
         try:
             async with asyncio.timeout_at(deadline):
                 prompts = _read(url, await self._post(url, data, question.authorization))
+            if not all(prompt.tokens for prompt in prompts):
+                raise PodError(f"{url} gave an empty prompt")
         except NoSuchRoute:
             record.avoid_until[needed] = time.monotonic() + LACKING_S
             record.avoid_until.pop(kind, None)
@@ -132,7 +146,7 @@ class Asker:
         record.avoid_until.pop(kind, None)
         return prompts
 
-    def _choose(self, pods: list[Pod], *keys: object) -> tuple[Pod, _Record]:
+    def _choose(self, pods: list[Pod], *keys: _Key) -> tuple[Pod, _Record]:
         now, first = time.monotonic(), random.randrange(len(pods) or 1)
         for pod in pods[first:] + pods[:first]:
             if pod.healthy and pod.config.url:
@@ -158,6 +172,14 @@ class Asker:
         except (aiohttp.ClientError, ValueError) as error:
             raise PodError(f"{url}: {type(error).__name__}") from None
         return answer
+
+
+async def _plain_text(body: Body, api: Api) -> Mapping[str, Any] | None:
+    if len(body.raw) <= SMALL_BYTES:
+        return as_plain_text(body.fields, api)
+    if len(body.raw) <= MAX_PLAIN_BYTES:
+        return await asyncio.to_thread(as_plain_text, body.fields, api)
+    return None
 
 
 def _read(url: str, answer: bytearray) -> list[Prompt]:

@@ -1,6 +1,6 @@
 """A name for the conversation that a request belongs to, for when its tokens are unknown.
 
-It covers the text up to the end of the first user message, which every later turn repeats. Only
+It covers the text before the model's first turn, which every later turn repeats. Only
 the text counts, since clients rewrap old messages and move cache marks from turn to turn.
 """
 
@@ -16,7 +16,11 @@ MOST_TEXTS = 64  # messages, parts of one, and texts in all; it bounds the work 
 END_CHARS = 32_768  # of a longer text, its length and this much of each end are hashed
 PLAIN_CHARS = 512  # of a completion with no turns; a longer head would still be growing in many
 SEARCHED_CHARS = 262_144  # for the end of a completion's first turn
-_FIRST_REPLY = re.compile(r"[\n>|\uff5c](?:[Aa]ssistant|ASSISTANT)|\[/INST]|<start_of_turn>model")
+_FIRST_REPLY = re.compile(
+    r"[\s>|\uff5c](?:[Aa]ssistant|ASSISTANT)[:\n<|\uff5c]|\nAI:|### Response:"
+    r"|\[/INST]|<(?:start_of_turn|\|turn)>model"
+)
+_MODELS_ITEMS = ("reasoning", "function_call")  # of /v1/responses; they have no role
 _MEDIA_KEYS = ("image_url", "audio_url", "video_url", "input_audio", "source")
 
 
@@ -40,11 +44,14 @@ def _leading(body: Mapping[str, Any]) -> Iterator[Any]:
     if not isinstance(messages, list):
         yield messages
         return
+    has_user_spoken = False  # a greeting may come before that
     for message in islice(messages, MOST_TEXTS):
         if isinstance(message, dict):
-            yield message.get("content")
-            if message.get("role") == "user":
+            role = message.get("role")
+            if has_user_spoken and (role == "assistant" or message.get("type") in _MODELS_ITEMS):
                 return
+            has_user_spoken |= role == "user"
+            yield message.get("content")
 
 
 def _texts(content: Any) -> Iterator[str]:

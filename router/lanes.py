@@ -1,7 +1,8 @@
 """Rendering off the event loop, within a budget.
 
-A job that overruns makes its lane slow. Nobody waits for a slow lane: it takes one job at a time
-as a probe, until a job succeeds in time. So one bad request costs the others next to nothing.
+A job that overruns, counted from when it gets a thread, makes its lane slow. Nobody waits for a
+slow lane: it takes one job at a time as a probe, until a job succeeds in time. So one bad request
+costs the others next to nothing.
 """
 
 import asyncio
@@ -19,6 +20,7 @@ from .errors import RenderError
 T = TypeVar("T")
 
 THREADS = 2  # so that one stuck job leaves room for a probe
+LONGEST_WAIT_S = 4.0  # for a thread; a burst of sound requests does not make a lane slow
 REST_S = 10.0  # after a slow probe, since a busy template competes with the event loop for the GIL
 
 
@@ -27,6 +29,10 @@ class _Job:
     work: Callable[[], Any] | None  # None once nobody wants it
     waiter: asyncio.Future[None]
     is_probe: bool
+    budget_s: float
+    submitted: float
+    started: float | None = None
+    timer: asyncio.TimerHandle | None = None
     result: Any = None
     error: RenderError | None = None
 
@@ -58,27 +64,39 @@ class Lane:
 
     def _submit(self, work: Callable[[], Any], budget_s: float) -> _Job:
         loop = asyncio.get_running_loop()
-        job = _Job(work, loop.create_future(), is_probe=self.is_slow)
-        timer = loop.call_later(budget_s, self._expire, job)
+        job = _Job(work, loop.create_future(), self.is_slow, budget_s, time.monotonic())
+        job.timer = loop.call_later(budget_s, self._check, job)
 
         def perform() -> None:
+            job.started = time.monotonic()
             try:
                 job.result = work() if (work := job.work) else None
             except RenderError as error:
                 job.error = error
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._finish, job, timer)
+                loop.call_soon_threadsafe(self._finish, job)
 
         self._jobs.put(perform)
         return job
 
-    def _expire(self, job: _Job) -> None:
-        if not (job.result or job.error):
-            job.work, self.is_slow = None, True
+    def _check(self, job: _Job) -> None:
+        if job.result or job.error:
+            return
+        now, started = time.monotonic(), job.started
+        if started is not None:
+            left = started + job.budget_s - now
+            self.is_slow |= left <= 0
+        else:
+            left = 0 if self.is_slow else min(job.submitted + LONGEST_WAIT_S - now, job.budget_s)
+        if left > 0:
+            job.timer = asyncio.get_running_loop().call_later(left, self._check, job)
+        else:
+            job.work = None
             _wake(job)
 
-    def _finish(self, job: _Job, timer: asyncio.TimerHandle) -> None:
-        timer.cancel()
+    def _finish(self, job: _Job) -> None:
+        if job.timer:
+            job.timer.cancel()
         if job.work and job.result:
             self.is_slow = False
         if job.is_probe:

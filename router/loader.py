@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 RELOAD_AFTER_S = 60.0
 LONG_BYTES = 1 << 16  # larger bodies have threads of their own, so they cannot starve the rest
-BUDGET_S = 0.5  # for the shortest body, queueing included
+BUDGET_S = 0.5  # for the shortest body
 BUDGET_S_PER_BYTE = 4e-6  # five times what tokenizers 0.23 takes: 128K tokens get 2.6 s in all
 LONGEST_BUDGET_S = 4.0  # a job that is under way still fills the cache for the next turn
 

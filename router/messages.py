@@ -78,19 +78,22 @@ def _messages(sent: Json) -> list[Json]:
         return [{"role": role, "content": sent["content"]}]
     results: list[Json] = []
     parts: list[Json] = []
+    thoughts: list[str] = []
     message: Json = {"role": role, "content": parts}
     for block in field(sent, "content", list, []):
         kind = field(block, "type", str, "")
         if kind == "text":
             parts += [{"type": "text", "text": block["text"]}] if block.get("text") else []
         elif kind == "thinking" and block.get("thinking") is not None:
-            message["reasoning"] = message.get("reasoning", "") + field(block, "thinking", str, "")
+            thoughts.append(field(block, "thinking", str, ""))
         elif kind == "tool_use" and block.get("id"):  # vLLM would make an id from its clock
             message.setdefault("tool_calls", []).append(_tool_call(block))
         elif kind == "tool_result" and role == "user":
             results.append(_tool_result(block))
         elif kind not in _UNSEEN_BLOCKS:
             raise _not_text(kind)
+    if thoughts:
+        message["reasoning"] = "".join(thoughts)
     return [*results, message] if parts or role != "user" else results
 
 

@@ -13,7 +13,7 @@ def as_plain_text(body: Json, api: Api) -> Mapping[str, Any] | None:
     if api == "completions":
         return body if body.get("prompt_embeds") is None else None
     try:
-        chat = as_chat(body, api, None)  # with no template, as this runs on the event loop
+        chat = as_chat(body, api, None)  # with no template, as this may run on the event loop
     except RenderError:
         return None
     if not is_all_text(chat):

@@ -17,7 +17,8 @@ Api = Literal["chat", "completions", "responses", "messages"]
 MAX_TOKEN_ID = 2**32 - 1
 MAX_PROMPTS = 256  # of one request; each is scored on the event loop
 MAX_TOKENS = 2 << 20  # of one request; more than models take
-CHARS_PER_TOKEN = 4  # to hold text to that before it is tokenized
+MAX_PARTS = 20_000  # messages and parts of them; each costs Python steps, which keep the GIL
+CHARS_PER_TOKEN = 4  # to hold text to MAX_TOKENS before it is tokenized
 NO_FRAME: Frame = ([], [])
 
 
@@ -36,6 +37,8 @@ def render(
     if api == "completions":
         prompts = _prompts(body)
     else:
+        if _has_too_many_parts(body):
+            raise RenderError("too_large", f"it has over {MAX_PARTS} messages and parts")
         tokenizer = _needed(tokenizer)
         try:
             body = as_chat(body, api, tokenizer)
@@ -84,6 +87,14 @@ def _needed(tokenizer: Tokenizer | None) -> Tokenizer:
     if tokenizer is None:
         raise RenderError("no_tokenizer", "the model has no tokenizer loaded; set `tokenizer`")
     return tokenizer
+
+
+def _has_too_many_parts(body: Mapping[str, Any]) -> bool:
+    sent = body.get("messages") or body.get("input")
+    if not isinstance(sent, list):
+        return False
+    contents = (one.get("content") for one in sent[:MAX_PARTS] if isinstance(one, dict))
+    return len(sent) + sum(len(parts) for parts in contents if isinstance(parts, list)) > MAX_PARTS
 
 
 def _prompts(body: Mapping[str, Any]) -> list[Any]:

@@ -87,6 +87,7 @@ class Renderer:
             "degraded": {
                 "slow_tokenizers": [one.source for one in self._loaders.values() if one.is_slow()],
                 "slow_pods": self._asker.slow_pods(),
+                "lacking_routes": self._asker.lacking_routes(),
                 "disagreeing": [one._asdict() for one in self._agreement.doubted(time.monotonic())],
             },
         }

@@ -225,7 +225,7 @@ def _own_templates(folder: Path, config: dict[str, Any]) -> dict[str, ChatTempla
         return {name: ChatTemplate(sources[name]) for name in _TEMPLATE_FILES if name in sources}
     except TemplateSyntaxError as error:
         log.warning(
-            "the chat template in %s is broken (line %d: %s), so chats are routed by load; "
+            "the chat template in %s is broken (line %d: %s), so pods are asked to render; "
             "set `chat_template` to the Jinja file that the pods use",
             folder,
             error.lineno,

@@ -90,9 +90,12 @@ def test_a_route_that_a_pod_lacks_is_remembered_for_a_while(gateway, a, monkeypa
     assert (ids(gateway, CHAT), ids(gateway, CHAT), len(calls)) == ([[5]], [[5]], 2)
     monkeypatch.setattr(asking, "LACKING_S", 60)
     assert (ids(gateway, CHAT), ids(gateway, CHAT), len(calls)) == ([[5]], [[5]], 3)
+    assert rendering(gateway)["degraded"]["lacking_routes"] == {"a": [RENDER]}
 
 
-@pytest.mark.parametrize("fault", [400, 401, 500, {"token_ids": [1] * 1000}])
+@pytest.mark.parametrize(
+    "fault", [400, 401, 500, 501, {"token_ids": []}, {"token_ids": [1] * 1000}]
+)
 def test_one_requests_failure_leaves_the_route_open_to_others(gateway, a, monkeypatch, fault):
     monkeypatch.setattr(asking, "MAX_REPLY_BYTES", 1000)
     answer(a, RENDER, fault, {"token_ids": [7]})

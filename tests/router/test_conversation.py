@@ -29,6 +29,8 @@ BODIES = {
         "messages": said(*t[:-1], [{"type": "text", "text": t[-1], "cache_control": {}}]),
     },
     "completions": lambda *t: {"prompt": SYSTEM[:9000] + "".join(f"{x}\nAssistant:" for x in t)},
+    "context first": lambda *t: {"input": [*said("In the folder /app."), *said(*t)]},
+    "greeting first": lambda *t: {"messages": [*said("", "Hello!")[1:], *said(*t)]},
     "plain text": lambda *t: {"prompt": ["".join(text * 200 for text in t)]},
     "chat image": lambda first, *t: {"messages": said([image(first), "What is it?"], *t)},
     "messages image": lambda first, *t: {"messages": said([block(first)], *t)},
@@ -41,6 +43,25 @@ def test_a_conversation_keeps_its_name_and_shares_it_with_no_other(body):
     assert name == conversation_of(body("one", "Yes.", "Why?"), "m", None)
     others = [(body("two"), "m", None), (body("one"), "n", None), (body("one"), "m", "salt")]
     assert len({None, name, *(conversation_of(*other) for other in others)}) == 5
+
+
+@pytest.mark.parametrize(
+    "marker",
+    [
+        " ASSISTANT:",
+        "\n### Assistant:",
+        "\n### Response:",
+        "\nAI:",
+        "<|turn>model",
+        "|>assistant\n",
+    ],
+)
+def test_a_completion_is_named_up_to_its_first_reply(marker):
+    def name(*turns):
+        lead = "Rules follow.\nAssistant rules are strict. " * 50
+        return conversation_of({"prompt": lead + "".join(turn + marker for turn in turns)})
+
+    assert name("one") == name("one", "Yes. Why?") != name("two")
 
 
 def test_the_name_is_the_same_in_another_process():

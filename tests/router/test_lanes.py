@@ -56,6 +56,32 @@ def test_a_slow_lane_queues_one_probe_and_drops_what_nobody_waits_for(gate):
     asyncio.run(scenario())
 
 
+def test_time_in_the_queue_does_not_make_a_lane_slow(gate):
+    async def scenario():
+        lane = Lane()
+        ahead = [asyncio.create_task(outcome(lane, gate.wait)) for _ in range(lanes.THREADS)]
+        queued = asyncio.create_task(outcome(lane, lambda: "done", 0.2))
+        await asyncio.sleep(0.5)
+        gate.set()
+        assert await asyncio.gather(queued, *ahead) == ["done", True, True]
+
+    asyncio.run(scenario())
+
+
+def test_the_wait_for_a_thread_is_bounded(gate, monkeypatch):
+    monkeypatch.setattr(lanes, "LONGEST_WAIT_S", 0.1)
+
+    async def scenario():
+        lane = Lane()
+        ahead = [asyncio.create_task(outcome(lane, gate.wait)) for _ in range(lanes.THREADS)]
+        await asyncio.sleep(0)
+        assert (await outcome(lane, lambda: "done", 0.05), lane.is_slow) == ("slow", False)
+        gate.set()
+        assert all(await asyncio.gather(*ahead))
+
+    asyncio.run(scenario())
+
+
 def test_long_bodies_cannot_starve_a_short_one(tmp_path, gate, monkeypatch):
     monkeypatch.setattr(loader, "BUDGET_S", 60)
     monkeypatch.setattr(loader, "LONGEST_BUDGET_S", 60)

@@ -225,3 +225,10 @@ def test_any_json_in_any_place_gives_ids_or_a_render_error_and_is_left_unchanged
     assert all(type(i) is int and 0 <= i < 2**32 for ids in prompts for i in ids)
     assert conversation_of(body) == conversation_of(before)
     assert body == before
+
+
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+@pytest.mark.parametrize(("messages", "parts"), [(20_001, 0), (1, 20_000), (200, 100)])
+def test_too_many_messages_and_parts_are_refused_before_any_work(api, messages, parts):
+    sent = [{"role": "user", "content": [{"type": "text", "text": "a"}] * parts}] * messages
+    assert refusal({"input" if api == "responses" else "messages": sent}, api, None) == "too_large"
