@@ -42,21 +42,23 @@ test-engine: build .engine/.installed
 test-install: build
 	$(BIN)/pytest tests/install -o addopts= $(ARGS)
 
-bench: build
-	$(BIN)/python benchmarks/index.py $(ARGS)
+# Each peer of the benchmarks gets an environment of its own.
+PEERS := $(patsubst benchmarks/peers/%.txt,.peers/%/.installed,$(wildcard benchmarks/peers/*.txt))
 
-.vllm-router/.installed:
-	$(PYTHON) -m venv .vllm-router
-	.vllm-router/bin/python -m pip install --quiet vllm-router==0.1.17
+.peers/%/.installed: benchmarks/peers/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet $(PIP_FLAGS) -r $<
 	touch $@
 
-bench-live: build .engine/.installed .vllm-router/.installed
-	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine" KVFOLD_BENCH_VLLM_ROUTER=.vllm-router/bin/vllm-router \
-		$(BIN)/python -m benchmarks.live $(ARGS)
+bench: build $(PEERS)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-live: build .engine/.installed .peers/vllm-router/.installed
+	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine" $(BIN)/python -m benchmarks.live $(ARGS)
 
 # TRACES is a folder of request traces; docs/routing.md says which, and where they come from.
 bench-routing: build
 	$(BIN)/python benchmarks/routing.py $(TRACES) $(ARGS)
 
 clean:
-	rm -rf .venv .engine .vllm-router build dist *.egg-info cext/*.so
+	rm -rf .venv .engine .peers build dist *.egg-info cext/*.so

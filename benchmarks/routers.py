@@ -1,7 +1,6 @@
 """The routers that live.py compares. Each gives the URLs that a client should take in turn."""
 
 import contextlib
-import os
 import subprocess
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import httpx
 
+from benchmarks.measure import PEERS
 from kvfold.replay.traffic import TrafficError
 from tests.engine.chats import catch_up, pod_flags
 from tests.engine.pods import EnginePod
@@ -41,7 +41,7 @@ def vllm_router(pods: Sequence[EnginePod], log: Path, policy: str) -> Iterator[l
         f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 "
         f"--prometheus-port {metrics_port} --policy {policy} --log-level error --worker-urls"
     )
-    command = [os.environ["KVFOLD_BENCH_VLLM_ROUTER"], *flags.split(), *(pod.url for pod in pods)]
+    command = [PEERS / "vllm-router/bin/vllm-router", *flags.split(), *(pod.url for pod in pods)]
     if policy == "kv_aware":
         command += ["--kv-event-model", MODEL]
         for pod in pods:

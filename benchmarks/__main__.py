@@ -1,0 +1,53 @@
+"""kvfold beside its peers. A wrong answer or a missed "must" gives exit status 1.
+
+Each part is a module whose `rows(rounds)` yields `measure.Row`s. All run in a network namespace
+that has only loopback, since some peers listen on every interface.
+"""
+
+import argparse
+import fcntl
+import importlib
+import os
+import resource
+import socket
+import struct
+import sys
+
+from .measure import WrongAnswer
+
+PARTS = ("index", "fold", "service", "gateway", "growth", "idle")
+SET_INTERFACE_FLAGS, UP = 0x8914, 1  # SIOCSIFFLAGS and IFF_UP, of netdevice(7)
+
+
+def _keep_to_loopback() -> None:
+    if "KVFOLD_BENCH_UNSHARED" not in os.environ:
+        command = ["unshare", "--map-root-user", "--net", sys.executable, *sys.orig_argv[1:]]
+        os.execvpe(command[0], command, os.environ | {"KVFOLD_BENCH_UNSHARED": "1"})
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", UP))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("benchmarks", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    _keep_to_loopback()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    print(f"Median (range) of {options.rounds} rounds, on {os.cpu_count()} cores", flush=True)
+    all_met = True
+    for part in options.parts:
+        try:
+            for row in importlib.import_module(f"benchmarks.{part}").rows(options.rounds):
+                print(row, flush=True)
+                all_met &= row.reaches(row.must)
+        except WrongAnswer as error:
+            sys.exit(f"{part}: wrong answer: {error}")
+    sys.exit(0 if all_met else 1)
+
+
+if __name__ == "__main__":
+    main()
