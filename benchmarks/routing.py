@@ -27,13 +27,13 @@ FIGURES = "ttft_mean", "ttft_p50", "ttft_p99", "ttft_max", "tpot_mean", "hit_rat
 MOST_MEAN, MOST_P99, LEAST_HITS = 1.0, 1.1, 0.95
 NEVER = 10**9
 ABLATIONS = {
-    "holding": {"policy.STEP_WORK": NEVER},
-    "shortest first": {"policy.AGEING": NEVER},
-    "recompute": {"costs.RECOMPUTE_WEIGHT": 0},
-    "sharing": {"costs.STALL_WEIGHT": 0, "costs.DECODE_WEIGHT": 0},
-    "memory": {"costs.MEMORY_WEIGHT": 0},
-    "copies for busy prefixes": {"costs.HOT_REQUESTS": NEVER},
-    "copies for new conversations": {"costs.FORKS_PER_COPY": NEVER},
+    "holding": {"router.policy.STEP_WORK": NEVER},
+    "shortest first": {"router.policy.AGEING": NEVER},
+    "recompute": {"cext.prices.RECOMPUTE_WEIGHT": 0},
+    "sharing": {"cext.prices.STALL_WEIGHT": 0, "cext.prices.DECODE_WEIGHT": 0},
+    "memory": {"cext.prices.MEMORY_WEIGHT": 0},
+    "copies for busy prefixes": {"router.costs.HOT_REQUESTS": NEVER},
+    "copies for new conversations": {"router.costs.FORKS_PER_COPY": NEVER},
 }
 
 
@@ -87,7 +87,7 @@ def main() -> int:
     mean, _, p99, _, _, hits = summarize("geometric mean", list(table.values()))
     for term, values in ABLATIONS.items() if args.ablate else ():
         for name, value in values.items():
-            patch(f"kvfold.router.{name}", value).start()
+            patch(f"kvfold.{name}", value).start()
         summarize(f"no {term}", [ratios(simulate(t, "kvfold", s), peers) for t, s, peers in cells])
         patch.stopall()
     return int(mean > MOST_MEAN or p99 > MOST_P99 or hits < LEAST_HITS)

@@ -2,8 +2,10 @@
 
 import json
 import time
+from array import array
 from typing import Annotated, Any, TypeVar
 
+import msgspec
 from fastapi import APIRouter, Depends, Request, Response
 from pydantic import BaseModel, ValidationError
 
@@ -11,7 +13,7 @@ from ..config import PodConfig, describe_errors
 from ..indexer import Prompt
 from .bodies import read_body
 from .errors import ApiError
-from .fleet import Candidates, await_first_probes, targets_of
+from .fleet import Candidates, await_first_probes
 from .gateway import Gateway
 from .guard import check_access
 from .prompt import Api
@@ -46,7 +48,7 @@ async def score(
     request: Request, gateway: Guarded, api: Api | None = None, explain: bool = False
 ) -> Response:
     """The best pod for `tokens`, or for a forwarded route's body, and every pod with a hit."""
-    body = await read_body(request, gateway.settings.max_body_bytes)
+    body = await read_body(request, gateway.settings.max_body_bytes, None if api else "tokens")
     candidates = await gateway.fleet.serving(body.fields.get("model"))
     unscored = {}
     if "tokens" in body.fields and api is None:
@@ -59,10 +61,15 @@ async def score(
         prompts = list(rendering.prompts)
         unscored = {"unscored": str(rendering.error)} if rendering.error else {}
 
-    owners = targets_of(filter(gateway.fleet.is_current, candidates.pods))
-    quote = gateway.policy.quote(owners, prompts, time.monotonic())
-    reply = score_reply(quote, lambda target: owners[target].healthy, prompts if explain else None)
+    targets = gateway.fleet.roster(candidates.name).targets
+    quote = gateway.policy.quote(targets, prompts, time.monotonic())
+    reply = score_reply(quote, lambda target: target.owner.healthy, prompts if explain else None)
     return _json(reply | unscored)
+
+
+async def plain_score(request: Request) -> Response:
+    """`score`, for a request with no query."""
+    return await score(request, await _guarded(request))
 
 
 @routes.get("/status")
@@ -95,9 +102,11 @@ async def remove_pod(name: str, gateway: Guarded) -> None:
 
 
 def _prompt_from_tokens(body: dict[str, Any], candidates: Candidates) -> Prompt:
-    asked = _validated(ScoreRequest, body)
+    is_read = isinstance(body["tokens"], array)
+    asked = _validated(ScoreRequest, body | {"tokens": []} if is_read else body)
+    tokens = body["tokens"] if is_read else asked.tokens
     images = [(image.hash, image.offset) for image in asked.mm or ()]
-    return Prompt(asked.tokens, asked.lora_name or candidates.lora_name, asked.cache_salt, images)
+    return Prompt(tokens, asked.lora_name or candidates.lora_name, asked.cache_salt, images)
 
 
 def _api_of(body: dict[str, Any]) -> Api:
@@ -118,4 +127,8 @@ def _validated(model: type[_Model], body: dict[str, Any]) -> _Model:
 
 
 def _json(content: object, status: int = 200) -> Response:
-    return Response(json.dumps(content), status, media_type="application/json")
+    try:
+        text = msgspec.json.encode(content)
+    except UnicodeEncodeError:  # a lone surrogate
+        text = json.dumps(content).encode()
+    return Response(text, status, media_type="application/json")

@@ -1,22 +1,45 @@
 """The FastAPI application, and its routes that answer for the whole fleet."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from ..config import Settings, describe_errors
 from ..indexer import Keeper
-from . import api, forwarded, proxy, tls
+from . import api, forwarded, tls
 from .errors import ApiError
 from .fleet import await_first_probes
 from .gateway import Gateway
+from .upstream import Pool
 
 routes = APIRouter()
+_HOT = {**forwarded.HOT, "/kv/v1/score": api.plain_score}
+
+
+class _App(FastAPI):
+    """The hot routes skip FastAPI's layers, which cost more than they do, unless one was added."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_plain = scope.get("method") == "POST" and not scope["query_string"]
+        endpoint = _HOT.get(scope["path"]) if is_plain and not self.user_middleware else None
+        if endpoint is None:
+            return await super().__call__(scope, receive, send)
+        scope["app"] = self
+        request = Request(scope, receive)
+        try:
+            response = await endpoint(request)
+        except ApiError as error:
+            response = error.response()
+        except Exception as error:
+            await (await _answer_error(request, error))(scope, receive, send)
+            raise
+        return await response(scope, receive, send)
 
 
 def create_app(settings: Settings) -> FastAPI:
@@ -25,15 +48,15 @@ def create_app(settings: Settings) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async with proxy.open_session(trust) as kept, proxy.open_session(trust, False) as fresh:
-            gateway = app.state.gateway = Gateway(settings, kept, fresh, keeper)
+        with closing(Pool(trust)) as pool:
+            gateway = app.state.gateway = Gateway(settings, pool, keeper)
             try:
                 await await_first_probes([gateway.fleet.add(pod) for pod in settings.pods])
                 yield
             finally:
                 await gateway.fleet.close()
 
-    app = FastAPI(title="kvfold", version=version("kvfold"), lifespan=lifespan, redoc_url=None)
+    app = _App(title="kvfold", version=version("kvfold"), lifespan=lifespan, redoc_url=None)
     for each in (forwarded.routes, routes, api.routes):
         app.include_router(each)
     for kind in (ApiError, HTTPException, RequestValidationError, Exception):

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-import aiohttp
 import msgspec
 
 from ..indexer import Prompt
@@ -21,6 +20,7 @@ from .fleet import Candidates
 from .plain import as_plain_text, is_faithful
 from .pod import Pod
 from .prompt import MAX_PROMPTS, MAX_TOKEN_ID, NO_FRAME, Api, adds_special_tokens, truncate
+from .upstream import HttpError, Pool
 
 BUDGET_S = 1.0  # for all calls about one request
 PAUSE_S = 10.0  # in which a pod that overran that is not asked about such requests
@@ -78,8 +78,8 @@ class _Record:
 
 
 class Asker:
-    def __init__(self, session: aiohttp.ClientSession) -> None:
-        self._session = session
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
         self._records: WeakKeyDictionary[Pod, _Record] = WeakKeyDictionary()
 
     def slow_pods(self) -> list[str]:
@@ -130,7 +130,7 @@ class Asker:
         url = f"{pod.config.url}{route}"
         try:
             async with asyncio.timeout_at(deadline):
-                prompts = _read(url, await self._post(url, data, question.authorization))
+                prompts = _read(url, await self._post(pod, route, data, question.authorization))
             if not all(prompt.tokens for prompt in prompts):
                 raise PodError(f"{url} gave an empty prompt")
         except NoSuchRoute:
@@ -155,23 +155,16 @@ class Asker:
                     return pod, record
         raise NoSuchRoute("no pod can be asked now; see vLLM's --enable-scale-out")
 
-    async def _post(self, url: str, data: bytes, authorization: str | None) -> bytearray:
-        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-        headers |= {"Authorization": authorization} if authorization else {}
-        answer = bytearray()
+    async def _post(self, pod: Pod, route: str, data: bytes, authorization: str | None) -> bytes:
+        url = pod.config.url or ""
         try:
-            call = self._session.post(url, data=data, headers=headers, allow_redirects=False)
-            async with call as reply:
-                if reply.status != 200:
-                    failure = NoSuchRoute if reply.status in _LACKING else PodError
-                    raise failure(f"{url} answered {reply.status}")
-                async for chunk in reply.content.iter_any():
-                    answer += chunk
-                    if len(answer) > MAX_REPLY_BYTES:
-                        raise PodError(f"{url} answered with over {MAX_REPLY_BYTES} bytes")
-        except (aiohttp.ClientError, ValueError) as error:
-            raise PodError(f"{url}: {type(error).__name__}") from None
-        return answer
+            status, page = await self._pool.fetch(url, route, authorization, MAX_REPLY_BYTES, data)
+        except HttpError as error:
+            raise PodError(f"{url}{route}: {error}") from None
+        if status != 200:
+            failure = NoSuchRoute if status in _LACKING else PodError
+            raise failure(f"{url}{route} answered {status}")
+        return page
 
 
 async def _plain_text(body: Body, api: Api) -> Mapping[str, Any] | None:
@@ -182,7 +175,7 @@ async def _plain_text(body: Body, api: Api) -> Mapping[str, Any] | None:
     return None
 
 
-def _read(url: str, answer: bytearray) -> list[Prompt]:
+def _read(url: str, answer: bytes) -> list[Prompt]:
     try:
         if url.endswith("/tokenize"):
             return [Prompt(msgspec.json.decode(answer, type=_Tokenized).tokens)]

@@ -3,14 +3,18 @@
 import asyncio
 import json
 import re
+import secrets
 from typing import Any, NamedTuple
 
-from starlette.requests import ClientDisconnect, Request
+import msgspec
+from starlette.requests import Request
 
+from ..cext.json_ids import read_ids
 from .errors import ApiError
 from .reserved import cut_reserved, has_reserved
 
-INLINE_BYTES = 256 << 10  # token ids of this size take about 5 ms to parse
+INLINE_BYTES = 256 << 10  # this much takes a few milliseconds to parse, at worst
+INLINE_ID_BYTES = 4 << 20  # and so does this much, if it is token ids
 MOST_VALUES = 500_000  # strings, arrays and objects; a chat of 10,000 tool calls has half of that
 
 # The standard library's parser is vLLM's, so we refuse nothing that it would take.
@@ -21,6 +25,11 @@ _YIELDING_PARSER = json.JSONDecoder(
     parse_int=lambda digits: int(digits),
     parse_float=lambda digits: float(digits),
 )
+_START_OF_IDS = {
+    name: re.compile(rb'"%b"[ \t\n\r]*:[ \t\n\r]*\[' % name.encode())
+    for name in ("tokens", "prompt")
+}
+_STAND_IN = secrets.token_hex()  # for the ids; if it turns up as that member, they were that member
 _MODEL_IN_FORM = re.compile(
     rb'; ?name="?model"?\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{1,4096})\r\n'
 )
@@ -31,9 +40,11 @@ class Body(NamedTuple):
     fields: dict[str, Any]
 
 
-async def read_body(request: Request, limit: int) -> Body:
-    """A JSON object, whatever the content type says."""
+async def read_body(request: Request, limit: int, ids_in: str | None = None) -> Body:
+    """A JSON object, whatever the content type says. Ids in the member `ids_in` may be an array."""
     raw = await read_bytes(request, limit)
+    if fields := (ids_in and _with_ids(raw, ids_in)) or _parse_quickly(raw):
+        return Body(raw, fields)
     if len(raw) <= INLINE_BYTES:
         return _parse(raw, _PARSER)
     return await asyncio.to_thread(_parse, raw, _YIELDING_PARSER)
@@ -46,6 +57,24 @@ async def read_form(request: Request, limit: int) -> Body:
         raise ApiError(400, "the body must be multipart/form-data")
     found = _MODEL_IN_FORM.search(raw)
     return Body(raw, {"model": found[1].decode(errors="replace")} if found else {})
+
+
+def _parse_quickly(raw: bytes) -> dict[str, Any] | None:
+    """None for all that is out of the ordinary."""
+    try:
+        fields = msgspec.json.decode(raw) if len(raw) <= INLINE_BYTES else None
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return None
+    return fields if isinstance(fields, dict) and not has_reserved(fields) else None
+
+
+def _with_ids(raw: bytes, name: str) -> dict[str, Any] | None:
+    start = _START_OF_IDS[name].search(raw, 0, INLINE_BYTES)
+    if not (start and len(raw) <= INLINE_ID_BYTES and (found := read_ids(raw, start.end()))):
+        return None
+    ids, end = found
+    fields = _parse_quickly(b'%b"%b"%b' % (raw[: start.end() - 1], _STAND_IN.encode(), raw[end:]))
+    return fields | {name: ids} if fields and fields.get(name) == _STAND_IN else None
 
 
 def _parse(raw: bytes, parser: json.JSONDecoder) -> Body:
@@ -79,18 +108,16 @@ def _check_values(text: str) -> None:
 
 
 async def read_bytes(request: Request, limit: int) -> bytes:
-    too_large = ApiError(413, f"the body is over {limit} bytes; see the setting `max_body_bytes`")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    chunks, size = [], 0
-    try:
-        async for chunk in request.stream():
-            chunks.append(chunk)
-            size += len(chunk)
-            if size > limit:
-                raise too_large
-    except ClientDisconnect:
-        raise ApiError(400, "the client left before its body was complete") from None
+    chunks, size, has_more = [], 0, True
+    stated = int(request.headers.get("content-length", 0))
+    while has_more and max(size, stated) <= limit:
+        message = await request.receive()
+        if message["type"] != "http.request":
+            raise ApiError(400, "the client left before its body was complete")
+        chunks.append(chunk := message.get("body", b""))
+        size, has_more = size + len(chunk), message.get("more_body", False)
+    if max(size, stated) > limit:
+        raise ApiError(413, f"the body is over {limit} bytes; see the setting `max_body_bytes`")
     if not size and "upgrade" in request.headers:  # uvicorn's parser stops at that header
         raise ApiError(400, "the body is lost after an `Upgrade` header; use plain HTTP/1.1")
     return b"".join(chunks)

@@ -51,7 +51,9 @@ def is_all_text(body: Mapping[str, Any]) -> bool:
         return False
 
 
-def chat_text(body: Mapping[str, Any], tokenizer: Tokenizer, validated: bool = True) -> str:
+def chat_text(
+    body: Mapping[str, Any], tokenizer: Tokenizer, validated: bool = True, hurried: bool = False
+) -> str:
     """`validated` is false for messages that vLLM makes itself, whose keys keep their order."""
     variables = {**tokenizer.special_tokens, **_arguments(body)}
     template = tokenizer.templates.get("default")
@@ -68,8 +70,8 @@ def chat_text(body: Mapping[str, Any], tokenizer: Tokenizer, validated: bool = T
         messages = _developer_as_system(messages)
     variables["messages"] = messages
     if variables.pop("continue_final_message"):
-        return _run_until_final_words(template, variables)
-    return _run(template, variables)
+        return _run_until_final_words(template, variables, hurried)
+    return _run(template, variables, hurried)
 
 
 def _arguments(body: Mapping[str, Any]) -> Json:
@@ -181,16 +183,16 @@ def _developer_as_system(messages: list[Json]) -> list[Json]:
     return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *others]
 
 
-def _run(template: ChatTemplate, variables: Json) -> str:
+def _run(template: ChatTemplate, variables: Json, hurried: bool) -> str:
     try:
-        return template.render(variables)
+        return template.render(variables, hurried)
     except Exception as error:  # its message may quote the prompt, so only its type goes on
         raise RenderError(
             "template_failed", f"the chat template raised {type(error).__name__}"
         ) from None
 
 
-def _run_until_final_words(template: ChatTemplate, variables: Json) -> str:
+def _run_until_final_words(template: ChatTemplate, variables: Json, hurried: bool) -> str:
     """Mark where the last message's own text ends, and cut off what the template puts after it."""
     last = variables["messages"][-1]
     if variables["add_generation_prompt"] or last["content"] == []:
@@ -202,7 +204,7 @@ def _run_until_final_words(template: ChatTemplate, variables: Json) -> str:
     )
     words = owner[key].strip()
     owner[key] += f"{_END_MARK} "
-    text, mark, rest = _run(template, variables).rpartition(_END_MARK)
+    text, mark, rest = _run(template, variables, hurried).rpartition(_END_MARK)
     if not mark or words not in text:
         raise RenderError("template_failed", "the chat template drops the message to continue")
     # A template that trimmed the space after the mark would have trimmed the message's own.

@@ -1,15 +1,17 @@
 """Asking a pod about itself over HTTP."""
 
+import asyncio
 from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 from urllib.parse import quote
 
-import aiohttp
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from ..config import MAX_DP_SIZE, PodConfig, addresses, describe_errors
+from .upstream import HttpError, Pool
 
-TIMEOUT = aiohttp.ClientTimeout(total=5)
+TIMEOUT_S = 5.0
+MOST_BYTES = 64 << 20
 
 _T = TypeVar("_T")
 
@@ -69,10 +71,10 @@ _SGLANG_INFO = TypeAdapter(_SglangInfo)
 class Inquiry:
     """kvfold's own questions to one pod."""
 
-    def __init__(self, session: aiohttp.ClientSession, url: str, authorization: str | None) -> None:
+    def __init__(self, pool: Pool, url: str, authorization: str | None) -> None:
         self.url = url
-        self._session = session
-        self._headers = {"Authorization": authorization} if authorization else {}
+        self._pool = pool
+        self._authorization = authorization
 
     async def check_health(self) -> None:
         """vLLM answers 503 once its engine has died. A 4xx still shows a live server."""
@@ -116,10 +118,24 @@ class Inquiry:
             raise PodError(f"{self.url} reports an unusable endpoint: {error}") from None
 
     async def _get(self, path: str) -> tuple[int, bytes]:
-        return await _call(self._session, "GET", self.url + path, headers=self._headers)
+        try:
+            async with asyncio.timeout(TIMEOUT_S):
+                return await self._pool.fetch(self.url, path, self._authorization, MOST_BYTES)
+        except TimeoutError:
+            raise NoAnswer(f"{self.url}{path}: no answer in time") from None
+        except HttpError as error:
+            raise PodError(f"{self.url}{path}: {error}") from None
 
     async def _fetch(self, path: str, shape: TypeAdapter[_T]) -> _T:
-        return await fetch(self._session, "GET", self.url + path, shape, headers=self._headers)
+        url, (status, body) = self.url + path, await self._get(path)
+        if status != 200:
+            failure = NoSuchRoute if status in (404, 405, 501) else PodError
+            raise failure(f"{url} answered {status}")
+        try:
+            return shape.validate_json(body)
+        except ValidationError as error:
+            found = describe_errors(error.errors())
+            raise PodError(f"{url} gave an odd answer ({found})") from None
 
 
 def _sglang_sources(base: _SglangSource) -> dict[int, _Source | None]:
@@ -157,29 +173,3 @@ def _reachable(url: str, events: str, replay: str | None) -> Endpoints:
         return addresses.on_host_of(url, addresses.zmq_endpoint(endpoint))
 
     return Endpoints(reach(events), reach(replay) if replay else None)
-
-
-async def fetch(
-    session: aiohttp.ClientSession, method: str, url: str, shape: TypeAdapter[_T], **options: Any
-) -> _T:
-    status, body = await _call(session, method, url, **options)
-    if status != 200:
-        raise (NoSuchRoute if status in (404, 405, 501) else PodError)(f"{url} answered {status}")
-    try:
-        return shape.validate_json(body)
-    except ValidationError as error:
-        raise PodError(f"{url} gave an odd answer ({describe_errors(error.errors())})") from None
-
-
-async def _call(
-    session: aiohttp.ClientSession, method: str, url: str, **options: Any
-) -> tuple[int, bytes]:
-    try:
-        async with session.request(
-            method, url, timeout=TIMEOUT, allow_redirects=False, **options
-        ) as reply:
-            return reply.status, await reply.read()
-    except TimeoutError:
-        raise NoAnswer(f"{url}: no answer in time") from None
-    except (aiohttp.ClientError, ValueError) as error:
-        raise PodError(f"{url}: {str(error) or type(error).__name__}") from None

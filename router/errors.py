@@ -29,6 +29,10 @@ class RenderError(Exception):
         self.reason = reason  # fit for a metric's label
 
 
+def not_quick() -> RenderError:
+    return RenderError("slow", "it is too much work for the event loop")
+
+
 class ApiError(Exception):
     """A refusal by kvfold itself, answered in OpenAI's shape."""
 

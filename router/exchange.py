@@ -13,12 +13,13 @@ from starlette.types import Receive, Scope, Send
 from . import proxy
 from .audit import Audit
 from .errors import ApiError
-from .fleet import no_healthy_pod, targets_of
+from .fleet import no_healthy_pod, preferred_targets
 from .homes import Home
 from .pod import Pod
 from .policy import Offer, Target, Ticket
 from .prompt import Api
 from .renderer import Rendering
+from .upstream import BrokenReply, HttpError, NoReply, Unreachable
 from .usage import UsageReader, shows_a_token
 
 if TYPE_CHECKING:
@@ -49,16 +50,15 @@ class Exchange(Response):
     """A response that a pod has yet to make."""
 
     def __init__(self, gateway: "Gateway", job: Job) -> None:
-        super().__init__()
+        self.background = None  # all else of a `Response` goes unused
         self._gateway = gateway
         self._job = job
-        self._owners: dict[Target, Pod] = {}
         self._silent: list[Pod] = []
         self._unreachable: list[Pod] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await proxy.unless_client_leaves(asyncio.create_task(self._serve(scope, send)), receive)
+            await proxy.unless_client_leaves(self._serve(scope, send), receive)
         except ApiError as error:
             await error.response()(scope, receive, send)
 
@@ -68,13 +68,13 @@ class Exchange(Response):
             async with self._gateway.dispatcher.booked(ticket) as offer:
                 if offer is None:
                     raise no_healthy_pod()
-                pod = self._owners[offer.target]
+                pod = offer.target.owner
                 try:
                     return await self._attempt(pod, ticket, offer, scope, send)
-                except proxy.Unreachable as error:
+                except Unreachable as error:
                     pod.eject(str(error))
                     self._unreachable.append(pod)
-                except proxy.NoReply as error:
+                except NoReply as error:
                     log.warning(last := f"pod {pod.name}: a request got no reply ({error})")
                     self._silent.append(pod)
         raise ApiError(502, f"{ATTEMPTS} attempts have failed; {last}")
@@ -93,6 +93,8 @@ class Exchange(Response):
 
     def _targets(self) -> list[Target]:
         home, now = self._job.home, time.monotonic()
+        if self._job.model is not None and not (home or self._silent or self._unreachable):
+            return self._gateway.fleet.roster(self._job.model).preferred
         pods = [
             pod
             for pod in self._gateway.fleet.usable(self._job.model)
@@ -100,16 +102,14 @@ class Exchange(Response):
         ]
         # A silent pod again, if need be: it may only have closed an idle connection.
         pods = [pod for pod in pods if pod not in self._silent] or pods
-        pods = [pod for pod in pods if not pod.health.is_failing(now)] or pods
-        owners = targets_of(pods)
-        self._owners |= owners
-        at_home = [target for target in owners if target.dp_rank == home.dp_rank] if home else []
-        return at_home or list(owners)
+        targets = preferred_targets(pods, now)
+        at_home = [target for target in targets if target.dp_rank == home.dp_rank] if home else []
+        return at_home or targets
 
     async def _attempt(
         self, pod: Pod, ticket: Ticket, offer: Offer, scope: Scope, send: Send
     ) -> None:
-        """Raises `proxy.NoReply` if another attempt is in order."""
+        """Raises `NoReply` if another attempt is in order."""
         job, gateway, rank = self._job, self._gateway, offer.target.dp_rank
         reply = _Reply(gateway, job, pod, ticket, rank)
         prompts = job.rendering.prompts
@@ -133,7 +133,7 @@ class _Reply:
         self._gateway, self._job, self._pod, self._ticket = gateway, job, pod, ticket
         self._status: int | None = None
         self._deadline = asyncio.timeout(gateway.settings.reply_timeout_s)
-        self._is_given_up = False
+        self._is_given_up = self._has_body = False
         self._watch_for_id: Callable[[bytes], bool] | None = None
         if job.api == "responses":
             self._watch_for_id = gateway.homes.watcher(Home(pod.name, rank), job.chosen_id)
@@ -144,19 +144,20 @@ class _Reply:
             async with self._deadline:
                 pod.health.give_ups.add(self._give_up)
                 await proxy.relay(
-                    gateway.fresh_session if is_retry else gateway.session,
+                    gateway.pool,
                     pod.config.url or "",
                     scope,
                     self._job.body,
                     send,
+                    may_reuse=not is_retry,
                     dp_rank=offer.target.dp_rank if len(pod.targets) > 1 else None,
-                    reply_headers={
-                        "x-kvfold-pod": pod.name,
-                        "x-kvfold-hit-tokens": str(offer.hit_tokens),
-                    },
+                    reply_headers=[
+                        (b"x-kvfold-pod", proxy.quoted(pod.name, ":/[]@")),
+                        (b"x-kvfold-hit-tokens", b"%d" % offer.hit_tokens),
+                    ],
                     listener=self,
                 )
-        except (proxy.NoReply, proxy.BrokenReply, TimeoutError) as error:
+        except (HttpError, TimeoutError) as error:
             pod.health.request_failed(time.monotonic())
             self._after_failure(error)
         except asyncio.CancelledError:
@@ -176,8 +177,9 @@ class _Reply:
         status = self._status or 0
         self._pod.health.was_heard = True
         self.usage.feed(status, chunk)
-        if self._deadline.when() is not None and not self._deadline.expired():
+        if not self._has_body and not self._deadline.expired() and not self._is_given_up:
             self._deadline.reschedule(None)
+            self._has_body = True
         if status >= 300:
             return
         if self._watch_for_id and self._watch_for_id(chunk):
@@ -195,11 +197,11 @@ class _Reply:
         if self._status is not None:  # the client's connection now ends without a clean finish
             log.warning("pod %s: a reply broke off (%s)", name, str(error) or "nothing more came")
             return
-        if isinstance(error, proxy.NoReply):
+        if isinstance(error, NoReply):
             raise error
         if self._is_given_up:
-            raise proxy.NoReply("the pod is frozen")
-        if isinstance(error, proxy.BrokenReply):
+            raise NoReply("the pod is frozen")
+        if isinstance(error, BrokenReply):
             status, cause = 502, f"a reply cannot be passed on ({error})"
         else:
             status, cause = 504, f"nothing came in {seconds:g} s; see the setting `reply_timeout_s`"

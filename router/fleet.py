@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
-
-import aiohttp
 
 from ..config import PodConfig
 from ..indexer import Keeper, PrefixIndex, Subscriber
@@ -15,8 +14,10 @@ from .discovery import Inquiry
 from .errors import ApiError
 from .pod import Pod
 from .policy import Policy, Target
+from .upstream import Pool
 
 FIRST_PROBE_WAIT_S = 1.0
+PODS_PER_INTERVAL = 50  # a larger fleet's pods are probed less often, to bound the cost
 ADAPTER_WAIT_S = 1.0  # for pods to say whether they have just loaded an unknown `model`
 ADAPTER_PAUSE_S = 0.05  # a pod, before they are asked again; so 20 such calls a second at most
 
@@ -26,7 +27,10 @@ class Candidates(NamedTuple):
 
     pods: list[Pod]
     lora_name: str | None
-    name: str = ""
+    name: str
+    targets: list[Target]
+    preferred: list[Target]  # those that take a request's first attempt
+    until: float  # when a pod that is being avoided is due for another try
 
 
 class Fleet:
@@ -34,7 +38,7 @@ class Fleet:
         self,
         index: PrefixIndex,
         policy: Policy,
-        session: aiohttp.ClientSession,
+        pool: Pool,
         on_described: Callable[[Pod], None],
         keeper: Keeper | None = None,
     ) -> None:
@@ -42,12 +46,13 @@ class Fleet:
         self.api_key: str | None = None  # for pods with none of their own
         self._index = index
         self._policy = policy
-        self._session = session
+        self._pool = pool
         self._on_described = on_described
         self._subscriber = Subscriber(index)
         self._keeper = keeper
         if keeper:
             keeper.start(self._subscriber)
+        self._rosters: dict[str, Candidates] = {}  # until any pod changes
         self._watchers: dict[Pod, list[asyncio.Task[None]]] = {}
         self._rounds: set[asyncio.Task[None]] = set()  # of asking for adapters
         self._next_round: asyncio.Task[None] | None = None
@@ -57,6 +62,7 @@ class Fleet:
         if config.name in self.pods:
             raise ApiError(409, f"there is already a pod named {config.name!r}; delete it first")
         pod = self.pods[config.name] = self._start(config)
+        self._rosters.clear()
         return pod
 
     def remove(self, name: str) -> None:
@@ -64,6 +70,7 @@ class Fleet:
         if name not in self.pods:
             raise ApiError(404, f"there is no pod named {name!r}")
         pod = self.pods.pop(name)
+        self._rosters.clear()
         for watcher in self._watchers.pop(pod, ()):
             watcher.cancel()
         pod.close()
@@ -86,6 +93,7 @@ class Fleet:
         for name in (gone | {pod.name for pod in started}) & self.pods.keys():
             self.remove(name)
         self.pods |= {pod.name: pod for pod in started}
+        self._rosters.clear()
 
     async def close(self) -> None:
         tasks = [*self._rounds, *(task for tasks in self._watchers.values() for task in tasks)]
@@ -104,6 +112,25 @@ class Fleet:
         pods = (pod for pod in self.pods.values() if pod.healthy and pod.config.url)
         return [pod for pod in pods if model is None or model in pod.cards]
 
+    def roster(self, name: str) -> Candidates:
+        """Kept between requests, so that they need not go through the pods."""
+        roster, now = self._rosters.get(name), time.monotonic()
+        if roster is None or now >= roster.until:
+            pods = [pod for pod in self.pods.values() if name in pod.cards]
+            usable = [pod for pod in pods if pod.healthy and pod.config.url]
+            avoided = (pod.health.avoid_until for pod in usable if pod.health.is_failing(now))
+            roster = Candidates(
+                pods,
+                name if pods and pods[0].cards[name].parent else None,
+                name,
+                targets_of(pods),
+                preferred_targets(usable, now),
+                min(avoided, default=math.inf),
+            )
+            if pods:
+                self._rosters[name] = roster
+        return roster
+
     async def serving(self, name: object) -> Candidates:
         """`name` is a body's `model`. As with vLLM, it may be left out where there is but one."""
         if not isinstance(name, str | None):
@@ -112,34 +139,35 @@ class Fleet:
         if len(models) > 1:
             raise ApiError(400, f"`model` is needed, as there are several: {', '.join(models)}")
         name = name or next(iter(models), "")
-        if not any(name in pod.cards for pod in self.pods.values()):
+        if not (roster := self.roster(name)).pods:
             await self._ask_for_adapters()
-        if pods := [pod for pod in self.pods.values() if name in pod.cards]:
-            return Candidates(pods, name if pods[0].cards[name].parent else None, name)
+            roster = self.roster(name)
+        if roster.pods:
+            return roster
         if not any(pod.healthy for pod in self.pods.values()):
             raise no_healthy_pod()
         unknown = sum(pod.model is None for pod in self.pods.values())
         note = f"; {unknown} of the pods have yet to say what they serve" if unknown else ""
         raise ApiError(404, f"no pod serves the model {name[:200]!r}{note}", "model_not_found")
 
-    def is_current(self, pod: Pod) -> bool:
-        return self.pods.get(pod.name) is pod
-
     def _start(self, config: PodConfig) -> Pod:
-        pod = Pod(config, self._index, self._subscriber, self._keeper)
+        pod = Pod(config, self._index, self._subscriber, self._keeper, self._rosters.clear)
         if config.url:
             inquiry = partial(self._inquiry, pod)
             self._watchers[pod] = [
-                asyncio.create_task(pod.watch(inquiry, self._on_described)),
-                asyncio.create_task(pod.watch_load(inquiry, self._policy)),
+                asyncio.create_task(pod.watch(inquiry, self._on_described, self._pace)),
+                asyncio.create_task(pod.watch_load(inquiry, self._policy, self._pace)),
             ]
         else:
             self._on_described(pod)
             pod.probed.set()
         return pod
 
+    def _pace(self) -> int:
+        return max(1, len(self.pods) // PODS_PER_INTERVAL)
+
     def _inquiry(self, pod: Pod) -> Inquiry:
-        return Inquiry(self._session, pod.config.url or "", self.authorization_for(pod))
+        return Inquiry(self._pool, pod.config.url or "", self.authorization_for(pod))
 
     async def _ask_for_adapters(self) -> None:
         """Many requests share one round of calls, and none is told of a round from before it."""
@@ -160,8 +188,12 @@ def no_healthy_pod() -> ApiError:
     return ApiError(503, "no healthy pod can take this; GET /kv/v1/pods says why", "no_healthy_pod")
 
 
-def targets_of(pods: Iterable[Pod]) -> dict[Target, Pod]:
-    return {target: pod for pod in pods for target in pod.targets.values()}
+def targets_of(pods: Iterable[Pod]) -> list[Target]:
+    return [target for pod in pods for target in pod.targets.values()]
+
+
+def preferred_targets(pods: list[Pod], now: float) -> list[Target]:
+    return targets_of([pod for pod in pods if not pod.health.is_failing(now)] or pods)
 
 
 async def await_first_probes(pods: Iterable[Pod]) -> None:

@@ -51,8 +51,9 @@ async def by_load(request: Request) -> Response:
     return await gateway.forward_by_load(await read(request, gateway.settings.max_body_bytes))
 
 
-for _api, (_path, _example) in BY_PREFIX.items():
-    routes.post(_path, openapi_extra=json_body({"model": "m", **_example}))(_by_prefix(_api))
+HOT = {path: _by_prefix(api) for api, (path, _) in BY_PREFIX.items()}
+for _path, _example in BY_PREFIX.values():
+    routes.post(_path, openapi_extra=json_body({"model": "m", **_example}))(HOT[_path])
 for _path in BY_LOAD:
     routes.post(_path, openapi_extra=json_body({"model": "m"}))(by_load)
 for _path in UPLOADS:

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-import aiohttp
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -19,6 +18,7 @@ from .homes import Homes
 from .policy import Policy
 from .prompt import Api
 from .renderer import Renderer
+from .upstream import Pool
 
 log = logging.getLogger(__name__)
 
@@ -28,17 +28,9 @@ RELOADED = ("pods", "pod_api_key", "medium_weights")
 
 
 class Gateway:
-    def __init__(
-        self,
-        settings: Settings,
-        session: aiohttp.ClientSession,
-        fresh_session: aiohttp.ClientSession,
-        keeper: Keeper | None = None,
-    ) -> None:
-        """`fresh_session` reuses no connection."""
+    def __init__(self, settings: Settings, pool: Pool, keeper: Keeper | None = None) -> None:
         self.settings = settings
-        self.session = session
-        self.fresh_session = fresh_session
+        self.pool = pool
         self.index = PrefixIndex(
             settings.medium_weights,
             max_blocks_per_pod=settings.max_blocks_per_pod,
@@ -48,13 +40,14 @@ class Gateway:
             self.index, max_hold_s=settings.max_hold_s, max_held=settings.max_held_requests
         )
         self.dispatcher = Dispatcher(self.policy)
-        self.renderer = Renderer(settings, session)
-        self.fleet = Fleet(self.index, self.policy, session, self.renderer.prepare_for, keeper)
+        self.renderer = Renderer(settings, pool)
+        self.fleet = Fleet(self.index, self.policy, pool, self.renderer.prepare_for, keeper)
         self.fleet.api_key = settings.pod_api_key
-        self.homes = Homes(self.fleet.pods, session)
+        self.homes = Homes(self.fleet.pods, pool)
 
     async def forward(self, request: Request, api: Api) -> Response:
-        body = await read_body(request, self.settings.max_body_bytes)
+        ids_in = "prompt" if api == "completions" else None
+        body = await read_body(request, self.settings.max_body_bytes, ids_in)
         candidates = await self.fleet.serving(body.fields.get("model"))
         # Never kvfold's own key: a pod fetches a prompt's images for whoever it lets in.
         authorization = request.headers.get("authorization")

@@ -10,23 +10,35 @@ MOST_DOUBLINGS = 4
 
 
 class Health:
-    def __init__(self, *, is_up: bool) -> None:
+    def __init__(self, *, is_up: bool, on_change: Callable[[], None] = lambda: None) -> None:
+        """`on_change` is told when `is_up` or `avoid_until` changes."""
         self.is_up = is_up
+        self.avoid_until = float("-inf")
         self.was_heard = False  # a reply's byte has come since the last probe
         self.give_ups: set[Callable[[], None]] = set()  # one for each request that is open there
         self._missed = 0
         self._unanswered = 0
         self._failures = 0
-        self._avoid_until = float("-inf")
+        self._on_change = on_change
+
+    def set_up(self, is_up: bool) -> None:
+        if is_up != self.is_up:
+            self.is_up = is_up
+            self._on_change()
+
+    def is_in_doubt(self) -> bool:
+        """Whether its next probe should not wait."""
+        return bool(self.give_ups) or (self.is_up and self._missed > 0)
 
     def probe_passed(self) -> None:
-        self.is_up, self.was_heard = True, False
+        self.set_up(True)
+        self.was_heard = False
         self._missed = self._unanswered = 0
 
     def probe_failed(self) -> None:
         """Open requests are left alone: a pod that is shutting down may still finish them."""
         self._missed += 1
-        self.is_up &= self._missed < MISSED_PROBES_TO_EJECT
+        self.set_up(self.is_up and self._missed < MISSED_PROBES_TO_EJECT)
 
     def probe_timed_out(self) -> None:
         """A pod that still sends replies is only slow. One that does not is frozen, or cut off."""
@@ -40,7 +52,9 @@ class Health:
                 self.give_ups.pop()()
 
     def request_served(self) -> None:
-        self._failures, self._avoid_until = 0, float("-inf")
+        if self._failures:
+            self._failures, self.avoid_until = 0, float("-inf")
+            self._on_change()
 
     def request_failed(self, now: float) -> None:
         """By a 5xx, a broken reply or none. A pod that fails fast looks idle, and draws traffic."""
@@ -48,8 +62,9 @@ class Health:
             return
         self._failures += 1
         if (doublings := self._failures - FAILURES_TO_AVOID) >= 0:
-            self._avoid_until = now + AVOID_S * 2 ** min(doublings, MOST_DOUBLINGS)
+            self.avoid_until = now + AVOID_S * 2 ** min(doublings, MOST_DOUBLINGS)
+            self._on_change()
 
     def is_failing(self, now: float) -> bool:
         """It is avoided, not ejected, so that a request which fails everywhere stops no other."""
-        return now < self._avoid_until
+        return now < self.avoid_until

@@ -6,10 +6,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import aiohttp
-
 from .discovery import Inquiry
 from .pod import Pod
+from .upstream import Pool
 
 MOST_REMEMBERED = 100_000  # about 25 MB
 MOST_ASKED = 64  # in a larger fleet, an unknown id is not worth a call to every pod
@@ -25,9 +24,9 @@ class Home(NamedTuple):
 
 
 class Homes:
-    def __init__(self, pods: Mapping[str, Pod], session: aiohttp.ClientSession) -> None:
+    def __init__(self, pods: Mapping[str, Pod], pool: Pool) -> None:
         self._pods = pods
-        self._session = session
+        self._pool = pool
         self._homes: OrderedDict[str, Home] = OrderedDict()
 
     def remember(self, response_id: str, home: Home) -> None:
@@ -68,7 +67,7 @@ class Homes:
 
     async def _search(self, response_id: str, authorization: str | None) -> Home | None:
         async def ask(pod: Pod, url: str) -> Home | None:
-            has_it = await Inquiry(self._session, url, authorization).has_response(response_id)
+            has_it = await Inquiry(self._pool, url, authorization).has_response(response_id)
             return Home(pod.name, None) if has_it else None
 
         pods = [(pod, pod.config.url) for pod in self._pods.values() if pod.healthy]

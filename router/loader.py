@@ -4,8 +4,10 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+from .errors import RenderError
 from .lanes import Lane, T
 from .tokenizer import Tokenizer, TokenizerError
 
@@ -16,6 +18,8 @@ LONG_BYTES = 1 << 16  # larger bodies have threads of their own, so they cannot 
 BUDGET_S = 0.5  # for the shortest body
 BUDGET_S_PER_BYTE = 4e-6  # five times what tokenizers 0.23 takes: 128K tokens get 2.6 s in all
 LONGEST_BUDGET_S = 4.0  # a job that is under way still fills the cache for the next turn
+QUICK_S = 0.02  # generous, since a thread may wait for the GIL
+QUICK_STREAK = 16  # so many quick jobs in a row show that the event loop can try the next itself
 
 
 class Loader:
@@ -27,6 +31,7 @@ class Loader:
         self._chat_template = chat_template
         self._tokenizer: Tokenizer | None = None
         self._next_try = 0.0
+        self._streak = 0
         self._lanes: dict[bool, Lane] = {}  # by whether bodies are long
         self.get()
 
@@ -40,12 +45,30 @@ class Loader:
     def is_slow(self) -> bool:
         return any(lane.is_slow for lane in self._lanes.values())
 
-    async def run(self, work: Callable[[], T], body_bytes: int) -> T:
-        """Even a short body leaves the event loop, where nothing could end a stuck call."""
+    async def run(self, work: Callable[[bool], T], body_bytes: int) -> T:
+        """`work` is told whether it is on the event loop, and must then refuse to take long.
+
+        A thread costs more than a usual request. But nothing can end a stuck call on the event
+        loop, so only a tokenizer that keeps proving quick runs there.
+        """
+        if body_bytes <= LONG_BYTES and self._streak >= QUICK_STREAK and not self.is_slow():
+            try:
+                return self._timed(work, True)
+            except RenderError as error:
+                if error.reason not in ("slow", "template_failed"):
+                    raise
         if (is_long := body_bytes > LONG_BYTES) not in self._lanes:
             self._lanes[is_long] = Lane()
         budget_s = min(BUDGET_S + BUDGET_S_PER_BYTE * body_bytes, LONGEST_BUDGET_S)
-        return await self._lanes[is_long].run(work, budget_s)
+        job = partial(work, False) if is_long else partial(self._timed, work, False)
+        return await self._lanes[is_long].run(job, budget_s)
+
+    def _timed(self, work: Callable[[bool], T], hurried: bool) -> T:
+        started = time.monotonic()
+        try:
+            return work(hurried)
+        finally:
+            self._streak = self._streak + 1 if time.monotonic() - started < QUICK_S else 0
 
     def _load(self) -> None:
         try:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import random
 import time
 from collections.abc import Callable
 from functools import partial
@@ -25,12 +26,18 @@ DESCRIBE_INTERVAL_S = 10.0  # adapters come and go while a pod runs
 
 class Pod:
     def __init__(
-        self, config: PodConfig, index: PrefixIndex, subscriber: Subscriber, keeper: Keeper | None
+        self,
+        config: PodConfig,
+        index: PrefixIndex,
+        subscriber: Subscriber,
+        keeper: Keeper | None,
+        on_change: Callable[[], None],
     ) -> None:
+        """`on_change` is told when its cards, its targets or its health change."""
         self.config = config
         self.name = config.name
         self.model = config.model
-        self.health = Health(is_up=config.url is None)
+        self.health = Health(is_up=config.url is None, on_change=on_change)
         self.problem: str | None = None  # why it is unhealthy, or has no events
         self.cards: dict[str, ModelCard] = {}  # by the name that a request gives as `model`
         self.targets: dict[int, Target] = {}  # by data-parallel rank
@@ -39,6 +46,8 @@ class Pod:
         self._index = index
         self._subscriber = subscriber
         self._keeper = keeper
+        self._on_change = on_change
+        self._is_load_due = asyncio.Event()
         self._feeds: dict[int, Feed] = {}
         self._sources: dict[int, Endpoints] = {}
         self._described_at = float("-inf")
@@ -78,7 +87,7 @@ class Pod:
 
     def eject(self, problem: str) -> None:
         """Give it no traffic until a probe succeeds."""
-        self.health.is_up = False
+        self.health.set_up(False)
         self._report(problem)
 
     def note_status(self, status: int) -> None:
@@ -95,26 +104,41 @@ class Pod:
             self._subscriber.unsubscribe(feed)
 
     async def watch(
-        self, inquiry: Callable[[], Inquiry], on_described: Callable[["Pod"], None]
+        self,
+        inquiry: Callable[[], Inquiry],
+        on_described: Callable[["Pod"], None],
+        pace: Callable[[], int],
     ) -> None:
+        """`pace` is how many times longer than usual all intervals are."""
+        intervals_left = 0  # until its turn
         while True:
-            try:
-                await inquiry().check_health()
-                if not self.healthy or time.monotonic() > self._described_at + DESCRIBE_INTERVAL_S:
-                    await self._ask_what_it_is(inquiry())
-                    on_described(self)
-                self.health.probe_passed()
-            except (PodError, ValueError) as error:
-                if isinstance(error, NoAnswer):
-                    self.health.probe_timed_out()
-                else:
-                    self.health.probe_failed()
-                if not self.healthy:
-                    self._report(str(error))
-            self.probed.set()
+            if intervals_left <= 0 or self.health.is_in_doubt():
+                await self._probe(inquiry, on_described, DESCRIBE_INTERVAL_S * pace())
+            if intervals_left <= 0:
+                self._is_load_due.set()  # now, while there is a connection
+                intervals_left = random.randrange(1, 2 * pace())  # so that turns do not bunch
             for feed in self._feeds.values():
                 feed.stream.cache.sent.expire(time.monotonic())
-            await asyncio.sleep(PROBE_INTERVAL_S)
+            await asyncio.sleep(PROBE_INTERVAL_S * random.uniform(0.9, 1.1))
+            intervals_left -= 1
+
+    async def _probe(
+        self, inquiry: Callable[[], Inquiry], on_described: Callable[["Pod"], None], life_s: float
+    ) -> None:
+        try:
+            await inquiry().check_health()
+            if not self.healthy or time.monotonic() > self._described_at + life_s:
+                await self._ask_what_it_is(inquiry())
+                on_described(self)
+            self.health.probe_passed()
+        except (PodError, ValueError) as error:
+            if isinstance(error, NoAnswer):
+                self.health.probe_timed_out()
+            else:
+                self.health.probe_failed()
+            if not self.healthy:
+                self._report(str(error))
+        self.probed.set()
 
     async def see_out(self, inquiry: Inquiry) -> None:
         """After its removal: a pod that freezes then must not keep its open requests for ever."""
@@ -130,23 +154,25 @@ class Pod:
             except PodError:
                 self.health.probe_failed()
 
-    async def watch_load(self, inquiry: Callable[[], Inquiry], policy: Policy) -> None:
-        await self.probed.wait()
-        while True:
-            pause = PROBE_INTERVAL_S
+    async def watch_load(
+        self, inquiry: Callable[[], Inquiry], policy: Policy, pace: Callable[[], int]
+    ) -> None:
+        while await self._is_load_due.wait():
+            self._is_load_due.clear()
             try:
                 page = await inquiry().metrics() if self.healthy else b""
-                for rank, load in loads_by_rank(page, len(self.targets) or 1).items():
-                    if rank in self.targets:
-                        policy.observe(self.targets[rank], load, time.monotonic())
             except PodError:
-                pause = DESCRIBE_INTERVAL_S if self.healthy else pause
-            await asyncio.sleep(pause)
+                await asyncio.sleep(DESCRIBE_INTERVAL_S if self.healthy else 0)
+                continue
+            for rank, load in loads_by_rank(page, len(self.targets) or 1).items():
+                if rank in self.targets:
+                    policy.observe(self.targets[rank], load, time.monotonic(), pace())
 
     async def ask_for_adapters(self, inquiry: Inquiry) -> None:
         with contextlib.suppress(PodError):
             cards = await inquiry.models()
             self.cards |= {card.id: card for card in cards if card.parent}
+            self._on_change()
 
     async def _ask_what_it_is(self, inquiry: Inquiry) -> None:
         """Whatever the pod fails to say now stays as it last said, or as configured."""
@@ -171,9 +197,11 @@ class Pod:
     def _take_cards(self, cards: list[ModelCard]) -> None:
         bases = (card.id for card in cards if card.parent is None)
         self.model = self.config.model or next(bases, self.model)
-        self.cards = {card.id: card for card in cards}
+        known, self.cards = self.cards, {card.id: card for card in cards}
         if self.model is not None:
             self.cards.setdefault(self.model, ModelCard(id=self.model))
+        if _parents(known) != _parents(self.cards):
+            self._on_change()
 
     def _follow(self) -> None:
         """Have a target for each rank, subscribed to where that rank now publishes."""
@@ -187,7 +215,12 @@ class Pod:
                 self.targets[rank].cache = None
                 del self.audits[rank]
         known = self.targets
-        self.targets = {r: known.get(r) or Target(self.name, r, self.model) for r in wanted}
+        self.targets = {
+            rank: known.get(rank) or Target(self.name, rank, self.model, owner=self)
+            for rank in wanted
+        }
+        if self.targets != known:
+            self._on_change()
         self.audits = {rank: self.audits.get(rank) or Audit(self.name) for rank in wanted}
         for rank, endpoints in wanted.items():
             self.targets[rank].model = self.model
@@ -207,6 +240,10 @@ class Pod:
         elif not problem and (self.problem or not self.probed.is_set()):
             log.info("pod %s: up, serving %r", self.name, self.model)
         self.problem = problem
+
+
+def _parents(cards: dict[str, ModelCard]) -> dict[str, str | None]:
+    return {name: card.parent for name, card in cards.items()}
 
 
 def _describe_feed(feed: Feed | None) -> dict[str, Any]:

@@ -5,19 +5,21 @@ held, so that a shorter one can pass it and the choice can still change. A submi
 booked, or released with no offer, and `finish` undoes whichever it is.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
+from ..cext.prices import Prices
+from ..cext.target import Prefill, Target, work
 from ..indexer import PrefixIndex, Prompt
-from .costs import Cost, Demand, Offer, Pricer, shortlist
-from .target import Load, Prefill, Target, work
+from .costs import Cost, Demand, Offer, Pricer
 
 __all__ = ["Cost", "Load", "Offer", "Policy", "QueueFull", "Quote", "Target", "Ticket"]
 
 MAX_HOLD_S = 30.0  # met only in overload, and half of a common proxy timeout
 MAX_HELD = 1024  # bounds the memory of their bodies, and the cost of a dispatch
 TICK_S = 0.05  # between calls of `dispatch`, while anything is held
+READING_LIFE_S = 5.0  # several polls; after that, a reading says nothing
 
 STEP_WORK = 8192  # what an engine prefills in one step; within it, order makes no difference
 AGEING = 0.1  # seconds of prefill that a held request is forgiven for each second it waits
@@ -30,13 +32,33 @@ class QueueFull(Exception):
     """The request would have to be held, and too many are."""
 
 
-@dataclass
-class Quote:
-    """One request, priced on every target."""
+class Load(NamedTuple):
+    """One reading of a pod's /metrics."""
 
-    prompts: Sequence[Prompt]
-    prompt_tokens: int
-    offers: list[Offer]  # cheapest first; ties by name
+    requests: int  # running and waiting
+    waiting: int
+    used_share: float | None = None  # of the KV cache, by running requests
+    capacity_tokens: int | None = None
+
+
+class Quote:
+    """One request, priced on every target. Offers come cheapest first, and ties by name."""
+
+    def __init__(self, demand: Demand, prices: Prices) -> None:
+        self.prompts, self.prompt_tokens = demand.prompts, demand.prompt_tokens
+        self._demand, self._prices = demand, prices
+
+    @property
+    def offers(self) -> list[Offer]:
+        return [self._demand.offer_at(self._prices, place) for place in self._prices.ranked()]
+
+    def with_hits(self) -> list[Offer]:
+        places = self._prices.ranked(self._demand.hits)
+        return [self._demand.offer_at(self._prices, place) for place in places]
+
+    def best(self, is_usable: Callable[[Target], bool]) -> Offer | None:
+        place = self._prices.first(is_usable)
+        return None if place is None else self._demand.offer_at(self._prices, place)
 
 
 class Ticket(Demand):
@@ -69,7 +91,7 @@ class Ticket(Demand):
     def is_prefilling(self) -> bool:
         return self._prefill is not None
 
-    def _may_go(self, planned: Mapping[Target, float], now: float) -> bool:
+    def _may_go(self, planned: dict[Target, float], now: float) -> bool:
         if self._plan is None or now >= self._deadline:
             return True
         target, work = self._plan
@@ -101,9 +123,7 @@ class Policy:
         """Price a request, and book nothing."""
         demand, listed = Demand(prompts), list(targets)
         demand.look_up(self._index, listed)
-        offers = demand.offers(self._pricer.costs(demand, listed, now))
-        offers.sort(key=lambda offer: (sum(offer.cost), offer.target.name, offer.target.dp_rank))
-        return Quote(prompts, demand.prompt_tokens, offers)
+        return Quote(demand, self._pricer.prices(demand, listed, now))
 
     def submit(self, ticket: Ticket, now: float) -> list[Ticket]:
         """The tickets that are released, this one among them unless it is held."""
@@ -142,7 +162,7 @@ class Policy:
             return
         target, cache = ticket.offer.target, ticket.offer.target.cache
         ticket.look_up(self._index, [target])
-        cached = sum(hit.hit_tokens for hit in ticket.hits if hit.pod is cache)
+        cached = ticket.hits[cache].hit_tokens if cache in ticket.hits else 0
         unannounced = cache.block_size * len(ticket.prompts)  # each prompt's last block
         done = ticket.prompt_tokens - cached <= unannounced
         left = 0.0 if done else work(cached, ticket.prompt_tokens)
@@ -161,11 +181,12 @@ class Policy:
             ticket.prefixes.remove_from(ticket.offer.target.prefixes, ticket.offer.hit_tokens)
             ticket.offer.target.end(ticket.prompt_tokens)
 
-    def observe(self, target: Target, load: Load, now: float) -> None:
-        target.observe(load, now)
+    def observe(self, target: Target, load: Load, now: float, pace: int = 1) -> None:
+        """`pace` is how many times rarer than usual the readings are."""
+        target.observe(load, now + pace * READING_LIFE_S)
 
     def _try(
-        self, ticket: Ticket, planned: Mapping[Target, float], now: float, *, queues: bool = False
+        self, ticket: Ticket, planned: dict[Target, float], now: float, *, queues: bool = False
     ) -> bool:
         """Plan the ticket on its cheapest target, and book it if it may go.
 
@@ -175,27 +196,27 @@ class Policy:
         if not targets:
             return True
         must_go = now >= ticket._deadline
-        target, cost = self._choose(ticket, targets, {} if must_go else planned, now)
+        offer = self._choose(ticket, targets, {} if must_go else planned, now)
         ticket._reprice_at = now if queues else now + PLAN_LIFE_S
         goes = must_go or (not queues and ticket._may_go(planned, now))
         if goes:
-            self._book(ticket, target, cost, now)
+            self._book(ticket, offer, now)
         return goes
 
     def _choose(
-        self, ticket: Ticket, targets: list[Target], planned: Mapping[Target, float], now: float
-    ) -> tuple[Target, Cost]:
+        self, ticket: Ticket, targets: list[Target], planned: dict[Target, float], now: float
+    ) -> Offer:
         ticket.look_up(self._index, targets)
-        costs = self._pricer.costs(ticket, shortlist(ticket, targets, self._bookings), now)
-        target = min(costs, key=lambda t: (sum(costs[t]) + planned.get(t, 0.0), t.last_booking))
-        least_s = min(cost.prefill for cost in costs.values()) / target.speed
-        ticket._plan = target, costs[target].prefill
+        prices = self._pricer.prices(ticket, targets, now)
+        offer = ticket.offer_at(prices, prices.cheapest(planned))
+        least_s = prices.least_prefill / offer.target.speed
+        ticket._plan = offer.target, offer.cost.prefill
         ticket._rank = ticket.priority, least_s + AGEING * ticket._deadline
         ticket._lead = STEP_WORK if len(self.held) >= DEEP_QUEUE * len(targets) else 0
-        return target, costs[target]
+        return offer
 
-    def _book(self, ticket: Ticket, target: Target, cost: Cost, now: float) -> None:
-        (ticket.offer,) = ticket.offers({target: cost})
+    def _book(self, ticket: Ticket, offer: Offer, now: float) -> None:
+        ticket.offer, target, cost = offer, offer.target, offer.cost
         watched = ticket.streams or bool(ticket.prompts and target.cache)
         ticket._prefill = target.start(ticket.prompt_tokens, cost.prefill, now, is_watched=watched)
         ticket.prefixes.add_to(target.prefixes, ticket.offer.hit_tokens)

@@ -5,12 +5,13 @@ Wrong ids would send traffic after a hit that is not there, so any doubt is a Re
 
 from array import array
 from collections.abc import Mapping
+from math import inf
 from typing import Any, Literal
 
 from . import messages, responses
 from .chat import chat_text, field
-from .errors import RenderError
-from .tokenizer import Frame, Tokenizer
+from .errors import RenderError, not_quick
+from .tokenizer import QUICK_CHARS, Frame, Tokenizer
 from .turns import Ids, TurnCache
 
 Api = Literal["chat", "completions", "responses", "messages"]
@@ -18,6 +19,7 @@ MAX_TOKEN_ID = 2**32 - 1
 MAX_PROMPTS = 256  # of one request; each is scored on the event loop
 MAX_TOKENS = 2 << 20  # of one request; more than models take
 MAX_PARTS = 20_000  # messages and parts of them; each costs Python steps, which keep the GIL
+QUICK_PARTS = 128
 CHARS_PER_TOKEN = 4  # to hold text to MAX_TOKENS before it is tokenized
 NO_FRAME: Frame = ([], [])
 
@@ -28,29 +30,34 @@ def render(
     tokenizer: Tokenizer | None,
     cache: TurnCache | None = None,
     context: int | None = None,
+    hurried: bool = False,
 ) -> list[Ids]:
     """The ids of each prompt in `body`. `context` is the pods' `max_model_len`.
 
-    Blocks, is thread-safe, and raises only RenderError.
+    Blocks, is thread-safe, and raises only RenderError. If `hurried`, long work is one too.
     """
     salt = salt_of(body)
     if api == "completions":
         prompts = _prompts(body)
     else:
-        if _has_too_many_parts(body):
+        if (parts := _count_parts(body)) > MAX_PARTS:
             raise RenderError("too_large", f"it has over {MAX_PARTS} messages and parts")
+        if hurried and parts > QUICK_PARTS:
+            raise not_quick()
         tokenizer = _needed(tokenizer)
         try:
             body = as_chat(body, api, tokenizer)
-            prompts = [chat_text(body, tokenizer, validated=api != "responses")]
+            prompts = [chat_text(body, tokenizer, validated=api != "responses", hurried=hurried)]
         except RecursionError:
             raise RenderError("invalid", "the request is nested too deeply") from None
     if len(prompts) > MAX_PROMPTS or sum(map(_rough_length, prompts)) > MAX_TOKENS:
         raise RenderError("too_large", f"it has over {MAX_PROMPTS} prompts or {MAX_TOKENS} tokens")
+    if hurried and len(prompts) > 1:
+        raise not_quick()
     special, rendered = adds_special_tokens(body, api), []
     for prompt in prompts:
         if isinstance(prompt, str):
-            ids = _encode(prompt, _needed(tokenizer), cache, salt)
+            ids = _encode(prompt, _needed(tokenizer), cache, salt, hurried)
             frame = _needed(tokenizer).frame if special else NO_FRAME
             if frame != NO_FRAME:
                 ids = array("I", frame[0]) + ids + array("I", frame[1])
@@ -89,12 +96,12 @@ def _needed(tokenizer: Tokenizer | None) -> Tokenizer:
     return tokenizer
 
 
-def _has_too_many_parts(body: Mapping[str, Any]) -> bool:
+def _count_parts(body: Mapping[str, Any]) -> int:
     sent = body.get("messages") or body.get("input")
     if not isinstance(sent, list):
-        return False
-    contents = (one.get("content") for one in sent[:MAX_PARTS] if isinstance(one, dict))
-    return len(sent) + sum(len(parts) for parts in contents if isinstance(parts, list)) > MAX_PARTS
+        return 0
+    contents = [one.get("content") for one in sent[:MAX_PARTS] if isinstance(one, dict)]
+    return len(sent) + sum([len(parts) for parts in contents if isinstance(parts, list)])
 
 
 def _prompts(body: Mapping[str, Any]) -> list[Any]:
@@ -110,10 +117,12 @@ def _prompts(body: Mapping[str, Any]) -> list[Any]:
 def _rough_length(prompt: Any) -> int:
     if isinstance(prompt, str):
         return len(prompt) // CHARS_PER_TOKEN
-    return len(prompt) if isinstance(prompt, list) else 0
+    return len(prompt) if isinstance(prompt, list | array) else 0
 
 
 def _token_ids(prompt: Any) -> Ids:
+    if isinstance(prompt, array):
+        return prompt
     if not isinstance(prompt, list) or set(map(type, prompt)) != {int}:
         raise RenderError("invalid", "`prompt` is not text, token ids, or a list of either")
     try:
@@ -122,12 +131,14 @@ def _token_ids(prompt: Any) -> Ids:
         raise RenderError("invalid", f"a token id is outside 0 to {MAX_TOKEN_ID}") from None
 
 
-def _encode(text: str, tokenizer: Tokenizer, cache: TurnCache | None, salt: str | None) -> Ids:
+def _encode(
+    text: str, tokenizer: Tokenizer, cache: TurnCache | None, salt: str | None, hurried: bool
+) -> Ids:
     try:
         if cache:
-            return cache.encode(tokenizer, text, salt)
+            return cache.encode(tokenizer, text, salt, QUICK_CHARS if hurried else inf)
         return array("I", tokenizer.encode(text, add_special_tokens=False))
-    except (KeyboardInterrupt, SystemExit):
+    except (KeyboardInterrupt, SystemExit, RenderError):
         raise
     except BaseException as error:  # a lone surrogate, or a Rust panic, which is no Exception
         raise RenderError("invalid", f"the tokenizer raised {type(error).__name__}") from None

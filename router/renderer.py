@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-import aiohttp
-
 from ..config import Settings
 from ..indexer import Prompt
 from .agreement import Agreement, Shape
@@ -25,6 +23,7 @@ from .pod import Pod
 from .prompt import Api, has_text, render, salt_of
 from .tokenizer import Tokenizer
 from .turns import Ids, TurnCache
+from .upstream import Pool
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +41,9 @@ class Rendering(NamedTuple):
 
 
 class Renderer:
-    def __init__(self, settings: Settings, session: aiohttp.ClientSession) -> None:
+    def __init__(self, settings: Settings, pool: Pool) -> None:
         self._settings = settings
-        self._asker = Asker(session)
+        self._asker = Asker(pool)
         self._cache = TurnCache()
         self._agreement = Agreement()
         self._loaders: dict[tuple[str, Path | None], Loader] = {}
@@ -121,7 +120,7 @@ class Renderer:
         work = partial(self._ids, question, loader.get() if loader else None)
         try:
             # With no tokenizer there is less to do than it took to parse the body.
-            rendered = await loader.run(work, len(body.raw)) if loader else work()
+            rendered = await loader.run(work, len(body.raw)) if loader else work(False)
         except RenderError as error:
             return Rendering(error=error)
         shape = Shape(_model_of(candidates), api, bool(body.fields.get("tools")))
@@ -132,10 +131,10 @@ class Renderer:
         prompts = [Prompt(ids, candidates.lora_name, salt_of(body.fields)) for ids in rendered]
         return Rendering(prompts, source="local", claim=claim)
 
-    def _ids(self, question: Question, tokenizer: Tokenizer | None) -> list[Ids]:
+    def _ids(self, question: Question, tokenizer: Tokenizer | None, hurried: bool) -> list[Ids]:
         body, api = question.body.fields, question.api
         try:
-            return render(body, api, tokenizer, self._cache, question.context)
+            return render(body, api, tokenizer, self._cache, question.context, hurried)
         except RenderError:
             raise
         except Exception as error:  # our fault, and not worth the request; its text may quote it

@@ -28,8 +28,7 @@ _BETWEEN = re.compile(r"[ \t\n\r,:]*")
 
 def has_reserved(fields: Mapping[str, Any]) -> bool:
     extras = fields.get(EXTRAS)
-    owners = (fields, extras) if isinstance(extras, dict) else (fields,)
-    return any(name in owner for owner in owners for name in RESERVED)
+    return not RESERVED.isdisjoint([*fields, *extras] if isinstance(extras, dict) else fields)
 
 
 def cut_reserved(text: str, parser: json.JSONDecoder, *, is_outermost: bool = True) -> str:

@@ -37,8 +37,8 @@ def score_reply(
     explain: Sequence[Prompt] | None = None,
 ) -> dict[str, Any]:
     """The best usable pod first, then every other one with a hit. `explain` is the prompts."""
-    best = next((offer for offer in quote.offers if is_usable(offer.target)), None)
-    others = [offer for offer in quote.offers if offer.hit_tokens and offer is not best]
+    best = quote.best(is_usable)
+    others = [offer for offer in quote.with_hits() if not best or offer.target is not best.target]
     reply: dict[str, Any] = {
         "best": best.target.name if best else None,
         "prompt_tokens": quote.prompt_tokens,
@@ -54,7 +54,7 @@ def _entry(offer: Offer, explain: Sequence[Prompt] | None) -> dict[str, Any]:
         "pod": offer.target.name,
         "dp_rank": offer.target.dp_rank,
         "hit_tokens": offer.hit_tokens,
-        "by_medium": dict(offer.by_medium),
+        "by_medium": offer.by_medium,
         "score": round(offer.score, 6),
     }
     if explain is not None:

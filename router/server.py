@@ -71,6 +71,7 @@ async def serving(settings: Settings, app: FastAPI | None = None) -> AsyncIterat
         log_config=None,
         log_level="warning",
         access_log=False,
+        proxy_headers=False,
         timeout_keep_alive=KEEPALIVE_S,
         timeout_graceful_shutdown=int(settings.drain_s) + WIND_UP_S,
     )

@@ -7,13 +7,14 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import TemplateError, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 LONGEST_RUN_S = 10.0  # nobody waits so long, and a runaway would keep its thread and take the GIL
+QUICK_RUN_S = 0.002
 _DEADLINE = "the deadline"  # a variable that no template can name
 
 
@@ -22,12 +23,13 @@ class ChatTemplate:
 
     def __init__(self, source: str) -> None:
         self.source = source
-        self._compiled = _SANDBOX.from_string(source)
+        self._compiled = _SANDBOX.from_string(_with_timed_loops(_SANDBOX.parse(source)))
         self.takes_parts = _loops_over_content(_SANDBOX.parse(source))
         self.knows_developer = any(f"{quote}developer{quote}" in source for quote in "'\"")
 
-    def render(self, variables: Mapping[str, Any]) -> str:
-        return self._compiled.render({**variables, _DEADLINE: time.monotonic() + LONGEST_RUN_S})
+    def render(self, variables: Mapping[str, Any], hurried: bool = False) -> str:
+        deadline = time.monotonic() + (QUICK_RUN_S if hurried else LONGEST_RUN_S)
+        return self._compiled.render({**variables, _DEADLINE: deadline})
 
     @cached_property
     def wants_system_first(self) -> bool:
@@ -44,10 +46,22 @@ class ChatTemplate:
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A template can hardly run for long without calling `range` or a macro."""
-        if time.monotonic() > context[_DEADLINE]:
-            raise TimeoutError
-        return super().call(context, function, *args, **kwargs)
+        return super().call(context, _in_time(context, function), *args, **kwargs)
+
+
+@pass_context
+def _in_time(context: Context, value: Any) -> Any:
+    """A template can hardly run for long without a call or a loop, and each comes through here."""
+    if time.monotonic() > context[_DEADLINE]:
+        raise TimeoutError
+    return value
+
+
+def _with_timed_loops(tree: nodes.Template) -> nodes.Template:
+    for loop in list(tree.find_all(nodes.For)):
+        loop.iter = nodes.Filter(loop.iter, "in_time", [], [], None, None, lineno=loop.lineno)
+    tree.set_environment(_SANDBOX)
+    return tree
 
 
 class _GenerationTag(Extension):
@@ -80,6 +94,7 @@ def _refuse(message: str) -> NoReturn:
 
 _SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
 _SANDBOX.filters["tojson"] = _tojson
+_SANDBOX.filters["in_time"] = _in_time
 _SANDBOX.globals["raise_exception"] = _refuse
 _SANDBOX.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
 

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 Frame = tuple[list[int], list[int]]  # the special tokens that go before a text, and after it
 
+# What takes about a millisecond to tokenize.
+QUICK_CHARS = 16_384 if hasattr(tokenizers.Tokenizer, "compile") else 1024
 _TEMPLATE_FILES = {
     "default": "chat_template.jinja",
     "tool_use": "additional_chat_templates/tool_use.jinja",

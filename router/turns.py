@@ -4,8 +4,10 @@ import sys
 import threading
 from array import array
 from collections import OrderedDict
+from math import inf
 from typing import TypeAlias
 
+from .errors import not_quick
 from .tokenizer import Tokenizer
 
 Ids: TypeAlias = "array[int]"
@@ -32,12 +34,16 @@ class TurnCache:
     def describe(self) -> dict[str, int]:
         return {"bytes": self._bytes, "reused_tokens": self._reused, "new_tokens": self._tokenized}
 
-    def encode(self, tokenizer: Tokenizer, text: str, salt: str | None) -> Ids:
-        """The ids of `text`, with no special tokens added."""
+    def encode(
+        self, tokenizer: Tokenizer, text: str, salt: str | None, most_new: float = inf
+    ) -> Ids:
+        """The ids of `text`, with no special tokens added. `most_new` is in characters."""
         ids = array("I")
         for piece in tokenizer.split(text):
             key = tokenizer, salt, piece
             if (found := self._get(key)) is None:
+                if (most_new := most_new - len(piece)) < 0:
+                    raise not_quick()
                 found = array("I", tokenizer.encode(piece, add_special_tokens=False))
                 self._put(key, found)
             ids += found

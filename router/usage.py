@@ -7,6 +7,7 @@ from typing import NamedTuple
 MARKERS = (b'"prompt_tokens"', b'"input_tokens"', b'"cached_tokens"')
 KEPT_BYTES = 512  # on either side of the last one; a usage object is shorter
 
+_ENDING = b'_tokens"'  # of each of them
 _COUNT = re.compile(rb'"(\w+)_tokens"\s*:\s*(\d{1,10})\s*(?=[,}])')
 _REST_OF_OBJECT = re.compile(rb"(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}")
 _START_OF_USAGE = re.compile(rb'"usage"\s*:\s*\{')
@@ -33,11 +34,15 @@ class UsageReader:
             self._around += chunk[: self._wanted]
             self._wanted = max(0, self._wanted - len(chunk))
         seen = self._tail + chunk
-        at = max(seen.rfind(each, max(0, len(self._tail) - len(each) + 1)) for each in MARKERS)
+        if seen.find(_ENDING, max(0, len(self._tail) - len(_ENDING) + 1)) >= 0:
+            self._keep_last_marker(seen)
+        self._tail = seen[-KEPT_BYTES:]
+
+    def _keep_last_marker(self, seen: bytes) -> None:
+        at = max([seen.rfind(each, max(0, len(self._tail) - len(each) + 1)) for each in MARKERS])
         if at >= 0:
             self._around = seen[max(0, at - KEPT_BYTES) : at + KEPT_BYTES]
             self._wanted = max(0, at + KEPT_BYTES - len(seen))
-        self._tail = seen[-KEPT_BYTES:]
 
     def end(self) -> None:
         """The reply has come to its proper end."""

@@ -6,6 +6,7 @@ import pytest
 
 from kvfold.replay.pod import SimulatedPod
 from kvfold.replay.vocabulary import write_tokenizer
+from kvfold.router import loader, template
 from kvfold.router.tokenizer import Tokenizer
 from tests.captures import DATA, captures, explained, rendering, write_smollm2
 from tests.servers import wait_until
@@ -116,6 +117,33 @@ def test_a_stuck_tokenizer_delays_one_request_and_shows_in_the_status(local, mon
     unstuck.set()
     wait_until(lambda: explained(local, chat("Hi"))["prompts"], timeout=30)
     assert rendering(local)["degraded"]["slow_tokenizers"] == []
+
+
+def test_only_short_work_of_a_proven_tokenizer_runs_on_the_event_loop(local, monkeypatch):
+    monkeypatch.setattr(loader, "QUICK_S", 60)  # however busy the machine is
+    monkeypatch.setattr(template, "QUICK_RUN_S", 60)
+    in_thread, encode = [], Tokenizer.encode
+
+    def noting(self, text, **options):
+        if "Question" in text:
+            in_thread.append(threading.current_thread().name == "kvfold-render")
+        return encode(self, text, **options)
+
+    def ask(text):
+        return explained(local, chat(f"Question {len(in_thread)}{text}"))["prompt_tokens"]
+
+    monkeypatch.setattr(Tokenizer, "encode", noting)
+    for _ in range(loader.QUICK_STREAK + 2):
+        ask("")
+    assert ask(" river" * 4000) > 4000
+    assert in_thread == [True] * loader.QUICK_STREAK + [False, False, True]
+    monkeypatch.setattr(template, "QUICK_RUN_S", -1)
+    monkeypatch.setattr(loader, "QUICK_S", 0)
+    assert ask("")
+    monkeypatch.setattr(template, "QUICK_RUN_S", 60)
+    assert ask("")
+    assert in_thread[-2:] == [True, True]
+    assert rendering(local)["fallbacks"] == {}
 
 
 def test_a_prompt_of_128k_tokens_is_rendered(local):

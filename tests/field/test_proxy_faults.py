@@ -3,7 +3,6 @@
 import asyncio
 import json
 
-import aiohttp
 import httpx
 import pytest
 from aiohttp import web
@@ -31,7 +30,7 @@ from tests.servers import wait_until
 @pytest.fixture
 def quick_probes(monkeypatch):
     monkeypatch.setattr(pod_module, "PROBE_INTERVAL_S", 0.02)
-    monkeypatch.setattr(discovery, "TIMEOUT", aiohttp.ClientTimeout(total=0.5))
+    monkeypatch.setattr(discovery, "TIMEOUT_S", 0.5)
 
 
 @pytest.mark.parametrize("streaming", [False, True])

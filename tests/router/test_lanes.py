@@ -88,9 +88,9 @@ def test_long_bodies_cannot_starve_a_short_one(tmp_path, gate, monkeypatch):
 
     async def scenario():
         one = loader.Loader(write_model(tmp_path), None)
-        long = [asyncio.create_task(one.run(gate.wait, 1 << 20)) for _ in range(20)]
+        long = [asyncio.create_task(one.run(lambda _: gate.wait(), 1 << 20)) for _ in range(20)]
         await asyncio.sleep(0)
-        assert await one.run(lambda: "short", 2000) == "short"
+        assert await one.run(lambda _: "short", 2000) == "short"
         assert not any(task.done() for task in long)
         gate.set()
         assert all(await asyncio.gather(*long))

@@ -202,4 +202,5 @@ def test_tickets_that_end_at_any_stage_leave_nothing_behind():
     assert not any(ticket() for ticket in seen)
     assert not fleet.policy._pricer.unfinished
     for target in fleet.targets:
-        assert (target.load(3.0, 0), target.prefixes, target.prefills) == ((0, 0, 0), {}, [])
+        assert target.burden(3.0, 0) == {"backlog": 0, "requests": 0, "context": 0}
+        assert (target.prefixes, target.prefills) == ({}, [])

@@ -69,3 +69,9 @@ def test_a_template_that_would_run_for_hours_is_stopped(monkeypatch: pytest.Monk
     endless = ChatTemplate("{% for _ in range(99999) %}" * 3 + END * 3)
     with pytest.raises(TimeoutError):
         endless.render({"the deadline": float("inf")})
+
+
+def test_loops_that_call_nothing_are_stopped_too() -> None:
+    endless = ChatTemplate("{% for _ in items %}" * 3 + END * 3)
+    with pytest.raises(TimeoutError):
+        endless.render({"items": [0] * 10_000}, hurried=True)

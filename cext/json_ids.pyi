@@ -1,0 +1,3 @@
+from array import array
+
+def read_ids(text: bytes, start: int) -> tuple[array[int], int] | None: ...

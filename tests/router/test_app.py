@@ -1,0 +1,43 @@
+"""The hot routes skip FastAPI's layers, and must not be told apart from the others."""
+
+import pytest
+
+from kvfold.config import Settings
+from kvfold.router import api
+from kvfold.router.app import create_app
+from kvfold.router.server import serving
+from tests.proxying import COMPLETION, pause_streams, refusal
+from tests.servers import Client, wait_until
+
+
+def test_the_hot_routes_are_in_the_openapi_document(gateway):
+    paths = gateway.get("/openapi.json").json()["paths"]
+    assert {"/kv/v1/score", "/v1/chat/completions", "/v1/completions"} <= set(paths)
+
+
+@pytest.mark.parametrize("route", ["/kv/v1/score", "/kv/v1/score?explain=false"])
+def test_a_score_is_guarded_and_its_faults_have_the_usual_shape(gateway, route, monkeypatch):
+    body = {"tokens": [1]}
+    assert refusal(gateway.post(route, json=body, headers={"origin": "http://other"})) == 403
+    monkeypatch.setattr(api, "score_reply", None)
+    assert refusal(gateway.post(route, json=body)) == 500
+
+
+def test_a_middleware_that_was_added_sees_a_stream(enter, stack, a):
+    settings = Settings(pods=[a.config], port=0)
+    app = create_app(settings)
+
+    @app.middleware("http")
+    async def stamp(request, call_next):
+        reply = await call_next(request)
+        reply.headers["x-stamp"] = "yes"
+        return reply
+
+    finish_stream = pause_streams(a)
+    gateway = stack.enter_context(Client(enter(serving(settings, app))))
+    wait_until(lambda: gateway.get("/ready").is_success)
+    with gateway.stream("POST", "/v1/completions", json=COMPLETION) as reply:
+        chunks = reply.iter_raw()
+        assert (reply.headers["x-stamp"], next(chunks)) == ("yes", b"data: 1\n\n")
+        finish_stream()
+        assert b"".join(chunks) == b"data: [DONE]\n\n"
