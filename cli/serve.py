@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import resource
 import signal
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+YOUNG_OBJECTS = 20_000  # before a collection; at the default, those of open requests set off many
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -96,6 +98,8 @@ async def _serve(load: Callable[[], Settings]) -> None:
     from ..router.server import serving
 
     app, stop = create_app(settings), _stop_event()
+    gc.freeze()  # or a full collection would stall requests to walk every imported module
+    gc.set_threshold(YOUNG_OBJECTS)
     async with serving(settings, app) as url:
         log.info("listening on %s", url)
         if not settings.pods:

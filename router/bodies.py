@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 from starlette.requests import Request
 
-from ..cext.json_ids import read_ids
+from ..cext.token_ids import read_ids
 from .errors import ApiError
 from .reserved import cut_reserved, has_reserved
 
@@ -38,6 +38,14 @@ _MODEL_IN_FORM = re.compile(
 class Body(NamedTuple):
     raw: bytes  # as the client sent it, less any reserved member
     fields: dict[str, Any]
+
+
+def header(request: Request, name: bytes) -> str | None:
+    """As `request.headers.get`, at a fraction of its cost."""
+    for found, value in request.scope["headers"]:
+        if found == name:
+            return str(value, "latin-1")
+    return None
 
 
 async def read_body(request: Request, limit: int, ids_in: str | None = None) -> Body:
@@ -109,7 +117,7 @@ def _check_values(text: str) -> None:
 
 async def read_bytes(request: Request, limit: int) -> bytes:
     chunks, size, has_more = [], 0, True
-    stated = int(request.headers.get("content-length", 0))
+    stated = int(header(request, b"content-length") or 0)
     while has_more and max(size, stated) <= limit:
         message = await request.receive()
         if message["type"] != "http.request":

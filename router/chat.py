@@ -30,7 +30,7 @@ _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG"  # transformers' own, in case a templat
 
 def field(owner: Any, key: str, kind: type[T], default: T) -> T:
     """A request's optional field; null counts as absent."""
-    if not isinstance(owner, Mapping):
+    if not isinstance(owner, dict):
         raise RenderError("invalid", f"expected an object with `{key}`")
     value = owner.get(key)
     if value is None:
@@ -66,7 +66,7 @@ def chat_text(
     messages = [_message(message, template.takes_parts, validated) for message in sent]
     if not messages:
         raise RenderError("invalid", "there are no `messages`")
-    if not template.knows_developer and any(m["role"] == "developer" for m in messages):
+    if not template.knows_developer and "developer" in [m["role"] for m in messages]:
         messages = _developer_as_system(messages)
     variables["messages"] = messages
     if variables.pop("continue_final_message"):
@@ -90,8 +90,9 @@ def _arguments(body: Mapping[str, Any]) -> Json:
     arguments: Json = {"tools": None, "documents": None}
     if body.get("tools") is not None:
         arguments["tools"] = [_tool(tool) for tool in field(body, "tools", list, [])]
-    for source in (own, standard):
-        arguments |= {key: value for key, value in source.items() if value not in UNSET}
+    for key, value in (*own.items(), *standard.items()):
+        if value not in UNSET:
+            arguments[key] = value
     return arguments
 
 
@@ -118,6 +119,9 @@ def _message(sent: Any, as_parts: bool, validated: bool) -> Json:
     role = field(sent, "role", str, "")
     if not role:
         raise RenderError("invalid", "a message has no `role`")
+    is_bare = len(sent) == 2 and type(sent.get("content")) is str
+    if is_bare and not as_parts and not sent["content"].startswith(BILLING_LINE):
+        return {"role": role, "content": sent["content"]}
     parts = _parts(sent)
     message: Json = {"role": role, "content": parts}
     if role == "tool" or not as_parts:

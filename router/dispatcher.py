@@ -1,9 +1,7 @@
 """The policy on the event loop: it gets the time, and held requests wait for its word."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import AsyncIterator
 
 from .errors import ApiError
 from .policy import TICK_S, Offer, Policy, QueueFull, Ticket
@@ -21,27 +19,26 @@ class Dispatcher:
         self._rechecks: dict[Ticket, asyncio.TimerHandle] = {}
         self._tick: asyncio.TimerHandle | None = None
 
-    @contextlib.asynccontextmanager
-    async def booked(self, ticket: Ticket) -> AsyncIterator[Offer | None]:
-        """The request is load for the length of the block. With no target left, it gets None."""
+    async def book(self, ticket: Ticket) -> Offer | None:
+        """With no target left, None. However this ends, `finish` must follow."""
         try:
-            released = self._policy.submit(ticket, time.monotonic())
+            self._wake(self._policy.submit(ticket, time.monotonic()))
         except QueueFull:
             message = "every pod is busy, and the queue is full; see `max_held_requests`"
             raise ApiError(429, message, "queue_full") from None
-        try:
+        if ticket in self._policy.held:
             self._waiting[ticket] = turn = asyncio.Event()
-            self._wake(released)
             await turn.wait()
-            if ticket.offer and ticket.prompts and not ticket.streams:
-                self._recheck_after(FIRST_RECHECK_S, ticket)
-            yield ticket.offer
-        finally:
-            del self._waiting[ticket]
-            if timer := self._rechecks.pop(ticket, None):
-                timer.cancel()
-            self._policy.finish(ticket, time.monotonic())
-            self._dispatch()
+        if ticket.offer and ticket.prompts and not ticket.streams:
+            self._recheck_after(FIRST_RECHECK_S, ticket)
+        return ticket.offer
+
+    def finish(self, ticket: Ticket) -> None:
+        self._waiting.pop(ticket, None)
+        if timer := self._rechecks.pop(ticket, None):
+            timer.cancel()
+        self._policy.finish(ticket, time.monotonic())
+        self._dispatch()
 
     def first_token(self, ticket: Ticket) -> None:
         self._policy.first_token(ticket, time.monotonic())
@@ -66,7 +63,8 @@ class Dispatcher:
 
     def _wake(self, released: list[Ticket]) -> None:
         for ticket in released:
-            self._waiting[ticket].set()
+            if turn := self._waiting.get(ticket):
+                turn.set()
         if self._policy.held and self._tick is None:
             self._tick = self._loop.call_later(TICK_S, self._on_tick)
 

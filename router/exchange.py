@@ -58,26 +58,34 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await proxy.unless_client_leaves(self._serve(scope, send), receive)
+            with proxy.UnlessClientLeaves(receive):
+                while not await self._attempt(scope, send):
+                    pass
         except ApiError as error:
             await error.response()(scope, receive, send)
 
-    async def _serve(self, scope: Scope, send: Send) -> None:
-        while len(self._silent) < ATTEMPTS:
-            ticket = self._ticket()
-            async with self._gateway.dispatcher.booked(ticket) as offer:
-                if offer is None:
-                    raise no_healthy_pod()
-                pod = offer.target.owner
-                try:
-                    return await self._attempt(pod, ticket, offer, scope, send)
-                except Unreachable as error:
-                    pod.eject(str(error))
-                    self._unreachable.append(pod)
-                except NoReply as error:
-                    log.warning(last := f"pod {pod.name}: a request got no reply ({error})")
-                    self._silent.append(pod)
-        raise ApiError(502, f"{ATTEMPTS} attempts have failed; {last}")
+    async def _attempt(self, scope: Scope, send: Send) -> bool:
+        """False if another is in order."""
+        ticket, dispatcher = self._ticket(), self._gateway.dispatcher
+        try:
+            if (offer := await dispatcher.book(ticket)) is None:
+                raise no_healthy_pod()
+            pod = offer.target.owner
+            try:
+                reply = _Reply(self._gateway, self._job, ticket, offer)
+                await reply.relay(scope, send, is_retry=bool(self._silent))
+                return True
+            except Unreachable as error:
+                pod.eject(str(error))
+                self._unreachable.append(pod)
+            except NoReply as error:
+                log.warning(last := f"pod {pod.name}: a request got no reply ({error})")
+                self._silent.append(pod)
+                if len(self._silent) == ATTEMPTS:
+                    raise ApiError(502, f"{ATTEMPTS} attempts have failed; {last}") from None
+            return False
+        finally:
+            dispatcher.finish(ticket)
 
     def _ticket(self) -> Ticket:
         job = self._job
@@ -106,40 +114,30 @@ class Exchange(Response):
         at_home = [target for target in targets if target.dp_rank == home.dp_rank] if home else []
         return at_home or targets
 
-    async def _attempt(
-        self, pod: Pod, ticket: Ticket, offer: Offer, scope: Scope, send: Send
-    ) -> None:
-        """Raises `NoReply` if another attempt is in order."""
-        job, gateway, rank = self._job, self._gateway, offer.target.dp_rank
-        reply = _Reply(gateway, job, pod, ticket, rank)
-        prompts = job.rendering.prompts
-        audit = (pod.audits.get(rank) if job.api else None) or Audit(pod.name)
-        predicted = offer.hit_tokens if job.reports_hit and len(prompts) == 1 else None
-        case = audit.open(job.body, prompts, ticket.prompt_tokens, predicted)
-        try:
-            await reply.relay(offer, scope, send, is_retry=bool(self._silent))
-        finally:
-            usage = reply.usage.usage()
-            audit.close(case, usage, time.monotonic())
-            if usage and usage.prompt_tokens and job.reports_hit:
-                gateway.renderer.confirm(job.rendering, usage.prompt_tokens)
-
 
 class _Reply:
     """One pod's reply on its way to the client, and what it shows in passing."""
 
-    def __init__(self, gateway: "Gateway", job: Job, pod: Pod, ticket: Ticket, rank: int) -> None:
-        self.usage = UsageReader()
-        self._gateway, self._job, self._pod, self._ticket = gateway, job, pod, ticket
-        self._status: int | None = None
+    def __init__(self, gateway: "Gateway", job: Job, ticket: Ticket, offer: Offer) -> None:
+        self._gateway, self._job, self._ticket, self._offer = gateway, job, ticket, offer
+        self._pod: Pod = offer.target.owner
+        self._usage = UsageReader()
+        self._status = 0
         self._deadline = asyncio.timeout(gateway.settings.reply_timeout_s)
         self._is_given_up = self._has_body = False
+        self._is_routine = False  # only its usage is still looked for
         self._watch_for_id: Callable[[bytes], bool] | None = None
         if job.api == "responses":
-            self._watch_for_id = gateway.homes.watcher(Home(pod.name, rank), job.chosen_id)
+            home = Home(self._pod.name, offer.target.dp_rank)
+            self._watch_for_id = gateway.homes.watcher(home, job.chosen_id)
 
-    async def relay(self, offer: Offer, scope: Scope, send: Send, *, is_retry: bool) -> None:
-        pod, gateway = self._pod, self._gateway
+    async def relay(self, scope: Scope, send: Send, *, is_retry: bool) -> None:
+        """Raises `NoReply` if another attempt is in order."""
+        pod, gateway, job, offer = self._pod, self._gateway, self._job, self._offer
+        prompts, rank = job.rendering.prompts, offer.target.dp_rank
+        audit = (pod.audits.get(rank) if job.api else None) or Audit(pod.name)
+        predicted = offer.hit_tokens if job.reports_hit and len(prompts) == 1 else None
+        case = audit.open(job.body, prompts, self._ticket.prompt_tokens, predicted)
         try:
             async with self._deadline:
                 pod.health.give_ups.add(self._give_up)
@@ -147,10 +145,10 @@ class _Reply:
                     gateway.pool,
                     pod.config.url or "",
                     scope,
-                    self._job.body,
+                    job.body,
                     send,
                     may_reuse=not is_retry,
-                    dp_rank=offer.target.dp_rank if len(pod.targets) > 1 else None,
+                    dp_rank=rank if len(pod.targets) > 1 else None,
                     reply_headers=[
                         (b"x-kvfold-pod", proxy.quoted(pod.name, ":/[]@")),
                         (b"x-kvfold-hit-tokens", b"%d" % offer.hit_tokens),
@@ -161,31 +159,39 @@ class _Reply:
             pod.health.request_failed(time.monotonic())
             self._after_failure(error)
         except asyncio.CancelledError:
-            if self._status and self._deadline.when() is None:  # many clients leave at [DONE]
+            if self._has_body and not self._is_given_up:  # many clients leave at [DONE]
                 pod.note_status(self._status)
             raise
         else:
-            self.usage.end()
-            pod.note_status(self._status or 0)
+            self._usage.end()
+            pod.note_status(self._status)
         finally:
             pod.health.give_ups.discard(self._give_up)
+            usage = self._usage.usage()
+            audit.close(case, usage, time.monotonic())
+            if usage and usage.prompt_tokens and job.reports_hit:
+                gateway.renderer.confirm(job.rendering, usage.prompt_tokens)
 
     def on_status(self, status: int) -> None:
         self._status = status
 
     def on_chunk(self, chunk: bytes) -> None:
-        status = self._status or 0
         self._pod.health.was_heard = True
-        self.usage.feed(status, chunk)
-        if not self._has_body and not self._deadline.expired() and not self._is_given_up:
+        self._usage.feed(self._status, chunk)
+        if self._is_routine:
+            return
+        if not (self._has_body or self._is_given_up or self._deadline.expired()):
             self._deadline.reschedule(None)
             self._has_body = True
-        if status >= 300:
+        if self._status >= 300:
             return
         if self._watch_for_id and self._watch_for_id(chunk):
             self._watch_for_id = None
-        if self._job.streams and self._ticket.is_prefilling and shows_a_token(chunk, self._job.api):
-            self._gateway.dispatcher.first_token(self._ticket)
+        if self._job.streams and self._ticket.is_prefilling:
+            if shows_a_token(chunk, self._job.api):
+                self._gateway.dispatcher.first_token(self._ticket)
+        else:
+            self._is_routine = self._watch_for_id is None
 
     def _give_up(self) -> None:
         if not self._deadline.expired():
@@ -194,7 +200,7 @@ class _Reply:
 
     def _after_failure(self, error: Exception) -> None:
         name, seconds = self._pod.name, self._gateway.settings.reply_timeout_s
-        if self._status is not None:  # the client's connection now ends without a clean finish
+        if self._status:  # the client's connection now ends without a clean finish
             log.warning("pod %s: a reply broke off (%s)", name, str(error) or "nothing more came")
             return
         if isinstance(error, NoReply):

@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from ..config import ConfigError, Settings
 from ..indexer import Keeper, PrefixIndex
-from .bodies import Body, read_body, read_bytes
+from .bodies import Body, header, read_body, read_bytes
 from .dispatcher import Dispatcher
 from .exchange import Exchange, Job
 from .fleet import Fleet
@@ -50,10 +50,10 @@ class Gateway:
         body = await read_body(request, self.settings.max_body_bytes, ids_in)
         candidates = await self.fleet.serving(body.fields.get("model"))
         # Never kvfold's own key: a pod fetches a prompt's images for whoever it lets in.
-        authorization = request.headers.get("authorization")
+        authorization = header(request, b"authorization")
         job = _job(body, candidates.name)
         job.api = api
-        job.priority = _priority(request.headers, body.fields)
+        job.priority = _priority(header(request, b"x-vllm-priority"), body.fields)
         job.reports_hit = _reports_hit(body.fields)
         job.rendering = await self.renderer.render(body, api, candidates, authorization)
         if api == "responses":
@@ -70,7 +70,7 @@ class Gateway:
     async def forward_to_home(self, request: Request, response_id: str) -> Response:
         """If no pod has that response, any of them will say so."""
         await read_bytes(request, self.settings.max_body_bytes)  # a body means nothing here
-        home = await self.homes.find(response_id, request.headers.get("authorization"))
+        home = await self.homes.find(response_id, header(request, b"authorization"))
         return Exchange(self, Job(home=home))
 
     async def reload(self, settings: Settings) -> None:
@@ -92,9 +92,9 @@ def _job(body: Body, model: str) -> Job:
     return Job(body.raw, model, guessed_tokens=guess, streams=body.fields.get("stream") is True)
 
 
-def _priority(headers: Mapping[str, str], fields: Mapping[str, Any]) -> int:
+def _priority(in_header: str | None, fields: Mapping[str, Any]) -> int:
     """As in vLLM, the header overrules the body. Refusing a bad one is left to the pod."""
-    for value in (headers.get("x-vllm-priority"), fields.get("priority")):
+    for value in (in_header, fields.get("priority")):
         if value is not None:
             with contextlib.suppress(TypeError, ValueError, OverflowError):
                 return max(-(2**63), min(int(value), 2**63))

@@ -1,15 +1,14 @@
 """Passing one request to a pod and its reply back: exact bytes, unbuffered, with back-pressure."""
 
 import asyncio
-import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Protocol
+from typing import Any, Protocol
 from urllib.parse import quote
 
 from starlette.types import Receive, Scope, Send
 
-from .upstream import Connection, Headers, Pool
+from .upstream import Headers, Pool
 
 RANK_HEADER = b"x-data-parallel-rank"
 _HOP_BY_HOP = frozenset(
@@ -55,7 +54,7 @@ async def relay(
         more_body = True
         while more_body:
             while not reply.has_news():
-                await reply.more(_shortcut(reply, send, listener))
+                await reply.more(_shortcut(send, listener))
             chunk, more_body = reply.take(), not reply.is_whole
             if chunk:
                 listener.on_chunk(chunk)
@@ -64,37 +63,45 @@ async def relay(
         pool.release(reply)
 
 
-def _shortcut(reply: Connection, send: Send, listener: Listener) -> Callable[[], bool] | None:
-    """Bare uvicorn's `send` waits only for a slow client, so until then it needs no task."""
-    flow = getattr(getattr(send, "__self__", None), "flow", None)
-    if flow is None or not hasattr(flow, "write_paused"):
+def _shortcut(send: Send, listener: Listener) -> Callable[[bytes], bool] | None:
+    """Writes a chunk as bare uvicorn's `send` would. None for any other server, or middleware."""
+    try:
+        cycle = send.__self__  # type: ignore[attr-defined]
+        flow, write, on_chunk = cycle.flow, cycle.transport.write, listener.on_chunk
+        if not cycle.chunked_encoding or flow.write_paused or cycle.disconnected:
+            return None
+    except AttributeError:
         return None
 
-    def pass_on() -> bool:
-        if flow.write_paused:
+    def pass_on(chunk: bytes) -> bool:
+        if flow.write_paused or cycle.disconnected:
             return False
-        listener.on_chunk(chunk := reply.take())
-        for _ in send({"type": "http.response.body", "body": chunk, "more_body": True}).__await__():
-            raise RuntimeError("uvicorn waited for a client that was not slow")
+        on_chunk(chunk)
+        write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
         return True
 
     return pass_on
 
 
-async def unless_client_leaves(work: Awaitable[None], receive: Receive) -> None:
-    """Do the work, but cancel it as soon as the client has gone. The body has been read."""
+class UnlessClientLeaves:
+    """A block that ends quietly as soon as the client has gone. The body has been read."""
 
-    async def watch() -> None:
-        await receive()
-        cut_off.reschedule(0)
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+        self._has_left = False
 
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(None) as cut_off:
-            watching = asyncio.create_task(watch())
-            try:
-                await work
-            finally:
-                watching.cancel()
+    def __enter__(self) -> None:
+        self._task: Any = asyncio.current_task()
+        self._watching = asyncio.get_running_loop().create_task(self._watch())
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
+        self._watching.cancel()
+        return self._has_left and not self._task.uncancel() and kind is asyncio.CancelledError
+
+    async def _watch(self) -> None:
+        await self._receive()
+        self._has_left = True
+        self._task.cancel()
 
 
 @lru_cache(maxsize=2048)

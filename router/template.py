@@ -10,12 +10,14 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 LONGEST_RUN_S = 10.0  # nobody waits so long, and a runaway would keep its thread and take the GIL
 QUICK_RUN_S = 0.002
 _DEADLINE = "the deadline"  # a variable that no template can name
+_OF_A_DICT = frozenset(dir(dict))
+_OF_A_LOOP = frozenset({"first", "last", "index", "index0"})
 
 
 class ChatTemplate:
@@ -24,6 +26,7 @@ class ChatTemplate:
     def __init__(self, source: str) -> None:
         self.source = source
         self._compiled = _SANDBOX.from_string(_with_timed_loops(_SANDBOX.parse(source)))
+        self._compiled.globals = dict(self._compiled.globals)  # quicker to copy at each run
         self.takes_parts = _loops_over_content(_SANDBOX.parse(source))
         self.knows_developer = any(f"{quote}developer{quote}" in source for quote in "'\"")
 
@@ -45,6 +48,14 @@ class ChatTemplate:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """The usual cases get the sandbox's own answer, without its many checks."""
+        if type(obj) is dict and attribute not in _OF_A_DICT:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _OF_A_LOOP:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return super().call(context, _in_time(context, function), *args, **kwargs)
 

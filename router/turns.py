@@ -7,6 +7,7 @@ from collections import OrderedDict
 from math import inf
 from typing import TypeAlias
 
+from ..cext.token_ids import pack_ids
 from .errors import not_quick
 from .tokenizer import Tokenizer
 
@@ -38,23 +39,25 @@ class TurnCache:
         self, tokenizer: Tokenizer, text: str, salt: str | None, most_new: float = inf
     ) -> Ids:
         """The ids of `text`, with no special tokens added. `most_new` is in characters."""
+        keys = [(tokenizer, salt, piece) for piece in tokenizer.split(text)]
         ids = array("I")
-        for piece in tokenizer.split(text):
-            key = tokenizer, salt, piece
-            if (found := self._get(key)) is None:
-                if (most_new := most_new - len(piece)) < 0:
+        for key, found in zip(keys, self._get(keys), strict=True):
+            if found is None:
+                if (most_new := most_new - len(key[2])) < 0:
                     raise not_quick()
-                found = array("I", tokenizer.encode(piece, add_special_tokens=False))
+                found = pack_ids(tokenizer.encode(key[2], add_special_tokens=False))
                 self._put(key, found)
             ids += found
         return ids
 
-    def _get(self, key: _Key) -> "Ids | None":
+    def _get(self, keys: list[_Key]) -> "list[Ids | None]":
         with self._lock:
-            if (ids := self._pieces.get(key)) is not None:
-                self._pieces.move_to_end(key)
-                self._reused += len(ids)
-            return ids
+            found = list(map(self._pieces.get, keys))
+            for key, ids in zip(keys, found, strict=True):
+                if ids is not None:
+                    self._pieces.move_to_end(key)
+                    self._reused += len(ids)
+            return found
 
     def _put(self, key: _Key, ids: Ids) -> None:
         size = _size(key, ids)

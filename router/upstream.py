@@ -65,13 +65,14 @@ class Connection(asyncio.Protocol):
         self.headers: Headers = []  # their names in lower case
         self.is_whole = True  # the reply has all come, though some may be unread
         self._loop = asyncio.get_running_loop()
-        self._parser: Any = httptools.HttpResponseParser(self)
         self._chunks: list[bytes] = []
+        self.on_body = self._chunks.append
+        self._parser: Any = httptools.HttpResponseParser(self)
         self._unread = self._framing = 0
         self._was_heard = self._may_be_kept = False
         self._error: HttpError | None = None
         self._waiter: asyncio.Future[None] | None = None
-        self._shortcut: Callable[[], bool] | None = None
+        self._shortcut: Callable[[bytes], bool] | None = None
 
     def write(self, head: bytes, body: bytes) -> None:
         self.status, self.headers, self._framing = 0, [], 0
@@ -81,10 +82,10 @@ class Connection(asyncio.Protocol):
         else:
             self.transport.writelines((head, body))
 
-    def more(self, shortcut: Callable[[], bool] | None = None) -> "asyncio.Future[None]":
-        """Is done when there is news. A `shortcut` is first offered any that is not the end.
+    def more(self, shortcut: Callable[[bytes], bool] | None = None) -> "asyncio.Future[None]":
+        """Is done when there is news. A `shortcut` is first offered any chunk but the last.
 
-        It says whether it has taken the news, which spares waking the reader for each chunk.
+        It says whether it has taken the chunk, which spares waking the reader.
         """
         if self._error:
             raise self._error
@@ -123,16 +124,17 @@ class Connection(asyncio.Protocol):
         if self.is_whole or self._error:
             return self._fail("it sent what nobody asked for")
         self._was_heard = True
-        self._framing += len(data)
+        chunks, before = self._chunks, len(self._chunks)
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             return self._fail("it is not valid HTTP")
+        self._framing = 0 if len(chunks) > before else self._framing + len(data)
         if self._framing > MOST_FRAMING:
             return self._fail("its headers are too long")
-        if self._shortcut and self._chunks and not self.is_whole and self._shortcut():
-            return None
-        self._unread += len(data) if self._chunks else 0
+        if self._shortcut and chunks and not self.is_whole and self._shortcut(b"".join(chunks)):
+            return chunks.clear()
+        self._unread += len(data) if chunks else 0
         if self._unread > MOST_UNREAD:
             self.transport.pause_reading()
         return self._wake()
@@ -160,10 +162,6 @@ class Connection(asyncio.Protocol):
             self.headers.clear()
         else:
             self.status = status
-
-    def on_body(self, chunk: bytes) -> None:
-        self._framing = 0
-        self._chunks.append(chunk)
 
     def on_message_complete(self) -> None:
         if self.status:

@@ -9,7 +9,7 @@ KEPT_BYTES = 512  # on either side of the last one; a usage object is shorter
 
 _ENDING = b'_tokens"'  # of each of them
 _COUNT = re.compile(rb'"(\w+)_tokens"\s*:\s*(\d{1,10})\s*(?=[,}])')
-_REST_OF_OBJECT = re.compile(rb"(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}")
+_REST_OF_OBJECT = re.compile(rb"(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\}")
 _START_OF_USAGE = re.compile(rb'"usage"\s*:\s*\{')
 
 
@@ -34,7 +34,7 @@ class UsageReader:
             self._around += chunk[: self._wanted]
             self._wanted = max(0, self._wanted - len(chunk))
         seen = self._tail + chunk
-        if seen.find(_ENDING, max(0, len(self._tail) - len(_ENDING) + 1)) >= 0:
+        if seen.find(_ENDING, -len(chunk) - len(_ENDING)) >= 0:
             self._keep_last_marker(seen)
         self._tail = seen[-KEPT_BYTES:]
 

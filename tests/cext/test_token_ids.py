@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvfold.cext.json_ids import read_ids
+from kvfold.cext.token_ids import read_ids
 
 EDGES = [10**digits + change for digits in range(10) for change in (-1, 0)] + [2**32 - 1]
 IDS = st.sampled_from(EDGES) | st.integers(0, 200_000) | st.integers(0, 2**32 - 1)

@@ -1,4 +1,4 @@
-"""Token ids from JSON text straight into an array: as Python ints they cost more than a lookup."""
+"""Token ids into an array. As Python ints they cost more than their lookup."""
 
 import array
 
@@ -6,13 +6,19 @@ from cpython cimport array
 from libc.stdint cimport UINT32_MAX, uint8_t, uint64_t
 
 from kvfold.cext.machine cimport leading_zeros, load_big_endian
+from kvfold.cext.prompt cimport packed
 
 cdef array.array NO_TOKENS = array.array("I")
 cdef uint64_t EACH_BYTE = 0x0101010101010101ULL
 
 
+def pack_ids(ids):
+    """As `array("I", ids)`, several times faster."""
+    return packed(ids, NO_TOKENS)
+
+
 def read_ids(bytes text not None, Py_ssize_t start):
-    """The array whose "[" is just before `start`, and the offset after its "]".
+    """The JSON array whose "[" is just before `start`, and the offset after its "]".
 
     None unless it is valid JSON, and holds one or more plain integers from 0 to 2**32 - 1.
     """
