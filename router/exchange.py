@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from . import proxy
 from .audit import Audit
+from .client import UnlessClientLeaves
 from .errors import ApiError
 from .fleet import no_healthy_pod, preferred_targets
 from .homes import Home
@@ -19,7 +20,7 @@ from .pod import Pod
 from .policy import Offer, Target, Ticket
 from .prompt import Api
 from .renderer import Rendering
-from .upstream import BrokenReply, HttpError, NoReply, Unreachable
+from .upstream import Connection, HttpError, LateReply, NoReply, Unreachable
 from .usage import UsageReader, shows_a_token
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with proxy.UnlessClientLeaves(receive):
+            with UnlessClientLeaves(scope, receive):
                 while not await self._attempt(scope, send):
                     pass
         except ApiError as error:
@@ -70,12 +71,19 @@ class Exchange(Response):
         try:
             if (offer := await dispatcher.book(ticket)) is None:
                 raise no_healthy_pod()
-            pod = offer.target.owner
+            pod, pool = offer.target.owner, self._gateway.pool
             try:
-                reply = _Reply(self._gateway, self._job, ticket, offer)
-                await reply.relay(scope, send, is_retry=bool(self._silent))
+                kept = None if self._silent else pool.kept(pod.config.url)
+                connection = kept or await pool.connect(pod.config.url)
+                try:
+                    await _Reply(self._gateway, self._job, ticket, connection).relay(
+                        offer, scope, send
+                    )
+                finally:
+                    pool.release(connection)
                 return True
             except Unreachable as error:
+                pod.health.request_failed(time.monotonic())
                 pod.eject(str(error))
                 self._unreachable.append(pod)
             except NoReply as error:
@@ -118,72 +126,57 @@ class Exchange(Response):
 class _Reply:
     """One pod's reply on its way to the client, and what it shows in passing."""
 
-    def __init__(self, gateway: "Gateway", job: Job, ticket: Ticket, offer: Offer) -> None:
-        self._gateway, self._job, self._ticket, self._offer = gateway, job, ticket, offer
-        self._pod: Pod = offer.target.owner
+    def __init__(self, gateway: "Gateway", job: Job, ticket: Ticket, reply: Connection) -> None:
+        self._gateway, self._job, self._ticket, self._reply = gateway, job, ticket, reply
         self._usage = UsageReader()
-        self._status = 0
-        self._deadline = asyncio.timeout(gateway.settings.reply_timeout_s)
-        self._is_given_up = self._has_body = False
         self._is_routine = False  # only its usage is still looked for
         self._watch_for_id: Callable[[bytes], bool] | None = None
-        if job.api == "responses":
-            home = Home(self._pod.name, offer.target.dp_rank)
-            self._watch_for_id = gateway.homes.watcher(home, job.chosen_id)
 
-    async def relay(self, scope: Scope, send: Send, *, is_retry: bool) -> None:
+    async def relay(self, offer: Offer, scope: Scope, send: Send) -> None:
         """Raises `NoReply` if another attempt is in order."""
-        pod, gateway, job, offer = self._pod, self._gateway, self._job, self._offer
-        prompts, rank = job.rendering.prompts, offer.target.dp_rank
+        gateway, job, pod, rank = self._gateway, self._job, offer.target.owner, offer.target.dp_rank
+        self._health = health = pod.health
+        if job.api == "responses":
+            self._watch_for_id = gateway.homes.watcher(Home(pod.name, rank), job.chosen_id)
+        prompts = job.rendering.prompts
         audit = (pod.audits.get(rank) if job.api else None) or Audit(pod.name)
         predicted = offer.hit_tokens if job.reports_hit and len(prompts) == 1 else None
         case = audit.open(job.body, prompts, self._ticket.prompt_tokens, predicted)
+        headers = [
+            (b"x-kvfold-pod", proxy.quoted(pod.name, ":/[]@")),
+            (b"x-kvfold-hit-tokens", b"%d" % offer.hit_tokens),
+        ]
+        loop = asyncio.get_running_loop()
+        self._deadline = loop.call_later(gateway.settings.reply_timeout_s, self._time_out)
+        health.give_ups.add(self._give_up)
         try:
-            async with self._deadline:
-                pod.health.give_ups.add(self._give_up)
-                await proxy.relay(
-                    gateway.pool,
-                    pod.config.url or "",
-                    scope,
-                    job.body,
-                    send,
-                    may_reuse=not is_retry,
-                    dp_rank=rank if len(pod.targets) > 1 else None,
-                    reply_headers=[
-                        (b"x-kvfold-pod", proxy.quoted(pod.name, ":/[]@")),
-                        (b"x-kvfold-hit-tokens", b"%d" % offer.hit_tokens),
-                    ],
-                    listener=self,
-                )
-        except (HttpError, TimeoutError) as error:
-            pod.health.request_failed(time.monotonic())
-            self._after_failure(error)
+            proxy.send_request(self._reply, scope, job.body, rank if len(pod.targets) > 1 else None)
+            await proxy.relay_reply(self._reply, send, headers, self._on_chunk)
+        except HttpError as error:
+            health.request_failed(time.monotonic())
+            self._after_failure(pod.name, error)
         except asyncio.CancelledError:
-            if self._has_body and not self._is_given_up:  # many clients leave at [DONE]
-                pod.note_status(self._status)
+            if self._deadline.cancelled():  # its body has begun; many clients leave at [DONE]
+                pod.note_status(self._reply.status)
             raise
         else:
             self._usage.end()
-            pod.note_status(self._status)
+            pod.note_status(self._reply.status)
         finally:
-            pod.health.give_ups.discard(self._give_up)
+            self._deadline.cancel()
+            health.give_ups.discard(self._give_up)
             usage = self._usage.usage()
             audit.close(case, usage, time.monotonic())
             if usage and usage.prompt_tokens and job.reports_hit:
                 gateway.renderer.confirm(job.rendering, usage.prompt_tokens)
 
-    def on_status(self, status: int) -> None:
-        self._status = status
-
-    def on_chunk(self, chunk: bytes) -> None:
-        self._pod.health.was_heard = True
-        self._usage.feed(self._status, chunk)
+    def _on_chunk(self, chunk: bytes) -> None:
+        self._health.was_heard = True
+        self._usage.feed(self._reply.status, chunk)
         if self._is_routine:
             return
-        if not (self._has_body or self._is_given_up or self._deadline.expired()):
-            self._deadline.reschedule(None)
-            self._has_body = True
-        if self._status >= 300:
+        self._deadline.cancel()
+        if self._reply.status >= 300:
             return
         if self._watch_for_id and self._watch_for_id(chunk):
             self._watch_for_id = None
@@ -193,23 +186,21 @@ class _Reply:
         else:
             self._is_routine = self._watch_for_id is None
 
-    def _give_up(self) -> None:
-        if not self._deadline.expired():
-            self._is_given_up = True
-            self._deadline.reschedule(0)
+    def _time_out(self) -> None:
+        seconds = self._gateway.settings.reply_timeout_s
+        cause = f"nothing came in {seconds:g} s; see the setting `reply_timeout_s`"
+        self._reply.fail(cause, LateReply)
 
-    def _after_failure(self, error: Exception) -> None:
-        name, seconds = self._pod.name, self._gateway.settings.reply_timeout_s
-        if self._status:  # the client's connection now ends without a clean finish
-            log.warning("pod %s: a reply broke off (%s)", name, str(error) or "nothing more came")
+    def _give_up(self) -> None:
+        self._reply.fail("the pod is frozen")
+
+    def _after_failure(self, name: str, error: HttpError) -> None:
+        if self._reply.status:  # the client's connection now ends without a clean finish
+            log.warning("pod %s: a reply broke off (%s)", name, error)
             return
         if isinstance(error, NoReply):
             raise error
-        if self._is_given_up:
-            raise NoReply("the pod is frozen")
-        if isinstance(error, BrokenReply):
-            status, cause = 502, f"a reply cannot be passed on ({error})"
-        else:
-            status, cause = 504, f"nothing came in {seconds:g} s; see the setting `reply_timeout_s`"
+        is_late = isinstance(error, LateReply)
+        cause = str(error) if is_late else f"a reply cannot be passed on ({error})"
         log.warning("pod %s: %s", name, cause)
-        raise ApiError(status, f"pod {name}: {cause}")
+        raise ApiError(504 if is_late else 502, f"pod {name}: {cause}")

@@ -12,6 +12,7 @@ from fastapi import FastAPI
 from ..config import ConfigError, Settings
 from . import tls
 from .app import create_app
+from .client import ClientConnection
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +68,7 @@ async def serving(settings: Settings, app: FastAPI | None = None) -> AsyncIterat
     config = uvicorn.Config(
         app or create_app(settings),
         lifespan="on",
+        http=ClientConnection,
         ws="none",
         log_config=None,
         log_level="warning",

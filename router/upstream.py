@@ -8,8 +8,7 @@ import asyncio
 import socket
 import ssl
 from collections.abc import Callable
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import httptools
 from yarl import URL
@@ -40,31 +39,22 @@ class BrokenReply(HttpError):
     """The pod failed part-way, or did not speak HTTP. The client must not see a clean finish."""
 
 
-class _Address(NamedTuple):
-    host: str
-    port: int
-    is_tls: bool
-    head: bytes  # to be filled with the method, the target and more headers
-
-
-@lru_cache(maxsize=8192)
-def _address(base_url: str) -> _Address:
-    url = URL(base_url)
-    base, host = (part.replace("%", "%%") for part in (url.raw_path.rstrip("/"), url.raw_authority))
-    head = f"%b {base}%b HTTP/1.1\r\nhost: {host}\r\n%b\r\n".encode()
-    return _Address(url.raw_host or "", url.port or 0, url.scheme == "https", head)
+class LateReply(HttpError):
+    """The caller's time for it ran out."""
 
 
 class Connection(asyncio.Protocol):
     """One request at a time. The `on_` methods are the parser's."""
 
-    def __init__(self, base_url: str) -> None:
+    def __init__(self, base_url: str, url: URL) -> None:
         self.base_url = base_url
         self.idle_until = 0.0
         self.status = 0
         self.headers: Headers = []  # their names in lower case
         self.is_whole = True  # the reply has all come, though some may be unread
         self._loop = asyncio.get_running_loop()
+        self._base_path = url.raw_path.rstrip("/").encode()
+        self._host = url.raw_authority.encode()
         self._chunks: list[bytes] = []
         self.on_body = self._chunks.append
         self._parser: Any = httptools.HttpResponseParser(self)
@@ -74,13 +64,17 @@ class Connection(asyncio.Protocol):
         self._waiter: asyncio.Future[None] | None = None
         self._shortcut: Callable[[bytes], bool] | None = None
 
-    def write(self, head: bytes, body: bytes) -> None:
+    def request(self, method: bytes, target: bytes, headers: Headers, body: bytes) -> None:
+        lines = [b"%b %b%b HTTP/1.1" % (method, self._base_path, target), b"host: " + self._host]
+        lines += map(b": ".join, headers)
+        if body or method != b"GET":
+            lines.append(b"content-length: %d" % len(body))
         self.status, self.headers, self._framing = 0, [], 0
         self.is_whole = self._was_heard = self._may_be_kept = False
         if self.transport.is_closing():
-            self._fail("the connection was closed")
+            self.fail("the connection was closed")
         else:
-            self.transport.writelines((head, body))
+            self.transport.writelines((b"\r\n".join(lines), b"\r\n\r\n", body))
 
     def more(self, shortcut: Callable[[bytes], bool] | None = None) -> "asyncio.Future[None]":
         """Is done when there is news. A `shortcut` is first offered any chunk but the last.
@@ -104,6 +98,13 @@ class Connection(asyncio.Protocol):
     def has_news(self) -> bool:
         return self.is_whole or bool(self._chunks)
 
+    def fail(self, cause: str, kind: type[HttpError] | None = None) -> None:
+        """Close it. If the reply is not whole, its reader gets an error after what has come."""
+        if not (self.is_whole or self._error):
+            self._error = (kind or (BrokenReply if self._was_heard else NoReply))(cause)
+        self.transport.abort()
+        self._wake()
+
     def forget_reader(self) -> None:
         self._waiter = self._shortcut = None
 
@@ -122,16 +123,16 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self.is_whole or self._error:
-            return self._fail("it sent what nobody asked for")
+            return self.fail("it sent what nobody asked for")
         self._was_heard = True
         chunks, before = self._chunks, len(self._chunks)
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            return self._fail("it is not valid HTTP")
+            return self.fail("it is not valid HTTP")
         self._framing = 0 if len(chunks) > before else self._framing + len(data)
         if self._framing > MOST_FRAMING:
-            return self._fail("its headers are too long")
+            return self.fail("its headers are too long")
         if self._shortcut and chunks and not self.is_whole and self._shortcut(b"".join(chunks)):
             return chunks.clear()
         self._unread += len(data) if chunks else 0
@@ -144,7 +145,7 @@ class Connection(asyncio.Protocol):
         framing = {b"content-length", b"transfer-encoding"}
         if self.status and not (error or self._error) and framing.isdisjoint(dict(self.headers)):
             self.is_whole = True
-        self._fail("the connection was " + ("reset" if error else "closed"))
+        self.fail("the connection was " + ("reset" if error else "closed"))
 
     def on_message_begin(self) -> None:
         if self.is_whole:
@@ -167,12 +168,6 @@ class Connection(asyncio.Protocol):
         if self.status:
             self.is_whole, self._may_be_kept = True, self._parser.should_keep_alive()
 
-    def _fail(self, cause: str) -> None:
-        if not (self.is_whole or self._error):
-            self._error = (BrokenReply if self._was_heard else NoReply)(cause)
-        self.transport.abort()
-        self._wake()
-
     def _wake(self) -> None:
         self._shortcut = None
         if self._waiter and not self._waiter.done():
@@ -188,30 +183,26 @@ class Pool:
         self._idle: dict[str, list[Connection]] = {}  # the longest idle first
         self._sweeping = self._loop.call_later(KEEPALIVE_S, self._sweep)
 
-    async def request(
-        self,
-        base_url: str,
-        method: bytes,
-        target: bytes,
-        headers: Headers,
-        body: bytes,
-        *,
-        may_reuse: bool = True,
-    ) -> Connection:
-        """Returns once the reply's head has come. Pass the result to `release` afterwards."""
-        address = _address(base_url)
-        lines = [b"%b: %b\r\n" % header for header in headers]
-        if body or method != b"GET":
-            lines.append(b"content-length: %d\r\n" % len(body))
-        kept = self._kept(base_url) if may_reuse else None
-        connection = kept or await self._connect(base_url, address)
+    def kept(self, base_url: str) -> Connection | None:
+        """An idle connection. Like one from `connect`, it goes to `release` afterwards."""
+        idle = self._idle.get(base_url)
+        while idle and idle[-1].idle_until > self._loop.time():
+            if not (connection := idle.pop()).transport.is_closing():
+                return connection
+        return None
+
+    async def connect(self, base_url: str) -> Connection:
         try:
-            connection.write(address.head % (method, target, b"".join(lines)), body)
-            while not connection.status:
-                await connection.more()
-        except BaseException:
-            connection.transport.abort()
-            raise
+            url = URL(base_url)
+            trust = self._trust if url.scheme == "https" else None
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                _, connection = await self._loop.create_connection(
+                    lambda: Connection(base_url, url), url.raw_host or "", url.port or 0, ssl=trust
+                )
+        except TimeoutError:
+            raise Unreachable(f"no connection within {CONNECT_TIMEOUT_S:g} s") from None
+        except (OSError, ValueError) as error:
+            raise Unreachable(f"cannot connect: {str(error) or type(error).__name__}") from None
         return connection
 
     def release(self, connection: Connection) -> None:
@@ -236,8 +227,9 @@ class Pool:
         if authorization:
             headers.append((b"authorization", authorization.encode("latin-1")))
         method, page = b"POST" if json else b"GET", bytearray()
-        reply = await self.request(base_url, method, path.encode(), headers, json)
+        reply = self.kept(base_url) or await self.connect(base_url)
         try:
+            reply.request(method, path.encode(), headers, json)
             while True:
                 page += reply.take()
                 if len(page) > most_bytes:
@@ -251,27 +243,6 @@ class Pool:
     def close(self) -> None:
         self._sweeping.cancel()
         self._close_idle(float("inf"))
-
-    def _kept(self, base_url: str) -> Connection | None:
-        idle = self._idle.get(base_url)
-        while idle and idle[-1].idle_until > self._loop.time():
-            if not (connection := idle.pop()).transport.is_closing():
-                return connection
-        return None
-
-    async def _connect(self, base_url: str, address: _Address) -> Connection:
-        trust = self._trust if address.is_tls else None
-        try:
-            async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                _, connection = await self._loop.create_connection(
-                    lambda: Connection(base_url), address.host, address.port, ssl=trust
-                )
-        except TimeoutError:
-            raise Unreachable(f"no connection within {CONNECT_TIMEOUT_S:g} s") from None
-        except (OSError, ValueError) as error:
-            cause = str(error) or type(error).__name__
-            raise Unreachable(f"cannot connect to {address.host}:{address.port}: {cause}") from None
-        return connection
 
     def _sweep(self) -> None:
         self._sweeping = self._loop.call_later(KEEPALIVE_S, self._sweep)

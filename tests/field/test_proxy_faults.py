@@ -34,12 +34,13 @@ def quick_probes(monkeypatch):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-def test_a_client_that_leaves_cancels_the_pods_work(start_gateway, stack, a, streaming):
+@pytest.mark.parametrize("size", [0, 70_000, 500_000])
+def test_a_client_that_leaves_cancels_the_pods_work(start_gateway, stack, a, streaming, size):
     a.reply = never_answer
     if streaming:
         pause_streams(a)
     gateway = start_gateway(a.config)
-    with send_and_stay(stack, gateway, {}) as client:
+    with send_and_stay(stack, gateway, {"user": "x" * size}) as client:
         wait_until(lambda: a.running == in_flight(gateway) == 1)
         assert not streaming or client.recv(12) == b"HTTP/1.1 200"
     wait_until(lambda: a.running == in_flight(gateway) == 0)

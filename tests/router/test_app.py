@@ -3,10 +3,17 @@
 import pytest
 
 from kvfold.config import Settings
-from kvfold.router import api
+from kvfold.router import api, server
 from kvfold.router.app import create_app
 from kvfold.router.server import serving
-from tests.proxying import COMPLETION, pause_streams, refusal
+from tests.proxying import (
+    COMPLETION,
+    in_flight,
+    never_answer,
+    pause_streams,
+    refusal,
+    send_and_stay,
+)
 from tests.servers import Client, wait_until
 
 
@@ -41,3 +48,14 @@ def test_a_middleware_that_was_added_sees_a_stream(enter, stack, a):
         assert (reply.headers["x-stamp"], next(chunks)) == ("yes", b"data: 1\n\n")
         finish_stream()
         assert b"".join(chunks) == b"data: [DONE]\n\n"
+
+
+def test_under_another_server_a_client_that_leaves_is_still_noticed(
+    start_gateway, stack, a, monkeypatch
+):
+    monkeypatch.setattr(server, "ClientConnection", "h11")
+    a.reply = never_answer
+    gateway = start_gateway(a.config)
+    with send_and_stay(stack, gateway, COMPLETION):
+        wait_until(lambda: a.running == 1)
+    wait_until(lambda: a.running == in_flight(gateway) == 0)

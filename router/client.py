@@ -1,0 +1,82 @@
+"""The client's end of a request: noticing that it has left, and writing chunks to it.
+
+Through ASGI each takes a task's turn. Under kvfold's own server neither needs one.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+_CONNECTION = "kvfold_connection"  # in a scope's `state`
+
+
+class ClientConnection(HttpToolsProtocol):
+    """uvicorn's own, but its requests can find it."""
+
+    on_leave: Callable[[], None] | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self.app_state = {**self.app_state, _CONNECTION: self}
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        del self.app_state[_CONNECTION]
+        if self.on_leave:
+            self.on_leave()
+
+
+class UnlessClientLeaves:
+    """A block that ends quietly as soon as the client has gone. The body has been read."""
+
+    def __init__(self, scope: Scope, receive: Receive) -> None:
+        self._connection: ClientConnection | None = scope.get("state", {}).get(_CONNECTION)
+        self._receive = receive
+        self._task: Any = asyncio.current_task()
+        self._watching: asyncio.Task[None] | None = None
+        self._has_left = False
+
+    def __enter__(self) -> None:
+        if self._connection and not self._connection.transport.is_closing():
+            self._connection.on_leave = self._leave
+            self._connection.flow.resume_reading()  # a large body has paused it
+        else:
+            self._watching = asyncio.create_task(self._watch())
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
+        if self._watching:
+            self._watching.cancel()
+        elif self._connection and self._connection.on_leave == self._leave:
+            self._connection.on_leave = None
+        return self._has_left and not self._task.uncancel() and kind is asyncio.CancelledError
+
+    async def _watch(self) -> None:
+        await self._receive()
+        self._leave()
+
+    def _leave(self) -> None:
+        self._has_left = True
+        self._task.cancel()
+
+
+def chunk_writer(send: Send, on_chunk: Callable[[bytes], None]) -> Callable[[bytes], bool] | None:
+    """Does what bare uvicorn's `send` would, unless that is to wait. None under any other."""
+    try:
+        cycle = send.__self__  # type: ignore[attr-defined]
+        flow, write = cycle.flow, cycle.transport.write
+        if not cycle.chunked_encoding or flow.write_paused or cycle.disconnected:
+            return None
+    except AttributeError:
+        return None
+
+    def write_chunk(chunk: bytes) -> bool:
+        if flow.write_paused or cycle.disconnected:
+            return False
+        on_chunk(chunk)
+        write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+        return True
+
+    return write_chunk
