@@ -18,6 +18,7 @@ cdef enum:
 RECENT_PROMPTS = 1024  # so a prefix with under 1% of new prompts is not copied for them
 NO_TOKENS = array.array("I")
 
+cdef uint64_t ODD = 0x9E3779B97F4A7C15ULL
 cdef size_t LENGTHS[STEPS]
 for step in range(1, STEPS):
     LENGTHS[step] = LENGTHS[step - 1] + max(<size_t>LEAST_STEP, LENGTHS[step - 1] // STEP_DIVISOR)
@@ -36,13 +37,13 @@ cdef size_t _steps_within(double length) noexcept:
 
 
 cdef uint64_t _extend(uint64_t key, const unsigned int[::1] tokens) noexcept:
-    """No term of the sum waits for another, so the processor works on several at once."""
-    cdef uint64_t total = 0
-    cdef size_t i
+    """Two tokens to a term, and no term waits for another."""
+    cdef size_t i, count = tokens.shape[0]
+    cdef uint64_t total = scramble(tokens[count - 1] + count) if count % 2 else 0
     with cython.boundscheck(False):
-        for i in range(<size_t>tokens.shape[0]):
-            total += scramble(<uint64_t>i << 32 | tokens[i])
-    return scramble(key + total) if tokens.shape[0] else key
+        for i in range(count // 2):
+            total += scramble((<uint64_t>tokens[2 * i] << 32 | tokens[2 * i + 1]) + i * ODD)
+    return scramble(key + total) if count else key
 
 
 @cython.final

@@ -8,18 +8,25 @@ thus never the start of an input, where Metaspace may prepend a space.
 
 import re
 import string
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 SHORTEST_PIECE = 48  # characters; a shorter one is not worth a look-up, and joins the next
+WINDOW = 256  # characters that are searched at a time
 # To a neighbour that strips spaces, or must be a whole word, these are as good as a text's end.
 _NEUTRAL_STARTS = frozenset(string.punctuation) - {"_"}
 
 
+class Seams(NamedTuple):
+    pattern: re.Pattern[str]
+    first: str  # the character that they all start with, or ""
+    longest: int
+
+
 def find_seams(
     added: Collection[Any], used_in: str, encode: Callable[[str, bool], list[int]]
-) -> re.Pattern[str] | None:
-    """Matches the safe ones among the `AddedToken`s that occur in `used_in`."""
+) -> Seams | None:
+    """The safe ones among the `AddedToken`s that occur in `used_in`."""
     texts = {token.content for token in added}
     tails = {text[start:] for text in texts for start in range(1, len(text))}
 
@@ -35,13 +42,19 @@ def find_seams(
         )
 
     safe = [token.content for token in added if token.content in used_in and is_safe(token)]
-    return re.compile("|".join(map(re.escape, safe))) if safe else None
+    if not safe:
+        return None
+    first = safe[0][0] if len({text[0] for text in safe}) == 1 else ""
+    return Seams(re.compile("|".join(map(re.escape, safe))), first, max(map(len, safe)))
 
 
-def split(text: str, seams: re.Pattern[str] | None) -> Iterator[str]:
+def split(text: str, seams: Seams | None) -> list[str]:
     """Appending to `text` changes only its last piece."""
-    start = 0
-    while seams and (seam := seams.search(text, start + SHORTEST_PIECE)):
-        yield text[start : seam.start()]
-        start = seam.start()
-    yield text[start:]
+    pieces, start, at = [], 0, SHORTEST_PIECE
+    # `find` skips to a character many times faster than a pattern does.
+    while seams and (at := text.find(seams.first, at)) >= 0:
+        if seam := seams.pattern.search(text, at, at + WINDOW + seams.longest):
+            pieces.append(text[start : seam.start()])
+            start = seam.start()
+        at = start + SHORTEST_PIECE if seam else at + WINDOW
+    return [*pieces, text[start:]]

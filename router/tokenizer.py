@@ -2,8 +2,7 @@
 
 import json
 import logging
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,7 +50,7 @@ class Tokenizer:
     templates: Mapping[str, ChatTemplate]  # by name: "default", and perhaps "tool_use"
     special_tokens: Mapping[str, str]  # variables of the templates, such as bos_token
     frame: Frame
-    _seams: re.Pattern[str] | None
+    _seams: seams.Seams | None
 
     @classmethod
     def load(cls, source: str, chat_template: Path | None = None) -> "Tokenizer":
@@ -79,7 +78,7 @@ class Tokenizer:
         """The ids of all of `text`. Other threads run meanwhile."""
         return self._encode(text, add_special_tokens)
 
-    def split(self, text: str) -> Iterator[str]:
+    def split(self, text: str) -> list[str]:
         """Pieces whose ids, put together, are those of `text`."""
         return seams.split(text, self._seams)
 

@@ -1,4 +1,5 @@
 import random
+import re
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -93,6 +94,7 @@ def random_tokenizer(folder, family, rng):
 @pytest.mark.parametrize("family", [byte_level_bpe, sentencepiece_bpe, unigram, wordpiece])
 def test_cached_tokenizing_equals_tokenizing_from_scratch(tmp_path, monkeypatch, family):
     monkeypatch.setattr(seams, "SHORTEST_PIECE", 1)
+    monkeypatch.setattr(seams, "WINDOW", 3)
     rng, cache, cuts = random.Random(4), TurnCache(), 0
     for _ in range(60):
         added, tokenizer = random_tokenizer(tmp_path, family, rng)
@@ -157,3 +159,10 @@ def test_threads_share_a_cache_that_is_evicting(tokenizer):
         found = list(pool.map(lambda text: list(cache.encode(tokenizer, text, None)), texts))
     assert found == [tokenizer.encode(text, add_special_tokens=False) for text in texts]
     assert 0 < cache.describe()["bytes"] <= 20_000
+
+
+@pytest.mark.parametrize("filler", "a<")
+def test_a_seam_is_found_at_any_distance(filler):
+    found = seams.Seams(re.compile("<s>|</s>"), "<", 4)
+    for length in range(seams.SHORTEST_PIECE, 3 * seams.WINDOW):
+        assert seams.split(filler * length + "</s>b", found) == [filler * length, "</s>b"]
