@@ -45,6 +45,7 @@ test-install: build
 # Each peer of the benchmarks gets an environment of its own.
 PEERS := $(patsubst benchmarks/peers/%.txt,.peers/%/.installed,$(wildcard benchmarks/peers/*.txt))
 
+.peers/lmcache/.installed: PIP_FLAGS += --no-deps
 .peers/%/.installed: benchmarks/peers/%.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet $(PIP_FLAGS) -r $<
