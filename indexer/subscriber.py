@@ -1,8 +1,12 @@
-"""The ZMQ side: one thread that owns every pod's sockets and drives their streams."""
+"""The ZMQ side: one thread that owns every pod's sockets and drives their streams.
+
+It waits on the sockets' descriptors, since ZMQ's own poll visits every socket at each wake. A
+descriptor signals only a change: a socket stays in `_ready` until a read has found it empty.
+"""
 
 import logging
-import math
 import queue
+import selectors
 import socket
 import threading
 import time
@@ -25,7 +29,7 @@ log = logging.getLogger(__name__)
 
 END_OF_REPLAY = b"\xff" * 8
 BURST = 256  # messages from one socket before the others get their turn
-TICK_MS = 100  # between looks at the deadlines, while a replay is awaited
+TICK_S = 0.1  # between looks at the deadlines, while a replay is awaited
 REST_FACTOR = 10  # acting on contradictions reads whole tables, so it gets a tenth of the time
 MAX_SOCKETS = 16384  # a publisher takes three, and a fourth during a replay
 # An idle engine and a vanished host look the same, so let TCP tell them apart.
@@ -65,8 +69,9 @@ class Subscriber:
         self._index = index
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
-        self._poller = zmq.Poller()
+        self._selector = selectors.DefaultSelector()
         self._readers: dict[_Socket, Callable[[], None]] = {}
+        self._ready: set[_Socket] = set()
         self._links: dict[Feed, _Link] = {}
         self._recovering: dict[Feed, _Link] = {}
         self._contradicted: set[Feed] = set()
@@ -125,19 +130,25 @@ class Subscriber:
             return  # it is ringing already
 
     def _run(self) -> None:
-        self._poller.register(self._bell, zmq.POLLIN)
+        self._selector.register(self._bell, selectors.EVENT_READ)
         try:
             while self._step():
                 pass
         finally:
+            self._selector.close()
             self._context.destroy(linger=0)
 
     def _step(self) -> bool:
-        for ready, _ in self._poller.poll(self._patience_ms()):
-            if ready in self._readers:
-                _survive(self._readers[ready])
-            elif ready == self._bell.fileno() and not self._obey():
+        for key, _ in self._selector.select(self._patience_s()):
+            if key.data is not None:
+                self._ready.add(key.data)
+            elif not self._obey():
                 return False
+        for ready in list(self._ready):
+            if reader := self._readers.get(ready):
+                _survive(reader)
+            else:
+                self._ready.discard(ready)
         for link in list(self._recovering.values()):
             _survive(partial(self._check_deadline, link))
         if self._contradicted and (began := time.monotonic()) >= self._rest_until:
@@ -146,10 +157,12 @@ class Subscriber:
             self._rest_until = began + REST_FACTOR * (time.monotonic() - began)
         return True
 
-    def _patience_ms(self) -> int | None:
+    def _patience_s(self) -> float | None:
+        if self._ready:
+            return 0
         if self._contradicted:
-            return min(TICK_MS, max(0, math.ceil(1000 * (self._rest_until - time.monotonic()))))
-        return TICK_MS if self._recovering else None
+            return min(TICK_S, self._rest_until - time.monotonic())
+        return TICK_S if self._recovering else None
 
     def _obey(self) -> bool:
         self._bell.recv(4096)
@@ -180,7 +193,7 @@ class Subscriber:
         self._index.remove_pod(feed.stream.cache)
 
     def _read_monitor(self, link: _Link) -> None:
-        while (frames := _receive(link.monitor)) is not None:
+        while (frames := self._receive(link.monitor)) is not None:
             if parse_monitor_message(frames)["event"] == zmq.EVENT_DISCONNECTED:
                 link.feed.stream.on_disconnect()
             else:
@@ -191,7 +204,7 @@ class Subscriber:
         stream, now = link.feed.stream, time.monotonic()
         self._read_monitor(link)  # a new process's batches must not be taken for the old one's
         for _ in range(BURST):
-            if (frames := _receive(link.live)) is None:
+            if (frames := self._receive(link.live)) is None:
                 break
             if _is_batch(frames, stream, now):
                 stream.on_live(int.from_bytes(frames[-2]), frames[-1], now)
@@ -202,7 +215,7 @@ class Subscriber:
         for _ in range(BURST):
             if not link.dealer or stream.request is not link.asked:
                 break
-            if (frames := _receive(link.dealer)) is None:
+            if (frames := self._receive(link.dealer)) is None:
                 break
             now = time.monotonic()
             if not _is_batch(frames, stream, now):
@@ -244,20 +257,21 @@ class Subscriber:
 
     def _watch(self, watched: _Socket, reader: Callable[[], None]) -> None:
         self._readers[watched] = reader
-        self._poller.register(watched, zmq.POLLIN)
+        self._selector.register(watched.fileno(), selectors.EVENT_READ, watched)
+        self._ready.add(watched)
 
     def _discard(self, watched: _Socket | None) -> None:
         if watched is not None:
             del self._readers[watched]
-            self._poller.unregister(watched)
+            self._selector.unregister(watched.fileno())
             watched.close()
 
-
-def _receive(source: _Socket) -> list[bytes] | None:
-    try:
-        return source.recv_multipart(zmq.NOBLOCK)
-    except zmq.Again:
-        return None
+    def _receive(self, source: _Socket) -> list[bytes] | None:
+        try:
+            return source.recv_multipart(zmq.NOBLOCK)
+        except zmq.Again:
+            self._ready.discard(source)
+            return None
 
 
 def _is_batch(frames: list[bytes], stream: Stream, now: float) -> bool:
