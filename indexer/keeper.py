@@ -113,7 +113,7 @@ def _read(path: Path) -> Snapshot | None:
         return None
 
 
-def _write(path: Path, pieces: Iterable[bytes]) -> None:
+def _write(path: Path, pieces: Iterable[snapshot.Piece]) -> None:
     """Whenever the process or the machine stops, the file is the old snapshot or the new."""
     descriptor, name = tempfile.mkstemp(UNFINISHED, f"{path.name}.", path.parent)
     try:

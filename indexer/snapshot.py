@@ -16,7 +16,9 @@ MAGIC = b"kvfold-snapshot\n"
 VERSION = 1
 _NUMBER_BYTES = 8
 _DIGEST_BYTES = 32
+_MAP_16, _BIN_32 = b"\xde", b"\xc6"  # msgpack's tags
 
+Piece = bytes | memoryview
 _Record = TypeVar("_Record")
 _Number = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -60,7 +62,7 @@ class Snapshot(NamedTuple):
     pods: list[SavedPod]
 
 
-def encode(seed: int, pods: Iterable[SavedPod]) -> Iterator[bytes]:
+def encode(seed: int, pods: Iterable[SavedPod]) -> Iterator[Piece]:
     """The snapshot in pieces, so that only one pod need be in memory at a time."""
     digest = hashlib.sha256()
     for piece in _pieces(seed, pods):
@@ -69,16 +71,29 @@ def encode(seed: int, pods: Iterable[SavedPod]) -> Iterator[bytes]:
     yield digest.digest()
 
 
-def _pieces(seed: int, pods: Iterable[SavedPod]) -> Iterator[bytes]:
+def _pieces(seed: int, pods: Iterable[SavedPod]) -> Iterator[Piece]:
     yield MAGIC + VERSION.to_bytes(_NUMBER_BYTES)
     yield from _framed(_Header(seed))
     for pod in pods:
         yield from _framed(pod)
 
 
-def _framed(record: msgspec.Struct) -> tuple[bytes, bytes]:
-    body = msgspec.msgpack.encode(record)
-    return len(body).to_bytes(_NUMBER_BYTES), body
+def _framed(record: msgspec.Struct) -> list[Piece]:
+    body = list(_packed(record))
+    return [sum(map(len, body)).to_bytes(_NUMBER_BYTES), *body]
+
+
+def _packed(value: object) -> Iterator[Piece]:
+    """Its msgpack. Columns are not copied, as that would keep the GIL from the event loop."""
+    if isinstance(value, memoryview):
+        yield from (_BIN_32 + len(value).to_bytes(4), value)
+    elif isinstance(value, msgspec.Struct):
+        yield _MAP_16 + len(value.__struct_fields__).to_bytes(2)
+        for name, field in msgspec.structs.asdict(value).items():
+            yield msgspec.msgpack.encode(name)
+            yield from _packed(field)
+    else:
+        yield msgspec.msgpack.encode(value)
 
 
 def decode(data: bytes) -> Snapshot:
