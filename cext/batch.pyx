@@ -264,7 +264,6 @@ cdef int _read_tokens(Reader *reader, Batch *batch, Event *event) except -1 nogi
         else:
             tokens[done] = <uint32_t>read_unsigned(reader, 32)
         done += 1
-        done += read_small_integers(reader, tokens + done, count - done)
     if event.paired:
         (<uint32_t *>append(&batch.tokens, 1, sizeof(uint32_t)))[0] = following
     return 0

@@ -9,6 +9,16 @@ from libc.string cimport memcmp
 
 from kvfold.cext.machine cimport ALL_ONES, load_big_endian
 
+cdef extern from *:
+    """
+    static const uint32_t kvfold_value_masks[] = {0, 0xff, 0xff, 0xffff, 0, 0xffffffff};
+    """
+    const uint32_t *VALUE_MASKS "kvfold_value_masks"  # by an integer's width
+
+cdef enum:
+    STRETCH = 1024  # bytes of integers that are measured together
+    MARGIN = 16  # bytes that may be read past a stretch: an integer, and then a word
+
 
 cdef struct Reader:
     const uint8_t *at
@@ -151,24 +161,54 @@ cdef inline uint64_t read_unsigned(Reader *reader, int bits) noexcept nogil:
     return item.value if item.kind == UNSIGNED and item.value >> bits == 0 else fail(reader).value
 
 
-cdef inline size_t read_small_integers(Reader *reader, uint32_t *out, size_t most) noexcept nogil:
-    """Read integers for as long as they come in unsigned forms of up to 32 bits; say how many.
+cdef inline uint8_t _mask(bint condition) noexcept nogil:
+    return -<uint8_t>condition
 
-    Token ids are most of a payload, and their widths are too random for branches to predict.
+
+cdef inline uint8_t _width(uint8_t tag) noexcept nogil:
+    """Of an unsigned integer of up to 32 bits, with its tag; of anything else, 0."""
+    return (
+        _mask(tag < 0x80) & 1 | _mask(tag == 0xcc) & 2 | _mask(tag == 0xcd) & 3
+        | _mask(tag == 0xce) & 5
+    )
+
+
+cdef inline uint32_t _small_integer(const uint8_t *tag, size_t width) noexcept nogil:
+    return <uint32_t>(load_big_endian(tag) >> (64 - 8 * width)) & VALUE_MASKS[width]
+
+
+cdef inline size_t read_small_integers(Reader *reader, uint32_t *out, size_t most) noexcept nogil:
+    """Read some of the integers that come next in unsigned forms of up to 32 bits; say how many.
+
+    Token ids are most of a payload, their widths are too random for branches to predict, and each
+    begins where the last ends. So loops that compile to vector code first take every byte for a
+    tag, and work out how far two integers would reach from it. Only that walk is serial.
     """
+    cdef uint8_t widths[STRETCH + MARGIN]
+    cdef uint8_t pairs[STRETCH]
     cdef const uint8_t *at = reader.at
-    cdef size_t count = 0
-    cdef uint64_t tag, size
-    while count < most and reader.end - at >= 8:
-        tag = at[0]
-        if (tag >> 7) & (tag - 0xcc > 2):
+    cdef size_t count = 0, size, i
+    cdef uint8_t first, second
+    while most - count > 1 and reader.end - at > MARGIN:
+        size = min(<size_t>STRETCH, 5 * (most - count), <size_t>(reader.end - at - MARGIN))
+        for i in range(size + MARGIN):
+            widths[i] = _width(at[i])
+        for i in range(size):
+            first = widths[i]
+            second = (
+                _mask(first == 1) & widths[i + 1] | _mask(first == 2) & widths[i + 2]
+                | _mask(first == 3) & widths[i + 3] | _mask(first == 5) & widths[i + 5]
+            )
+            pairs[i] = _mask(second != 0) & <uint8_t>(first + second)
+        i = 0
+        while i < size and most - count > 1 and pairs[i]:
+            out[count] = _small_integer(at + i, widths[i])
+            out[count + 1] = _small_integer(at + i + widths[i], pairs[i] - widths[i])
+            i += pairs[i]
+            count += 2
+        at += i
+        if i < size:
             break
-        size = (tag >> 7) << (tag & 3)  # bytes after the tag: 0, 1, 2 or 4
-        out[count] = <uint32_t>(
-            (load_big_endian(at) >> (56 - 8 * size)) & (~(ALL_ONES << (8 * size)) | 0xff)
-        )
-        at += 1 + size
-        count += 1
     reader.at = at
     return count
 
