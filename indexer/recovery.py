@@ -108,6 +108,10 @@ class Stream:
 
     def on_live(self, seq: int, payload: bytes, now: float) -> None:
         self.arrivals += 1
+        if seq == self._due and not (self._held or self.request or self._saved):
+            self._newest_live = seq
+            self._apply(payload, now)
+            return
         if seq < self._due and not self._is_repeat(seq, payload):
             if seq <= self._newest_live or self._remembers(seq):
                 self._drop_held()
@@ -190,15 +194,18 @@ class Stream:
     def _drain(self, now: float) -> None:
         while (payload := self._held.pop(self._due, None)) is not None:
             self._held_bytes -= len(payload)
-            self._is_unsure = False
-            if not self.cache.try_apply(payload):
-                self._lost = True
-                # Finding the fault takes the slow decoder, so only when it will be logged.
-                fault = fault_in(payload) if self._may_warn(_MALFORMED, now) else ""
-                self.on_malformed(f"batch {self._due}: {fault}", now)
-            self._fingerprints[self._due % REMEMBERED_BATCHES] = _fingerprint(payload)
-            self.last_seq = self._due
-            self._due += 1
+            self._apply(payload, now)
+
+    def _apply(self, payload: bytes, now: float) -> None:
+        self._is_unsure = False
+        if not self.cache.try_apply(payload):
+            self._lost = True
+            # Finding the fault takes the slow decoder, so only when it will be logged.
+            fault = fault_in(payload) if self._may_warn(_MALFORMED, now) else ""
+            self.on_malformed(f"batch {self._due}: {fault}", now)
+        self._fingerprints[self._due % REMEMBERED_BATCHES] = _fingerprint(payload)
+        self.last_seq = self._due
+        self._due += 1
 
     def _drop_held(self) -> None:
         self._held, self._held_bytes = {}, 0

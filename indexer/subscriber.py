@@ -20,6 +20,7 @@ from uuid import uuid4
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
+from ..cext.frames import receive
 from .cache import PodCache
 from .index import PrefixIndex
 from .recovery import ReplayRequest, Stream
@@ -267,11 +268,9 @@ class Subscriber:
             watched.close()
 
     def _receive(self, source: _Socket) -> list[bytes] | None:
-        try:
-            return source.recv_multipart(zmq.NOBLOCK)
-        except zmq.Again:
+        if (frames := receive(source)) is None:
             self._ready.discard(source)
-            return None
+        return frames
 
 
 def _is_batch(frames: list[bytes], stream: Stream, now: float) -> bool:

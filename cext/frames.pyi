@@ -1,0 +1,5 @@
+import zmq
+
+IS_NATIVE: bool
+
+def receive(socket: zmq.Socket[bytes]) -> list[bytes] | None: ...
