@@ -13,7 +13,7 @@ from kvfold.cext.naming cimport IMAGE_MARK, OPAQUE_MARK, TEXT_MARK
 from kvfold.cext.reader cimport (
     ARRAY, BINARY, FLOAT, MAP, NEGATIVE, NIL, UNSIGNED, Item, Reader, big_endian, fail, is_text,
     next_kind, read_count, read_item, read_repeat, read_small_integers, read_text, read_unsigned,
-    read_value, skip, skip_nil,
+    read_value, read_words, skip, skip_nil, skip_nils,
 )
 from kvfold.cext.vector cimport append
 
@@ -216,7 +216,7 @@ cdef int _read_field(Reader *reader, Batch *batch, Event *event, Field field) ex
 
 cdef void _check_field(Reader *reader, Field field) noexcept nogil:
     """Pass over a field whose value is not needed now."""
-    cdef uint64_t _, _token
+    cdef uint64_t count, _, _token
     if field in (LOCALITY, SESSION, REQUEST_SALT):
         read_text(reader)
     elif field == SPANS:
@@ -226,6 +226,9 @@ cdef void _check_field(Reader *reader, Field field) noexcept nogil:
             if not skip_nil(reader):
                 for _token in range(read_count(reader, ARRAY)):
                     read_unsigned(reader, 32)
+    elif field == EXTRA_KEYS and next_kind(reader[0]) == ARRAY:
+        count = read_count(reader, ARRAY)
+        skip(reader, count - skip_nils(reader, count))
     else:
         skip(reader, 1)
 
@@ -243,7 +246,7 @@ cdef int _read_hashes(Reader *reader, Batch *batch, Event *event) except -1 nogi
     cdef uint64_t *hashes = <uint64_t *>append(&batch.hashes, event.hashes.count, sizeof(uint64_t))
     cdef size_t i
     event.hash_at = reader.at
-    for i in range(event.hashes.count):
+    for i in range(read_words(reader, hashes, event.hashes.count), event.hashes.count):
         hashes[i] = _read_hash(reader)
     return 0
 
@@ -300,7 +303,7 @@ cdef int _read_extra_keys(Reader *reader, Batch *batch, Event *event) except -1 
     cdef uint64_t entries = read_count(reader, ARRAY), block, number
     cdef Mark mark
     event.marks.first = batch.marks.count
-    for block in range(entries):
+    for block in range(skip_nils(reader, entries), entries):
         if skip_nil(reader):
             continue
         for number in range(read_count(reader, ARRAY)):

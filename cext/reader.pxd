@@ -147,6 +147,14 @@ cdef inline bint skip_nil(Reader *reader) noexcept nogil:
     return True
 
 
+cdef inline size_t skip_nils(Reader *reader, size_t most) noexcept nogil:
+    cdef size_t count = 0
+    while count < min(most, <size_t>(reader.end - reader.at)) and reader.at[count] == 0xc0:
+        count += 1
+    reader.at += count
+    return count
+
+
 cdef inline ItemKind next_kind(Reader reader) noexcept nogil:
     return read_item(&reader).kind
 
@@ -210,6 +218,18 @@ cdef inline size_t read_small_integers(Reader *reader, uint32_t *out, size_t mos
         if i < size:
             break
     reader.at = at
+    return count
+
+
+cdef inline size_t read_words(Reader *reader, uint64_t *out, size_t most) noexcept nogil:
+    """Read integers for as long as they come in the unsigned form of 64 bits; say how many."""
+    cdef const uint8_t *at = reader.at
+    cdef size_t count = 0
+    most = min(most, <size_t>(reader.end - at) // 9)
+    while count < most and at[9 * count] == 0xcf:
+        out[count] = load_big_endian(at + 9 * count + 1)
+        count += 1
+    reader.at += 9 * count
     return count
 
 
