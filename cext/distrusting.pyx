@@ -1,13 +1,12 @@
 """Dropping the blocks that an engine's reply has contradicted."""
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
-from libc.stdlib cimport free
 
 from kvfold.cext.batch cimport GPU
 from kvfold.cext.entries cimport MOST_COPIES, Entries, Entry, counts, entry_at, release
 from kvfold.cext.lanes cimport Lane, all_skip_blocks, gpu_groups, skips_blocks
 from kvfold.cext.prompt cimport names_of
-from kvfold.cext.table cimport Table, as_key, find, insert, rebuild, reserve
+from kvfold.cext.table cimport Table, as_key, find, free_table, insert, make_table, reserve
 
 
 cdef distrust_blocks(Entries *entries, claims, int64_t clock):
@@ -16,11 +15,11 @@ cdef distrust_blocks(Entries *entries, claims, int64_t clock):
     A claim is (prompt, unit, lookahead, first, last, since): the blocks that end after `first`
     tokens and up to `last`, as they were when the ledger's `clock` read `since`.
     """
-    cdef Table doubted = Table(NULL, 0, 0, 3)  # name to the stamp then, and `first`
+    cdef Table doubted  # name to the stamp then, and `first`
     cdef uint64_t *doubt
     cdef size_t unit, lookahead, first, last
     cdef int64_t since
-    rebuild(&doubted, 0, 3)
+    make_table(&doubted, 0, 3)
     try:
         for prompt, unit, lookahead, first, last, since in claims:
             names = names_of(entries.namer, prompt, unit, lookahead)
@@ -31,14 +30,14 @@ cdef distrust_blocks(Entries *entries, claims, int64_t clock):
         with nogil:
             _drop_doubted(entries, &doubted)
     finally:
-        free(doubted.slots)
+        free_table(&doubted)
 
 
 cdef int _drop_doubted(Entries *entries, const Table *doubted) except -1 nogil:
     cdef const uint64_t *doubt
     cdef Entry *entry
     cdef size_t i, lane
-    for i in range(entries.table.capacity):
+    for i in range(entries.table.count):
         entry = entry_at(entries, i)
         doubt = find(doubted, as_key(entry.name)) if entry.end else NULL
         for lane in range(entries.lanes.count if doubt and doubt[0] else 0):

@@ -8,10 +8,12 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memmove, memset
 
 from kvfold.cext.batch cimport GPU
-from kvfold.cext.holders cimport BANK, Flip, Holders, holders_key, lane_salt
+from kvfold.cext.holders cimport BANK, SHARDS, Flip, Holders, holders_key, lane_salt
 from kvfold.cext.lanes cimport Lane, Lanes, learn_chunk_end, skips_blocks
 from kvfold.cext.naming cimport Namer
-from kvfold.cext.table cimport Table, as_key, erase, find, prefetch_slot, rebuild, shrink_if_sparse
+from kvfold.cext.table cimport (
+    Table, as_key, erase, find, find_backwards, prefetch_key, rebuild, row_at, shrink_if_sparse,
+)
 from kvfold.cext.vector cimport Vector, append, out_of_memory, set_capacity
 
 cdef enum:
@@ -56,8 +58,8 @@ cdef inline Entry *entry_of(const Entries *entries, uint64_t key) noexcept nogil
     return <Entry *>find(&entries.table, key)
 
 
-cdef inline Entry *entry_at(const Entries *entries, size_t slot) noexcept nogil:
-    return <Entry *>(entries.table.slots + slot * entries.table.stride)
+cdef inline Entry *entry_at(const Entries *entries, size_t number) noexcept nogil:
+    return <Entry *>row_at(&entries.table, number)
 
 
 cdef inline uint16_t *counts(Entry *entry) noexcept nogil:
@@ -94,7 +96,7 @@ cdef inline bint lane_has(
     const Entries *entries, Holders holders, size_t lane, uint64_t name
 ) noexcept nogil:
     """Whether any entry of that name has a published copy there."""
-    return holders.holds(holders_key(name, entries.lanes.at[lane].salt), entries.seat % BANK)
+    return holders.holds(name, entries.lanes.at[lane].salt, entries.seat % BANK)
 
 
 cdef inline bint gpu_has(const Entries *entries, Holders holders, uint64_t name) noexcept nogil:
@@ -194,7 +196,7 @@ cdef inline int retire_if_unheld(Entries *entries, Entry *entry) except -1 nogil
 cdef inline int empty_lane(Entries *entries, size_t lane, uint16_t flags=0) except -1 nogil:
     """Release every copy there whose count has these flags."""
     cdef size_t i
-    for i in range(entries.table.capacity if entries.lanes.at[lane].copies else 0):
+    for i in range(entries.table.count if entries.lanes.at[lane].copies else 0):
         if counts(entry_at(entries, i))[lane] & flags == flags:
             release(entries, entry_at(entries, i), lane, MOST_COPIES)
     return 0
@@ -205,7 +207,7 @@ cdef inline int _flip(
 ) except -1 nogil:
     if entry.end:
         (<Flip *>append(&entries.flips, 1, sizeof(Flip)))[0] = Flip(
-            holders_key(entry.name, lane.salt), held
+            holders_key(entry.name, lane.salt), lane.salt % SHARDS, held
         )
     return 0
 
@@ -224,7 +226,7 @@ cdef inline void tick(Entries *entries) noexcept nogil:
     cdef size_t i
     if entries.now == UINT16_MAX:
         entries.now //= 2
-        for i in range(entries.table.capacity):
+        for i in range(entries.table.count):
             entry_at(entries, i).stamp //= 2
     entries.now += 1
 
@@ -235,8 +237,8 @@ cdef inline int forget_retired(Entries *entries, size_t keep) except -1 nogil:
     cdef Entry *entry
     for i in range(count):
         if i + 16 < count:
-            prefetch_slot(&entries.table, keys[i + 16])
-        entry = entry_of(entries, keys[i])
+            prefetch_key(&entries.table, keys[i + 16])
+        entry = <Entry *>find_backwards(&entries.table, keys[i])
         if entry.key and not is_held(entries, entry):
             erase(&entries.table, <uint64_t *>entry)
     if keep:
@@ -259,13 +261,13 @@ cdef inline int drop_oldest(Entries *entries, size_t count) except -1 nogil:
     cdef Entry *entry
     if tally == NULL:
         return out_of_memory()
-    for i in range(entries.table.capacity):
+    for i in range(entries.table.count):
         tally[_worth(entries, entry_at(entries, i))] += entry_at(entries, i).key != 0
     while count > tally[bar]:
         count -= tally[bar]
         bar += 1
     free(tally)
-    for i in range(entries.table.capacity):
+    for i in range(entries.table.count):
         entry = entry_at(entries, i)
         worth = _worth(entries, entry)
         if entry.key and (worth < bar or (worth == bar and count)):

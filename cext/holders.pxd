@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 
 from kvfold.cext.batch cimport MEDIA
 from kvfold.cext.naming cimport Namer
@@ -8,11 +8,12 @@ from kvfold.cext.table cimport Table, as_key
 cdef enum:
     BANK = 64  # pods that share a word
     MAX_GROUPS = 64  # as in config.settings
-    SHARDS = 256  # each resizes by itself, so that no rehash holds the lock for long
+    SHARDS = 32  # a lane's salt picks one, so that a large fleet's table resizes in parts
 
 
 cdef struct Flip:
     uint64_t key
+    uint32_t shard
     bint held
 
 
@@ -21,12 +22,15 @@ cdef class Holders:
     cdef Namer namer
     cdef Table shards[SHARDS]
     cdef Table twins
-    cdef cython.pythread_type_lock lock
+    cdef cython.pythread_type_lock writing, turnstile, lock
 
     cdef int flip(self, const Flip *flips, size_t count, int bit) except -1 nogil
-    cdef bint holds(self, uint64_t key, int bit) noexcept nogil
-    cdef int _set(self, uint64_t key, int bit) except -1 nogil
-    cdef int _clear(self, uint64_t key, int bit) except -1 nogil
+    cdef bint holds(self, uint64_t name, uint64_t salt, int bit) noexcept nogil
+    cdef int _make_room(self, const Flip *flips, size_t count) except -1 nogil
+    cdef int _resize(self, Table *shard, size_t entries) except -1 nogil
+    cdef int _flip_together(self, const Flip *flips, size_t count, int bit) except -1 nogil
+    cdef inline int _set(self, Table *shard, uint64_t key, int bit) except -1 nogil
+    cdef inline void _clear(self, Table *shard, uint64_t key, int bit) noexcept nogil
 
 
 cdef inline uint64_t lane_salt(

@@ -9,7 +9,6 @@ as eviction reaches the blocks that we know, since those were used at about the 
 """
 
 from libc.stdint cimport uint32_t, uint64_t
-from libc.stdlib cimport free
 
 from kvfold.cext.batch cimport ENGINE, GPU
 from kvfold.cext.entries cimport (
@@ -19,7 +18,7 @@ from kvfold.cext.entries cimport (
 from kvfold.cext.holders cimport Holders
 from kvfold.cext.lanes cimport find_lane
 from kvfold.cext.prompt cimport names_of
-from kvfold.cext.table cimport Table, as_key, find, insert, rebuild, reserve
+from kvfold.cext.table cimport Table, as_key, find, free_table, insert, make_table, reserve
 
 
 cdef infer_blocks(
@@ -54,7 +53,7 @@ cdef infer_blocks(
 
 cdef list find_anchors(const Entries *entries, prompts, size_t lookahead):
     """For each (prompt, length), the key of a GPU block that ends there, or None, in one scan."""
-    cdef Table wanted = Table(NULL, 0, 0, 2)
+    cdef Table wanted
     cdef uint64_t *slot
     cdef Entry *entry
     cdef size_t i
@@ -62,25 +61,25 @@ cdef list find_anchors(const Entries *entries, prompts, size_t lookahead):
         next(iter(names_of(entries.namer, prompt, length, lookahead)), 0)
         for prompt, length in prompts
     ]
-    rebuild(&wanted, len(names), 2)
+    make_table(&wanted, len(names), 2)
     try:
         for name in names:
             insert(&wanted, as_key(name))
         with nogil:
-            for i in range(entries.table.capacity):
+            for i in range(entries.table.count):
                 entry = entry_at(entries, i)
                 slot = find(&wanted, as_key(entry.name))
                 if slot[0] and entry.end and entry.key != key_of(entries, entry.name):
                     slot[1] = entry.key if is_held(entries, entry, on_gpu=True) else slot[1]
         return [find(&wanted, as_key(name))[1] or None for name in names]
     finally:
-        free(wanted.slots)
+        free_table(&wanted)
 
 
 cdef int drop_adrift(Entries *entries) except -1 nogil:
     cdef Entry *entry
     cdef size_t i, lane
-    for i in range(entries.table.capacity):
+    for i in range(entries.table.count):
         entry = entry_at(entries, i)
         for lane in range(entries.lanes.count if entry.name == ADRIFT and not entry.end else 0):
             release(entries, entry, lane, MOST_COPIES)

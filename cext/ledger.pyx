@@ -16,7 +16,7 @@ from kvfold.cext.batch cimport (
 from kvfold.cext.distrusting cimport distrust_blocks
 from kvfold.cext.entries cimport (
     MOST_COPIES, PREDATES_RESET, PRESUMED, Entries, Entry, add_copies, add_lane, confirm_groups_of,
-    counts, drop_oldest, empty_lane, entry_at, entry_of, forget_retired, key_of, publish, release,
+    counts, drop_oldest, empty_lane, entry_at, forget_retired, key_of, publish, release,
     stride_for, tick,
 )
 from kvfold.cext.events cimport (
@@ -31,7 +31,9 @@ from kvfold.cext.lanes cimport (
 )
 from kvfold.cext.placing cimport guess_from_the_tail, name_batch, needs_guessing
 from kvfold.cext.saving cimport describe_lanes, load_entries, save_entries
-from kvfold.cext.table cimport insert, prefetch_slot, rebuild, reserve
+from kvfold.cext.table cimport (
+    find_backwards, free_table, insert_after, make_table, prefetch_key, reserve,
+)
 
 cdef enum:
     # Names outlive their last copy by about this many removals: a tier may announce its own late.
@@ -54,12 +56,12 @@ cdef class Ledger:
     def __cinit__(self, Holders holders not None, size_t seat, size_t cap):
         self.holders, self.cap = holders, cap
         self.entries.namer, self.entries.seat = &holders.namer, seat
-        rebuild(&self.entries.table, 0, stride_for(0))
-        rebuild(&self.entries.supports, 0, 3)
+        make_table(&self.entries.table, 0, stride_for(0))
+        make_table(&self.entries.supports, 0, 3)
 
     def __dealloc__(self):
-        free(self.entries.table.slots)
-        free(self.entries.supports.slots)
+        free_table(&self.entries.table)
+        free_table(&self.entries.supports)
         free(self.entries.flips.items)
         free(self.entries.retired.items)
 
@@ -91,7 +93,8 @@ cdef class Ledger:
     def infer(self, anchor, prompt, uint32_t group, size_t start, size_t stop):
         with self.lock:
             infer_blocks(&self.entries, self.holders, anchor, prompt, group, start, stop)
-            self._tidy()
+            with nogil:
+                self._tidy()
 
     def anchors(self, prompts, size_t lookahead):
         with self.lock:
@@ -100,7 +103,8 @@ cdef class Ledger:
     def distrust(self, claims):
         with self.lock:
             distrust_blocks(&self.entries, claims, self.clock)
-            self._tidy()
+            with nogil:
+                self._tidy()
 
     def clear(self, bint keep_layout):
         with nogil, self.lock:
@@ -113,7 +117,8 @@ cdef class Ledger:
     def load(self, dict saved not None):
         """Replace everything by what `save` gave. After an error, the ledger is empty."""
         with self.lock:
-            self._clear(keep_layout=False)
+            with nogil:
+                self._clear(keep_layout=False)
             try:
                 load_entries(&self.entries, saved)
             except BaseException:
@@ -182,7 +187,7 @@ cdef class Ledger:
         cdef size_t i
         for i in range(batch.hashes.count):
             keys[i] = key_of(entries, keys[i])
-            prefetch_slot(&entries.table, keys[i])
+            prefetch_key(&entries.table, keys[i])
         for i in range(batch.events.count):
             event = event_at(batch, i)
             event.parent = key_of(entries, event.parent)
@@ -222,10 +227,10 @@ cdef class Ledger:
         cdef bint is_unconfirmed = (
             event.medium == GPU and not lane.facts.confirmed and gpu_groups(&entries.lanes) > 1
         )
-        cdef Entry *entry
         reserve(&entries.table, event.hashes.count)
+        cdef Entry *entry = entry_at(entries, 0)
         for i in range(event.hashes.count):
-            entry = <Entry *>insert(&entries.table, hashes_of(batch, event)[i])
+            entry = <Entry *>insert_after(&entries.table, hashes_of(batch, event)[i], <uint64_t *>entry)
             ends_chunk = not one_chunk or i == event.hashes.count - 1
             if event.medium == GPU:
                 if counts(entry)[number] & PRESUMED and skips_blocks(lane):
@@ -246,7 +251,7 @@ cdef class Ledger:
         cdef const uint64_t *keys = hashes_of(batch, event)
         cdef Entry *entry
         for i in range(event.hashes.count if number < entries.lanes.count else 0):
-            entry = entry_of(entries, keys[i])
+            entry = <Entry *>find_backwards(&entries.table, keys[i])
             if entries.has_adrift and event.medium == GPU and counts(entry)[number]:
                 drop_adrift(entries)
             release(entries, entry, number, 1)
@@ -260,7 +265,7 @@ cdef class Ledger:
             if entries.lanes.at[number].facts.medium == GPU:
                 empty_lane(entries, number)
             elif entries.lanes.at[number].facts.medium == CPU:
-                for i in range(entries.table.capacity):
+                for i in range(entries.table.count):
                     if counts(entry_at(entries, i))[number]:
                         counts(entry_at(entries, i))[number] |= PREDATES_RESET
         return 0

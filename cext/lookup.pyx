@@ -17,10 +17,10 @@ from kvfold.cext.batch cimport MEDIA
 from kvfold.cext.holders cimport BANK, MAX_GROUPS, SHARDS, Holders, holders_key, lane_salt
 from kvfold.cext.machine cimport ALL_ONES, ONE, gcd, trailing_zeros
 from kvfold.cext.prompt cimport Names, name_prompt, packed
-from kvfold.cext.table cimport find, prefetch_slot
+from kvfold.cext.table cimport Table, find, prefetch_key
 
 cdef enum:
-    BURST = 32  # blocks prefetched together; also how far a lookup reads past the last hit
+    AHEAD = 16  # blocks being fetched, at most; fewer at first, as most banks have no hit
     LONGEST = 0x7fffffff  # tokens in a prompt
 
 cdef tuple MEDIUM_NAMES = ("GPU", "CPU", "STORAGE", "UNKNOWN")
@@ -108,7 +108,7 @@ cdef class Cohort:
         cdef Hit hit
         memset(hits, 0, sizeof(hits))
         memset(gains, 0, sizeof(gains))
-        with holders.lock:
+        with holders.turnstile, holders.lock:
             for i in range(self.tier_count):
                 self._fold(holders, prompt, &self.tiers[i], hits, gains[self.tiers[i].medium])
         for bit in range(BANK):
@@ -157,27 +157,32 @@ cdef class Cohort:
     ) noexcept nogil:
         """Add each block's holders to `held`, and say how many blocks matter.
 
-        Under full attention a pod counts only while its run of whole blocks is unbroken.
+        Under full attention a pod counts only while its run of whole blocks is unbroken. A block's
+        row most often follows its parent's, so the index is asked only when it does not.
         """
         cdef uint64_t salt = lane_salt(&holders.namer, self.bank, rule.group_idx, medium)
-        cdef uint64_t keys[BURST]
-        cdef uint64_t unbroken = self.members
-        cdef size_t units = rule.size // prompt.names.unit, parts = rule.parts, first = 0, count, i
+        cdef const Table *table = &holders.shards[salt % SHARDS]
+        cdef const uint64_t *row = table.rows
+        cdef uint64_t unbroken = self.members, key
+        cdef size_t units = rule.size // prompt.names.unit, parts = rule.parts, fetched = 0, i
         cdef size_t next_whole = blocks if rule.reach or rule.period else parts - 1
-        while first < blocks:
-            count = min(blocks - first, <size_t>BURST)
-            for i in range(count):
-                keys[i] = holders_key(prompt.names.at[(first + i + 1) * units - 1], salt)
-                prefetch_slot(&holders.shards[keys[i] % SHARDS], keys[i])
-            for i in range(count):
-                prompt.held[first + i] |= find(&holders.shards[keys[i] % SHARDS], keys[i])[1]
-                if first + i == next_whole:
-                    next_whole += parts
-                    unbroken &= prompt.held[first + i]
-                    prompt.held[first + i] = unbroken
-                    if not unbroken:
-                        return first + i
-            first += count
+        for i in range(blocks):
+            key = holders_key(prompt.names.at[(i + 1) * units - 1], salt)
+            if row[table.stride] == key:
+                row += table.stride
+            else:
+                fetched = max(fetched, i)
+                while fetched < min(blocks, 4 * i, i + AHEAD):
+                    fetched += 1
+                    prefetch_key(table, holders_key(prompt.names.at[fetched * units - 1], salt))
+                row = find(table, key)
+            prompt.held[i] |= row[1]
+            if i == next_whole:
+                next_whole += parts
+                unbroken &= prompt.held[i]
+                prompt.held[i] = unbroken
+                if not unbroken:
+                    return i
         return blocks
 
 

@@ -17,7 +17,7 @@ from kvfold.cext.events cimport MAX_BLOCK_SIZE, MAX_LOOKAHEAD
 from kvfold.cext.holders cimport MAX_GROUPS
 from kvfold.cext.lanes cimport MAX_LANES, MOST_VOTES, Facts, find_lane
 from kvfold.cext.machine cimport unscramble
-from kvfold.cext.table cimport insert, reserve
+from kvfold.cext.table cimport insert, reserve, row_at
 
 from .batch import KIND_NAMES
 
@@ -82,7 +82,7 @@ cdef void _write(const Entries *entries, Columns out) noexcept nogil:
     cdef size_t row = 0, i, lane
     cdef const uint64_t *support
     cdef Entry *entry
-    for i in range(entries.table.capacity):
+    for i in range(entries.table.count):
         entry = entry_at(entries, i)
         if entry.key:
             out.hashes[row], out.names[row] = _engine_hash(entries, entry.key), entry.name
@@ -90,8 +90,8 @@ cdef void _write(const Entries *entries, Columns out) noexcept nogil:
             for lane in range(entries.lanes.count):
                 out.copies[row * entries.lanes.count + lane] = counts(entry)[lane]
             row += 1
-    for i in range(entries.supports.capacity):
-        support = entries.supports.slots + i * entries.supports.stride
+    for i in range(entries.supports.count):
+        support = row_at(&entries.supports, i)
         if support[0]:
             out.links[0] = _engine_hash(entries, unscramble(support[0]) - support[2])
             out.links[1], out.links[2] = _engine_hash(entries, support[1]), support[2]
