@@ -4,12 +4,15 @@ from typing import Any, final
 from .prefixes import Prefixes
 from .target import Target
 
+def models_of(targets: Iterable[Target]) -> set[str]: ...
+def by_cache(hits: list[Any], add: Callable[[Any, Any], Any]) -> tuple[dict[Any, Any], int]: ...
+
 @final
 class Prices:
     targets: tuple[Target, ...]
     least_prefill: float
     def __init__(
-        self, targets: Iterable[Target], prefixes: Prefixes, scores: dict[Any, float]
+        self, targets: Iterable[Target], prefixes: Prefixes, hits: dict[Any, Any]
     ) -> None: ...
     def assume_cached(self, target: Target, tokens: float) -> None: ...
     def count_holders(self, hit: float) -> int: ...

@@ -21,6 +21,22 @@ cdef struct Price:
     double cached, backlog, prefill, recompute, sharing, memory, total
 
 
+def models_of(targets):
+    cdef Target target
+    return {target.model for target in targets}
+
+
+def by_cache(list hits not None, add):
+    """Each pod's hits, joined by `add`; and the tokens of the longest one."""
+    cdef dict joined = {}
+    cdef long longest = 0
+    for hit in hits:
+        cache, longest = hit.pod, max(longest, <long>hit.hit_tokens)
+        if joined.setdefault(cache, hit) is not hit:
+            joined[cache] = add(joined[cache], hit)
+    return joined, longest
+
+
 @cython.final
 cdef class Prices:
     """`settle` comes before any question about cost. A place is an index into `targets`."""
@@ -30,8 +46,8 @@ cdef class Prices:
     cdef Price *_at
     cdef double _most_cached
 
-    def __cinit__(self, targets, Prefixes prefixes not None, dict scores not None):
-        """`scores` is by cache. What requests in flight are about to cache counts if it is more."""
+    def __cinit__(self, targets, Prefixes prefixes not None, dict hits not None):
+        """`hits` are by cache. What requests in flight are about to cache counts if it is more."""
         cdef Target target
         cdef Py_ssize_t i
         self.targets = tuple(targets)
@@ -40,7 +56,8 @@ cdef class Prices:
             raise MemoryError
         for i in range(len(self.targets)):
             target = <Target?>self.targets[i]
-            self._cache(i, prefixes.shared(target.prefixes, 1, scores.get(target.cache, 0.0)))
+            hit = hits.get(target.cache)
+            self._cache(i, prefixes.shared(target.prefixes, 1, 0 if hit is None else hit.score))
 
     def __dealloc__(self):
         PyMem_Free(self._at)

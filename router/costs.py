@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..cext.prefixes import Forks, Prefixes
-from ..cext.prices import Prices
+from ..cext.prices import Prices, by_cache, models_of
 from ..cext.target import Target
 from ..indexer import Hit, PodCache, PrefixIndex, Prompt
 
@@ -46,6 +46,9 @@ class _Sum(NamedTuple):
     score: float
 
 
+NO_HIT = _Sum(0, {}, 0.0)
+
+
 class Demand:
     """A request's prompts, and what the index last said of them."""
 
@@ -60,19 +63,16 @@ class Demand:
         self.longest_hit = 0
 
     def look_up(self, index: PrefixIndex, targets: Sequence[Target]) -> None:
-        models = {target.model for target in targets}
-        found = [hit for m in models for p in self.prompts for hit in index.score(m, p)]
-        self.longest_hit = max([hit.hit_tokens for hit in found], default=0)
-        hits: dict[PodCache | None, Hit | _Sum] = {}
-        for hit in found:
-            hits[hit.pod] = _sum(hits[hit.pod], hit) if hit.pod in hits else hit
-        self.hits = hits
+        found = []
+        for model in models_of(targets):
+            for prompt in self.prompts:
+                found += index.score(model, prompt)
+        self.hits, self.longest_hit = by_cache(found, _sum)
 
     def offer_at(self, prices: Prices, place: int) -> Offer:
         target, cost = prices.targets[place], Cost._make(prices.terms(place))
-        if hit := self.hits.get(target.cache):
-            return Offer(target, hit.hit_tokens, hit.by_medium, hit.score, cost)
-        return Offer(target, 0, {}, 0.0, cost)
+        hit = self.hits.get(target.cache, NO_HIT)
+        return Offer(target, hit.hit_tokens, hit.by_medium, hit.score, cost)
 
 
 class Pricer:
@@ -86,8 +86,7 @@ class Pricer:
         self._typical_tokens += (1 - TYPICAL_MEMORY) * (demand.prompt_tokens - self._typical_tokens)
 
     def prices(self, demand: Demand, targets: Sequence[Target], now: float) -> Prices:
-        scores = {cache: hit.score for cache, hit in demand.hits.items()}
-        prices = Prices(targets, demand.prefixes, scores)
+        prices = Prices(targets, demand.prefixes, demand.hits)
         if demand.conversation is not None and targets:
             home = _home(demand.conversation, targets)
             prices.assume_cached(home, HOME_SHARE * demand.prompt_tokens)

@@ -6,18 +6,18 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from ..config import PodConfig
 from ..indexer import Keeper, PrefixIndex, Subscriber
 from .discovery import Inquiry
 from .errors import ApiError
-from .pod import Pod
+from .pod import Pod, keep_ticking
 from .policy import Policy, Target
 from .upstream import Pool
 
 FIRST_PROBE_WAIT_S = 1.0
-PODS_PER_INTERVAL = 50  # a larger fleet's pods are probed less often, to bound the cost
 ADAPTER_WAIT_S = 1.0  # for pods to say whether they have just loaded an unknown `model`
 ADAPTER_PAUSE_S = 0.05  # a pod, before they are asked again; so 20 such calls a second at most
 
@@ -54,6 +54,7 @@ class Fleet:
             keeper.start(self._subscriber)
         self._rosters: dict[str, Candidates] = {}  # until any pod changes
         self._watchers: dict[Pod, list[asyncio.Task[None]]] = {}
+        self._ticking = asyncio.create_task(keep_ticking(self._watchers))
         self._rounds: set[asyncio.Task[None]] = set()  # of asking for adapters
         self._next_round: asyncio.Task[None] | None = None
         self._ask_again_at = float("-inf")
@@ -96,7 +97,7 @@ class Fleet:
         self._rosters.clear()
 
     async def close(self) -> None:
-        tasks = [*self._rounds, *(task for tasks in self._watchers.values() for task in tasks)]
+        tasks = [self._ticking, *self._rounds, *chain(*self._watchers.values())]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -155,16 +156,13 @@ class Fleet:
         if config.url:
             inquiry = partial(self._inquiry, pod)
             self._watchers[pod] = [
-                asyncio.create_task(pod.watch(inquiry, self._on_described, self._pace)),
-                asyncio.create_task(pod.watch_load(inquiry, self._policy, self._pace)),
+                asyncio.create_task(pod.watch(inquiry, self._on_described)),
+                asyncio.create_task(pod.watch_load(inquiry, self._policy)),
             ]
         else:
             self._on_described(pod)
             pod.probed.set()
         return pod
-
-    def _pace(self) -> int:
-        return max(1, len(self.pods) // PODS_PER_INTERVAL)
 
     def _inquiry(self, pod: Pod) -> Inquiry:
         return Inquiry(self._pool, pod.config.url or "", self.authorization_for(pod))

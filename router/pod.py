@@ -5,7 +5,7 @@ import contextlib
 import logging
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,8 @@ from .policy import Policy, Target
 log = logging.getLogger(__name__)
 
 PROBE_INTERVAL_S = 1.0
+PODS_PER_INTERVAL = 50  # a larger fleet's pods are probed less often, to bound the cost
+PODS_AT_ONCE = 20  # more probes together would stall requests
 DESCRIBE_INTERVAL_S = 10.0  # adapters come and go while a pod runs
 
 
@@ -47,7 +49,8 @@ class Pod:
         self._subscriber = subscriber
         self._keeper = keeper
         self._on_change = on_change
-        self._is_load_due = asyncio.Event()
+        self._is_probe_due, self._is_load_due = asyncio.Event(), asyncio.Event()
+        self._pace, self._ticks_left = 1, 0
         self._feeds: dict[int, Feed] = {}
         self._sources: dict[int, Endpoints] = {}
         self._described_at = float("-inf")
@@ -103,28 +106,30 @@ class Pod:
         for feed in self._feeds.values():
             self._subscriber.unsubscribe(feed)
 
+    def tick(self, pace: int) -> None:
+        """Once an interval. Its turn comes every `pace` intervals, on average."""
+        self._pace = pace
+        self._ticks_left -= 1
+        if self._ticks_left <= 0 or self.health.is_in_doubt():
+            self._is_probe_due.set()
+        for feed in self._feeds.values():
+            feed.stream.cache.sent.expire(time.monotonic())
+
     async def watch(
-        self,
-        inquiry: Callable[[], Inquiry],
-        on_described: Callable[["Pod"], None],
-        pace: Callable[[], int],
+        self, inquiry: Callable[[], Inquiry], on_described: Callable[["Pod"], None]
     ) -> None:
-        """`pace` is how many times longer than usual all intervals are."""
-        intervals_left = 0  # until its turn
         while True:
-            if intervals_left <= 0 or self.health.is_in_doubt():
-                await self._probe(inquiry, on_described, DESCRIBE_INTERVAL_S * pace())
-            if intervals_left <= 0:
+            await self._probe(inquiry, on_described)
+            if self._ticks_left <= 0:
                 self._is_load_due.set()  # now, while there is a connection
-                intervals_left = random.randrange(1, 2 * pace())  # so that turns do not bunch
-            for feed in self._feeds.values():
-                feed.stream.cache.sent.expire(time.monotonic())
-            await asyncio.sleep(PROBE_INTERVAL_S * random.uniform(0.9, 1.1))
-            intervals_left -= 1
+                self._ticks_left = random.randrange(1, 2 * self._pace)  # or turns would bunch
+            self._is_probe_due.clear()
+            await self._is_probe_due.wait()
 
     async def _probe(
-        self, inquiry: Callable[[], Inquiry], on_described: Callable[["Pod"], None], life_s: float
+        self, inquiry: Callable[[], Inquiry], on_described: Callable[["Pod"], None]
     ) -> None:
+        life_s = DESCRIBE_INTERVAL_S * self._pace
         try:
             await inquiry().check_health()
             if not self.healthy or time.monotonic() > self._described_at + life_s:
@@ -154,9 +159,7 @@ class Pod:
             except PodError:
                 self.health.probe_failed()
 
-    async def watch_load(
-        self, inquiry: Callable[[], Inquiry], policy: Policy, pace: Callable[[], int]
-    ) -> None:
+    async def watch_load(self, inquiry: Callable[[], Inquiry], policy: Policy) -> None:
         while await self._is_load_due.wait():
             self._is_load_due.clear()
             try:
@@ -166,7 +169,7 @@ class Pod:
                 continue
             for rank, load in loads_by_rank(page, len(self.targets) or 1).items():
                 if rank in self.targets:
-                    policy.observe(self.targets[rank], load, time.monotonic(), pace())
+                    policy.observe(self.targets[rank], load, time.monotonic(), self._pace)
 
     async def ask_for_adapters(self, inquiry: Inquiry) -> None:
         with contextlib.suppress(PodError):
@@ -240,6 +243,17 @@ class Pod:
         elif not problem and (self.problem or not self.probed.is_set()):
             log.info("pod %s: up, serving %r", self.name, self.model)
         self.problem = problem
+
+
+async def keep_ticking(pods: Collection[Pod]) -> None:
+    """`pods` may change. One timer serves all, and takes them a few at a time."""
+    while True:
+        listed = list(pods)
+        pace, parts = max(1, len(listed) // PODS_PER_INTERVAL), 1 + len(listed) // PODS_AT_ONCE
+        for part in range(parts):
+            await asyncio.sleep(PROBE_INTERVAL_S / parts)
+            for pod in listed[part::parts]:
+                pod.tick(pace)
 
 
 def _parents(cards: dict[str, ModelCard]) -> dict[str, str | None]:

@@ -41,24 +41,16 @@ class Load(NamedTuple):
     capacity_tokens: int | None = None
 
 
-class Quote:
-    """One request, priced on every target. Offers come cheapest first, and ties by name."""
+class Quote(NamedTuple):
+    """One request, priced on every target."""
 
-    def __init__(self, demand: Demand, prices: Prices) -> None:
-        self.prompts, self.prompt_tokens = demand.prompts, demand.prompt_tokens
-        self._demand, self._prices = demand, prices
+    demand: Demand
+    prices: Prices
 
     @property
     def offers(self) -> list[Offer]:
-        return [self._demand.offer_at(self._prices, place) for place in self._prices.ranked()]
-
-    def with_hits(self) -> list[Offer]:
-        places = self._prices.ranked(self._demand.hits)
-        return [self._demand.offer_at(self._prices, place) for place in places]
-
-    def best(self, is_usable: Callable[[Target], bool]) -> Offer | None:
-        place = self._prices.first(is_usable)
-        return None if place is None else self._demand.offer_at(self._prices, place)
+        """Cheapest first; ties by name."""
+        return [self.demand.offer_at(self.prices, place) for place in self.prices.ranked()]
 
 
 class Ticket(Demand):

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from ..indexer import Prompt
-from .policy import Offer, Quote, Target
+from .costs import NO_HIT, Cost
+from .policy import Quote, Target
 
 _Unsigned = Annotated[int, Field(ge=0, lt=2**32)]
 
@@ -37,30 +38,30 @@ def score_reply(
     explain: Sequence[Prompt] | None = None,
 ) -> dict[str, Any]:
     """The best usable pod first, then every other one with a hit. `explain` is the prompts."""
-    best = quote.best(is_usable)
-    others = [offer for offer in quote.with_hits() if not best or offer.target is not best.target]
-    reply: dict[str, Any] = {
-        "best": best.target.name if best else None,
-        "prompt_tokens": quote.prompt_tokens,
-        "pods": [_entry(offer, explain) for offer in ([best, *others] if best else others)],
+    demand, prices = quote
+    places, best = prices.ranked(demand.hits), prices.first(is_usable)
+    if best is not None:
+        places = [best, *[place for place in places if place != best]]
+    targets = [prices.targets[place] for place in places]
+    pods = [
+        {
+            "pod": target.name,
+            "dp_rank": target.dp_rank,
+            "hit_tokens": (hit := demand.hits.get(target.cache, NO_HIT)).hit_tokens,
+            "by_medium": hit.by_medium,
+            "score": hit.score if hit.score.is_integer() else round(hit.score, 6),
+        }
+        for target in targets
+    ]
+    reply = {
+        "best": None if best is None else targets[0].name,
+        "prompt_tokens": demand.prompt_tokens,
+        "pods": pods,
     }
-    if explain is not None:
-        reply["prompts"] = [list(prompt.tokens) for prompt in explain]
-    return reply
-
-
-def _entry(offer: Offer, explain: Sequence[Prompt] | None) -> dict[str, Any]:
-    entry = {
-        "pod": offer.target.name,
-        "dp_rank": offer.target.dp_rank,
-        "hit_tokens": offer.hit_tokens,
-        "by_medium": offer.by_medium,
-        "score": round(offer.score, 6),
-    }
-    if explain is not None:
-        cache = offer.target.cache
-        entry["cost"] = {term: round(cost) for term, cost in offer.cost._asdict().items()}
-        entry["ended_by_group"] = (
-            cache.group_that_ends_hit(explain[0]) if cache and explain else None
-        )
-    return entry
+    if explain is None:
+        return reply
+    for entry, target, place in zip(pods, targets, places, strict=True):
+        entry["cost"] = dict(zip(Cost._fields, map(round, prices.terms(place)), strict=True))
+        cache = target.cache if explain else None
+        entry["ended_by_group"] = cache.group_that_ends_hit(explain[0]) if cache else None
+    return reply | {"prompts": [list(prompt.tokens) for prompt in explain]}
