@@ -4,6 +4,8 @@ cimport cython
 @cython.final
 cdef class Prefixes:
     cdef const unsigned int[::1] _tokens
-    cdef list _keys
+    cdef unsigned long long _root
+    cdef list _made
 
+    cdef list _keys(self)
     cpdef double shared(self, dict counts, long least=*, double beyond=*) except -1

@@ -58,39 +58,45 @@ cdef class Prefixes:
                 if offset < len(tokens):
                     tokens[offset] = _key_of(image)
         self._tokens = tokens
-        cdef uint64_t key = _key_of(prompt.lora_name, prompt.cache_salt)
+        self._root = _key_of(prompt.lora_name, prompt.cache_salt)
+
+    cdef list _keys(self):
+        """Made when first needed, which is never where kvfold only gives scores."""
+        cdef uint64_t key = self._root
         cdef size_t i
-        self._keys = [key]
-        for i in range(1, _steps_within(len(tokens) - 1)):
-            key = _extend(key, self._tokens[LENGTHS[i - 1]:LENGTHS[i]])
-            self._keys.append(key)
+        if self._made is None:
+            self._made = [key]
+            for i in range(1, _steps_within(self._tokens.shape[0] - 1)):
+                key = _extend(key, self._tokens[LENGTHS[i - 1]:LENGTHS[i]])
+                self._made.append(key)
+        return self._made
 
     def key(self, size_t length):
         """For exactly that length; only the keys of `LENGTHS` are kept, and counted."""
-        cdef size_t i = min(_steps_within(length), <size_t>len(self._keys)) - 1
-        return _extend(self._keys[i], self._tokens[LENGTHS[i]:length])
+        cdef size_t i = min(_steps_within(length), <size_t>len(self._keys())) - 1
+        return _extend(self._keys()[i], self._tokens[LENGTHS[i]:length])
 
     cpdef double shared(self, dict counts, long least=1, double beyond=0) except -1:
         """The length of the longest prefix that is counted so often, if it is `beyond` that."""
         if not counts:
             return beyond
-        cdef size_t low = _steps_within(beyond), high = len(self._keys), middle
-        if low >= high or counts.get(self._keys[low], 0) < least:
+        cdef size_t low = _steps_within(beyond), high = len(self._keys()), middle
+        if low >= high or counts.get(self._keys()[low], 0) < least:
             return beyond
         while low + 1 < high:
             middle = (low + high) // 2
-            if counts.get(self._keys[middle], 0) < least:
+            if counts.get(self._keys()[middle], 0) < least:
                 high = middle
             else:
                 low = middle
         return LENGTHS[low]
 
     def add_to(self, dict counts not None, double beyond=0):
-        for key in self._keys[_steps_within(beyond):]:
+        for key in self._keys()[_steps_within(beyond):]:
             _count(counts, key, 1)
 
     def remove_from(self, dict counts not None, double beyond=0):
-        for key in self._keys[_steps_within(beyond):]:
+        for key in self._keys()[_steps_within(beyond):]:
             _count(counts, key, -1)
 
 
@@ -108,7 +114,7 @@ cdef class Forks:
         self._places, self._counts = OrderedDict(), {}
 
     def count(self, prefixes, hit):
-        return self._counts.get(prefixes.key(hit), 0) if hit else 0
+        return self._counts.get(prefixes.key(hit), 0) if hit and self._counts else 0
 
     def add(self, prefixes, hit, length):
         whole = prefixes.key(length)

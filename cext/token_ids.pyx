@@ -5,11 +5,13 @@ import array
 from cpython cimport array
 from libc.stdint cimport UINT32_MAX, uint8_t, uint64_t
 
-from kvfold.cext.machine cimport leading_zeros, load_big_endian
+from kvfold.cext.machine cimport load_big_endian, trailing_zeros
 from kvfold.cext.prompt cimport packed
 
+cdef extern from * nogil:
+    uint64_t reverse_bytes "__builtin_bswap64" (uint64_t word)
+
 cdef array.array NO_TOKENS = array.array("I")
-cdef uint64_t EACH_BYTE = 0x0101010101010101ULL
 
 
 def pack_ids(ids):
@@ -29,7 +31,10 @@ def read_ids(bytes text not None, Py_ssize_t start):
     cdef array.array ids = array.clone(NO_TOKENS, (stop - start + 1) // 2, zero=False)
     cdef const uint8_t *data = text
     count = _read(data + start, data + stop, ids.data.as_uints)
-    return (ids[:count], stop + 1) if count else None
+    if not count:
+        return None
+    array.resize(ids, count)
+    return ids, stop + 1
 
 
 cdef Py_ssize_t _read(const uint8_t *at, const uint8_t *bracket, unsigned int *out) noexcept:
@@ -38,11 +43,10 @@ cdef Py_ssize_t _read(const uint8_t *at, const uint8_t *bracket, unsigned int *o
     cdef uint64_t value
     cdef const uint8_t *first
     while True:
+        at = _read_short(at, bracket, out, &count)
         while _is_space(at[0]):
             at += 1
         first, value = at, 0
-        if bracket - at >= 8:
-            at += _leading_digits(load_big_endian(at), &value)
         while c"0" <= at[0] <= c"9" and value <= UINT32_MAX:
             value = 10 * value + at[0] - c"0"
             at += 1
@@ -62,13 +66,23 @@ cdef inline bint _is_space(uint8_t byte) noexcept:
     return byte <= c" " and byte in b" \t\n\r"
 
 
-cdef inline int _leading_digits(uint64_t word, uint64_t *value) noexcept:
-    """How many, up to seven. There is no branch, as ids' lengths are too random to predict."""
-    word ^= c"0" * EACH_BYTE
-    cdef uint64_t others = (((word & 0x7f * EACH_BYTE) + 0x76 * EACH_BYTE) | word) & EACH_BYTE << 7
-    cdef int bits = leading_zeros(others | 0x80)
-    word = word >> 8 >> (56 - bits)
-    word = (word >> 8 & 0x00ff00ff00ff00ffULL) * 10 + (word & 0x00ff00ff00ff00ffULL)
-    word = (word >> 16 & 0x0000ffff0000ffffULL) * 100 + (word & 0x0000ffff0000ffffULL)
-    value[0] = (word >> 32) * 10_000 + (word & 0xffffffffULL)
-    return bits >> 3
+cdef inline const uint8_t *_read_short(
+    const uint8_t *at, const uint8_t *bracket, unsigned int *out, Py_ssize_t *count
+) noexcept:
+    """Ids of up to seven digits and a comma, a word each, as no branch could guess lengths."""
+    cdef uint64_t word, others
+    cdef int bits
+    while bracket - at > 8:
+        word = reverse_bytes(load_big_endian(at)) ^ 0x3030303030303030ULL
+        others = ((word + 0x7676767676767676ULL) | word) & 0x8080808080808080ULL
+        bits = trailing_zeros(others | 0x8000000000000000ULL) & 56  # of the digits
+        if not bits or at[bits >> 3] != c"," or (at[0] == c"0" and bits > 8):
+            break
+        word = (word << (64 - bits)) * (10 << 8 | 1) >> 8 & 0x00ff00ff00ff00ffULL
+        word = word * (100 << 16 | 1) >> 16 & 0x0000ffff0000ffffULL
+        out[count[0]] = word * (10_000ULL << 32 | 1) >> 32
+        count[0] += 1
+        at += (bits >> 3) + 1
+        if at[0] == c" ":
+            at += 1
+    return at

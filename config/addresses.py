@@ -1,6 +1,7 @@
 """Pod URLs and ZMQ endpoints, as people type them and as engines report them."""
 
 import ipaddress
+from functools import lru_cache
 from urllib.parse import SplitResult, urlsplit
 
 MAX_PORT = 65535
@@ -42,6 +43,7 @@ def names_no_host(endpoint: str) -> bool:
     return urlsplit(endpoint).hostname in ("*", "0.0.0.0", "::")
 
 
+@lru_cache
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback

@@ -1,17 +1,16 @@
 """The routes under /kv/v1: scores and pods."""
 
-import json
 import time
 from array import array
 from typing import Annotated, Any, TypeVar
 
-import msgspec
 from fastapi import APIRouter, Depends, Request, Response
 from pydantic import BaseModel, ValidationError
 
 from ..config import PodConfig, describe_errors
 from ..indexer import Prompt
 from .bodies import read_body
+from .client import Json
 from .errors import ApiError
 from .fleet import Candidates, await_first_probes
 from .gateway import Gateway
@@ -29,7 +28,7 @@ def gateway_of(request: Request) -> Gateway:
 
 async def _guarded(request: Request) -> Gateway:
     gateway = gateway_of(request)
-    check_access(gateway.settings, request.headers)
+    check_access(gateway.settings, request)
     return gateway
 
 
@@ -64,7 +63,7 @@ async def score(
     targets = gateway.fleet.roster(candidates.name).targets
     quote = gateway.policy.quote(targets, prompts, time.monotonic())
     reply = score_reply(quote, lambda target: target.owner.healthy, prompts if explain else None)
-    return _json(reply | unscored)
+    return Json(reply | unscored)
 
 
 async def plain_score(request: Request) -> Response:
@@ -75,13 +74,13 @@ async def plain_score(request: Request) -> Response:
 @routes.get("/status")
 async def status(gateway: Guarded) -> Response:
     """How many requests are held, and how prompts' tokens have been found."""
-    return _json({"held": len(gateway.policy.held), "rendering": gateway.renderer.describe()})
+    return Json({"held": len(gateway.policy.held), "rendering": gateway.renderer.describe()})
 
 
 @routes.get("/pods")
 async def list_pods(gateway: Guarded) -> Response:
     """Every pod, once for each data-parallel rank."""
-    return _json(
+    return Json(
         {"pods": [entry for pod in gateway.fleet.pods.values() for entry in pod.describe()]}
     )
 
@@ -92,7 +91,7 @@ async def add_pod(request: Request, gateway: Guarded) -> Response:
     body = await read_body(request, gateway.settings.max_body_bytes)
     pod = gateway.fleet.add(_validated(PodConfig, body.fields))
     await await_first_probes([pod])
-    return _json({"pods": pod.describe()}, 201)
+    return Json({"pods": pod.describe()}, 201)
 
 
 @routes.delete("/pods/{name:path}", status_code=204)
@@ -103,6 +102,8 @@ async def remove_pod(name: str, gateway: Guarded) -> None:
 
 def _prompt_from_tokens(body: dict[str, Any], candidates: Candidates) -> Prompt:
     is_read = isinstance(body["tokens"], array)
+    if is_read and body.keys() <= {"model", "tokens"}:
+        return Prompt(body["tokens"], candidates.lora_name)
     asked = _validated(ScoreRequest, body | {"tokens": []} if is_read else body)
     tokens = body["tokens"] if is_read else asked.tokens
     images = [(image.hash, image.offset) for image in asked.mm or ()]
@@ -124,11 +125,3 @@ def _validated(model: type[_Model], body: dict[str, Any]) -> _Model:
         return model.model_validate(body)
     except ValidationError as error:
         raise ApiError(400, describe_errors(error.errors())) from None
-
-
-def _json(content: object, status: int = 200) -> Response:
-    try:
-        text = msgspec.json.encode(content)
-    except UnicodeEncodeError:  # a lone surrogate
-        text = json.dumps(content).encode()
-    return Response(text, status, media_type="application/json")

@@ -1,14 +1,19 @@
-"""The client's end of a request: noticing that it has left, and writing chunks to it.
+"""The client's end of a request: noticing that it has left, and writing to it.
 
-Through ASGI each takes a task's turn. Under kvfold's own server neither needs one.
+Each has a way through ASGI, and a cheaper one for when nothing stands between kvfold and uvicorn.
 """
 
 import asyncio
+import json
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from .upstream import Headers
 
 _CONNECTION = "kvfold_connection"  # in a scope's `state`
 
@@ -62,15 +67,50 @@ class UnlessClientLeaves:
         self._task.cancel()
 
 
-def chunk_writer(send: Send, on_chunk: Callable[[bytes], None]) -> Callable[[bytes], bool] | None:
-    """Does what bare uvicorn's `send` would, unless that is to wait. None under any other."""
-    try:
-        cycle = send.__self__  # type: ignore[attr-defined]
-        flow, write = cycle.flow, cycle.transport.write
-        if not cycle.chunked_encoding or flow.write_paused or cycle.disconnected:
-            return None
-    except AttributeError:
+def answer_at_once(send: Send, headers: Headers, body: bytes) -> bool:
+    """Send a whole 200 in one write, where `send` would take two. False if nothing was sent."""
+    cycle = _unhindered(send)
+    if not (cycle and cycle.keep_alive and (b"content-length", b"%d" % len(body)) in headers):
+        return False
+    lines = b"\r\n".join(map(b": ".join, cycle.default_headers + headers))
+    cycle.transport.write(b"HTTP/1.1 200 OK\r\n%b\r\n\r\n%b" % (lines, body))
+    cycle.response_started = cycle.response_complete = True
+    cycle.message_event.set()
+    cycle.on_response()
+    return True
+
+
+class Json(Response):
+    def __init__(self, content: object, status: int = 200) -> None:
+        try:
+            self.body = msgspec.json.encode(content)
+        except UnicodeEncodeError:  # a lone surrogate
+            self.body = json.dumps(content).encode()
+        self.status_code, self.background = status, None
+        self.raw_headers = [
+            (b"content-length", b"%d" % len(self.body)),
+            (b"content-type", b"application/json"),
+        ]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self.status_code != 200 or not answer_at_once(send, self.raw_headers, bytes(self.body)):
+            await super().__call__(scope, receive, send)
+
+
+def _unhindered(send: Send) -> RequestResponseCycle | None:
+    """uvicorn's side of the request, if `send` is its own, would not wait, and would not log."""
+    cycle = getattr(send, "__self__", None)
+    if type(cycle) is not RequestResponseCycle or cycle.access_log:
         return None
+    return None if cycle.flow.write_paused or cycle.disconnected else cycle
+
+
+def chunk_writer(send: Send, on_chunk: Callable[[bytes], None]) -> Callable[[bytes], bool] | None:
+    """Does what `send` would with a chunk, unless that is to wait, and needs no task for it."""
+    cycle = _unhindered(send)
+    if not (cycle and cycle.chunked_encoding):
+        return None
+    flow, write = cycle.flow, cycle.transport.write
 
     def write_chunk(chunk: bytes) -> bool:
         if flow.write_paused or cycle.disconnected:

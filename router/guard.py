@@ -1,18 +1,20 @@
 """Who may call /kv/v1. Scores reveal what others have asked, and a new pod gets their prompts."""
 
 import secrets
-from collections.abc import Mapping
+
+from starlette.requests import Request
 
 from ..config import Settings, addresses
+from .bodies import header
 from .errors import ApiError
 
 
-def check_access(settings: Settings, headers: Mapping[str, str]) -> None:
-    host, origin = headers.get("host", ""), headers.get("origin")
+def check_access(settings: Settings, request: Request) -> None:
+    host, origin = header(request, b"host") or "", header(request, b"origin")
     if origin is not None and origin.partition("://")[2] != host:
         raise ApiError(403, "another site's page may not call /kv/v1")
     if settings.admin_key is not None:
-        scheme, _, token = headers.get("authorization", "").partition(" ")
+        scheme, _, token = (header(request, b"authorization") or "").partition(" ")
         right = secrets.compare_digest(token.strip().encode("latin-1"), settings.admin_key.encode())
         if scheme.lower() != "bearer" or not right:
             raise ApiError(401, "/kv/v1 needs the `admin_key` as a bearer token", "invalid_api_key")

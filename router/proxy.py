@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from starlette.types import Scope, Send
 
-from .client import chunk_writer
+from .client import answer_at_once, chunk_writer
 from .upstream import Connection, Headers
 
 RANK_HEADER = b"x-data-parallel-rank"
@@ -35,15 +35,22 @@ async def relay_reply(
     while not pod.status:
         await pod.more()
     headers = _without(pod.headers, _NOT_TO_THE_CLIENT) + more_headers
+    chunk, is_whole = pod.take(), pod.is_whole
+    if chunk:
+        on_chunk(chunk)
+    if is_whole and pod.status == 200 and answer_at_once(send, headers, chunk):
+        return
     await send({"type": "http.response.start", "status": pod.status, "headers": headers})
-    more_body = True
-    while more_body:
-        while not pod.has_news():
+    while True:
+        if chunk or is_whole:
+            await send({"type": "http.response.body", "body": chunk, "more_body": not is_whole})
+        if is_whole:
+            return
+        if not pod.has_news():
             await pod.more(chunk_writer(send, on_chunk))
-        chunk, more_body = pod.take(), not pod.is_whole
+        chunk, is_whole = pod.take(), pod.is_whole
         if chunk:
             on_chunk(chunk)
-        await send({"type": "http.response.body", "body": chunk, "more_body": more_body})
 
 
 @lru_cache(maxsize=2048)

@@ -39,10 +39,10 @@ def test_it_takes_what_json_takes_for_ids_and_nothing_else(pieces, with_commas):
     assert native(text) == oracle(text)
 
 
-@pytest.mark.parametrize("place", range(12))
+@pytest.mark.parametrize("place", range(24))
 def test_any_byte_in_any_place(place):
     for byte in range(256):
-        text = bytearray(b"[123456789,1,22,333,4444]")
+        text = bytearray(b"[1234567,1,22,123456789,333,4444]")
         text[1 + place] = byte
         assert native(bytes(text)) == oracle(bytes(text))
 

@@ -1,5 +1,7 @@
 """The hot routes skip FastAPI's layers, and must not be told apart from the others."""
 
+import json
+
 import pytest
 
 from kvfold.config import Settings
@@ -59,3 +61,14 @@ def test_under_another_server_a_client_that_leaves_is_still_noticed(
     with send_and_stay(stack, gateway, COMPLETION):
         wait_until(lambda: a.running == 1)
     wait_until(lambda: a.running == in_flight(gateway) == 0)
+
+
+@pytest.mark.parametrize("route", ["/kv/v1/score", "/v1/completions"])
+def test_requests_sent_together_are_answered_in_turn_until_one_says_close(gateway, stack, route):
+    client = send_and_stay(stack, gateway, COMPLETION, route)
+    body = json.dumps(COMPLETION).encode()
+    head = f"POST {route} HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-length: {len(body)}\r\n".encode()
+    client.sendall((head + b"\r\n" + body) * 2 + head + b"connection: close\r\n\r\n" + body)
+    replies = client.makefile("rb").read().split(b"HTTP/1.1 ")[2:]
+    assert [(reply[:3], b"date: " in reply) for reply in replies] == [(b"200", True)] * 3
+    assert all(json.loads(reply.partition(b"\r\n\r\n")[2]) for reply in replies)

@@ -1,4 +1,5 @@
 import pytest
+from starlette.requests import Request
 
 from kvfold.config import Settings
 from kvfold.router.errors import ApiError
@@ -30,5 +31,6 @@ def test_no_other_sites_page_can_call_it(start_gateway, headers, status):
 
 
 def test_beyond_loopback_it_is_closed_without_a_key():
+    request = Request({"type": "http", "headers": [(b"host", b"127.0.0.1")]})
     with pytest.raises(ApiError, match="admin_key"):
-        check_access(Settings(host="0.0.0.0"), {"host": "127.0.0.1"})
+        check_access(Settings(host="0.0.0.0"), request)
