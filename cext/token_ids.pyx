@@ -4,6 +4,7 @@ import array
 
 from cpython cimport array
 from libc.stdint cimport UINT32_MAX, uint8_t, uint64_t
+from libc.string cimport memmove
 
 from kvfold.cext.machine cimport load_big_endian, trailing_zeros
 from kvfold.cext.prompt cimport packed
@@ -12,6 +13,12 @@ cdef extern from * nogil:
     uint64_t reverse_bytes "__builtin_bswap64" (uint64_t word)
 
 cdef array.array NO_TOKENS = array.array("I")
+
+
+cdef struct Run:  # of ids with commas between them
+    const uint8_t *at
+    const uint8_t *end  # a comma or the bracket, at which any scan of digits or spaces stops
+    unsigned int *out
 
 
 def pack_ids(ids):
@@ -24,65 +31,70 @@ def read_ids(bytes text not None, Py_ssize_t start):
 
     None unless it is valid JSON, and holds one or more plain integers from 0 to 2**32 - 1.
     """
-    cdef Py_ssize_t stop = text.find(b"]", start), count
+    cdef Py_ssize_t stop = text.find(b"]", start)
     if start < 0 or stop < 0:
         return None
-    # Each id but the last takes two bytes or more.
-    cdef array.array ids = array.clone(NO_TOKENS, (stop - start + 1) // 2, zero=False)
     cdef const uint8_t *data = text
-    count = _read(data + start, data + stop, ids.data.as_uints)
-    if not count:
+    # With its comma an id takes two bytes or more.
+    cdef array.array ids = array.clone(NO_TOKENS, (stop - start + 1) // 2, zero=False)
+    cdef unsigned int *out = ids.data.as_uints
+    cdef unsigned int *second_out = out
+    cdef Run first = Run(data + start, data + stop, out), second = first
+    cdef Py_ssize_t middle = text.find(b",", (start + stop) // 2, stop)
+    if middle >= 0:  # each id must wait for the length of the last, so read two halves together
+        second_out = out + (middle - start + 1) // 2
+        first.end, second.at, second.out = data + middle, data + middle + 1, second_out
+        while _read_short(&first) & _read_short(&second):
+            pass
+        if not _read_rest(&second):
+            return None
+    if not _read_rest(&first):
         return None
-    array.resize(ids, count)
+    memmove(first.out, second_out, (second.out - second_out) * sizeof(out[0]))
+    array.resize(ids, (first.out - out) + (second.out - second_out))
     return ids, stop + 1
 
 
-cdef Py_ssize_t _read(const uint8_t *at, const uint8_t *bracket, unsigned int *out) noexcept:
-    """Every scan of single bytes stops at the bracket, which is no digit, comma or space."""
-    cdef Py_ssize_t count = 0
+cdef inline bint _read_rest(Run *run) noexcept:
     cdef uint64_t value
     cdef const uint8_t *first
     while True:
-        at = _read_short(at, bracket, out, &count)
-        while _is_space(at[0]):
-            at += 1
-        first, value = at, 0
-        while c"0" <= at[0] <= c"9" and value <= UINT32_MAX:
-            value = 10 * value + at[0] - c"0"
-            at += 1
-        if at == first or value > UINT32_MAX or (first[0] == c"0" and at - first > 1):
-            return 0
-        out[count] = value
-        count += 1
-        if at[0] != c",":
-            while _is_space(at[0]):
-                at += 1
-            if at[0] != c",":
-                return count if at == bracket else 0
+        while _read_short(run):
+            pass
+        _skip_space(run)
+        first, value = run.at, 0
+        while c"0" <= run.at[0] <= c"9" and value <= UINT32_MAX:
+            value = 10 * value + run.at[0] - c"0"
+            run.at += 1
+        if run.at == first or value > UINT32_MAX or (first[0] == c"0" and run.at - first > 1):
+            return False
+        run.out[0] = value
+        run.out += 1
+        _skip_space(run)
+        if run.at == run.end or run.at[0] != c",":
+            return run.at == run.end
+        run.at += 1
+
+
+cdef inline void _skip_space(Run *run) noexcept:
+    while run.at[0] in b" \t\n\r":
+        run.at += 1
+
+
+cdef inline bint _read_short(Run *run) noexcept:
+    """Up to seven digits and a comma, as one word, since no branch could guess the length."""
+    cdef const uint8_t *at = run.at
+    if at[0] == c" ":
         at += 1
-
-
-cdef inline bint _is_space(uint8_t byte) noexcept:
-    return byte <= c" " and byte in b" \t\n\r"
-
-
-cdef inline const uint8_t *_read_short(
-    const uint8_t *at, const uint8_t *bracket, unsigned int *out, Py_ssize_t *count
-) noexcept:
-    """Ids of up to seven digits and a comma, a word each, as no branch could guess lengths."""
-    cdef uint64_t word, others
-    cdef int bits
-    while bracket - at > 8:
-        word = reverse_bytes(load_big_endian(at)) ^ 0x3030303030303030ULL
-        others = ((word + 0x7676767676767676ULL) | word) & 0x8080808080808080ULL
-        bits = trailing_zeros(others | 0x8000000000000000ULL) & 56  # of the digits
-        if not bits or at[bits >> 3] != c"," or (at[0] == c"0" and bits > 8):
-            break
-        word = (word << (64 - bits)) * (10 << 8 | 1) >> 8 & 0x00ff00ff00ff00ffULL
-        word = word * (100 << 16 | 1) >> 16 & 0x0000ffff0000ffffULL
-        out[count[0]] = word * (10_000ULL << 32 | 1) >> 32
-        count[0] += 1
-        at += (bits >> 3) + 1
-        if at[0] == c" ":
-            at += 1
-    return at
+    if run.end - at < 8:
+        return False
+    cdef uint64_t word = reverse_bytes(load_big_endian(at)) ^ 0x3030303030303030ULL
+    cdef uint64_t others = ((word + 0x7676767676767676ULL) | word) & 0x8080808080808080ULL
+    cdef int bits = trailing_zeros(others | 0x8000000000000000ULL) & 56  # of the digits
+    if not bits or at[bits >> 3] != c"," or (at[0] == c"0" and bits > 8):
+        return False
+    word = (word << (64 - bits)) * (10 << 8 | 1) >> 8 & 0x00ff00ff00ff00ffULL
+    word = word * (100 << 16 | 1) >> 16 & 0x0000ffff0000ffffULL
+    run.out[0] = word * (10_000ULL << 32 | 1) >> 32
+    run.at, run.out = at + (bits >> 3) + 1, run.out + 1
+    return True

@@ -27,7 +27,7 @@ def native(text):
     return found and (found[0].tolist(), found[1])
 
 
-@given(st.lists(st.tuples(SPACE, IDS, SPACE), min_size=1, max_size=20))
+@given(st.lists(st.tuples(SPACE, IDS, SPACE), min_size=1, max_size=40))
 def test_ids_are_read_whatever_their_width_and_spacing(items):
     text = "[" + ",".join(f"{before}{id_}{after}" for before, id_, after in items) + "]"
     assert native(text.encode() + b", 7]") == ([id_ for _, id_, _ in items], len(text))
