@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property
+from itertools import islice
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes, pass_context
@@ -86,7 +87,9 @@ class _GenerationTag(Extension):
         return nodes.Scope(body, lineno=line)
 
 
+@pass_context
 def _tojson(
+    context: Context,
     value: Any,
     ensure_ascii: bool = False,
     indent: int | None = None,
@@ -94,9 +97,16 @@ def _tojson(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which would change the tokens."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+    if indent is None:
+        return encoder.encode(value)
+    # With an indent, each item costs as much as it is deep, so a short body can take seconds.
+    pieces, texts = encoder.iterencode(value), []
+    while text := "".join(islice(pieces, 64)):
+        texts.append(_in_time(context, text))
+    return "".join(texts)
 
 
 def _refuse(message: str) -> NoReturn:

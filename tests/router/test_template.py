@@ -1,3 +1,4 @@
+import json
 from datetime import date
 
 import pytest
@@ -75,3 +76,11 @@ def test_loops_that_call_nothing_are_stopped_too() -> None:
     endless = ChatTemplate("{% for _ in items %}" * 3 + END * 3)
     with pytest.raises(TimeoutError):
         endless.render({"items": [0] * 10_000}, hurried=True)
+
+
+def test_indenting_a_deep_value_is_stopped_too() -> None:
+    deep = json.loads("[" * 200 + "0," * 30_000 + "0" + "]" * 200)
+    template = ChatTemplate("{{ tools | map('tojson', indent=4) | first }}")
+    with pytest.raises(TimeoutError):
+        template.render({"tools": [deep]}, hurried=True)
+    assert template.render({"tools": [deep]}) == json.dumps(deep, indent=4)
