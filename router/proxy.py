@@ -10,6 +10,7 @@ from .client import answer_at_once, chunk_writer
 from .upstream import Connection, Headers
 
 RANK_HEADER = b"x-data-parallel-rank"
+LONGEST_KEPT_PATH = 32  # every fixed route fits; a response's id is the client's, of any length
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade".split()
@@ -22,7 +23,8 @@ def send_request(pod: Connection, scope: Scope, body: bytes, dp_rank: int | None
     headers = _without(scope["headers"], _NOT_TO_THE_POD)
     if dp_rank is not None:
         headers.append((RANK_HEADER, b"%d" % dp_rank))
-    target = quoted(scope["path"], "/")
+    path = scope["path"]
+    target = quoted(path, "/") if len(path) <= LONGEST_KEPT_PATH else quote(path).encode()
     if scope["query_string"]:
         target += b"?" + scope["query_string"]
     pod.request(scope["method"].encode(), target, headers, body)

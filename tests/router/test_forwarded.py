@@ -5,7 +5,7 @@ import json
 import pytest
 from aiohttp import web
 
-from kvfold.router import homes
+from kvfold.router import homes, proxy
 from kvfold.router.forwarded import BY_LOAD, UPLOADS
 from tests.proxying import complete, count_calls, refusal, routed
 from tests.servers import wait_until
@@ -141,3 +141,12 @@ def test_a_response_of_another_model_is_left_to_that_models_pods(two_models, a, 
         store_responses(pod)
     _, name = respond(two_models, model="m")
     assert respond(two_models, model="other", previous_response_id=name)[0] == "b"
+
+
+def test_a_long_id_reaches_a_pod_and_is_not_kept(start_gateway, a):
+    gateway, path = start_gateway(a.config), "/v1/responses/" + "a b" * 500
+    a.pages[path] = {"found": True}
+    routed(complete(gateway))
+    before = proxy.quoted.cache_info().misses
+    assert gateway.get(path).json() == {"found": True}
+    assert proxy.quoted.cache_info().misses == before
