@@ -226,10 +226,20 @@ class Pool:
         headers = [(b"content-type", b"application/json")] if json else []
         if authorization:
             headers.append((b"authorization", authorization.encode("latin-1")))
-        method, page = b"POST" if json else b"GET", bytearray()
-        reply = self.kept(base_url) or await self.connect(base_url)
+        if kept := self.kept(base_url):
+            try:
+                return await self._fetch(kept, path, headers, most_bytes, json)
+            except NoReply:  # the pod may only have closed an idle connection
+                if json:
+                    raise
+        return await self._fetch(await self.connect(base_url), path, headers, most_bytes, json)
+
+    async def _fetch(
+        self, reply: Connection, path: str, headers: Headers, most_bytes: int, json: bytes
+    ) -> tuple[int, bytes]:
+        page = bytearray()
         try:
-            reply.request(method, path.encode(), headers, json)
+            reply.request(b"POST" if json else b"GET", path.encode(), headers, json)
             while True:
                 page += reply.take()
                 if len(page) > most_bytes:

@@ -89,6 +89,17 @@ def test_an_idle_connection_that_ends_or_speaks_is_dropped(afterwards):
     assert against([SIZED, afterwards], scenario) == ((200, b"ab"), 2)
 
 
+def test_a_get_is_sent_again_if_a_kept_connection_ends_without_a_word():
+    async def scenario(server):
+        await server.get()
+        server.pieces = [CLOSE]
+        with pytest.raises(NoReply):
+            await server.get()
+        return len(server.heads), server.opened
+
+    assert against([SIZED], scenario) == (3, 2)
+
+
 def test_an_idle_connection_is_closed_in_time(monkeypatch):
     monkeypatch.setattr(upstream, "KEEPALIVE_S", 0.02)
 
