@@ -1,7 +1,7 @@
 """The FastAPI application, and its routes that answer for the whole fleet."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from importlib.metadata import version
 from typing import Any
 
@@ -33,13 +33,13 @@ class _App(FastAPI):
         scope["app"] = self
         request = Request(scope, receive)
         try:
-            response = await endpoint(request)
+            return await (await endpoint(request))(scope, receive, send)
         except ApiError as error:
-            response = error.response()
+            return await error.response()(scope, receive, send)
         except Exception as error:
-            await (await _answer_error(request, error))(scope, receive, send)
+            with suppress(RuntimeError):  # the server's refusal, if a reply has begun
+                await (await _answer_error(request, error))(scope, receive, send)
             raise
-        return await response(scope, receive, send)
 
 
 def create_app(settings: Settings) -> FastAPI:

@@ -2,10 +2,11 @@
 
 import json
 
+import httpx
 import pytest
 
 from kvfold.config import Settings
-from kvfold.router import api, server
+from kvfold.router import api, exchange, proxy, server
 from kvfold.router.app import create_app
 from kvfold.router.server import serving
 from tests.proxying import (
@@ -30,6 +31,19 @@ def test_a_score_is_guarded_and_its_faults_have_the_usual_shape(gateway, route, 
     assert refusal(gateway.post(route, json=body, headers={"origin": "http://other"})) == 403
     monkeypatch.setattr(api, "score_reply", None)
     assert refusal(gateway.post(route, json=body)) == 500
+
+
+@pytest.mark.parametrize("route", ["/v1/completions", "/v1/completions?a=1"])
+def test_a_fault_in_relaying_has_the_usual_shape_or_breaks_the_reply(
+    start_gateway, a, route, monkeypatch
+):
+    pause_streams(a)
+    monkeypatch.setattr(proxy, "chunk_writer", None)
+    gateway = start_gateway(a.config)
+    with pytest.raises(httpx.RemoteProtocolError):
+        gateway.post(route, json=COMPLETION)
+    monkeypatch.setattr(exchange, "Ticket", None)
+    assert refusal(gateway.post(route, json=COMPLETION)) == 500
 
 
 def test_a_middleware_that_was_added_sees_a_stream(enter, stack, a):
