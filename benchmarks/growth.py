@@ -1,6 +1,5 @@
 """Whether costs hold in a large index, and whether a growing one keeps scores waiting."""
 
-import itertools
 import json
 import multiprocessing
 import statistics
@@ -8,12 +7,13 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from multiprocessing.connection import Connection
+from operator import itemgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from kvfold.indexer.keeper import UNFINISHED
 
-from .churn import EVENT_BLOCKS, PODS, PROMPT_BLOCKS, Churn
+from .churn import EVENT_BLOCKS, PODS, PROMPT_BLOCKS, Churn, Stored
 from .index import Indexed
 from .measure import Row, WrongAnswer, interleaved
 from .service import Kvfold, publishing
@@ -26,7 +26,7 @@ LONG_PROMPTS = 64
 BLOCKS_A_SECOND = 1_000_000
 GROWING_PROMPTS = 256  # on each pod, which makes 8.4 million blocks
 SNAPSHOT_AFTER_S = 6
-SCORE_INTERVAL_S = 0.004
+SCORE_INTERVAL_S = 0.005
 SENT_TOGETHER = 16  # batches; about a millisecond's
 
 
@@ -66,9 +66,12 @@ def _costs(rounds: int) -> Iterator[Row]:
 def _waits() -> tuple[float, float, float]:
     """Milliseconds that scores take in a fresh process: p99, p99 during a snapshot, the most."""
     service, churn = Kvfold(), Churn()
-    question = service.question(churn.shared)
+    asked = churn.new_prompt()
+    question = service.question(asked)
     pipe, other_end = multiprocessing.Pipe()
-    pods = multiprocessing.get_context("fork").Process(target=_publish, args=[churn, other_end])
+    pods = multiprocessing.get_context("fork").Process(
+        target=_publish, args=[churn, asked, other_end]
+    )
     pods.start()
     other_end.close()
     try:
@@ -88,7 +91,7 @@ def _waits() -> tuple[float, float, float]:
                 reply = service.call(service.path, question)
                 waits.append((time.monotonic() - began) * 1e3)
                 saving += waits[-1:] if any(Path(state).glob(f"*{UNFINISHED}")) else []
-                service.check(reply, range(PODS))
+                service.check(reply, [0])
                 due += SCORE_INTERVAL_S
             _check_load(service, pipe.recv(), len(saving))
     finally:
@@ -97,14 +100,14 @@ def _waits() -> tuple[float, float, float]:
     return _p99(waits), _p99(saving), max(waits)
 
 
-def _publish(churn: Churn, pipe: Connection) -> None:
+def _publish(churn: Churn, asked: Stored, pipe: Connection) -> None:
     """In a process of its own, so that the scores do not wait for its GIL."""
-    fill = churn.fill(GROWING_PROMPTS)
-    shared, batches = next(fill), list(itertools.chain.from_iterable(fill))
+    # A prompt's batches go together, as an engine prefills it in one step.
+    batches = [b for each in churn.fill(GROWING_PROMPTS) for b in sorted(each, key=itemgetter(0))]
     with publishing() as publishers:
         pipe.send(publishers.endpoints)
         publishers.await_subscribers()
-        publishers.send(shared)
+        publishers.send([(0, payload) for payload in asked.stores()])
         pipe.send("ready")
         pipe.recv()
         began = time.monotonic()
@@ -119,7 +122,8 @@ def _check_load(service: Kvfold, blocks_a_second: float, scores_while_saving: in
     """The waits mean nothing unless the process had all that to do, and kept up with it."""
     time.sleep(0.5)
     held = sum(pod["blocks"]["GPU"] for pod in json.loads(service.call("/kv/v1/pods"))["pods"])
-    if held != PODS * GROWING_PROMPTS * PROMPT_BLOCKS or blocks_a_second < 0.98 * BLOCKS_A_SECOND:
+    sent = (PODS * GROWING_PROMPTS + 1) * PROMPT_BLOCKS
+    if held != sent or blocks_a_second < 0.98 * BLOCKS_A_SECOND:
         raise WrongAnswer(f"it holds {held} blocks, sent at {blocks_a_second:.0f} a second")
     if scores_while_saving < 2:
         raise WrongAnswer("no snapshot was written meanwhile")

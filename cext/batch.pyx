@@ -2,7 +2,7 @@
 
 It accepts what `decoder.decode_batch` accepts, and leaves it to that to say what is wrong. Only
 in values that it passes over is it more lenient: it has no limit on depth, and checks no timestamp.
-It is stricter only in its limit on events.
+It is stricter only in its limits on events and bytes.
 """
 
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
@@ -44,18 +44,20 @@ KINDS[:] = [
 KIND_NAMES = tuple([name.decode() for name in KINDS])
 
 cdef uint64_t most_events = 1 << 20  # in a batch: each takes far more room parsed than sent
-MAX_EVENTS = most_events
+cdef size_t most_bytes = 32 << 20  # a busy step of a hybrid model sends about one MiB
+MAX_EVENTS, MAX_PAYLOAD_BYTES = most_events, most_bytes
 
 
 cdef int parse_batch(Batch *batch, const uint8_t *payload, size_t size) except -1 nogil:
-    """Fill an empty batch, and say whether the payload was well formed."""
+    """Replace what the batch has, and say whether the payload was well formed."""
+    batch.events.count = batch.hashes.count = batch.tokens.count = batch.marks.count = 0
     cdef Reader reader = Reader(payload, payload + size, False)
     cdef uint64_t fields = read_count(&reader, ARRAY)
     if fields < 2 or read_item(&reader).kind not in (FLOAT, UNSIGNED, NEGATIVE):
         return False
     cdef uint64_t events = read_count(&reader, ARRAY)
     cdef const uint8_t *start
-    if events > most_events:
+    if events > most_events or size > most_bytes:
         return False
     while batch.events.count < events and not reader.failed:
         start = reader.at

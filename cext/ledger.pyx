@@ -38,6 +38,7 @@ from kvfold.cext.table cimport (
 cdef enum:
     # Names outlive their last copy by about this many removals: a tier may announce its own late.
     REMEMBERED = 1024
+    MOST_AT_ONCE = 256  # batches
 
 
 @cython.final
@@ -65,30 +66,43 @@ cdef class Ledger:
         free(self.entries.flips.items)
         free(self.entries.retired.items)
 
-    def apply(self, bytes payload not None, locate=None):
-        """Apply a whole batch, or nothing of a malformed one, which gives None.
+    def apply(self, list payloads not None, locate=None):
+        """Apply batches in order: each whole, or nothing of a malformed one.
 
-        `locate` and the list that comes back are those of `place_loose_stores`.
+        Getting the GIL back can take milliseconds, so it is let go once for them all. But this
+        stops after a batch that is malformed, changes the layout or has loose stores. It gives
+        the number that it took, and of the last: None if it was malformed, else the list of
+        `place_loose_stores`, whose `locate` this is.
         """
-        cdef const unsigned char *data = payload
-        cdef size_t size = len(payload)
-        cdef bint may_place = locate is not None, well_formed
+        cdef const unsigned char *data[MOST_AT_ONCE]
+        cdef size_t sizes[MOST_AT_ONCE]
+        cdef size_t count = 0, taken = 0
+        cdef uint64_t version
+        cdef bint may_place = locate is not None, well_formed = True, is_loose = False
         cdef Batch batch
-        anchors = []
+        cdef bytes payload
+        anchors, kept = [], payloads[:MOST_AT_ONCE]
+        for payload in kept:
+            sizes[count], data[count] = len(payload), payload
+            count += 1
         memset(&batch, 0, sizeof(Batch))
         try:
-            with nogil:
-                well_formed = parse_batch(&batch, data, size)
-                if well_formed:
-                    with self.lock:
-                        self._apply(&batch)
-                        if may_place and has_loose_stores(&self.entries, &batch):
-                            with gil:
-                                anchors = self._place(&batch, locate)
-                        self._tidy()
+            with nogil, self.lock:
+                version = self.entries.lanes.version
+                while taken < count and not is_loose and version == self.entries.lanes.version:
+                    well_formed = parse_batch(&batch, data[taken], sizes[taken])
+                    taken += 1
+                    if not well_formed:
+                        break
+                    self._apply(&batch)
+                    is_loose = may_place and has_loose_stores(&self.entries, &batch)
+                    if is_loose:
+                        with gil:
+                            anchors = self._place(&batch, locate)
+                    self._tidy()
         finally:
             free_batch(&batch)
-        return anchors if well_formed else None
+        return taken, anchors if well_formed else None
 
     def infer(self, anchor, prompt, uint32_t group, size_t start, size_t stop):
         with self.lock:

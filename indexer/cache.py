@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..cext.batch import MAX_EVENTS
+from ..cext.batch import MAX_EVENTS, MAX_PAYLOAD_BYTES
 from ..cext.holders import Holders
 from ..cext.ledger import Ledger
 from ..cext.lookup import Cohort, lookup
@@ -22,7 +22,6 @@ from .snapshot import SavedBlocks
 
 log = logging.getLogger(__name__)
 
-MAX_PAYLOAD_BYTES = 32 << 20  # a busy step of a hybrid model sends about one MiB
 MOST_CONTRADICTIONS = 256  # that wait to be acted on
 
 
@@ -111,22 +110,25 @@ class PodCache:
 
     def try_apply(self, payload: bytes) -> bool:
         """Like `apply`, but a malformed batch only gives False."""
-        if len(payload) > MAX_PAYLOAD_BYTES:
-            self._has_missed_stores = True
-            return False
+        return self.apply_some([bytes(payload)])[1]
+
+    def apply_some(self, payloads: list[bytes]) -> tuple[int, bool]:
+        """Take the first batch or more. Say how many, and whether the last was well formed."""
+        ledger = self._ledger
         with self._writing:
             if self._removed:
-                return True
-            had_dropped = self._ledger.dropped > 0
-            anchors = self._ledger.apply(bytes(payload), self.sent.locate if self.sent else None)
-            self._has_missed_stores |= anchors is None
-            if self._ledger.layout_version != self._layout_version:
+                return len(payloads), True
+            dropped = ledger.dropped
+            taken, anchors = ledger.apply(payloads, self.sent.locate if self.sent else None)
+            if ledger.layout_version != self._layout_version:
                 self._update_layout()
+            if anchors is None:
+                self._has_missed_stores = True
             for anchor, prompt, length in anchors or ():
                 self._infer(anchor, prompt, length)
-        if self._ledger.dropped and not had_dropped:
+        if not dropped and ledger.dropped:
             log.warning("pod %s: past `max_blocks_per_pod`, its oldest blocks go", self.name)
-        return anchors is not None
+        return taken, anchors is not None
 
     def clear(self, *, keep_layout: bool = False) -> None:
         """Forget all blocks. The layout is kept after a gap, and forgotten after a restart."""

@@ -28,6 +28,7 @@ REPLAY_ATTEMPTS = 2  # requests in a row that bring nothing new, before giving u
 MAX_HELD_BYTES = 256 << 20
 REMEMBERED_BATCHES = 4096  # how far the live socket may lag behind a replay
 WARNING_INTERVAL_S = 10.0  # between two warnings of one kind about one publisher
+CRC_BYTES = 5 << 10  # for more at once zlib lets go of the GIL, which is slow to come back
 _MALFORMED = "a malformed batch was left out"
 
 
@@ -108,10 +109,6 @@ class Stream:
 
     def on_live(self, seq: int, payload: bytes, now: float) -> None:
         self.arrivals += 1
-        if seq == self._due and not (self._held or self.request or self._saved):
-            self._newest_live = seq
-            self._apply(payload, now)
-            return
         if seq < self._due and not self._is_repeat(seq, payload):
             if seq <= self._newest_live or self._remembers(seq):
                 self._drop_held()
@@ -125,6 +122,16 @@ class Stream:
                 self._ask(now)
             else:
                 self._give_up(now)
+
+    def on_live_run(self, first_seq: int, payloads: list[bytes], now: float) -> None:
+        """`on_live` for batches whose numbers follow one another."""
+        if first_seq == self._due and not (self._held or self.request or self._saved):
+            self.arrivals += len(payloads)
+            self._newest_live = first_seq + len(payloads) - 1
+            self._apply(payloads, now)
+        else:
+            for seq, payload in enumerate(payloads, first_seq):
+                self.on_live(seq, payload, now)
 
     def on_replayed(self, seq: int, payload: bytes, now: float) -> None:
         request = self.request
@@ -194,18 +201,21 @@ class Stream:
     def _drain(self, now: float) -> None:
         while (payload := self._held.pop(self._due, None)) is not None:
             self._held_bytes -= len(payload)
-            self._apply(payload, now)
+            self._apply([payload], now)
 
-    def _apply(self, payload: bytes, now: float) -> None:
+    def _apply(self, payloads: list[bytes], now: float) -> None:
         self._is_unsure = False
-        if not self.cache.try_apply(payload):
-            self._lost = True
-            # Finding the fault takes the slow decoder, so only when it will be logged.
-            fault = fault_in(payload) if self._may_warn(_MALFORMED, now) else ""
-            self.on_malformed(f"batch {self._due}: {fault}", now)
-        self._fingerprints[self._due % REMEMBERED_BATCHES] = _fingerprint(payload)
-        self.last_seq = self._due
-        self._due += 1
+        while payloads:
+            taken, is_well_formed = self.cache.apply_some(payloads)
+            if not is_well_formed:
+                self._lost = True
+                # Finding the fault takes the slow decoder, so only when it will be logged.
+                fault = fault_in(payloads[taken - 1]) if self._may_warn(_MALFORMED, now) else ""
+                self.on_malformed(f"batch {self._due + taken - 1}: {fault}", now)
+            for payload in payloads[:taken]:
+                self._fingerprints[self._due % REMEMBERED_BATCHES] = _fingerprint(payload)
+                self._due += 1
+            self.last_seq, payloads = self._due - 1, payloads[taken:]
 
     def _drop_held(self) -> None:
         self._held, self._held_bytes = {}, 0
@@ -294,4 +304,7 @@ class Stream:
 
 def _fingerprint(payload: bytes) -> int:
     """Every payload has a timestamp, so another process's batch of the same number differs."""
-    return (len(payload) << 32 | zlib.crc32(payload)) % 2**64
+    crc = zlib.crc32(payload[:CRC_BYTES])
+    for start in range(CRC_BYTES, len(payload), CRC_BYTES):
+        crc = zlib.crc32(payload[start : start + CRC_BYTES], crc)
+    return (len(payload) << 32 | crc) % 2**64

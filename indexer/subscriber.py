@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 END_OF_REPLAY = b"\xff" * 8
 BURST = 256  # messages from one socket before the others get their turn
+BURST_BYTES = 512 << 10  # the same; copying and summing so many keeps the GIL for under 1 ms
 TICK_S = 0.1  # between looks at the deadlines, while a replay is awaited
 REST_FACTOR = 10  # acting on contradictions reads whole tables, so it gets a tenth of the time
 MAX_SOCKETS = 16384  # a publisher takes three, and a fourth during a replay
@@ -204,11 +205,20 @@ class Subscriber:
     def _read_live(self, link: _Link) -> None:
         stream, now = link.feed.stream, time.monotonic()
         self._read_monitor(link)  # a new process's batches must not be taken for the old one's
+        run: list[bytes] = []
+        first_seq = size = 0
         for _ in range(BURST):
-            if (frames := self._receive(link.live)) is None:
+            if size > BURST_BYTES or (frames := self._receive(link.live)) is None:
                 break
             if _is_batch(frames, stream, now):
-                stream.on_live(int.from_bytes(frames[-2]), frames[-1], now)
+                if (seq := int.from_bytes(frames[-2])) != first_seq + len(run):
+                    if run:
+                        stream.on_live_run(first_seq, run, now)
+                    first_seq, run = seq, []
+                run.append(frames[-1])
+                size += len(frames[-1])
+        if run:
+            stream.on_live_run(first_seq, run, now)
         self._follow_request(link)
 
     def _read_replay(self, link: _Link) -> None:
