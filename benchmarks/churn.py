@@ -54,11 +54,19 @@ class Stored(NamedTuple):
         return _pool()[0][self.start : self.start + self.blocks * BLOCK_SIZE]
 
     def stores(self, groups: Sequence[Group] = (FULL,)) -> Iterator[bytes]:
+        for event in self._store_events():
+            yield _batch(event | {"group_idx": i} | group for i, group in enumerate(groups))
+
+    def prefill(self) -> bytes:
+        """All its stores in one batch, as from an engine that takes it in one step."""
+        return _batch(event | {"group_idx": 0} | FULL for event in self._store_events())
+
+    def _store_events(self) -> Iterator[dict[str, object]]:
         _, encoded, offsets = _pool()
         hashes, tokens = self._hashes(), EVENT_BLOCKS * BLOCK_SIZE
         for block in range(0, self.blocks, EVENT_BLOCKS):
             at, first = block * HASH_BYTES, self.start + block * BLOCK_SIZE
-            event = {
+            yield {
                 "type": "BlockStored",
                 "block_hashes": _array(EVENT_BLOCKS, hashes[at : at + EVENT_BLOCKS * HASH_BYTES]),
                 "parent_block_hash": Raw(hashes[at - HASH_BYTES : at]) if at else None,
@@ -69,7 +77,6 @@ class Stored(NamedTuple):
                 "lora_name": None,
                 "extra_keys": [None] * EVENT_BLOCKS,
             }
-            yield _batch(event | {"group_idx": i} | group for i, group in enumerate(groups))
 
     def removals(self, groups: int = 1, per_event: int = EVENT_BLOCKS) -> Iterator[bytes]:
         """Tail first."""

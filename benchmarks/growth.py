@@ -2,21 +2,22 @@
 
 import json
 import multiprocessing
+import os
+import socket
 import statistics
+import struct
 import time
 from collections.abc import Iterator
 from functools import partial
 from multiprocessing.connection import Connection
-from operator import itemgetter
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from kvfold.indexer.keeper import UNFINISHED
 
-from .churn import EVENT_BLOCKS, PODS, PROMPT_BLOCKS, Churn, Stored
+from .churn import PODS, PROMPT_BLOCKS, Churn, Stored
 from .index import Indexed
 from .measure import Row, WrongAnswer, interleaved
-from .service import Kvfold, publishing
+from .service import TIMEOUT_S, Kvfold, publishing
 
 MANY_PODS = 1000
 MANY_PODS_PROMPTS = 40  # which makes 20.5 million blocks
@@ -26,8 +27,9 @@ LONG_PROMPTS = 64
 BLOCKS_A_SECOND = 1_000_000
 GROWING_PROMPTS = 256  # on each pod, which makes 8.4 million blocks
 SNAPSHOT_AFTER_S = 6
+CATCH_UP_S = 1
 SCORE_INTERVAL_S = 0.005
-SENT_TOGETHER = 16  # batches; about a millisecond's
+SO_TIMESTAMPNS = 35  # of socket(7)
 
 
 def rows(rounds: int) -> Iterator[Row]:
@@ -66,12 +68,9 @@ def _costs(rounds: int) -> Iterator[Row]:
 def _waits() -> tuple[float, float, float]:
     """Milliseconds that scores take in a fresh process: p99, p99 during a snapshot, the most."""
     service, churn = Kvfold(), Churn()
-    asked = churn.new_prompt()
-    question = service.question(asked)
-    pipe, other_end = multiprocessing.Pipe()
-    pods = multiprocessing.get_context("fork").Process(
-        target=_publish, args=[churn, asked, other_end]
-    )
+    asked, (pipe, other_end) = churn.new_prompt(), multiprocessing.Pipe()
+    fork = multiprocessing.get_context("fork")
+    pods = fork.Process(target=_publish, args=[churn, asked, other_end])
     pods.start()
     other_end.close()
     try:
@@ -82,17 +81,13 @@ def _waits() -> tuple[float, float, float]:
             pipe.recv()
             service.catch_up()
             pipe.send("go")
-            waits, saving, due = [], [], time.monotonic()
-            while not pipe.poll():
-                if (early := due - time.monotonic()) > 0:
-                    time.sleep(early)
-                # A stall counts against every score that should have been sent during it.
-                began = time.monotonic() if early > 0 else due
-                reply = service.call(service.path, question)
-                waits.append((time.monotonic() - began) * 1e3)
-                saving += waits[-1:] if any(Path(state).glob(f"*{UNFINISHED}")) else []
-                service.check(reply, [0])
-                due += SCORE_INTERVAL_S
+            waits, saving = [], []
+            for wait in _scores(service, asked):
+                waits.append(wait)
+                if any(file.name.endswith(UNFINISHED) for file in os.scandir(state)):
+                    saving.append(wait)
+                if pipe.poll():
+                    break
             _check_load(service, pipe.recv(), len(saving))
     finally:
         pods.kill()
@@ -100,27 +95,52 @@ def _waits() -> tuple[float, float, float]:
     return _p99(waits), _p99(saving), max(waits)
 
 
+def _scores(service: Kvfold, asked: Stored) -> Iterator[float]:
+    """Milliseconds until each reply reaches our socket, since this process may wait for a core."""
+    body, first_reply = service.question(asked), b""
+    head = f"POST {service.path} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", service.port), TIMEOUT_S) as client:
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        client.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
+        time.sleep(0.1)  # the kernel starts stamping a little later
+        while True:
+            began, due, reply = time.time(), time.monotonic() + SCORE_INTERVAL_S, b""
+            client.sendall(head.encode() + body)
+            while not reply.endswith(b"}"):
+                data, [(_, _, stamp)], _, _ = client.recvmsg(1 << 16, socket.CMSG_SPACE(16))
+                reply += data
+            seconds, nanoseconds = struct.unpack("qq", stamp)
+            took, reply = seconds + nanoseconds / 1e9 - began, reply.partition(b"\r\n\r\n")[2]
+            if reply != first_reply:
+                service.check(first_reply := reply, [0])
+            while took > 0:  # a stall also counts for the scores that were due during it
+                yield took * 1e3
+                took -= SCORE_INTERVAL_S
+            time.sleep(max(0, due - time.monotonic()))
+
+
 def _publish(churn: Churn, asked: Stored, pipe: Connection) -> None:
     """In a process of its own, so that the scores do not wait for its GIL."""
-    # A prompt's batches go together, as an engine prefills it in one step.
-    batches = [b for each in churn.fill(GROWING_PROMPTS) for b in sorted(each, key=itemgetter(0))]
+    prefills = [churn.new_prompt().prefill() for _ in range(PODS * GROWING_PROMPTS)]
     with publishing() as publishers:
         pipe.send(publishers.endpoints)
         publishers.await_subscribers()
-        publishers.send([(0, payload) for payload in asked.stores()])
+        publishers.send([(0, asked.prefill())])
         pipe.send("ready")
         pipe.recv()
         began = time.monotonic()
-        for first in range(0, len(batches), SENT_TOGETHER):
-            time.sleep(max(0, began + first * EVENT_BLOCKS / BLOCKS_A_SECOND - time.monotonic()))
-            publishers.send(batches[first : first + SENT_TOGETHER])
-        pipe.send(len(batches) * EVENT_BLOCKS / (time.monotonic() - began))
+        for number, payload in enumerate(prefills):
+            if (early := began + number * PROMPT_BLOCKS / BLOCKS_A_SECOND - time.monotonic()) > 0:
+                time.sleep(early)
+            publishers.send([(number % PODS, payload)])
+        pipe.send(len(prefills) * PROMPT_BLOCKS / (time.monotonic() - began))
         pipe.recv()
 
 
 def _check_load(service: Kvfold, blocks_a_second: float, scores_while_saving: int) -> None:
     """The waits mean nothing unless the process had all that to do, and kept up with it."""
-    time.sleep(0.5)
+    time.sleep(CATCH_UP_S)
+    service.reconnect()
     held = sum(pod["blocks"]["GPU"] for pod in json.loads(service.call("/kv/v1/pods"))["pods"])
     sent = (PODS * GROWING_PROMPTS + 1) * PROMPT_BLOCKS
     if held != sent or blocks_a_second < 0.98 * BLOCKS_A_SECOND:

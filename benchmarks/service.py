@@ -76,11 +76,12 @@ class Service:
 
     path: str
     full_hit: int
+    pid: int
 
-    def __init__(self) -> None:
+    def take_port(self) -> None:
+        """Only once the publishers have theirs, or one of them might get it too."""
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
-        self.pid = 0
         self._connection = HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT_S)
 
     def question(self, prompt: Stored) -> bytes:
@@ -133,6 +134,7 @@ class Kvfold(Service):
 
     @contextlib.contextmanager
     def following(self, endpoints: Sequence[str], **settings: object) -> Iterator[None]:
+        self.take_port()
         pods = [{"name": str(n), "model": "m", "events": at} for n, at in enumerate(endpoints)]
         with TemporaryDirectory() as folder:
             config = Path(folder, "settings.yaml")
@@ -154,6 +156,7 @@ class Dynamo(Service):
 
     @contextlib.contextmanager
     def following(self, endpoints: Sequence[str]) -> Iterator[None]:
+        self.take_port()
         flags = ["--port", str(self.port), "--threads", "1"]
         command = [PEERS / "dynamo/bin/python", "-m", "dynamo.indexer", *flags]
         with running(command, self.reconnect) as self.pid:
