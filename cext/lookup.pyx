@@ -20,7 +20,7 @@ from kvfold.cext.prompt cimport Names, name_prompt, packed
 from kvfold.cext.table cimport Table, find, prefetch_key
 
 cdef enum:
-    AHEAD = 16  # blocks being fetched, at most; fewer at first, as most banks have no hit
+    AHEAD = 16  # blocks being fetched, at most; fewer at first, where most searches end
     LONGEST = 0x7fffffff  # tokens in a prompt
 
 cdef tuple MEDIUM_NAMES = ("GPU", "CPU", "STORAGE", "UNKNOWN")
@@ -106,9 +106,11 @@ cdef class Cohort:
         cdef uint32_t gains[MEDIA][BANK]
         cdef int i, bit
         cdef Hit hit
-        memset(hits, 0, sizeof(hits))
-        memset(gains, 0, sizeof(gains))
         with holders.turnstile, holders.lock:
+            if self._lacks_the_first_block(holders, &prompt.names):
+                return
+            memset(hits, 0, sizeof(hits))
+            memset(gains, 0, sizeof(gains))
             for i in range(self.tier_count):
                 self._fold(holders, prompt, &self.tiers[i], hits, gains[self.tiers[i].medium])
         for bit in range(BANK):
@@ -119,6 +121,21 @@ cdef class Cohort:
                     hit.gains[i] = gains[i][bit]
                     hit.score += weights[i] * gains[i][bit]
                 found.append(hit)
+
+    cdef bint _lacks_the_first_block(self, Holders holders, const Names *names) noexcept nogil:
+        """On every tier, in a group that needs it. That settles most banks of a large fleet."""
+        cdef const Rule *rule
+        cdef uint64_t salt, key
+        cdef int i
+        for i in range(self.tier_count):
+            rule = &self.tiers[i].rules[0]
+            if rule.reach or rule.period or rule.parts > 1 or rule.size > names.count * names.unit:
+                return False
+            salt = lane_salt(&holders.namer, self.bank, rule.group_idx, self.tiers[i].medium)
+            key = holders_key(names.at[rule.size // names.unit - 1], salt)
+            if find(&holders.shards[salt % SHARDS], key)[1] & self.members:
+                return False
+        return True
 
     cdef void _fold(
         self, Holders holders, Prompt *prompt, const Tier *tier, uint32_t *hits, uint32_t *gains
