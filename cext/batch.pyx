@@ -124,12 +124,14 @@ cdef int _read_like_removals(
     cdef Event last = (<Event *>batch.events.items)[batch.events.count - 1]
     cdef size_t size = reader.at - start
     cdef uint64_t value
+    cdef Event *event
     if reader.failed or last.type != REMOVED or last.hashes.count != 1:
         return 0
     while batch.events.count < events and read_repeat(reader, start, size, last.hash_at, &value):
-        last.hashes.first = batch.hashes.count
+        event = <Event *>append(&batch.events, 1, sizeof(Event))
+        event[0] = last
+        event.hashes.first = batch.hashes.count
         (<uint64_t *>append(&batch.hashes, 1, sizeof(uint64_t)))[0] = value
-        (<Event *>append(&batch.events, 1, sizeof(Event)))[0] = last
     return 0
 
 

@@ -15,7 +15,7 @@ from kvfold.cext.machine cimport ONE
 from kvfold.cext.naming cimport seed_namer
 from kvfold.cext.table cimport (
     Table, as_key, copy_table, erase, find, find_backwards, free_table, insert, is_mostly_empty,
-    lacks_room, make_table, prefetch_key, reserve, shrink_if_sparse,
+    lacks_room, make_table, prefetch_key, reserve, shrink_if_sparse, touch_next_rows,
 )
 
 cdef enum:
@@ -70,6 +70,9 @@ cdef class Holders:
             more[shard] += flips[i].held
             if lacks_room(&self.shards[shard], more[shard]):
                 self._resize(&self.shards[shard], self.shards[shard].used + more[shard])
+        for shard in range(<size_t>SHARDS):
+            if more[shard]:
+                touch_next_rows(&self.shards[shard], more[shard])
         return 0
 
     cdef int _resize(self, Table *shard, size_t entries) except -1 nogil:

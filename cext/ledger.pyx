@@ -241,10 +241,11 @@ cdef class Ledger:
         cdef bint is_unconfirmed = (
             event.medium == GPU and not lane.facts.confirmed and gpu_groups(&entries.lanes) > 1
         )
+        cdef const uint64_t *keys = hashes_of(batch, event)
         reserve(&entries.table, event.hashes.count)
         cdef Entry *entry = entry_at(entries, 0)
         for i in range(event.hashes.count):
-            entry = <Entry *>insert_after(&entries.table, hashes_of(batch, event)[i], <uint64_t *>entry)
+            entry = <Entry *>insert_after(&entries.table, keys[i], <uint64_t *>entry)
             ends_chunk = not one_chunk or i == event.hashes.count - 1
             if event.medium == GPU:
                 if counts(entry)[number] & PRESUMED and skips_blocks(lane):

@@ -14,7 +14,8 @@ cdef extern from * nogil:
         if (size < KVFOLD_LEAST_MAPPED) return calloc(size, 1);
         size_t slack = size < KVFOLD_HUGE_PAGE ? 0 : KVFOLD_HUGE_PAGE;
         size += -size % getpagesize();
-        char *start = mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+        int flags = MAP_PRIVATE | MAP_ANON;
+        char *start = mmap(NULL, size + slack, PROT_READ | PROT_WRITE, flags, -1, 0);
         if (start == MAP_FAILED) return NULL;
         if (!slack) return start;
         size_t before = -(uintptr_t)start % slack;
@@ -26,9 +27,18 @@ cdef extern from * nogil:
         return start + before;
     }
 
+    static inline void kvfold_fault_in(void *start, size_t size) {
+    #ifdef MADV_POPULATE_WRITE
+        if (size >= KVFOLD_LEAST_MAPPED && size < KVFOLD_HUGE_PAGE) {
+            madvise(start, size, MADV_POPULATE_WRITE);
+        }
+    #endif
+    }
+
     static inline void kvfold_give_back(void *start, size_t size) {
         if (size < KVFOLD_LEAST_MAPPED) free(start); else munmap(start, size);
     }
     """
     void *take_zeros "kvfold_take_zeros" (size_t size)  # NULL if there is no room
+    void fault_in "kvfold_fault_in" (void *start, size_t size)  # cheaper than page by page
     void give_back "kvfold_give_back" (void *start, size_t size)

@@ -11,7 +11,7 @@ from libc.stdint cimport UINT32_MAX, uint8_t, uint32_t, uint64_t
 from kvfold.cext.machine cimport (
     ONE, leading_zeros, load_big_endian, prefetch, scramble, trailing_zeros, uint128_t,
 )
-from kvfold.cext.pages cimport give_back, take_zeros
+from kvfold.cext.pages cimport fault_in, give_back, take_zeros
 from kvfold.cext.vector cimport out_of_memory
 
 cdef enum:
@@ -200,6 +200,7 @@ cdef inline int copy_table(
         return out_of_memory()
     fresh.freed = <uint64_t *>(fresh.buckets + fresh.bucket_count)
     fresh.rows = fresh.freed + _freed_words(&fresh)
+    fault_in(fresh.buckets, <char *>row_at(&fresh, table.used) - <char *>fresh.buckets)
     for i in range(table.count):
         if i + 16 < table.count:
             prefetch_key(&fresh, row_at(table, i + 16)[0])
@@ -230,6 +231,11 @@ cdef inline bint lacks_room(const Table *table, size_t more) noexcept nogil:
 
 cdef inline bint is_mostly_empty(const Table *table) noexcept nogil:
     return table.bucket_count > 8 + 4 * table.used // ROWS_A_BUCKET
+
+
+cdef inline void touch_next_rows(Table *table, size_t more) noexcept nogil:
+    """The first write to a huge page can take milliseconds. This lets it be made at a good time."""
+    row_at(table, min(table.count + more, table.bucket_count * ROWS_A_BUCKET - 1))[0] = 0
 
 
 cdef inline int reserve(Table *table, size_t more) except -1 nogil:

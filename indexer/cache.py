@@ -105,7 +105,7 @@ class PodCache:
 
     def apply(self, payload: bytes) -> None:
         """Apply one batch. A malformed one raises `DecodeError` and changes nothing."""
-        if not self.try_apply(payload):
+        if not self.apply_some([bytes(payload)])[1]:
             raise fault_in(payload)
 
     def try_apply(self, payload: bytes) -> bool:

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 END_OF_REPLAY = b"\xff" * 8
 BURST = 256  # messages from one socket before the others get their turn
-BURST_BYTES = 512 << 10  # the same; copying and summing so many keeps the GIL for under 1 ms
+BURST_BYTES = 128 << 10  # the same; copying and summing so many keeps the GIL only briefly
 TICK_S = 0.1  # between looks at the deadlines, while a replay is awaited
 REST_FACTOR = 10  # acting on contradictions reads whole tables, so it gets a tenth of the time
 MAX_SOCKETS = 16384  # a publisher takes three, and a fourth during a replay
