@@ -188,3 +188,20 @@ def test_they_agree_on_integers_in_longer_forms_than_needed(tag):
 
 def test_they_agree_that_a_field_comes_once():
     assert not agree(batch(stored([], medium="GPU") | {b"medium": "CPU"}))
+
+
+@given(st.randoms(use_true_random=True), st.integers(0, 1500))
+def test_they_agree_on_long_runs_of_ids_hashes_and_empty_keys(dice, count):
+    """Whole, cut, and with one odd item, among ids whose bytes look like tags."""
+    edges = [0, 0x7F, 0x80, 0xCC, 0xFF, 0x100, 0xCDCE, 0xFFFF, 0x10000, 0xCECECECE, 2**32 - 1]
+    ids = dice.choices(dice.sample(edges, dice.randint(1, len(edges))), k=count)
+    words = [2**63 + dice.getrandbits(63) for _ in range(count // 16)]
+    keys = [None] * len(words)
+    for _ in range(2):
+        last = dice.choice([{}, {"extra_keys": keys}])
+        event = {"type": "BlockStored", "block_size": 16, "block_hashes": words, "token_ids": ids}
+        payload = batch(event | last)
+        agree(payload)
+        assert not agree(payload[: dice.randrange(len(payload))])
+        if items := dice.choice([ids, words, keys]):
+            items[dice.randrange(len(items))] = dice.choice([-1, 2**32, None, ["salt"], 5])

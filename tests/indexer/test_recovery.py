@@ -1,3 +1,5 @@
+import zlib
+
 import pytest
 
 from kvfold.indexer import PrefixIndex, Stream, recovery
@@ -230,3 +232,17 @@ def test_malformed_batches_are_counted_logged_at_a_bounded_rate_and_stop_nothing
     stream.on_live(101, payload(101), 30)
     assert (state(stream), stream.malformed_batches) == (("partial", 101, 2), 100)
     assert len(caplog.records) == 3
+
+
+@pytest.mark.parametrize("first_seq", [0, 3])
+def test_a_run_of_batches_does_what_they_do_one_by_one(first_seq):
+    payloads = [batch(stored([n], tokens(1, n), padding=bytes(40 * n))) for n in range(300)]
+    payloads[7] = payloads[8] = payloads[290] = b"malformed"
+    payloads[100] = batch(stored([1], tokens(1, 1), medium="CPU"))
+    run, single = (Stream(PrefixIndex(seed=1).add_pod("a", "m")) for _ in range(2))
+    run.on_live_run(first_seq, payloads, 0)
+    for seq, payload in enumerate(payloads, first_seq):
+        single.on_live(seq, payload, 0)
+    assert run.save() == single.save()
+    assert (run.arrivals, run.malformed_batches, run.gaps) == (300, 3, single.gaps)
+    assert run.save().fingerprint == len(payloads[-1]) << 32 | zlib.crc32(payloads[-1])

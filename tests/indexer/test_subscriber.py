@@ -63,3 +63,14 @@ def test_many_pods_come_and_go(index, subscriber, follow, start_publisher):
         for feed in feeds:
             subscriber.unsubscribe(feed)
         wait_until(lambda: not index.score("m", prompt(1)))
+
+
+def test_a_backlog_of_many_bursts_is_read_to_its_end(follow, start_publisher):
+    pod = start_publisher()
+    feed = follow(pod.events)
+    pod.wait_for_subscriber()
+    with feed.stream.cache._writing:
+        for seq in range(900):
+            pod.publish(batch(stored([seq], tokens(1, start=seq), padding=bytes(4 * seq))))
+    reach(feed, 899)
+    assert (feed.stream.cache.blocks, feed.stream.arrivals) == ({"GPU": 900}, 900)
