@@ -37,6 +37,7 @@ cdef struct Event:
     EventType type
     Range hashes, tokens, marks
     const uint8_t *hash_at  # the first one, in the payload
+    size_t merged  # later removals whose hashes it has taken over
     bint has_parent
     uint64_t parent
     uint32_t block_size, group, kind, window, medium, owner

@@ -59,10 +59,10 @@ cdef int parse_batch(Batch *batch, const uint8_t *payload, size_t size) except -
     cdef const uint8_t *start
     if events > most_events or size > most_bytes:
         return False
-    while batch.events.count < events and not reader.failed:
+    while events and not reader.failed:
         start = reader.at
         _read_event(&reader, batch)
-        _read_like_removals(&reader, batch, start, events)
+        events -= 1 + _read_like_removals(&reader, batch, start, events - 1)
     if fields > 2:
         if not skip_nil(&reader):
             read_unsigned(&reader, 31)
@@ -117,22 +117,20 @@ cdef int _read_event(Reader *reader, Batch *batch) except -1 nogil:
     return 0
 
 
-cdef int _read_like_removals(
-    Reader *reader, Batch *batch, const uint8_t *start, size_t events
+cdef Py_ssize_t _read_like_removals(
+    Reader *reader, Batch *batch, const uint8_t *start, size_t most
 ) except -1 nogil:
-    """vLLM evicts with one event a block, so most differ from the last only in their hash."""
-    cdef Event last = (<Event *>batch.events.items)[batch.events.count - 1]
+    """vLLM evicts with one event a block. Merge those that differ from the last only in that."""
+    cdef Event *last = <Event *>batch.events.items + batch.events.count - 1
     cdef size_t size = reader.at - start
     cdef uint64_t value
-    cdef Event *event
     if reader.failed or last.type != REMOVED or last.hashes.count != 1:
         return 0
-    while batch.events.count < events and read_repeat(reader, start, size, last.hash_at, &value):
-        event = <Event *>append(&batch.events, 1, sizeof(Event))
-        event[0] = last
-        event.hashes.first = batch.hashes.count
+    while last.merged < most and read_repeat(reader, start, size, last.hash_at, &value):
         (<uint64_t *>append(&batch.hashes, 1, sizeof(uint64_t)))[0] = value
-    return 0
+        last.merged += 1
+    last.hashes.count += last.merged
+    return last.merged
 
 
 cdef inline bint _is(Item item, const char *word) noexcept nogil:
@@ -382,13 +380,18 @@ def read_batch(bytes payload not None):
         if not parse_batch(&batch, payload, len(payload)):
             return None
         events = <Event *>batch.events.items
-        return [_describe(&batch, events + i) for i in range(batch.events.count)]
+        return [each for i in range(batch.events.count) for each in _unmerged(&batch, events + i)]
     finally:
         free_batch(&batch)
 
 
 cdef bytes _copy(Item text):
     return text.data[:text.value] if text.value else b""
+
+
+cdef list _unmerged(const Batch *batch, const Event *event):
+    whole = _describe(batch, event)
+    return [whole | {"hashes": [each]} for each in whole["hashes"]] if event.merged else [whole]
 
 
 cdef dict _describe(const Batch *batch, const Event *event):

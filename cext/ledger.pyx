@@ -231,7 +231,7 @@ cdef class Ledger:
 
     cdef inline void _ignore(self, Event *event) noexcept nogil:
         event.type = UNKNOWN_TYPE
-        self.ignored += 1
+        self.ignored += 1 + event.merged
 
     cdef int _count_stored(self, Batch *batch, const Event *event) except -1 nogil:
         cdef Entries *entries = &self.entries
