@@ -27,17 +27,19 @@ LONG_PROMPTS = 64
 BLOCKS_A_SECOND = 1_000_000
 GROWING_PROMPTS = 256  # on each pod, which makes 8.4 million blocks
 SNAPSHOT_AFTER_S = 6
-CATCH_UP_S = 1
 SCORE_INTERVAL_S = 0.005
 SO_TIMESTAMPNS = 35  # of socket(7)
 
 
 def rows(rounds: int) -> Iterator[Row]:
     yield from _costs(rounds)
-    overall, saving, longest = zip(*(_waits() for _ in range(rounds)), strict=True)
+    overall, saving, longest, rates, lags = zip(*(_waits() for _ in range(rounds)), strict=True)
     yield Row("Ingesting 1M blocks a second: p99 of a score, ms", overall, must=5)
     yield Row("The same, only while a snapshot is being written", saving, must=5)
     yield Row("The same, the slowest score", longest)
+    # The waits mean nothing unless the process had all that to do, and kept up with it.
+    yield Row("The same, million blocks sent a second", rates, must=0.98, more_is_better=True)
+    yield Row("The same, seconds that ingest is behind at the end", lags, must=1)
 
 
 def _costs(rounds: int) -> Iterator[Row]:
@@ -65,8 +67,8 @@ def _costs(rounds: int) -> Iterator[Row]:
     yield Row(f"{many}: lookup, us, every pod has it", got["shared"], got["shared of few"])
 
 
-def _waits() -> tuple[float, float, float]:
-    """Milliseconds that scores take in a fresh process: p99, p99 during a snapshot, the most."""
+def _waits() -> tuple[float, ...]:
+    """One round in a fresh process: a figure for each of the last rows."""
     service, churn = Kvfold(), Churn()
     asked, (pipe, other_end) = churn.new_prompt(), multiprocessing.Pipe()
     fork = multiprocessing.get_context("fork")
@@ -88,11 +90,11 @@ def _waits() -> tuple[float, float, float]:
                     saving.append(wait)
                 if pipe.poll():
                     break
-            _check_load(service, pipe.recv(), len(saving))
+            rate, lag = pipe.recv(), _lag(service)
     finally:
         pods.kill()
         pods.join()
-    return _p99(waits), _p99(saving), max(waits)
+    return _p99(waits), _p99(saving), max(waits), rate / 1e6, lag
 
 
 def _scores(service: Kvfold, asked: Stored) -> Iterator[float]:
@@ -137,17 +139,19 @@ def _publish(churn: Churn, asked: Stored, pipe: Connection) -> None:
         pipe.recv()
 
 
-def _check_load(service: Kvfold, blocks_a_second: float, scores_while_saving: int) -> None:
-    """The waits mean nothing unless the process had all that to do, and kept up with it."""
-    time.sleep(CATCH_UP_S)
+def _lag(service: Kvfold) -> float:
+    """Seconds until it holds all that was sent."""
+    sent, began = (PODS * GROWING_PROMPTS + 1) * PROMPT_BLOCKS, time.monotonic()
     service.reconnect()
-    held = sum(pod["blocks"]["GPU"] for pod in json.loads(service.call("/kv/v1/pods"))["pods"])
-    sent = (PODS * GROWING_PROMPTS + 1) * PROMPT_BLOCKS
-    if held != sent or blocks_a_second < 0.98 * BLOCKS_A_SECOND:
-        raise WrongAnswer(f"it holds {held} blocks, sent at {blocks_a_second:.0f} a second")
-    if scores_while_saving < 2:
-        raise WrongAnswer("no snapshot was written meanwhile")
+    while (lag := time.monotonic() - began) < TIMEOUT_S:
+        pods = json.loads(service.call("/kv/v1/pods"))["pods"]
+        if sum(pod["blocks"].get("GPU", 0) for pod in pods) == sent:
+            return lag
+        time.sleep(0.05)
+    raise WrongAnswer(f"it never came to hold the {sent} blocks that were sent")
 
 
 def _p99(values: list[float]) -> float:
+    if len(values) < 2:
+        raise WrongAnswer("no scores were answered while a snapshot was being written")
     return statistics.quantiles(values, n=100, method="inclusive")[-1]
