@@ -5,7 +5,7 @@ A cached token is free in proportion to its medium's weight.
 
 cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from libc.math cimport INFINITY
+from libc.math cimport INFINITY, floor
 
 from kvfold.cext.prefixes cimport Prefixes
 from kvfold.cext.target cimport Burden, Target, work_of
@@ -119,7 +119,7 @@ cdef class Prices:
                 best, least, first_turn = i, total, turn
         return best
 
-    def first(self, is_usable):
+    cdef _first(self, is_usable):
         """The first usable place in the order of `ranked`, or None."""
         cdef Py_ssize_t i, best = -1
         for i in range(len(self.targets)):
@@ -127,7 +127,26 @@ cdef class Prices:
                 best = i
         return None if best < 0 else best
 
-    def ranked(self, caches=None):
+    def listing(self, dict hits not None, is_usable):
+        """For a score's reply: the best usable place, all places to list, and their entries."""
+        cdef Target target
+        best, entries = self._first(is_usable), []
+        places = [] if best is None else [best]
+        places += [place for place in self.ranked(hits) if place != best]
+        for place in places:
+            target = <Target>self.targets[place]
+            hit = hits.get(target.cache)
+            score = 0.0 if hit is None else hit.score
+            entries.append({
+                "pod": target.name,
+                "dp_rank": target.dp_rank,
+                "hit_tokens": 0 if hit is None else hit.hit_tokens,
+                "by_medium": {} if hit is None else hit.by_medium,
+                "score": score if floor(score) == <double>score else round(score, 6),
+            })
+        return best, places, entries
+
+    def ranked(self, dict caches=None):
         """The places, or those of some caches: cheapest first, and ties by name."""
         cdef Py_ssize_t i
         cdef Target target

@@ -3,7 +3,8 @@
 import array
 
 from cpython cimport array
-from libc.stdint cimport UINT32_MAX, uint8_t, uint64_t
+from cpython.pycapsule cimport PyCapsule_GetPointer
+from libc.stdint cimport UINT32_MAX, int32_t, int64_t, uint8_t, uint16_t, uint64_t
 from libc.string cimport memmove
 
 from kvfold.cext.machine cimport load_big_endian, trailing_zeros
@@ -19,6 +20,33 @@ cdef struct Run:  # of ids with commas between them
     const uint8_t *at
     const uint8_t *end  # a comma or the bracket, at which any scan of digits or spaces stops
     unsigned int *out
+
+
+cdef struct Tensor:  # DLPack's DLTensor
+    const char *data
+    int32_t device_type, device_id, dimensions
+    uint8_t type_code, bits
+    uint16_t lanes
+    const int64_t *shape
+    const int64_t *strides
+    uint64_t byte_offset
+
+
+def pack_tensor(tensor):
+    """A DLPack vector of int64 ids, in main memory, with no Python int on the way. Or None."""
+    capsule = tensor.__dlpack__()
+    cdef const Tensor *view = <Tensor *>PyCapsule_GetPointer(capsule, "dltensor")
+    if (view.device_type, view.dimensions, view.type_code, view.bits) != (1, 1, 0, 64):
+        return None
+    if view.lanes != 1 or (view.strides and view.strides[0] != 1):
+        return None
+    cdef array.array ids = array.clone(NO_TOKENS, view.shape[0], zero=False)
+    cdef const int64_t *wide = <const int64_t *>(view.data + view.byte_offset)
+    cdef unsigned int *out = ids.data.as_uints
+    cdef Py_ssize_t i, count = view.shape[0]
+    for i in range(count):
+        out[i] = <unsigned int>wide[i]
+    return ids
 
 
 def pack_ids(ids):

@@ -56,7 +56,7 @@ class Demand:
         self, prompts: Sequence[Prompt], guessed_tokens: int = 0, conversation: bytes | None = None
     ) -> None:
         self.prompts = prompts
-        self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts) or guessed_tokens
+        self.prompt_tokens = sum([len(prompt.tokens) for prompt in prompts]) or guessed_tokens
         self.conversation = None if prompts else conversation
         self.prefixes = Prefixes(prompts[0] if prompts else Prompt(()))
         self.hits: dict[PodCache | None, Hit | _Sum] = {}

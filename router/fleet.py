@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
 from ..config import PodConfig
@@ -28,7 +29,7 @@ class Candidates(NamedTuple):
     pods: list[Pod]
     lora_name: str | None
     name: str
-    targets: list[Target]
+    targets: list[Target]  # in the order of ties in a score, which is then quick to sort
     preferred: list[Target]  # those that take a request's first attempt
     until: float  # when a pod that is being avoided is due for another try
 
@@ -124,7 +125,7 @@ class Fleet:
                 pods,
                 name if pods and pods[0].cards[name].parent else None,
                 name,
-                targets_of(pods),
+                sorted(targets_of(pods), key=attrgetter("name", "dp_rank")),
                 preferred_targets(usable, now),
                 min(avoided, default=math.inf),
             )

@@ -137,7 +137,7 @@ def _encode(
     try:
         if cache:
             return cache.encode(tokenizer, text, salt, QUICK_CHARS if hurried else inf)
-        return array("I", tokenizer.encode(text, add_special_tokens=False))
+        return tokenizer.pack(text)
     except (KeyboardInterrupt, SystemExit, RenderError):
         raise
     except BaseException as error:  # a lone surrogate, or a Rust panic, which is no Exception

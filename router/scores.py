@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from ..indexer import Prompt
-from .costs import NO_HIT, Cost
+from .costs import Cost
 from .policy import Quote, Target
 
 _Unsigned = Annotated[int, Field(ge=0, lt=2**32)]
@@ -39,29 +39,16 @@ def score_reply(
 ) -> dict[str, Any]:
     """The best usable pod first, then every other one with a hit. `explain` is the prompts."""
     demand, prices = quote
-    places, best = prices.ranked(demand.hits), prices.first(is_usable)
-    if best is not None:
-        places = [best, *[place for place in places if place != best]]
-    targets = [prices.targets[place] for place in places]
-    pods = [
-        {
-            "pod": target.name,
-            "dp_rank": target.dp_rank,
-            "hit_tokens": (hit := demand.hits.get(target.cache, NO_HIT)).hit_tokens,
-            "by_medium": hit.by_medium,
-            "score": hit.score if hit.score.is_integer() else round(hit.score, 6),
-        }
-        for target in targets
-    ]
+    best, places, pods = prices.listing(demand.hits, is_usable)
     reply = {
-        "best": None if best is None else targets[0].name,
+        "best": None if best is None else pods[0]["pod"],
         "prompt_tokens": demand.prompt_tokens,
         "pods": pods,
     }
     if explain is None:
         return reply
-    for entry, target, place in zip(pods, targets, places, strict=True):
+    for entry, place in zip(pods, places, strict=True):
         entry["cost"] = dict(zip(Cost._fields, map(round, prices.terms(place)), strict=True))
-        cache = target.cache if explain else None
+        cache = prices.targets[place].cache if explain else None
         entry["ended_by_group"] = cache.group_that_ends_hit(explain[0]) if cache else None
     return reply | {"prompts": [list(prompt.tokens) for prompt in explain]}

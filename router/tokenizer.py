@@ -2,6 +2,7 @@
 
 import json
 import logging
+from array import array
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from jinja2 import TemplateSyntaxError
 
+from ..cext.token_ids import pack_ids, pack_tensor
 from . import seams
 from .template import ChatTemplate
 
@@ -46,7 +48,7 @@ class TokenizerError(Exception):
 class Tokenizer:
     """Immutable, so threads may share one."""
 
-    _encode: Callable[[str, bool], list[int]]
+    _encode: Callable[[str, bool], Any]  # to an `Encoding`
     templates: Mapping[str, ChatTemplate]  # by name: "default", and perhaps "tool_use"
     special_tokens: Mapping[str, str]  # variables of the templates, such as bos_token
     frame: Frame
@@ -60,11 +62,15 @@ class Tokenizer:
             file = _locate(source)
             config = _config(file.parent)
             named = {name: _text_of(token) for name, token in _named_tokens(config).items()}
-            encode, added = _encoder(_backend(file, config))
+            encoding, added = _encoder(_backend(file, config))
+
+            def encode(text: str, special: bool) -> Any:
+                return encoding(text, special).ids
+
             templates = given or _own_templates(file.parent, config)
             used = "\n".join([*named.values(), *(each.source for each in templates.values())])
             cuts = seams.find_seams(list(added), used, encode)
-            return cls(encode, templates, named, _frame(encode), cuts)
+            return cls(encoding, templates, named, _frame(encode), cuts)
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # a panic in tokenizers' Rust code is no Exception
@@ -76,7 +82,14 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """The ids of all of `text`. Other threads run meanwhile."""
-        return self._encode(text, add_special_tokens)
+        return list(self._encode(text, add_special_tokens).ids)
+
+    def pack(self, text: str) -> "array[int]":
+        """The same, with no special tokens added. A list would cost as much as tokenizing does."""
+        encoding = self._encode(text, False)
+        tensor = getattr(encoding, "ids_dlpack", None)  # from tokenizers 1.0
+        ids = pack_tensor(tensor) if hasattr(tensor, "__dlpack__") else None
+        return ids or pack_ids(encoding.ids)
 
     def split(self, text: str) -> list[str]:
         """Pieces whose ids, put together, are those of `text`."""
@@ -174,15 +187,15 @@ def _steps_of_class(spec: dict[str, Any], config: dict[str, Any]) -> dict[str, A
     return {"normalizer": None, "pre_tokenizer": step}
 
 
-def _encoder(backend: Any) -> tuple[Callable[[str, bool], list[int]], Iterable[Any]]:
-    """A function from text to ids, and the added tokens."""
+def _encoder(backend: Any) -> tuple[Callable[[str, bool], Any], Iterable[Any]]:
+    """A function from text to an `Encoding`, and the added tokens."""
     compiled = backend.compile() if hasattr(backend, "compile") else None
 
     def encode(text: str, special: bool) -> Any:
         if compiled:
-            return compiled.encode(text, add_special_tokens=special).ids
+            return compiled.encode(text, add_special_tokens=special)
         # Before tokenizers 1.0, only the batch calls release the GIL.
-        return backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
+        return backend.encode_batch_fast([text], add_special_tokens=special)[0]
 
     added = compiled.added_tokens if compiled else backend.get_added_tokens_decoder()
     return encode, added.values()

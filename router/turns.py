@@ -7,7 +7,6 @@ from collections import OrderedDict
 from math import inf
 from typing import TypeAlias
 
-from ..cext.token_ids import pack_ids
 from .errors import not_quick
 from .tokenizer import Tokenizer
 
@@ -45,7 +44,7 @@ class TurnCache:
             if found is None:
                 if (most_new := most_new - len(key[2])) < 0:
                     raise not_quick()
-                found = pack_ids(tokenizer.encode(key[2], add_special_tokens=False))
+                found = tokenizer.pack(key[2])
                 self._put(key, found)
             ids += found
         return ids

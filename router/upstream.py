@@ -125,16 +125,17 @@ class Connection(asyncio.Protocol):
         if self.is_whole or self._error:
             return self.fail("it sent what nobody asked for")
         self._was_heard = True
-        chunks, before = self._chunks, len(self._chunks)
+        before = len(chunks := self._chunks)
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             return self.fail("it is not valid HTTP")
+        if self._shortcut and chunks and not self.is_whole and self._shortcut(b"".join(chunks)):
+            self._framing = 0
+            return chunks.clear()
         self._framing = 0 if len(chunks) > before else self._framing + len(data)
         if self._framing > MOST_FRAMING:
             return self.fail("its headers are too long")
-        if self._shortcut and chunks and not self.is_whole and self._shortcut(b"".join(chunks)):
-            return chunks.clear()
         self._unread += len(data) if chunks else 0
         if self._unread > MOST_UNREAD:
             self.transport.pause_reading()

@@ -24,11 +24,14 @@ class UsageReader:
     def __init__(self) -> None:
         self._succeeded = False
         self._is_whole = False
+        self._is_between_events = False  # of a stream; no usage spans two
         self._tail = b""
         self._around = b""  # the last marker
         self._wanted = 0  # bytes that `_around` still lacks
 
     def feed(self, status: int, chunk: bytes) -> None:
+        if self._is_between_events and chunk.endswith(b"\n\n") and chunk.find(_ENDING) < 0:
+            return
         self._succeeded = 200 <= status < 300
         if self._wanted:
             self._around += chunk[: self._wanted]
@@ -37,6 +40,7 @@ class UsageReader:
         if seen.find(_ENDING, -len(chunk) - len(_ENDING)) >= 0:
             self._keep_last_marker(seen)
         self._tail = seen[-KEPT_BYTES:]
+        self._is_between_events = seen.endswith(b"}\n\n") and b"data:" in seen and not self._wanted
 
     def _keep_last_marker(self, seen: bytes) -> None:
         at = max([seen.rfind(each, max(0, len(self._tail) - len(each) + 1)) for each in MARKERS])

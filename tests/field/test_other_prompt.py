@@ -99,15 +99,15 @@ def test_chats_that_nobody_can_render_still_keep_to_their_pods(gateway):
 
 
 def test_a_stuck_tokenizer_delays_one_request_and_shows_in_the_status(local, monkeypatch, stack):
-    unstuck, calls, encode = threading.Event(), [], Tokenizer.encode
+    unstuck, calls, encode = threading.Event(), [], Tokenizer.pack
     stack.callback(unstuck.set)
 
-    def stall(self, text, **options):
+    def stall(self, text):
         calls.append(text)
         unstuck.wait()
-        return encode(self, text, **options)
+        return encode(self, text)
 
-    monkeypatch.setattr(Tokenizer, "encode", stall)
+    monkeypatch.setattr(Tokenizer, "pack", stall)
     for number in range(10):
         routed(local.post(CHAT, json=chat(f"Question {number}")))
     status = rendering(local)
@@ -122,17 +122,17 @@ def test_a_stuck_tokenizer_delays_one_request_and_shows_in_the_status(local, mon
 def test_only_short_work_of_a_proven_tokenizer_runs_on_the_event_loop(local, monkeypatch):
     monkeypatch.setattr(loader, "QUICK_S", 60)  # however busy the machine is
     monkeypatch.setattr(template, "QUICK_RUN_S", 60)
-    in_thread, encode = [], Tokenizer.encode
+    in_thread, encode = [], Tokenizer.pack
 
-    def noting(self, text, **options):
+    def noting(self, text):
         if "Question" in text:
             in_thread.append(threading.current_thread().name == "kvfold-render")
-        return encode(self, text, **options)
+        return encode(self, text)
 
     def ask(text):
         return explained(local, chat(f"Question {len(in_thread)}{text}"))["prompt_tokens"]
 
-    monkeypatch.setattr(Tokenizer, "encode", noting)
+    monkeypatch.setattr(Tokenizer, "pack", noting)
     for _ in range(loader.QUICK_STREAK + 2):
         ask("")
     assert ask(" river" * 4000) > 4000

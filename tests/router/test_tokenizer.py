@@ -212,3 +212,9 @@ def test_a_damaged_file_is_a_one_line_error(tmp_path: Path, files: Any, cause: s
 def test_a_path_with_no_tokenizer_is_not_taken_for_a_name(tmp_path: Path, name: str) -> None:
     with pytest.raises(TokenizerError, match="No such file"):
         Tokenizer.load(str(tmp_path / name))
+
+
+@pytest.mark.parametrize("text", ["", "a", "Hello there<s>é" * 500])
+def test_packed_ids_are_the_listed_ones(tmp_path, text):
+    tokenizer = load_model(tmp_path)
+    assert tokenizer.pack(text).tolist() == tokenizer.encode(text, add_special_tokens=False)

@@ -44,3 +44,12 @@ def test_usage_is_found_however_the_reply_is_cut(reply, expected, step):
 )
 def test_not_every_first_chunk_is_a_token(api, chunk, expected):
     assert shows_a_token(chunk, api) == expected
+
+
+def test_usage_is_found_after_whole_events_wherever_its_own_is_cut():
+    last = b'data: {"usage":{"prompt_tokens":9,"x":{"cached_tokens":4}}}\n\ndata: [DONE]\n\n'
+    for at in range(len(last)):
+        reader = UsageReader()
+        for chunk in [*[b'data: {"text":"a"}\n\n'] * 3, last[:at], last[at:]]:
+            reader.feed(200, chunk)
+        assert reader.usage() == (9, 4)
