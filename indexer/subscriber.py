@@ -238,6 +238,8 @@ class Subscriber:
         self._follow_request(link)
 
     def _check_deadline(self, link: _Link) -> None:
+        if link.dealer:
+            self._ready.add(link.dealer)  # a read uses up its signal, and may leave messages
         self._read_replay(link)  # if this thread was busy, the silence was not the engine's
         link.feed.stream.on_time(time.monotonic())
         self._follow_request(link)

@@ -1,7 +1,10 @@
+import time
+
 import pytest
 import zmq
 
 from kvfold.indexer import PrefixIndex, Subscriber
+from kvfold.indexer.subscriber import END_OF_REPLAY
 from tests.servers import wait_until
 from tests.wire import batch, prompt, stored, tokens
 
@@ -74,3 +77,22 @@ def test_a_backlog_of_many_bursts_is_read_to_its_end(follow, start_publisher):
             pod.publish(batch(stored([seq], tokens(1, start=seq), padding=bytes(4 * seq))))
     reach(feed, 899)
     assert (feed.stream.cache.blocks, feed.stream.arrivals) == ({"GPU": 900}, 900)
+
+
+def test_a_replay_that_comes_during_other_work_is_read_without_pauses(
+    monkeypatch, follow, bind, start_publisher
+):
+    monkeypatch.setattr("kvfold.indexer.subscriber.TICK_S", 60)
+    pod, other, (replay, endpoint) = start_publisher(), start_publisher(), bind(zmq.ROUTER)
+    busy = follow(other.events)
+    other.wait_for_subscriber()
+    feed = follow(pod.events, endpoint)
+    client, *_ = replay.recv_multipart()
+    with busy.stream.cache._writing:
+        other.publish(batch())
+        wait_until(lambda: busy.stream.arrivals)
+        for seq in range(900):
+            replay.send_multipart([client, b"", seq.to_bytes(8), batch()])
+        replay.send_multipart([client, b"", END_OF_REPLAY, b""])
+        time.sleep(0.2)  # nothing tells when it has all arrived
+    wait_until(lambda: feed.stream.last_seq == 899)
