@@ -1,16 +1,19 @@
 """The routes under /kv/v1: scores and pods."""
 
+import json
 import time
 from array import array
 from typing import Annotated, Any, TypeVar
 
+import msgspec
 from fastapi import APIRouter, Depends, Request, Response
 from pydantic import BaseModel, ValidationError
+from starlette.types import Receive, Scope, Send
 
 from ..config import PodConfig, describe_errors
 from ..indexer import Prompt
 from .bodies import read_body
-from .client import Json
+from .client import answer_at_once
 from .errors import ApiError
 from .fleet import Candidates, await_first_probes
 from .gateway import Gateway
@@ -19,6 +22,23 @@ from .prompt import Api
 from .scores import ScoreRequest, score_reply
 
 _Model = TypeVar("_Model", bound=BaseModel)
+
+
+class _Json(Response):
+    def __init__(self, content: object, status: int = 200) -> None:
+        try:
+            self.body = msgspec.json.encode(content)
+        except UnicodeEncodeError:  # a lone surrogate
+            self.body = json.dumps(content).encode()
+        self.status_code, self.background = status, None
+        self.raw_headers = [
+            (b"content-length", b"%d" % len(self.body)),
+            (b"content-type", b"application/json"),
+        ]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self.status_code != 200 or not answer_at_once(send, self.raw_headers, bytes(self.body)):
+            await super().__call__(scope, receive, send)
 
 
 def gateway_of(request: Request) -> Gateway:
@@ -63,7 +83,7 @@ async def score(
     targets = gateway.fleet.roster(candidates.name).targets
     quote = gateway.policy.quote(targets, prompts, time.monotonic())
     reply = score_reply(quote, lambda target: target.owner.healthy, prompts if explain else None)
-    return Json(reply | unscored)
+    return _Json(reply | unscored)
 
 
 async def plain_score(request: Request) -> Response:
@@ -74,13 +94,13 @@ async def plain_score(request: Request) -> Response:
 @routes.get("/status")
 async def status(gateway: Guarded) -> Response:
     """How many requests are held, and how prompts' tokens have been found."""
-    return Json({"held": len(gateway.policy.held), "rendering": gateway.renderer.describe()})
+    return _Json({"held": len(gateway.policy.held), "rendering": gateway.renderer.describe()})
 
 
 @routes.get("/pods")
 async def list_pods(gateway: Guarded) -> Response:
     """Every pod, once for each data-parallel rank."""
-    return Json(
+    return _Json(
         {"pods": [entry for pod in gateway.fleet.pods.values() for entry in pod.describe()]}
     )
 
@@ -91,7 +111,7 @@ async def add_pod(request: Request, gateway: Guarded) -> Response:
     body = await read_body(request, gateway.settings.max_body_bytes)
     pod = gateway.fleet.add(_validated(PodConfig, body.fields))
     await await_first_probes([pod])
-    return Json({"pods": pod.describe()}, 201)
+    return _Json({"pods": pod.describe()}, 201)
 
 
 @routes.delete("/pods/{name:path}", status_code=204)

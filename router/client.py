@@ -4,12 +4,9 @@ Each has a way through ASGI, and a cheaper one for when nothing stands between k
 """
 
 import asyncio
-import json
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
@@ -78,23 +75,6 @@ def answer_at_once(send: Send, headers: Headers, body: bytes) -> bool:
     cycle.message_event.set()
     cycle.on_response()
     return True
-
-
-class Json(Response):
-    def __init__(self, content: object, status: int = 200) -> None:
-        try:
-            self.body = msgspec.json.encode(content)
-        except UnicodeEncodeError:  # a lone surrogate
-            self.body = json.dumps(content).encode()
-        self.status_code, self.background = status, None
-        self.raw_headers = [
-            (b"content-length", b"%d" % len(self.body)),
-            (b"content-type", b"application/json"),
-        ]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self.status_code != 200 or not answer_at_once(send, self.raw_headers, bytes(self.body)):
-            await super().__call__(scope, receive, send)
 
 
 def _unhindered(send: Send) -> RequestResponseCycle | None:
