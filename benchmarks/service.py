@@ -6,8 +6,6 @@ CPU time and memory are those of the whole process.
 import contextlib
 import json
 import random
-import socket
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -18,6 +16,8 @@ from typing import Any
 
 import zmq
 from msgspec.json import encode
+
+from tests.servers import KVFOLD, free_ports
 
 from .churn import (
     BLOCK_SIZE,
@@ -80,8 +80,7 @@ class Service:
 
     def take_port(self) -> None:
         """Only once the publishers have theirs, or one of them might get it too."""
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        (self.port,) = free_ports(1)
         self._connection = HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT_S)
 
     def question(self, prompt: Stored) -> bytes:
@@ -139,7 +138,7 @@ class Kvfold(Service):
         with TemporaryDirectory() as folder:
             config = Path(folder, "settings.yaml")
             config.write_text(json.dumps({"pods": pods, "port": self.port} | settings))
-            command = [sys.executable, "-m", "kvfold.cli", "serve", "--config", config]
+            command = [*KVFOLD, "serve", "--config", config]
             with running(command, self.reconnect) as self.pid:
                 yield
 

@@ -119,7 +119,7 @@ class Fleet:
         roster, now = self._rosters.get(name), time.monotonic()
         if roster is None or now >= roster.until:
             pods = [pod for pod in self.pods.values() if name in pod.cards]
-            usable = [pod for pod in pods if pod.healthy and pod.config.url]
+            usable = self.usable(name)
             avoided = (pod.health.avoid_until for pod in usable if pod.health.is_failing(now))
             roster = Candidates(
                 pods,
