@@ -1,7 +1,7 @@
 """An HTTP/1.1 client for pods. It adds nothing, decodes nothing and follows nothing.
 
-It exists because a general client costs more than all else that a request takes. No error's message
-quotes a request or a reply. What goes into a request must already be valid HTTP.
+It is on every request's path, so it does far less than a general client. No error's message quotes
+a request or a reply. What goes into a request must already be valid HTTP.
 """
 
 import asyncio
