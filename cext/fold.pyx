@@ -68,6 +68,25 @@ cdef object _layout_size(num_chunks, num_ranks, tuple windows):
     return len(windows) * index(num_chunks) * index(num_ranks)
 
 
+def found_in(list rows not None, Py_ssize_t num_groups, Py_ssize_t num_ranks):
+    """`found`, from a bytearray for each chunk whose byte `g*R + r` says if that part is there."""
+    if num_groups < 1 or num_ranks < 1:
+        raise ValueError(f"there cannot be {num_groups} groups on {num_ranks} ranks")
+    cdef Py_ssize_t chunks = len(rows), parts = <object>num_groups * num_ranks, j, group, rank, bit
+    cdef Bitmap found = Bitmap(<object>chunks * parts)
+    cdef const char *flags
+    for j in range(chunks):
+        if len(<bytearray?>rows[j]) != parts:
+            raise ValueError(f"row {j} has {len(rows[j])} flags, not {parts}")
+        flags = <bytearray>rows[j]
+        for group in range(num_groups):
+            for rank in range(num_ranks):
+                if flags[group * num_ranks + rank]:
+                    bit = (group * chunks + j) * num_ranks + rank
+                    found.words[bit // 64] |= 1ULL << (bit % 64)
+    return found
+
+
 def highest_set_bit(Bitmap bitmap not None):
     """Its index, or -1. On a fold's result, the hit is that plus one."""
     return bitmap.highest()

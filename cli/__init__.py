@@ -14,12 +14,14 @@ from .demo import demo
 from .replay import replay
 from .serve import serve
 from .simulate import simulate
+from .tier import tier
 
 BAD_INPUT = 2
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for command in (serve, demo, replay, simulate):
     app.command()(command)
+app.add_typer(tier, name="tier")
 
 
 def _print_version(asked: bool) -> None:

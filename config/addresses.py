@@ -6,6 +6,7 @@ from urllib.parse import SplitResult, urlsplit
 
 MAX_PORT = 65535
 MAX_SOCKET_PATH = 107
+DEFAULT_TIER = "ipc:///run/kvfold/tier"
 
 
 def pod_url(text: str) -> str:

@@ -17,8 +17,8 @@ from aiohttp import web
 from ..router.errors import RenderError
 from ..router.prompt import Api, render
 from ..router.tokenizer import Tokenizer
+from ..tier.publisher import SEND_LIMIT, Publisher
 from .engine import Engine, Layout
-from .publisher import SEND_LIMIT, Publisher
 from .vocabulary import WORDS
 
 Json = dict[str, Any]

@@ -6,10 +6,10 @@ from anyio.from_thread import start_blocking_portal
 from hypothesis import HealthCheck, settings
 
 from kvfold.config import Settings
-from kvfold.replay.publisher import Publisher
 from kvfold.router import fleet
 from kvfold.router.server import serving
-from tests.scripted import ScriptedPod, port_of
+from kvfold.tier.publisher import Publisher
+from tests.scripted import ScriptedPod
 from tests.servers import Client
 
 settings.register_profile(
@@ -80,8 +80,8 @@ def restart(start_publisher):
     def restart(pod):
         old = pod.publisher
         old.close()
-        ports = {"events_port": port_of(old.events), "replay_port": port_of(old.replay)}
-        pod.publisher = start_publisher(buffer_steps=old.buffer_steps, **ports)
+        addresses = {"events": old.events, "replay": old.replay}
+        pod.publisher = start_publisher(buffer_steps=old.buffer_steps, **addresses)
 
     return restart
 

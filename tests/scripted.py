@@ -6,8 +6,8 @@ import time
 
 from aiohttp import web
 
-from kvfold.replay.publisher import Publisher
 from kvfold.router.forwarded import BY_LOAD
+from kvfold.tier.publisher import Publisher
 from tests.wire import batch, stored, tokens
 
 

@@ -13,8 +13,9 @@ MAY_IMPORT = {
     "decoder": set(),
     "indexer": {"config", "cext", "decoder"},
     "router": {"config", "cext", "decoder", "indexer"},
-    "replay": {"config", "cext", "decoder", "indexer", "router"},
-    "cli": {"config", "cext", "decoder", "indexer", "router", "replay"},
+    "tier": {"config", "cext", "decoder"},
+    "replay": {"config", "cext", "decoder", "indexer", "router", "tier"},
+    "cli": {"config", "cext", "decoder", "indexer", "router", "tier", "replay"},
 }
 
 
@@ -22,7 +23,7 @@ def folders_imported(file):
     text = file.read_text()
     found = set(re.findall(r"^\s*(?:from|c?import) kvfold\.(\w+)", text, re.MULTILINE))
     for node in ast.walk(ast.parse(text)) if file.suffix in (".py", ".pyi") else ():
-        if isinstance(node, ast.ImportFrom) and node.level == 2:
+        if isinstance(node, ast.ImportFrom) and node.level == len(file.relative_to(ROOT).parts):
             names = [node.module] if node.module else [alias.name for alias in node.names]
             found |= {name.partition(".")[0] for name in names}
     return found
@@ -30,7 +31,7 @@ def folders_imported(file):
 
 @pytest.mark.parametrize("folder", MAY_IMPORT)
 def test_a_folder_imports_only_those_below_it(folder):
-    files = [f for f in (ROOT / folder).iterdir() if f.suffix in (".py", ".pyi", ".pyx", ".pxd")]
+    files = [f for f in (ROOT / folder).rglob("*") if f.suffix in (".py", ".pyi", ".pyx", ".pxd")]
     assert files
     for file in files:
         assert folders_imported(file) <= MAY_IMPORT[folder] | {folder}, file.name

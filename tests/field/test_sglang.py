@@ -3,8 +3,9 @@
 import contextlib
 
 import pytest
-import zmq
 
+from kvfold.config import addresses
+from kvfold.tier import TierError
 from tests.scripted import port_of
 from tests.servers import wait_until
 from tests.wire import batch, prompt, removed, stored, tokens
@@ -17,9 +18,9 @@ def two_ranks(start_publisher):
     """Publishers on neighbouring ports."""
     while True:
         first = start_publisher()
-        with contextlib.suppress(zmq.ZMQError):
-            events, replay = port_of(first.events) + 1, port_of(first.replay) + 1
-            return first, start_publisher(events_port=events, replay_port=replay)
+        with contextlib.suppress(TierError):
+            events, replay = (addresses.for_rank(each, 1) for each in (first.events, first.replay))
+            return first, start_publisher(events=events, replay=replay)
 
 
 def become_sglang(pod, publisher, **fields):

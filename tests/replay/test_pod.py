@@ -18,10 +18,10 @@ import zmq
 from kvfold.config.settings import PodConfig, Settings
 from kvfold.replay.engine import Layout
 from kvfold.replay.pod import SimulatedPod
-from kvfold.replay.publisher import Publisher
 from kvfold.replay.vocabulary import WORDS, write_tokenizer
 from kvfold.router.server import serving
 from kvfold.router.tokenizer import Tokenizer
+from kvfold.tier.publisher import Publisher
 
 # The openai client deprecates /v1/completions, which vLLM still serves.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -91,8 +91,7 @@ def test_a_publisher_restarts_at_the_same_address_and_counts_from_zero() -> None
         old.publish(b"old")
         with pytest.raises(TimeoutError):
             old.wait_for_subscriber(timeout=0)
-    events, replay = (int(address.rpartition(":")[2]) for address in (old.events, old.replay))
-    with Publisher(events_port=events, replay_port=replay) as new:
+    with Publisher(old.events, old.replay) as new:
         assert (new.events, new.replay, new.publish(b"new")) == (old.events, old.replay, 0)
 
 

@@ -7,9 +7,11 @@ from typing import Self
 
 import zmq
 
+from .protocol import TierError
+
 SEQ_BYTES = 8
 END_OF_REPLAY = b"\xff" * SEQ_BYTES
-TOPIC = b""
+ANY_PORT = "tcp://127.0.0.1:0"
 SEND_LIMIT = 100_000  # messages queued for one subscriber, as in vLLM
 LINGER_MS = 200  # lets the last batches leave, without waiting long for a stalled reader
 POLL_SECONDS = 0.005
@@ -19,11 +21,11 @@ class Publisher:
     """Numbers batches from 0, sends them, and keeps the newest for replay. Thread-safe."""
 
     def __init__(
-        self, *, events_port: int = 0, replay_port: int = 0, buffer_steps: int = 10_000
+        self, events: str = ANY_PORT, replay: str | None = ANY_PORT, *, buffer_steps: int = 10_000
     ) -> None:
         self.buffer_steps = buffer_steps
         self.last_seq: int | None = None
-        self._buffer: deque[tuple[int, bytes]] = deque(maxlen=buffer_steps)
+        self._buffer: deque[tuple[bytes, int, bytes]] = deque(maxlen=buffer_steps)
         self._subscriptions: set[bytes] = set()
         self._lock = threading.Lock()
         # A context of its own: ending it is the only way to know that the ports are free again.
@@ -35,9 +37,9 @@ class Publisher:
         self._router = self._context.socket(zmq.ROUTER)
         self._router.setsockopt(zmq.SNDHWM, 2 * (buffer_steps + 1))
         try:
-            self.events = _bind(self._live, events_port)
-            self.replay = _bind(self._router, replay_port)
-        except zmq.ZMQError:
+            self.events = bind(self._live, events)
+            self.replay = replay and bind(self._router, replay)
+        except TierError:
             self._context.destroy()
             raise
         self._thread = threading.Thread(target=self._serve_replays, name="replay", daemon=True)
@@ -49,13 +51,13 @@ class Publisher:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def publish(self, payload: bytes, *, lose: bool = False) -> int:
+    def publish(self, payload: bytes, topic: bytes = b"", *, lose: bool = False) -> int:
         """Send a batch and return its number. A lost batch can only be had by replay."""
         with self._lock:
             seq = 0 if self.last_seq is None else self.last_seq + 1
-            self._buffer.append((seq, payload))
+            self._buffer.append((topic, seq, payload))
             if not lose:
-                self._live.send_multipart([TOPIC, seq.to_bytes(SEQ_BYTES), payload])
+                self._live.send_multipart([topic, seq.to_bytes(SEQ_BYTES), payload])
             self.last_seq = seq
         return seq
 
@@ -82,7 +84,7 @@ class Publisher:
                     self._subscriptions.add(notice[1:])
                 else:
                     self._subscriptions.discard(notice[1:])
-            return TOPIC in self._subscriptions
+            return b"" in self._subscriptions
 
     def _serve_replays(self) -> None:
         try:
@@ -97,12 +99,17 @@ class Publisher:
 
     def _replay_to(self, client: bytes, start: int) -> None:
         with self._lock:
-            batches = [(seq, payload) for seq, payload in self._buffer if seq >= start]
-        for seq, payload in batches:
-            self._router.send_multipart([client, b"", TOPIC, seq.to_bytes(SEQ_BYTES), payload])
+            batches = [batch for batch in self._buffer if batch[1] >= start]
+        for topic, seq, payload in batches:
+            self._router.send_multipart([client, b"", topic, seq.to_bytes(SEQ_BYTES), payload])
         self._router.send_multipart([client, b"", b"", END_OF_REPLAY, b""])
 
 
-def _bind(socket: "zmq.Socket[bytes]", port: int) -> str:
-    socket.bind(f"tcp://127.0.0.1:{port}")
+def bind(socket: "zmq.Socket[bytes]", address: str) -> str:
+    """Gives the address with its port filled in."""
+    socket.ipv6 = "[" in address
+    try:
+        socket.bind(address)
+    except zmq.ZMQError as error:
+        raise TierError(f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}") from None
     return socket.getsockopt_string(zmq.LAST_ENDPOINT)

@@ -1,0 +1,123 @@
+"""`kvfold tier`, and `kvfold tier status`."""
+
+import math
+import signal
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import ByteSize, TypeAdapter
+from typer import BadParameter, Context, Option, Typer
+
+from ..config import ConfigError, addresses
+
+if TYPE_CHECKING:
+    from ..tier.protocol import Status
+
+LEAST_SIZE = 1 << 20
+
+tier = Typer()
+Listen = Annotated[
+    str,
+    Option(help="Where engines reach it. Over tcp://, no memory is shared and bytes go inline."),
+]
+
+
+@tier.callback(invoke_without_command=True)
+def serve_tier(
+    context: Context,
+    size: Annotated[str | None, Option(help="Of the pool, such as 8GiB.")] = None,
+    listen: Listen = addresses.DEFAULT_TIER,
+    events: Annotated[str | None, Option(help="Publish stores and evictions here.")] = None,
+    replay: Annotated[str | None, Option(help="Answer requests for past events here.")] = None,
+    metrics: Annotated[str | None, Option(help="Serve Prometheus on this HOST:PORT.")] = None,
+    socket_mode: Annotated[str, Option(help="Of ipc:// sockets; 660 lets a group in.")] = "600",
+    lease_seconds: Annotated[float, Option(help="The longest that one copy may take.")] = 30.0,
+) -> None:
+    """Run the CPU cache that a node's pods share."""
+    if context.invoked_subcommand:
+        context.obj = listen
+        return
+    from ..tier.protocol import TierError
+    from ..tier.server import Server, ServerSettings
+
+    given = {"--listen": listen, "--events": events, "--replay": replay, "--metrics": metrics}
+    bound = {flag: _address(flag, text) for flag, text in given.items() if text is not None}
+    if len(set(bound.values())) < len(bound):
+        raise ConfigError(f"each of {', '.join(bound)} needs an address of its own")
+    if replay and not events:
+        raise ConfigError("--replay needs --events")
+    if not bound.get("--metrics", "tcp://").startswith("tcp://"):
+        raise BadParameter(f"{metrics!r} is not HOST:PORT", param_hint="'--metrics'")
+    if socket_mode.removeprefix("0") not in ("600", "660", "666"):
+        raise BadParameter(f"{socket_mode!r} is not 600, 660 or 666", param_hint="'--socket-mode'")
+    if not 0 < lease_seconds < math.inf:
+        raise BadParameter(f"{lease_seconds} is not above 0", param_hint="'--lease-seconds'")
+    named = {flag.removeprefix("--"): address for flag, address in bound.items()}
+    mode = int(socket_mode, 8)
+    settings = ServerSettings(_size(size), **named, socket_mode=mode, lease_s=lease_seconds)  # type: ignore[arg-type]
+    server = Server(settings)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
+            signal.signal(number, lambda *_: server.stop())
+    try:
+        with server:
+            server.run()
+    except TierError as error:
+        raise ConfigError(str(error)) from None
+
+
+@tier.command()
+def status(
+    context: Context,
+    listen: Annotated[str | None, Option(help="The tier's address.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one line of JSON.")] = False,
+) -> None:
+    """Show what a running tier holds, and who uses it. Exit 1 if it does not answer."""
+    import sys
+
+    import msgspec
+
+    from ..tier import protocol
+    from ..tier.connection import Connection
+
+    try:
+        with Connection(_address("--listen", listen or context.obj)) as connection:
+            found = connection.ask(protocol.GetStatus(), protocol.Status)
+    except protocol.TierError as error:
+        sys.exit(f"kvfold: {error}")
+    fields = msgspec.structs.asdict(found)
+    print(msgspec.json.encode(fields).decode() if as_json else _describe(found))
+
+
+def _address(flag: str, text: str) -> str:
+    try:
+        return addresses.zmq_endpoint(text).replace("tcp://localhost:", "tcp://127.0.0.1:")
+    except ValueError as error:
+        raise BadParameter(str(error), param_hint=f"'{flag}'") from None
+
+
+def _size(text: str | None) -> int:
+    if text is None:
+        raise ConfigError("--size is needed, such as --size 8GiB")
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(text + "B" * text.endswith("i")))
+    except (ValueError, OverflowError):
+        size = 0
+    if size < LEAST_SIZE:
+        raise BadParameter(f"{text!r} is not a size of 1MiB or more", param_hint="'--size'")
+    return size
+
+
+def _describe(found: "Status") -> str:
+    used, size = (ByteSize(each).human_readable() for each in (found.used_bytes, found.size_bytes))
+    counters = found.counters
+    lines = [
+        f"{used} of {size} used, {found.leases} leases, {counters.evicted_chunks:,} chunks evicted",
+        f"{counters.hit_tokens:,} of {counters.lookup_tokens:,} tokens looked up were found",
+    ]
+    for each in found.namespaces:
+        held = f"{each.chunks:,} chunks of {each.chunk_tokens} tokens"
+        lines.append(f"\n{each.model!r}, namespace {each.namespace}: {held}")
+        for client in each.clients:
+            role = "lookups" if client.rank is None else f"rank {client.rank}, {client.transport}"
+            lines.append(f"  {client.instance!r}: {role}")
+    return "\n".join(lines)

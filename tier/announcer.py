@@ -1,0 +1,177 @@
+"""The tier's stores and evictions, as vLLM's events. No I/O and no clock of its own.
+
+The rules:
+- Only a namespace that has clients is announced. `AllBlocksCleared` ends it.
+- A group of a chunk is announced once every rank has it, and only after the chunk's full groups
+  and its parent. So a reader can name every hash when it first sees it.
+- A prefix can stay in the pool for longer than its events stay in the replay buffer. So every so
+  many batches each chunk is removed and stored again within one batch, which changes nothing for
+  a reader who knew it.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+
+import msgspec
+
+from ..decoder.topic import TierTopic
+from .catalog import Chunk, Shelf
+
+FLUSH_INTERVAL_S = 0.02  # so the replay buffer lasts for minutes, however many clients store
+BATCH_EVENTS = 4096
+MEDIUM = "CPU"
+
+
+class _Event(msgspec.Struct, tag=True, omit_defaults=True):
+    pass
+
+
+class BlockStored(_Event):
+    block_hashes: tuple[int]
+    parent_block_hash: int | None
+    token_ids: list[int]
+    block_size: int
+    lora_id: None
+    medium: str
+    lora_name: str | None
+    extra_keys: tuple[object] | None
+    group_idx: int
+    kv_cache_spec_kind: str
+    kv_cache_spec_sliding_window: int | None = None
+    lookahead_token_ids: tuple[list[int]] | None = None
+
+
+class BlockRemoved(_Event):
+    block_hashes: tuple[int]
+    medium: str
+    group_idx: int
+
+
+class AllBlocksCleared(_Event):
+    pass
+
+
+class _Outlet:
+    """One namespace's events that are yet to be published."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        namespace = self._namespace = shelf.namespace
+        self._kinds = [(group.kind, group.window or None) for group in namespace.layout.groups]
+        windows = namespace.windows
+        if all(windows):  # an extra group with no bytes then links the chunks
+            windows += (0,)
+            self._kinds.append(("full_attention", None))
+        sizes = namespace.block_size, namespace.layout.lookahead
+        self.topic = bytes(TierTopic(namespace.digest, *sizes, windows, namespace.model))
+        self.windows = windows
+        self.events: list[_Event] = []
+        self.to_repeat: deque[Chunk] = deque()
+        self.is_due = True  # even with no events, so that readers learn of the namespace
+
+    def store(self, chunk: Chunk, groups: Iterable[int]) -> None:
+        size, content = self._namespace.block_size, chunk.content
+        tokens = memoryview(content.tokens).cast("I").tolist()
+        self.events += [
+            BlockStored(
+                block_hashes=(_event_hash(chunk),),
+                parent_block_hash=_event_hash(chunk.parent) if chunk.parent else None,
+                token_ids=tokens[:size],
+                block_size=size,
+                lora_id=None,
+                medium=MEDIUM,
+                lora_name=content.lora_name,
+                extra_keys=(content.extra_keys,) if content.extra_keys else None,
+                group_idx=group,
+                kv_cache_spec_kind=self._kinds[group][0],
+                kv_cache_spec_sliding_window=self._kinds[group][1],
+                lookahead_token_ids=(tokens[size:],) if len(tokens) > size else None,
+            )
+            for group in groups
+        ]
+
+    def remove(self, chunk: Chunk) -> None:
+        self.events += [BlockRemoved((_event_hash(chunk),), MEDIUM, g) for g in chunk.announced]
+
+
+class Announcer:
+    def __init__(self, publish: Callable[[bytes, bytes], object] | None, repeat_every: int) -> None:
+        """`publish` takes a payload and its topic."""
+        self._publish = publish
+        self._repeat_every = repeat_every
+        self._outlets: dict[Shelf, _Outlet] = {}
+        self._batches = 0  # since the last repeat began
+        self._flush_at = 0.0
+        self._ended: list[bytes] = []  # topics
+
+    @property
+    def is_behind(self) -> bool:
+        outlets = self._outlets.values()
+        return bool(self._ended) or any(o.events or o.to_repeat or o.is_due for o in outlets)
+
+    def open(self, shelf: Shelf) -> None:
+        if self._publish and shelf not in self._outlets:
+            self._outlets[shelf] = _Outlet(shelf)
+            self._outlets[shelf].to_repeat.extend(shelf.chunks.values())
+
+    def close(self, shelf: Shelf) -> None:
+        if outlet := self._outlets.pop(shelf, None):
+            self._ended.append(outlet.topic)
+
+    def stored(self, chunks: list[Chunk]) -> None:
+        """They have gained parts. Parents come first."""
+        waiting = chunks[::-1]
+        while waiting and (outlet := self._outlets.get(waiting[-1].shelf)):
+            chunk = waiting.pop()
+            groups = range(len(outlet.windows))
+            whole = tuple([group for group in groups if chunk.has(group)])
+            lacks_a_full_group = any(not outlet.windows[g] and g not in whole for g in groups)
+            if lacks_a_full_group or (chunk.parent and not chunk.parent.announced):
+                continue
+            if not chunk.announced:
+                waiting += chunk.children
+                if outlet.to_repeat:  # a late reader may not know its parent yet
+                    outlet.to_repeat.append(chunk)
+            if whole != chunk.announced:
+                outlet.store(chunk, [group for group in whole if group not in chunk.announced])
+                chunk.announced = whole
+
+    def removed(self, chunk: Chunk) -> None:
+        if outlet := self._outlets.get(chunk.shelf):
+            outlet.remove(chunk)
+        chunk.announced = ()
+
+    def flush(self, now: float, wall_time: float) -> None:
+        """Publish what has gathered, unless the last flush was only just now."""
+        if now < self._flush_at or not self.is_behind:
+            return
+        self._flush_at = now + FLUSH_INTERVAL_S
+        while self._ended:
+            self._send(self._ended.pop(), [AllBlocksCleared()], wall_time)
+        outlets = self._outlets.values()
+        if self._batches >= self._repeat_every and not any(o.to_repeat for o in outlets):
+            self._batches = 0
+            for shelf, outlet in self._outlets.items():
+                outlet.to_repeat.extend(shelf.chunks.values())
+                outlet.is_due = True
+        for outlet in outlets:
+            self._send_events(outlet, wall_time)
+            while outlet.to_repeat and len(outlet.events) < BATCH_EVENTS // 2:
+                chunk = outlet.to_repeat.popleft()
+                outlet.remove(chunk)
+                outlet.store(chunk, chunk.announced)
+            self._send_events(outlet, wall_time)
+
+    def _send_events(self, outlet: _Outlet, wall_time: float) -> None:
+        for start in range(0, len(outlet.events) or outlet.is_due, BATCH_EVENTS):
+            self._send(outlet.topic, outlet.events[start : start + BATCH_EVENTS], wall_time)
+        outlet.events, outlet.is_due = [], False
+
+    def _send(self, topic: bytes, events: list[_Event], wall_time: float) -> None:
+        assert self._publish
+        self._publish(msgspec.msgpack.encode((wall_time, events, None)), topic)
+        self._batches += 1
+
+
+def _event_hash(chunk: Chunk) -> int:
+    """As the engine's own events have it."""
+    return int.from_bytes(chunk.hash[-8:])

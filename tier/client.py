@@ -1,0 +1,215 @@
+"""One engine process's access to the tier. While the server is away, everything is a quick miss."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Self, TypeVar
+
+import msgspec
+
+from . import protocol as p
+from .connection import TIMEOUT_S, Connection, Unreachable
+from .layout import Namespace
+from .pages import Blocks, Move, Pages
+from .pool import door_of
+from .protocol import TierError
+from .transport import Inline, SharedMemory, Transport
+
+log = logging.getLogger(__name__)
+
+PING_INTERVAL_S = 0.5
+BATCH_BYTES = 128 << 20  # under one lease, unless a single chunk is larger
+_T = TypeVar("_T")
+
+
+class Piece(NamedTuple):
+    """One chunk, and for some of its groups the engine's blocks: `Namespace.pages` of them."""
+
+    hash: bytes
+    blocks: dict[int, Blocks]
+
+
+class _Link(NamedTuple):
+    connection: Connection
+    transport: Transport | None
+
+
+class Client:
+    """Thread-safe. Without `pages` it can only look up.
+
+    A refusal of its registration raises `TierError`. A server that is not there does not: a
+    thread keeps looking for it, as it does whenever the server is lost.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        instance: str,
+        namespace: Namespace,
+        pages: Pages | None = None,
+        rank: int = 0,
+        timeout_s: float = TIMEOUT_S,
+    ) -> None:
+        self.namespace = namespace
+        self.transport: p.Transport | None = None  # None while there is no server
+        self._address, self._pages, self._timeout_s = address, pages, timeout_s
+        self._sizes = namespace.part_bytes(rank)
+        self._registration = p.Register(
+            instance,
+            namespace.model,
+            namespace.world_size,
+            msgspec.msgpack.encode(namespace.layout),
+            namespace.block_size,
+            namespace.mla,
+            rank if pages else None,
+        )
+        self._link: _Link | None = None
+        self._lock = threading.Lock()
+        self._problem = ""
+        self._closing = threading.Event()
+        try:
+            self._connect()
+        except Unreachable as error:
+            self._report(error)
+        self._thread = threading.Thread(target=self._keep_up, name="kvfold-tier", daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def look_up(self, hashes: list[bytes]) -> p.Found:
+        """Nothing is pinned, so a hit may be gone by the time that it is retrieved."""
+        request = p.Lookup(hashes[: p.MAX_CHUNKS])
+        return self._use(lambda link: link.connection.ask(request, p.Found)) or p.Found(0, 0)
+
+    def store(
+        self, parent: bytes | None, pieces: Sequence[Piece], contents: Sequence[p.Content]
+    ) -> bool:
+        """Offer chunks that follow `parent`. The tier takes what it lacks and has room for."""
+        for start, stop in self._batches(pieces):
+            before = pieces[start - 1].hash if start else parent
+            batch = pieces[start:stop]
+            request = p.PrepareStore(before, _keys(batch), list(contents[start:stop]))
+            if not self._use(lambda link: self._store(link, request, batch)):  # noqa: B023
+                return False
+        return True
+
+    def retrieve(self, pieces: Sequence[Piece]) -> bool:
+        """After False, the pieces' blocks may hold anything."""
+        batches = (pieces[start:stop] for start, stop in self._batches(pieces))
+        return all(self._use(lambda link: self._retrieve(link, each)) for each in batches)  # noqa: B023
+
+    def clear(self) -> bool:
+        """Empty the namespace, for all who share it."""
+        return bool(self._use(lambda link: link.connection.ask(p.Clear(), p.Done)))
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        with self._lock:
+            self._disconnect()
+
+    def _store(self, link: _Link, request: p.PrepareStore, pieces: Sequence[Piece]) -> bool:
+        assert link.transport
+        data = link.transport.put(_moves(pieces, link.connection.ask(request, p.Prepared)))
+        return link.connection.exchange(p.Commit(), data, sum(map(len, data)))[0] == p.Done()
+
+    def _retrieve(self, link: _Link, pieces: Sequence[Piece]) -> bool:
+        assert link.transport
+        size = 0 if link.transport.ticket else sum(map(self._size_of, pieces))
+        reply, data = link.connection.exchange(p.PrepareRetrieve(_keys(pieces)), (), size)
+        if not isinstance(reply, p.Prepared) or None in reply.slots:
+            return False
+        link.transport.get(_moves(pieces, reply), data)
+        return link.connection.ask(p.Commit(), p.Done).ok  # only now are the bytes known to be good
+
+    def _size_of(self, piece: Piece) -> int:
+        return sum([self._sizes[group] for group in piece.blocks])
+
+    def _batches(self, pieces: Sequence[Piece]) -> Iterator[tuple[int, int]]:
+        start = total = 0
+        for number, size in enumerate(map(self._size_of, pieces)):
+            if total and total + size > BATCH_BYTES:
+                yield start, number
+                start, total = number, 0
+            total += size
+        if pieces:
+            yield start, len(pieces)
+
+    def _use(self, work: Callable[[_Link], _T]) -> _T | None:
+        with self._lock:
+            if self._link is None:
+                return None
+            try:
+                if self._link.transport and self._link.transport.is_broken():
+                    raise Unreachable(f"the tier at {self._address} has stopped")
+                return work(self._link)
+            except TierError as error:
+                self._report(error)
+            self._disconnect()
+            return None
+
+    def _keep_up(self) -> None:
+        while not self._closing.wait(PING_INTERVAL_S):
+            if self._use(lambda link: link.connection.ask(p.Ping(), p.Done)) is None:
+                try:
+                    self._connect()
+                except TierError as error:
+                    self._report(error)
+
+    def _connect(self) -> None:
+        with contextlib.ExitStack() as on_failure:
+            connection = on_failure.enter_context(Connection(self._address, self._timeout_s))
+            connection.ask(p.GetStatus(), p.Status)  # a frozen server must not pass for a far one
+            transport, remark = self._open_transport()
+            if transport:
+                on_failure.callback(transport.close)
+            ticket = transport and transport.ticket
+            request = msgspec.structs.replace(self._registration, ticket=ticket)
+            reply = connection.ask(request, p.Registered)
+            on_failure.pop_all()
+        with self._lock:
+            self._link, self._problem = _Link(connection, transport), ""
+            self.transport = reply.transport
+        use = f"transport: {reply.transport}{remark}" if transport else "for lookups"
+        log.info("using the tier at %s, namespace %s; %s", self._address, reply.namespace, use)
+
+    def _open_transport(self) -> tuple[Transport | None, str]:
+        """With the reason, if it is not shared memory."""
+        if self._pages is None:
+            return None, ""
+        if not (door := door_of(self._address)):
+            return Inline(self._pages), ", as only an ipc:// address can share memory"
+        try:
+            return SharedMemory(self._pages, door, self._timeout_s), ""
+        except (TimeoutError, ConnectionError) as error:
+            raise Unreachable(f"the tier does not answer at {door}: {error}") from None
+        except OSError as error:
+            return Inline(self._pages), f", as the pool cannot be had from {door}: {error}"
+
+    def _disconnect(self) -> None:
+        link, self._link, self.transport = self._link, None, None
+        if link:
+            link.connection.close()
+            if link.transport:
+                link.transport.close()
+
+    def _report(self, error: TierError) -> None:
+        if str(error) != self._problem:
+            log.warning("%s; going on without it, and trying again", error)
+        self._problem = str(error)
+
+
+def _keys(pieces: Sequence[Piece]) -> list[p.Key]:
+    return [p.Key(piece.hash, tuple(piece.blocks)) for piece in pieces]
+
+
+def _moves(pieces: Sequence[Piece], prepared: p.Prepared) -> list[Move]:
+    parts = [part for piece in pieces for part in piece.blocks.items()]
+    if len(parts) != len(prepared.slots):
+        raise TierError(f"{len(prepared.slots)} slots came for {len(parts)} parts")
+    return [Move(*part, slot) for part, slot in zip(parts, prepared.slots, strict=True) if slot]

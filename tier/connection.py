@@ -1,0 +1,67 @@
+"""Requests and their replies, over one socket."""
+
+from collections.abc import Sequence
+from typing import Self, TypeVar
+
+import zmq
+
+from . import protocol as p
+from .protocol import TierError
+
+TIMEOUT_S = 2.0  # the longest that a frozen server holds up an engine, and only once
+SLOWEST_INLINE = 20e6  # bytes a second
+_Reply = TypeVar("_Reply", bound=p.Reply)
+
+
+class Unreachable(TierError):
+    pass
+
+
+class Connection:
+    """After a `TierError`, make a new one: a late reply must not be taken for a later request's."""
+
+    def __init__(self, address: str, timeout_s: float = TIMEOUT_S) -> None:
+        self._address, self._timeout_s = address, timeout_s
+        context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
+        self._socket = context.socket(zmq.DEALER)
+        # With IMMEDIATE a send fails when the server is gone, and is not queued for its successor.
+        self._socket.linger, self._socket.immediate = 0, True
+        self._socket.ipv6 = "[" in address
+        try:
+            self._socket.connect(address)
+            if not self._socket.poll(int(1000 * timeout_s), zmq.POLLOUT):
+                raise Unreachable(f"no tier answers at {address}; is `kvfold tier` running there?")
+        except (zmq.ZMQError, Unreachable) as error:
+            self.close()
+            raise Unreachable(str(error)) from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def ask(self, request: p.Request, expected: type[_Reply]) -> _Reply:
+        reply, _ = self.exchange(request)
+        if not isinstance(reply, expected):
+            raise TierError(f"{type(reply).__name__} is no answer to {type(request).__name__}")
+        return reply
+
+    def exchange(
+        self, request: p.Request, data: Sequence[memoryview] = (), inline_bytes: int = 0
+    ) -> tuple[p.Reply, list[memoryview]]:
+        """`inline_bytes` is how much KV goes either way, which earns more time."""
+        timeout_s = self._timeout_s + inline_bytes / SLOWEST_INLINE
+        self._socket.rcvtimeo = int(1000 * timeout_s)
+        try:
+            self._socket.send_multipart([p.encode(request), *data], zmq.NOBLOCK, copy=False)
+            first, *rest = self._socket.recv_multipart(copy=False)
+        except zmq.ZMQError:
+            raise Unreachable(f"the tier at {self._address} has stopped answering") from None
+        reply = p.decode_reply(first.buffer)
+        if isinstance(reply, p.Refused):
+            raise TierError(f"the tier at {self._address} refuses: {reply.reason}")
+        return reply, [frame.buffer for frame in rest]
+
+    def close(self) -> None:
+        self._socket.close()

@@ -1,0 +1,56 @@
+"""What a client holds between its prepare and its commit. No I/O and no clock.
+
+A lease that runs out lets go of its chunks, so that others may store or evict them. But nothing
+can stop a slow writer, so its slots go to nobody else until it speaks again or is known to be gone.
+"""
+
+from .catalog import Catalog, Chunk
+from .protocol import Slot
+
+
+class Lease:
+    def __init__(self, catalog: Catalog, deadline: float, *, writes: bool) -> None:
+        self.deadline, self.writes = deadline, writes
+        self.has_expired = False
+        self.slots: list[Slot] = []  # to be copied, in order
+        self.chunks: list[Chunk] = []  # pinned, parents first
+        self._catalog = catalog
+        self._reserved: list[tuple[Chunk, int]] = []
+
+    @property
+    def size(self) -> int:
+        return sum([length for slot in self.slots for _, length in slot])
+
+    def pin(self, chunk: Chunk) -> None:
+        chunk.pins += 1
+        self.chunks.append(chunk)
+
+    def reserve(self, chunk: Chunk, part: int, length: int) -> Slot:
+        slot = chunk.slots[part] = self._catalog.space.take(length)
+        self._reserved.append((chunk, part))
+        self.slots.append(slot)
+        return slot
+
+    def commit(self) -> None:
+        for chunk, part in self._reserved:
+            chunk.ready[part] = True
+        for chunk in self.chunks:
+            self._catalog.unpin(chunk)
+
+    def expire(self) -> None:
+        if self.has_expired:
+            return
+        self.has_expired = True
+        for chunk, part in self._reserved:
+            chunk.slots[part] = None
+        for chunk in reversed(self.chunks):
+            self._catalog.unpin(chunk)
+            if not (chunk.pins or chunk.children or chunk.announced or any(chunk.ready)):
+                self._catalog.remove(chunk)
+        self.chunks, self._reserved = [], []
+
+    def abandon(self) -> None:
+        """The client will touch none of its slots again."""
+        self.expire()
+        while self.writes and self.slots:
+            self._catalog.space.give_back(self.slots.pop())

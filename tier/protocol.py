@@ -1,0 +1,181 @@
+"""The tier's messages. Each is one msgpack frame, `[VERSION, [type, fields...]]`.
+
+Over the inline transport, a second frame carries the KV bytes. A client has one request under way
+and one lease at most: whatever it sends next ends the lease that it had.
+"""
+
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ..config.settings import MAX_GROUPS
+from .layout import BlockSize, Name, Ranks
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 64 << 20  # without the KV bytes
+MAX_INLINE_BYTES = 1 << 30
+MAX_CHUNKS = 1 << 18  # in one message; 4 million tokens in chunks of 16
+
+Hash = Annotated[bytes, Meta(min_length=1, max_length=64)]  # covers the whole prefix
+Span = tuple[int, int]  # offset and length, in bytes
+Slot = tuple[Span, ...]  # where one group's part of one chunk lies, in order
+Transport = Literal["shm", "inline", "none"]
+_T = TypeVar("_T")
+
+
+class TierError(Exception):
+    """The tier cannot be reached, or has refused."""
+
+
+class Key(Struct, frozen=True, array_like=True):
+    """Parts of one chunk. Their namespace and rank are those that the client registered."""
+
+    hash: Hash
+    groups: Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(max_length=MAX_GROUPS)]
+
+
+class Content(Struct, frozen=True, array_like=True):
+    """What a chunk's events say of it."""
+
+    tokens: bytes  # with the lookahead; 32 bits each, in this machine's order
+    lora_name: str | None = None
+    extra_keys: tuple[str | tuple[str, int], ...] | None = None
+
+
+class _Message(Struct, tag=True, array_like=True, forbid_unknown_fields=True):
+    pass
+
+
+class Register(_Message):
+    instance: Name
+    model: Name
+    world_size: Ranks
+    layout: bytes  # a `Layout`, in msgpack
+    block_size: BlockSize
+    mla: bool
+    rank: Annotated[int, Meta(ge=0)] | None = None  # None for a client that only looks up
+    ticket: bytes | None = None  # came with the pool, if the client has mapped it
+
+
+class Lookup(_Message):
+    hashes: Annotated[list[Hash], Meta(max_length=MAX_CHUNKS)]  # from the prompt's start
+
+
+class PrepareStore(_Message):
+    parent: Hash | None
+    keys: Annotated[list[Key], Meta(max_length=MAX_CHUNKS)]  # of chunks that follow one another
+    contents: list[Content]
+
+
+class PrepareRetrieve(_Message):
+    keys: Annotated[list[Key], Meta(max_length=MAX_CHUNKS)]
+
+
+class Commit(_Message):
+    pass
+
+
+class Ping(_Message):
+    """Keeps a registration alive, and gives up a lease."""
+
+
+class Clear(_Message):
+    """Empties the client's namespace."""
+
+
+class GetStatus(_Message):
+    pass
+
+
+class Registered(_Message):
+    namespace: str
+    transport: Transport
+
+
+class Found(_Message):
+    hit: int  # chunks that every group serves on every rank
+    known: int  # leading chunks that need not be stored again for later ones to count
+
+
+class Prepared(_Message):
+    """A slot for each group of each key; None for a part that is not to be copied."""
+
+    slots: list[Slot | None]
+
+
+class Done(_Message):
+    ok: bool = True  # False for a miss, or a lease that had run out
+
+
+class Refused(_Message):
+    reason: str
+
+
+class ClientStatus(Struct):
+    instance: str
+    rank: int | None
+    transport: Transport
+
+
+class NamespaceStatus(Struct):
+    namespace: str
+    model: str
+    chunk_tokens: int
+    chunks: int
+    clients: list[ClientStatus]
+
+
+class Counters(Struct):
+    """Since the server started."""
+
+    lookups: int = 0
+    lookup_tokens: int = 0
+    hit_tokens: int = 0
+    stored_bytes: int = 0
+    retrieved_bytes: int = 0
+    evicted_chunks: int = 0
+    short_stores: int = 0
+    missed_retrieves: int = 0
+    expired_leases: int = 0
+    refused_messages: int = 0
+
+
+class Status(_Message):
+    size_bytes: int
+    used_bytes: int
+    leases: int
+    namespaces: list[NamespaceStatus]
+    counters: Counters
+
+
+Request = Register | Lookup | PrepareStore | PrepareRetrieve | Commit | Ping | Clear | GetStatus
+Reply = Registered | Found | Prepared | Done | Refused | Status
+_ENVELOPES = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
+_REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
+_REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
+
+
+def encode(message: Request | Reply) -> bytes:
+    return msgspec.msgpack.encode((VERSION, message))
+
+
+def decode_request(frame: bytes | memoryview) -> Request:
+    return _decode(frame, _REQUESTS)
+
+
+def decode_reply(frame: bytes | memoryview) -> Reply:
+    return _decode(frame, _REPLIES)
+
+
+def _decode(frame: bytes | memoryview, decoder: "msgspec.msgpack.Decoder[_T]") -> _T:
+    if len(frame) > MAX_MESSAGE_BYTES:
+        raise TierError(f"a message has {len(frame)} bytes, and the limit is {MAX_MESSAGE_BYTES}")
+    try:
+        version, message = _ENVELOPES.decode(frame)
+        if version == VERSION:
+            return decoder.decode(message)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise TierError(f"not a message of the tier's protocol: {str(error)[:200]}") from None
+    versions = f"protocol version {version} came, where {VERSION} is spoken"
+    raise TierError(f"{versions}; give the server and the engines one release of kvfold")

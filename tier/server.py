@@ -1,0 +1,199 @@
+"""`kvfold tier`: the sockets and the loop around `Service`."""
+
+import contextlib
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+from urllib.parse import urlsplit
+
+import zmq
+from prometheus_client import CollectorRegistry, start_http_server
+
+from ..config import addresses
+from .announcer import FLUSH_INTERVAL_S, Announcer
+from .metrics import TierCollector
+from .pool import Pool, door_of
+from .protocol import MAX_INLINE_BYTES, Status, TierError
+from .publisher import Publisher, bind
+from .service import Service
+
+log = logging.getLogger(__name__)
+
+TICK_S = 0.1
+REPLY_QUEUE = 16  # a client has one request under way; one that does not read gets no more
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    size: int
+    listen: str
+    events: str | None = None
+    replay: str | None = None
+    metrics: str | None = None  # tcp://HOST:PORT
+    socket_mode: int = 0o600
+    lease_s: float = 30.0
+    buffer_steps: int = 10_000
+
+
+class Server:
+    """Entering it binds the addresses and fills the pool, or raises `TierError`."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self._settings = settings
+        self._lock = threading.Lock()  # the metrics have a thread of their own
+        self._visitors: dict[int, tuple[socket.socket, bytes]] = {}  # by descriptor
+        self._poller = zmq.Poller()
+        self._door: socket.socket | None = None
+        self._is_stopping = False
+
+    def __enter__(self) -> Self:
+        settings = self._settings
+        with contextlib.ExitStack() as stack:
+            door_path = door_of(settings.listen)
+            given = settings.listen, settings.events, settings.replay
+            paths = [each[len("ipc://") :] for each in given if each and each.startswith("ipc://")]
+            paths += filter(None, [door_path])
+            for path in paths:
+                _refuse_if_taken(Path(path))
+            self._pool = Pool(settings.size)
+            stack.callback(self._pool.close)
+            with _creating(paths, settings.socket_mode, stack):
+                publisher = self._bind(door_path, stack)
+            self._announcer = Announcer(
+                publisher.publish if publisher else None,
+                repeat_every=settings.buffer_steps // 2,
+            )
+            self._service = Service(self._pool.memory, self._announcer, settings.lease_s)
+            if settings.metrics:
+                self._serve_metrics(settings.metrics, stack)
+            self._stack = stack.pop_all()
+        self._say_what_runs()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._stack.close()
+        for visitor, _ in self._visitors.values():
+            visitor.close()
+
+    def stop(self) -> None:
+        """From any thread, or a signal handler."""
+        self._is_stopping = True
+
+    def run(self) -> None:
+        next_tick = 0.0
+        while not self._is_stopping:
+            patience_s = FLUSH_INTERVAL_S if self._announcer.is_behind else TICK_S
+            ready = self._poller.poll(int(1000 * patience_s))
+            with self._lock:
+                now = time.monotonic()
+                for source, _ in ready:
+                    if source is self._requests:
+                        self._answer(now)
+                    elif source in self._visitors:
+                        self._see_out(source)
+                    else:
+                        self._let_in()
+                if now >= next_tick:
+                    next_tick = now + TICK_S
+                    self._service.on_time(now)
+                self._announcer.flush(now, time.time())
+
+    def status(self) -> Status:
+        with self._lock:
+            return self._service.status()
+
+    def _answer(self, now: float) -> None:
+        peer, *frames = self._requests.recv_multipart(copy=False)
+        reply = self._service.answer(peer.bytes, [frame.buffer for frame in frames], now)
+        self._requests.send_multipart([peer, *reply], copy=False)
+
+    def _let_in(self) -> None:
+        if self._door and (admitted := self._pool.admit(self._door)):
+            visitor, ticket = self._visitors[admitted[0].fileno()] = admitted
+            self._service.tickets.add(ticket)
+            self._poller.register(visitor.fileno(), zmq.POLLIN)
+
+    def _see_out(self, descriptor: int) -> None:
+        """A visitor sends nothing, so this is the end of its connection."""
+        visitor, ticket = self._visitors.pop(descriptor)
+        self._poller.unregister(descriptor)
+        visitor.close()
+        self._service.on_unmapped(ticket)
+
+    def _bind(self, door_path: str | None, stack: contextlib.ExitStack) -> Publisher | None:
+        settings = self._settings
+        if door_path:  # first, so that no client that gets an answer finds it missing
+            self._door = stack.enter_context(socket.socket(socket.AF_UNIX))
+            self._door.bind(door_path)
+            self._door.listen(socket.SOMAXCONN)
+            self._door.setblocking(False)
+            self._poller.register(self._door.fileno(), zmq.POLLIN)
+        context = stack.enter_context(zmq.Context())
+        self._requests = stack.enter_context(context.socket(zmq.ROUTER))
+        self._requests.linger, self._requests.hwm = 0, REPLY_QUEUE
+        self._requests.maxmsgsize = MAX_INLINE_BYTES
+        bind(self._requests, settings.listen)
+        self._poller.register(self._requests, zmq.POLLIN)
+        if not settings.events:
+            return None
+        steps = settings.buffer_steps
+        return stack.enter_context(Publisher(settings.events, settings.replay, buffer_steps=steps))
+
+    def _serve_metrics(self, address: str, stack: contextlib.ExitStack) -> None:
+        registry, parts = CollectorRegistry(), urlsplit(address)
+        registry.register(TierCollector(self.status))
+        host = "0.0.0.0" if parts.hostname == "*" else parts.hostname or ""
+        try:
+            http, _ = start_http_server(parts.port or 0, host, registry)
+        except OSError as error:
+            raise TierError(f"cannot serve metrics on {parts.netloc}: {error.strerror}") from None
+        stack.callback(http.server_close)
+        stack.callback(http.shutdown)
+
+    def _say_what_runs(self) -> None:
+        settings = self._settings
+        transport = "shm" if self._door else "inline, as only an ipc:// address can share memory"
+        size = f"{settings.size / 2**20:,.0f} MiB"
+        log.info("a pool of %s, listening on %s; transport: %s", size, settings.listen, transport)
+        if not self._door:
+            host = urlsplit(settings.listen).hostname or ""
+            who = "any user of this machine" if addresses.is_loopback(host) else "any host"
+            log.warning("%s that reaches %s can read and write KV", who, settings.listen)
+        if settings.events:
+            log.info("events on %s, replay on %s", settings.events, settings.replay or "none")
+
+
+def _refuse_if_taken(path: Path) -> None:
+    """ZMQ would delete whatever is there, a running server's socket included."""
+    if len(bytes(path)) > addresses.MAX_SOCKET_PATH or str(path).startswith("@"):
+        raise TierError(f"{path} must be a file's path, of up to {addresses.MAX_SOCKET_PATH} bytes")
+    if os.path.lexists(path) and not path.is_socket():
+        raise TierError(f"{path} exists, and is not a socket")
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        if probe.connect_ex(str(path)) == 0:
+            raise TierError(f"another server is listening on {path}")
+
+
+@contextlib.contextmanager
+def _creating(paths: list[str], mode: int, stack: contextlib.ExitStack) -> Iterator[None]:
+    """Sockets bound within it get that mode, as do their new folders, and go with `stack`."""
+    mask = os.umask(0o777 & ~(mode | mode >> 2 & 0o111))
+    try:
+        for path in map(Path, paths):
+            _refuse_if_taken(path)  # again, since filling the pool takes a while
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)
+            stack.callback(path.unlink, missing_ok=True)
+        os.umask(0o777 & ~mode)
+        yield
+    except OSError as error:
+        raise TierError(f"cannot listen on {error.filename or paths}: {error.strerror}") from None
+    finally:
+        os.umask(mask)

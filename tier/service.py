@@ -1,0 +1,282 @@
+"""The tier's answers to its clients: a state machine with no I/O and no clock of its own."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+from . import protocol as p
+from .announcer import Announcer
+from .catalog import Catalog, Chunk, Shelf
+from .layout import Layout, Namespace
+from .leases import Lease
+from .protocol import TierError
+from .space import rounded
+
+log = logging.getLogger(__name__)
+
+SILENCE_S = 10.0  # then a client that has not mapped the pool is taken for gone
+MAX_CLIENTS = 4096
+TOKEN_BYTES = 4
+
+
+@dataclass(eq=False)
+class Session:
+    about: p.ClientStatus
+    shelf: Shelf
+    ticket: bytes | None
+    heard_at: float
+    lease: Lease | None = None
+
+    def __post_init__(self) -> None:
+        namespace, rank = self.shelf.namespace, self.about.rank or 0
+        self.sizes = namespace.part_bytes(rank)
+        self.parts = range(namespace.copy_of(rank), self.shelf.parts, namespace.copies)  # by group
+
+    def resolve(self, hashes: Iterable[bytes]) -> Iterator[Chunk | None]:
+        """The one way from a key to a chunk, so that no operation can leave its namespace."""
+        return map(self.shelf.chunks.get, hashes)
+
+
+class Service:
+    def __init__(self, pool: memoryview, announcer: Announcer, lease_s: float) -> None:
+        self.tickets: set[bytes] = set()  # of those who have the pool mapped
+        self._pool, self._announcer, self._lease_s = pool, announcer, lease_s
+        self._catalog = Catalog(len(pool), announcer.removed)
+        self._shelves: dict[str, Shelf] = {}
+        self._sessions: dict[bytes, Session] = {}  # by ZMQ peer
+        self._counters = p.Counters()
+
+    def answer(self, peer: bytes, frames: list[memoryview], now: float) -> list[bytes]:
+        try:
+            request = p.decode_request(frames[0])
+            if len(frames) > 1 + isinstance(request, p.Commit):
+                raise TierError(f"{type(request).__name__} came with {len(frames)} frames")
+            reply = self._serve(peer, request, frames[1] if frames[1:] else None, now)
+        except TierError as error:
+            self._counters.refused_messages += 1
+            return [p.encode(p.Refused(str(error)))]
+        lends = isinstance(request, p.PrepareRetrieve)
+        if lends and isinstance(reply, p.Prepared) and self._sessions[peer].ticket is None:
+            spans = (span for slot in reply.slots for span in slot or ())
+            return [p.encode(reply), b"".join([self._pool[at : at + n] for at, n in spans])]
+        return [p.encode(reply)]
+
+    def on_unmapped(self, ticket: bytes) -> None:
+        """Its holder has died, or has let go of the pool."""
+        self.tickets.discard(ticket)
+        for peer in [peer for peer, each in self._sessions.items() if each.ticket == ticket]:
+            self._drop(peer)
+
+    def on_time(self, now: float) -> None:
+        for peer, session in list(self._sessions.items()):
+            lease = session.lease
+            if lease and not lease.has_expired and now >= lease.deadline:
+                log.warning("%s: its lease ran out after %g s", _label(session), self._lease_s)
+                self._counters.expired_leases += 1
+                lease.expire()
+            if session.ticket is None and now >= session.heard_at + SILENCE_S:
+                self._drop(peer)
+        used = {session.shelf for session in self._sessions.values()}
+        self._shelves = {k: s for k, s in self._shelves.items() if s.chunks or s in used}
+
+    def status(self) -> p.Status:
+        space, sessions = self._catalog.space, self._sessions.values()
+        namespaces = [
+            p.NamespaceStatus(
+                digest,
+                shelf.namespace.model,
+                shelf.namespace.block_size,
+                len(shelf.chunks),
+                [session.about for session in sessions if session.shelf is shelf],
+            )
+            for digest, shelf in self._shelves.items()
+        ]
+        leases = sum(bool(each.lease and not each.lease.has_expired) for each in sessions)
+        counters = msgspec.structs.replace(self._counters, evicted_chunks=self._catalog.evictions)
+        return p.Status(space.size, space.size - space.free, leases, namespaces, counters)
+
+    def _serve(
+        self, peer: bytes, request: p.Request, data: memoryview | None, now: float
+    ) -> p.Reply:
+        if isinstance(request, p.GetStatus):
+            return self.status()
+        if isinstance(request, p.Register):
+            return self._register(peer, request, now)
+        if (session := self._sessions.get(peer)) is None:
+            raise TierError("this client is not registered; the server may have restarted")
+        session.heard_at = now
+        lease, session.lease = session.lease, None
+        if isinstance(request, p.Commit):
+            return self._commit(session, lease, data)
+        if lease:
+            lease.abandon()
+        match request:
+            case p.Lookup():
+                return self._look_up(session, request.hashes)
+            case p.PrepareStore():
+                return self._prepare_store(session, request, now)
+            case p.PrepareRetrieve():
+                return self._prepare_retrieve(session, request.keys, now)
+            case p.Clear():
+                self._clear(session.shelf)
+        return p.Done()
+
+    def _register(self, peer: bytes, request: p.Register, now: float) -> p.Registered:
+        namespace = _namespace_of(request)
+        size = self._catalog.space.size
+        ranks = range(0, namespace.world_size, namespace.world_size // namespace.copies)
+        needed = sum(rounded(part) for rank in ranks for part in namespace.part_bytes(rank))
+        if needed > size:
+            raise TierError(f"one chunk takes {needed} bytes, and --size is only {size}")
+        if request.ticket is not None and request.ticket not in self.tickets:
+            raise TierError("the pool that this client has mapped is not this server's")
+        if peer in self._sessions:
+            raise TierError("this connection is registered already")
+        if len(self._sessions) >= MAX_CLIENTS:
+            raise TierError(f"the limit of {MAX_CLIENTS} clients is reached")
+        transport: p.Transport = "shm" if request.ticket else "inline"
+        about = p.ClientStatus(
+            request.instance, request.rank, "none" if request.rank is None else transport
+        )
+        shelf = self._shelves.setdefault(namespace.digest, Shelf(namespace))
+        session = self._sessions[peer] = Session(about, shelf, request.ticket, now)
+        self._announcer.open(shelf)
+        joined = "%s: registered for %r in namespace %s; transport: %s"
+        log.info(joined, _label(session), namespace.model, namespace.digest, about.transport)
+        return p.Registered(namespace.digest, about.transport)
+
+    def _drop(self, peer: bytes) -> None:
+        session = self._sessions.pop(peer)
+        log.info("%s: gone", _label(session))
+        if session.lease:
+            session.lease.abandon()
+        if not any(other.shelf is session.shelf for other in self._sessions.values()):
+            self._announcer.close(session.shelf)
+
+    def _look_up(self, session: Session, hashes: list[bytes]) -> p.Found:
+        """It pins nothing: an engine may ask many times, and then never load."""
+        run = []
+        for chunk in session.resolve(hashes):
+            if chunk is None:
+                break
+            run.append(chunk)
+        found = session.shelf.fold(run)
+        if run:
+            self._catalog.touch(run[-1])
+        tokens = session.shelf.namespace.block_size
+        self._counters.lookups += 1
+        self._counters.lookup_tokens += len(hashes) * tokens
+        self._counters.hit_tokens += found.hit * tokens
+        return found
+
+    def _prepare_store(self, session: Session, request: p.PrepareStore, now: float) -> p.Prepared:
+        """Reserve the parts that nobody has or is writing, for as many chunks as there is room."""
+        _check_keys(session, request.keys)
+        _check_contents(session, request)
+        lease = session.lease = Lease(self._catalog, now + self._lease_s, writes=True)
+        slots: list[p.Slot | None] = []
+        parent = next(session.resolve([request.parent])) if request.parent else None
+        if parent:
+            lease.pin(parent)
+        keys = request.keys if parent or not request.parent else []
+        chunks = session.resolve(key.hash for key in keys)  # lazy: making room may evict later ones
+        for chunk, key, content in zip(chunks, keys, request.contents, strict=False):
+            missing = [g for g in key.groups if not chunk or chunk.slots[session.parts[g]] is None]
+            if chunk:
+                lease.pin(chunk)
+            if not self._catalog.make_room(sum([rounded(session.sizes[g]) for g in missing])):
+                break
+            if not chunk:
+                if not (chunk := self._catalog.add(session.shelf, key.hash, parent, content)):
+                    break
+                lease.pin(chunk)
+            slots += [
+                lease.reserve(chunk, session.parts[g], session.sizes[g]) if g in missing else None
+                for g in key.groups
+            ]
+            parent = chunk
+        left_out = sum([len(key.groups) for key in request.keys]) - len(slots)
+        self._counters.short_stores += left_out > 0
+        return p.Prepared(slots + [None] * left_out)
+
+    def _prepare_retrieve(self, session: Session, keys: list[p.Key], now: float) -> p.Reply:
+        """All or nothing."""
+        _check_keys(session, keys)
+        lease = Lease(self._catalog, now + self._lease_s, writes=False)
+        for chunk, key in zip(session.resolve(key.hash for key in keys), keys, strict=True):
+            parts = [session.parts[group] for group in key.groups]
+            if chunk is None or not all(chunk.ready[part] for part in parts):
+                lease.abandon()
+                self._counters.missed_retrieves += 1
+                return p.Done(False)
+            lease.pin(chunk)
+            lease.slots += [chunk.slots[part] or () for part in parts]
+        session.lease = lease
+        return p.Prepared(list(lease.slots))
+
+    def _commit(self, session: Session, lease: Lease | None, data: memoryview | None) -> p.Done:
+        if lease is None:
+            raise TierError("there is nothing to commit: no prepare came just before")
+        size = lease.size
+        expected = size if lease.writes and session.ticket is None else 0
+        if (came := len(data or b"")) != expected:
+            lease.abandon()
+            raise TierError(f"the commit has {came} bytes of KV, and should have {expected}")
+        if lease.has_expired:
+            lease.abandon()
+            return p.Done(False)
+        if data is not None and expected:
+            for at, length in (span for slot in lease.slots for span in slot):
+                self._pool[at : at + length], data = data[:length], data[length:]
+        lease.commit()
+        if lease.writes:
+            self._counters.stored_bytes += size
+            self._announcer.stored(lease.chunks)
+        else:
+            self._counters.retrieved_bytes += size
+        return p.Done()
+
+    def _clear(self, shelf: Shelf) -> None:
+        for session in self._sessions.values():
+            if session.shelf is shelf and session.lease:
+                session.lease.expire()
+        for chunk in reversed(list(shelf.chunks.values())):
+            self._catalog.remove(chunk)
+
+
+def _label(session: Session) -> str:
+    about = session.about
+    return f"client {about.instance!r}" + ("" if about.rank is None else f" rank {about.rank}")
+
+
+def _namespace_of(request: p.Register) -> Namespace:
+    if (request.rank or 0) >= request.world_size:
+        raise TierError(f"rank {request.rank} is outside a world of {request.world_size}")
+    try:
+        layout = msgspec.msgpack.decode(request.layout, type=Layout)
+        return Namespace(request.model, layout, request.block_size, request.world_size, request.mla)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise TierError(f"the layout is not understood: {str(error)[:200]}") from None
+
+
+def _check_keys(session: Session, keys: list[p.Key]) -> None:
+    if session.about.rank is None:
+        raise TierError("a client that registered without a rank can only look up")
+    for groups in {key.groups for key in keys}:
+        if max(groups, default=0) >= len(session.sizes) or len(set(groups)) < len(groups):
+            raise TierError(f"a key has the groups {groups}, of a layout with {len(session.sizes)}")
+    if session.ticket is None:
+        size = sum([session.sizes[group] for key in keys for group in key.groups])
+        if size > p.MAX_INLINE_BYTES:
+            raise TierError(f"{size} bytes cannot go inline; the limit is {p.MAX_INLINE_BYTES}")
+
+
+def _check_contents(session: Session, request: p.PrepareStore) -> None:
+    if len(request.contents) != len(request.keys):
+        raise TierError(f"{len(request.keys)} keys came with {len(request.contents)} contents")
+    namespace = session.shelf.namespace
+    tokens = namespace.block_size + namespace.layout.lookahead
+    if any(len(content.tokens) != tokens * TOKEN_BYTES for content in request.contents):
+        raise TierError(f"each chunk needs {tokens} tokens, of {TOKEN_BYTES} bytes each")

@@ -1,0 +1,174 @@
+"""What an engine's settings mean for the tier. All differences between releases are here."""
+
+import os
+import re
+from array import array
+from typing import Literal
+
+import vllm
+from vllm.config import VllmConfig
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
+from vllm.v1.request import Request
+
+from ...config import addresses
+from ...config.settings import nearest
+from .. import weights
+from ..layout import Group, Namespace
+from ..protocol import Content
+
+RELEASES = (0, 32), (0, 35)
+OPTIONS = ("tier", "namespace")
+# Their KV for a block depends on the token after it.
+DRAFTS_THAT_READ_AHEAD = ("eagle", "eagle3", "mtp", "dflash", "dspark")
+# By the name of a group's spec (up to 0.34) or manager. A subclass may have rules of its own.
+KINDS: dict[str, Literal["full_attention", "sliding_window", "mamba"]] = {
+    "FullAttention": "full_attention",
+    "MLAAttention": "full_attention",
+    "SinkFullAttention": "full_attention",
+    "SlidingWindow": "sliding_window",
+    "SlidingWindowMLA": "sliding_window",
+    "ChunkedLocalAttention": "sliding_window",  # it never looks back further than its span
+    "Mamba": "mamba",
+}
+
+
+class Unsupported(ValueError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"KvfoldConnector cannot serve {what}")
+
+
+def address_of(config: VllmConfig) -> str:
+    options = config.kv_transfer_config.kv_connector_extra_config
+    for key, value in options.items():
+        if key not in OPTIONS:
+            hint = f"did you mean {near!r}?" if (near := nearest(key, OPTIONS)) else ""
+            raise Unsupported(f"the option {key!r}; {hint or 'it has ' + ' and '.join(OPTIONS)}")
+        if not isinstance(value, str):
+            raise Unsupported(f"{value!r} as its {key!r}, which must be a string")
+    try:
+        return addresses.zmq_endpoint(options.get("tier", addresses.DEFAULT_TIER))
+    except ValueError as error:
+        raise Unsupported(f"that 'tier': {error}") from None
+
+
+def refuse_unsupported(config: VllmConfig) -> None:
+    release = tuple(map(int, re.findall(r"\d+", vllm.__version__)[:2]))
+    if not RELEASES[0] <= release <= RELEASES[1]:
+        known = " to ".join("{}.{}".format(*each) for each in RELEASES)
+        raise Unsupported(f"vLLM {vllm.__version__}; it knows {known}")
+    cache, parallel, draft = config.cache_config, config.parallel_config, config.speculative_config
+    if config.kv_transfer_config.kv_load_failure_policy != "recompute":
+        raise Unsupported('an engine without "kv_load_failure_policy":"recompute"')
+    if parallel.decode_context_parallel_size > 1:
+        raise Unsupported("--decode-context-parallel-size above 1")
+    if parallel.prefill_context_parallel_size > 1:
+        raise Unsupported("--prefill-context-parallel-size above 1")
+    if parallel.nnodes_within_dp > 1 and address_of(config).startswith("ipc://"):
+        raise Unsupported("--nnodes above 1 over ipc://, as all ranks must reach one server")
+    if config.diffusion_config is not None:
+        raise Unsupported("a diffusion model")
+    if draft and draft.method in DRAFTS_THAT_READ_AHEAD and not lookahead_of(config):
+        raise Unsupported(f"{draft.method!r} drafts without lookahead hashes, which need vLLM 0.34")
+    if "xxhash" in cache.prefix_caching_hash_algo and "PYTHONHASHSEED" not in os.environ:
+        algorithm = f"--prefix-caching-hash-algo {cache.prefix_caching_hash_algo}"
+        raise Unsupported(f"{algorithm} without PYTHONHASHSEED, as no two pods' hashes would agree")
+
+
+def lookahead_of(config: VllmConfig) -> int:
+    return int(getattr(config, "num_hash_lookahead_tokens", 0))
+
+
+def groups_of(cache: KVCacheConfig) -> tuple[Group, ...]:
+    if not cache.kv_cache_groups:
+        raise Unsupported("a model without a KV cache")
+    groups = []
+    for number, group in enumerate(cache.kv_cache_groups):
+        if hasattr(group, "manager_config"):
+            rules, name = group.manager_config.params, group.manager_cls.__name__
+            block_size = group.block_size
+        else:
+            rules = group.kv_cache_spec
+            rules = next(iter(getattr(rules, "kv_cache_specs", {}).values()), rules)
+            name, block_size = type(rules).__name__, rules.block_size
+        kind = KINDS.get(name.removesuffix("Manager").removesuffix("Spec"))
+        if not kind or group.host_resident or number not in cache.prefix_cacheable_group_ids:
+            raise Unsupported(f"KV-cache group {number}, a {name}")
+        window = 0
+        if kind == "sliding_window":
+            window = getattr(rules, "attention_chunk_size", None) or rules.sliding_window
+            window += getattr(rules, "extra_retained_tokens", 0)
+        groups.append(Group(kind, block_size, window))
+    return tuple(groups)
+
+
+def specs_of(cache: KVCacheConfig) -> list[dict[str, KVCacheSpec]]:
+    """For each group, by layer."""
+    found = []
+    for group in cache.kv_cache_groups:
+        whole = getattr(group, "kv_cache_spec", group)
+        each = getattr(whole, "kv_cache_specs", {})
+        found.append({name: each.get(name, whole) for name in group.layer_names})
+    return found
+
+
+def ranks_share_one_copy(config: VllmConfig, cache: KVCacheConfig) -> bool:
+    replicas, ranks = cache.kv_tp_replicas, config.parallel_config.tensor_parallel_size
+    return bool(config.model_config.use_mla and replicas == ranks)
+
+
+def identity_of(config: VllmConfig) -> dict[str, object]:
+    """All that decides a block's bytes or its hash, beside the prompt and the pages' form."""
+    draft = config.speculative_config
+    draft_model = draft and draft.draft_model_config
+    return {
+        "release": vllm.__version__,
+        "namespace": config.kv_transfer_config.kv_connector_extra_config.get("namespace"),
+        "model": _model_identity(config.model_config),
+        "draft": _model_identity(draft_model) if draft_model and draft.method != "ngram" else None,
+        "load_format": config.load_config.load_format,
+        "kv_dtype": config.cache_config.cache_dtype,
+        "hashes": [config.cache_config.prefix_caching_hash_algo, os.getenv("PYTHONHASHSEED")],
+    }
+
+
+def _model_identity(model: "vllm.config.ModelConfig") -> dict[str, object]:
+    settings = model.hf_config.to_json_string()
+    media = model.multimodal_config
+    return {
+        "weights": weights.fingerprint(getattr(model, "model_weights", "") or model.model),
+        "revision": [model.revision, getattr(model.hf_config, "_commit_hash", None)],
+        "settings": settings,
+        "types": [model.dtype, model.quantization, getattr(model, "quantization_config", None)],
+        "code": [model.model_impl, model.code_revision, model.disable_sliding_window],
+        "longest": model.max_model_len if "longrope" in settings else None,  # it picks the factors
+        "media": media and [media.mm_processor_kwargs, media.video_pruning_rate],
+    }
+
+
+class InChunks:
+    """A vLLM request, as the planner sees it."""
+
+    def __init__(self, request: Request, namespace: Namespace, hash_block_size: int) -> None:
+        self.request = request
+        self._size, self._lookahead = namespace.block_size, namespace.layout.lookahead
+        self._step = namespace.block_size // hash_block_size
+
+    @property
+    def num_tokens(self) -> int:
+        return int(self.request.num_tokens)
+
+    def hashes(self, start: int, stop: int) -> list[bytes]:
+        step = self._step
+        return list(self.request.block_hashes[(start + 1) * step - 1 : stop * step : step])
+
+    def content(self, chunk: int) -> Content:
+        request, start = self.request, chunk * self._size
+        stop = start + self._size + self._lookahead
+        tagged, _ = kv_cache_utils.generate_block_hash_extra_keys(request, start, stop, 0)
+        keys = kv_cache_utils.to_event_extra_keys([tagged])[0]
+        return Content(
+            array("I", request.all_token_ids[start:stop]).tobytes(),
+            request.lora_request and request.lora_request.lora_name,
+            keys and tuple(key.hex() if isinstance(key, bytes) else key for key in keys),
+        )

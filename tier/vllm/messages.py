@@ -1,0 +1,34 @@
+"""What the connector's two sides tell each other, through vLLM's own channels."""
+
+from dataclasses import dataclass, field
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+from ..client import Piece
+from ..layout import Namespace
+from ..planner import Store
+
+
+@dataclass
+class Handshake(KVConnectorHandshakeMetadata):
+    """Only workers see the pages and the attention back end."""
+
+    namespace: Namespace
+
+
+@dataclass
+class Plan(KVConnectorMetadata):
+    loads: dict[str, list[Piece] | None] = field(default_factory=dict)  # None is to fail
+    stores: dict[int, Store] = field(default_factory=dict)
+
+
+@dataclass
+class Stored(KVConnectorWorkerMetadata):
+    jobs: list[int]  # once for each worker that is done with it
+
+    def aggregate(self, other: "Stored") -> "Stored":
+        return Stored(self.jobs + other.jobs)
