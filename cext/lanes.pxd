@@ -55,6 +55,7 @@ cdef struct Lanes:
     Lane at[MAX_LANES]
     size_t count
     bint has_keys  # the publisher has sent an adapter, a salt or an image
+    bint tells_keys  # on slower media too, as kvfold's own tier does
     uint64_t version  # changes when a lane is added or its facts change
 
 

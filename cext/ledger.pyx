@@ -54,8 +54,8 @@ cdef class Ledger:
     cdef readonly uint64_t ignored  # events that are of unknown type, absurd, or past a limit
     cdef readonly uint64_t dropped  # blocks, to keep to the cap
 
-    def __cinit__(self, Holders holders not None, size_t seat, size_t cap):
-        self.holders, self.cap = holders, cap
+    def __cinit__(self, Holders holders not None, size_t seat, size_t cap, bint tells_keys=False):
+        self.holders, self.cap, self.entries.lanes.tells_keys = holders, cap, tells_keys
         self.entries.namer, self.entries.seat = &holders.namer, seat
         make_table(&self.entries.table, 0, stride_for(0))
         make_table(&self.entries.supports, 0, 3)

@@ -13,7 +13,7 @@ from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 
-from kvfold.cext.batch cimport MEDIA
+from kvfold.cext.batch cimport CPU, MEDIA
 from kvfold.cext.holders cimport BANK, MAX_GROUPS, SHARDS, Holders, holders_key, lane_salt
 from kvfold.cext.machine cimport ALL_ONES, ONE, gcd, trailing_zeros
 from kvfold.cext.prompt cimport Names, name_prompt, packed
@@ -59,6 +59,19 @@ cdef class Hit:
     @property
     def by_medium(self):
         return {MEDIUM_NAMES[i]: self.gains[i] for i in range(MEDIA) if self.gains[i]}
+
+    def lent_to(self, pod, Hit own, double weight):
+        """The hit of a pod that can load this one, which is all on the CPU."""
+        if own is not None and own.hit_tokens >= self.hit_tokens:
+            return own
+        cdef Hit hit = Hit.__new__(Hit)
+        if own is not None:
+            hit.gains, hit.score, hit.hit_tokens = own.gains, own.score, own.hit_tokens
+        cdef uint32_t gain = self.hit_tokens - hit.hit_tokens
+        hit.pod, hit.hit_tokens = pod, self.hit_tokens
+        hit.gains[<int>CPU] += gain
+        hit.score += gain * weight
+        return hit
 
     def __repr__(self):
         return f"Hit({self.pod!r}, {self.by_medium})"

@@ -93,7 +93,7 @@ cdef inline bint _tier_may_name(
     const Entries *entries, Holders holders, const Event *event, const Entry *entry, uint64_t name
 ) noexcept nogil:
     """Tiers leave out salts and images, and LMCache adapters too. Then the GPU must vouch."""
-    if event.marks.count or event.pinned:
+    if event.marks.count or event.pinned or entries.lanes.tells_keys:
         return True
     return not entry.end and (not entries.lanes.has_keys or gpu_has(entries, holders, name))
 

@@ -89,6 +89,8 @@ class PodConfig(_Section):
     dp_size: Annotated[int, Field(ge=1, le=MAX_DP_SIZE)] | None = None
     groups: list[GroupConfig] = []
     role: Literal["both"] = "both"
+    tier: Endpoint | None = None
+    tier_replay: Endpoint | None = None
     api_key: Key | None = Field(default=None, repr=False)
 
     @model_validator(mode="before")
@@ -102,9 +104,12 @@ class PodConfig(_Section):
             raise ValueError("a pod needs `url`, or else both `events` and `model`")
         if self.replay and not self.events:
             raise ValueError("`replay` needs `events`; leave both out to learn them from the pod")
-        for endpoint in filter(None, (self.events, self.replay)):
+        if self.tier_replay and not self.tier:
+            raise ValueError("`tier_replay` needs `tier`, the tier's --events address")
+        for endpoint in filter(None, (self.events, self.replay, self.tier, self.tier_replay)):
             if self.url is None and addresses.names_no_host(endpoint):
                 raise ValueError(f"{endpoint!r} names no host; put in the pod's address")
+        for endpoint in filter(None, (self.events, self.replay)):
             addresses.for_rank(endpoint, (self.dp_size or 1) - 1)
         if len({group.group_idx for group in self.groups}) < len(self.groups):
             raise ValueError("each entry of `groups` needs a `group_idx` of its own")

@@ -7,6 +7,7 @@ from .keeper import Keeper
 from .recovery import History, Stream
 from .sent import Prompt, Sent
 from .subscriber import Feed, Subscriber
+from .tier import TierCache
 
 __all__ = [
     "Feed",
@@ -19,4 +20,5 @@ __all__ = [
     "Sent",
     "Stream",
     "Subscriber",
+    "TierCache",
 ]

@@ -31,17 +31,6 @@ class _Contradiction(NamedTuple):
     predicted: int
 
 
-def fault_in(payload: bytes) -> DecodeError:
-    """What is wrong with a payload that the native reader, which gives no reasons, has refused."""
-    if len(payload) > MAX_PAYLOAD_BYTES:
-        return DecodeError(f"batch: {len(payload)} bytes, and the limit is {MAX_PAYLOAD_BYTES}")
-    try:
-        decode_batch(payload)
-    except DecodeError as error:
-        return error
-    return DecodeError(f"batch: over the limit of {MAX_EVENTS} events")
-
-
 class PodCache:
     """What one publisher (a pod, or one of its data-parallel ranks) has cached."""
 
@@ -56,7 +45,9 @@ class PodCache:
         seat: int,
         cap: int,
         on_new_plan: Callable[[], None],
+        told_plan: rules.Plan | None = None,
     ) -> None:
+        """Only a namespace of a shared tier has a `told_plan`; a pod's is learned."""
         self.name = name
         self.dp_rank = dp_rank
         self.model = model
@@ -66,7 +57,8 @@ class PodCache:
         self._holders = holders
         self._seat = seat
         self._on_new_plan = on_new_plan
-        self._ledger = Ledger(holders, seat, cap)
+        self._ledger = Ledger(holders, seat, cap, tells_keys=told_plan is not None)
+        self._told_plan = told_plan
         self._layout_version = self._ledger.layout_version
         self._layout = Layout((), groups)
         self._plan = rules.Plan()
@@ -106,7 +98,7 @@ class PodCache:
     def apply(self, payload: bytes) -> None:
         """Apply one batch. A malformed one raises `DecodeError` and changes nothing."""
         if not self.apply_some([bytes(payload)])[1]:
-            raise fault_in(payload)
+            raise self.fault_in(payload)
 
     def try_apply(self, payload: bytes) -> bool:
         """Like `apply`, but a malformed batch only gives False."""
@@ -129,6 +121,17 @@ class PodCache:
         if not dropped and ledger.dropped:
             log.warning("pod %s: past `max_blocks_per_pod`, its oldest blocks go", self.name)
         return taken, anchors is not None
+
+    @staticmethod
+    def fault_in(payload: bytes) -> DecodeError:
+        """What is wrong with a payload that the native reader, which gives no reasons, refused."""
+        if (size := len(payload)) > MAX_PAYLOAD_BYTES:
+            return DecodeError(f"batch: {size} bytes, and the limit is {MAX_PAYLOAD_BYTES}")
+        try:
+            decode_batch(payload)
+        except DecodeError as error:
+            return error
+        return DecodeError(f"batch: over the limit of {MAX_EVENTS} events")
 
     def clear(self, *, keep_layout: bool = False) -> None:
         """Forget all blocks. The layout is kept after a gap, and forgotten after a restart."""
@@ -229,7 +232,7 @@ class PodCache:
     def _update_layout(self) -> None:
         self._layout_version = self._ledger.layout_version
         self._layout = Layout((Lane(**lane) for lane in self._ledger.layout()), self._declared)
-        plan = rules.plan(self._layout)
+        plan = self._told_plan or rules.plan(self._layout)
         if plan == self._plan:
             return
         self._plan = plan

@@ -7,17 +7,19 @@ import itertools
 import secrets
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..cext.holders import Holders
 from ..cext.lookup import Cohort, Hit, lookup
 from ..config import MAX_BLOCKS_PER_POD, GroupConfig, MediumWeights
 from ..decoder import Medium
 from .cache import PodCache
+from .layout import CPU
 from .rules import Plan
 from .sent import Prompt
 
 _BANK = 64  # pods that the fold handles in one machine word
+Borrowers = Callable[[], Sequence[PodCache]]
 
 
 class _Model:
@@ -26,6 +28,8 @@ class _Model:
     def __init__(self, seed: int) -> None:
         self.holders = Holders(seed)
         self.seats: dict[int, PodCache] = {}
+        # A shared tier's seats, and who can load from each. Replaced whole, as lookups read it.
+        self.lenders: dict[PodCache, Borrowers] = {}
         self.lock = threading.Lock()
         self._cohorts: tuple[Cohort, ...] | None = None
 
@@ -71,6 +75,23 @@ class PrefixIndex:
         self, name: str, model: str, *, dp_rank: int = 0, groups: Sequence[GroupConfig] = ()
     ) -> PodCache:
         """Start an empty cache. `groups` declares what the pod's events will not say."""
+        return self._seat(name, model, dp_rank, groups)
+
+    def add_lender(self, name: str, model: str, plan: Plan, borrowers: Borrowers) -> PodCache:
+        """A cache whose hits count as those of other pods. `remove_pod` ends it."""
+        lender = self._seat(name, model, plan=plan)
+        with (shared := self._models[model]).lock:
+            shared.lenders = shared.lenders | {lender: borrowers}
+        return lender
+
+    def _seat(
+        self,
+        name: str,
+        model: str,
+        dp_rank: int = 0,
+        groups: Sequence[GroupConfig] = (),
+        plan: Plan | None = None,
+    ) -> PodCache:
         with self._membership:
             if model not in self._models:
                 self._models[model] = _Model(self.seed)
@@ -86,6 +107,7 @@ class PrefixIndex:
                     seat=seat,
                     cap=self._cap,
                     on_new_plan=shared.regroup,
+                    told_plan=plan,
                 )
         return pod
 
@@ -98,6 +120,8 @@ class PrefixIndex:
         pod.clear()
         with self._membership, (shared := self._models[pod.model]).lock:
             del shared.seats[pod._seat]
+            if pod in shared.lenders:
+                shared.lenders = {k: v for k, v in shared.lenders.items() if k is not pod}
             if not shared.seats:
                 del self._models[pod.model]
 
@@ -107,4 +131,12 @@ class PrefixIndex:
         if shared is None:
             return []
         keyed = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
-        return lookup(shared.holders, shared.cohorts(), *keyed, self._weights)
+        hits = lookup(shared.holders, shared.cohorts(), *keyed, self._weights)
+        return self._lend(hits, shared.lenders) if shared.lenders else hits
+
+    def _lend(self, hits: list[Hit], lenders: dict[PodCache, Borrowers]) -> list[Hit]:
+        by_pod = {hit.pod: hit for hit in hits if hit.pod._told_plan is None}
+        for hit in hits:
+            for pod in lenders[hit.pod]() if hit.pod in lenders else ():
+                by_pod[pod] = hit.lent_to(pod, by_pod.get(pod), self._weights[CPU])
+        return list(by_pod.values())

@@ -17,9 +17,13 @@ import zlib
 from array import array
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Generic
 
-from .cache import PodCache, fault_in
+from typing_extensions import TypeVar
+
+from .cache import PodCache
 from .snapshot import SavedPod
+from .tier import TierCache
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +34,7 @@ REMEMBERED_BATCHES = 4096  # how far the live socket may lag behind a replay
 WARNING_INTERVAL_S = 10.0  # between two warnings of one kind about one publisher
 CRC_BYTES = 5 << 10  # for more at once zlib lets go of the GIL, which is slow to come back
 _MALFORMED = "a malformed batch was left out"
+Cache = TypeVar("Cache", bound=PodCache | TierCache, default=PodCache)
 
 
 class History(StrEnum):
@@ -51,9 +56,9 @@ class ReplayRequest:
     first_seq: int | None = None  # of its reply
 
 
-class Stream:
+class Stream(Generic[Cache]):
     def __init__(
-        self, cache: PodCache, *, can_replay: bool = False, saved: SavedPod | None = None
+        self, cache: Cache, *, can_replay: bool = False, saved: SavedPod | None = None
     ) -> None:
         self.cache = cache
         self.request: ReplayRequest | None = None
@@ -86,7 +91,11 @@ class Stream:
             return History.RECOVERING
         return History.PARTIAL if self._lost or self._is_unsure else History.COMPLETE
 
-    def save(self) -> SavedPod | None:
+    def is_current(self) -> bool:
+        """Whether the publisher is there, and is the one whose batches the cache has."""
+        return self.is_connected and not self._is_in_doubt()
+
+    def save(self: "Stream[PodCache]") -> SavedPod | None:
         if self.last_seq is None:
             return self._saved
         cache, fingerprint = self.cache, self._fingerprints[self.last_seq % REMEMBERED_BATCHES]
@@ -210,7 +219,8 @@ class Stream:
             if not is_well_formed:
                 self._lost = True
                 # Finding the fault takes the slow decoder, so only when it will be logged.
-                fault = fault_in(payloads[taken - 1]) if self._may_warn(_MALFORMED, now) else ""
+                is_logged = self._may_warn(_MALFORMED, now)
+                fault = self.cache.fault_in(payloads[taken - 1]) if is_logged else ""
                 self.on_malformed(f"batch {self._due + taken - 1}: {fault}", now)
             for payload in payloads[:taken]:
                 self._fingerprints[self._due % REMEMBERED_BATCHES] = _fingerprint(payload)
@@ -254,6 +264,7 @@ class Stream:
         )
 
     def _resume(self, saved: SavedPod, now: float) -> bool:
+        assert isinstance(self.cache, PodCache)
         try:
             self.cache.load(saved.blocks)
         except ValueError as error:

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from .layout import GPU, Group, Lane, Layout
+from ..decoder.topic import TierTopic
+from .layout import CPU, GPU, Group, Lane, Layout
 
 ANY = 2**31  # tokens; more than a prompt has
 
@@ -178,6 +179,13 @@ def own_chunks_serve_every_group(layout: Layout, lane: Lane) -> Tier:
     is_aligned = lane.pinned or any(group.is_mamba for group in layout.groups)
     unmatched = layout.margin if is_aligned else layout.lookahead
     return Tier(lane.medium, (Rule(lane.group_idx, lane.size),), lane.size, 1, unmatched, 1)
+
+
+def shared_tier_plan(about: TierTopic) -> Plan:
+    """kvfold's own tier says its rule: whole chunks, in every group, short of the prompt's end."""
+    size, margin = about.chunk_tokens, max(1, about.lookahead)
+    rules = _full_first(Rule(idx, size, reach) for idx, reach in enumerate(about.windows))
+    return Plan(about.lookahead, (Tier(CPU, rules, size, 1, margin, margin),))
 
 
 def _full_first(rules: Iterable[Rule]) -> tuple[Rule, ...]:

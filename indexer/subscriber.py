@@ -14,7 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 from uuid import uuid4
 
 import zmq
@@ -23,8 +23,9 @@ from zmq.utils.monitor import parse_monitor_message
 from ..cext.frames import receive
 from .cache import PodCache
 from .index import PrefixIndex
-from .recovery import ReplayRequest, Stream
+from .recovery import Cache, ReplayRequest, Stream
 from .snapshot import SavedPod
+from .tier import TierCache, with_topic
 
 log = logging.getLogger(__name__)
 
@@ -47,17 +48,17 @@ _Result = TypeVar("_Result")
 
 
 @dataclass(eq=False)
-class Feed:
+class Feed(Generic[Cache]):
     """A subscription to one publisher. Other threads may read it, and must not change it."""
 
     events: str
     replay: str | None
-    stream: Stream
+    stream: Stream[Cache]
 
 
 @dataclass
 class _Link:
-    feed: Feed
+    feed: Feed[Any]
     live: _Socket
     monitor: _Socket
     dealer: _Socket | None = None
@@ -74,8 +75,8 @@ class Subscriber:
         self._selector = selectors.DefaultSelector()
         self._readers: dict[_Socket, Callable[[], None]] = {}
         self._ready: set[_Socket] = set()
-        self._links: dict[Feed, _Link] = {}
-        self._recovering: dict[Feed, _Link] = {}
+        self._links: dict[Feed[Any], _Link] = {}
+        self._recovering: dict[Feed[Any], _Link] = {}
         self._contradicted: set[Feed] = set()
         self._rest_until = 0.0
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -91,12 +92,19 @@ class Subscriber:
         self._send(partial(self._open, feed))
         return feed
 
-    def unsubscribe(self, feed: Feed) -> None:
+    def subscribe_tier(self, cache: TierCache, events: str, replay: str | None) -> Feed[TierCache]:
+        feed = Feed(events, replay, Stream(cache, can_replay=replay is not None))
+        cache.is_reachable = feed.stream.is_current
+        self._send(partial(self._open, feed))
+        return feed
+
+    def unsubscribe(self, feed: Feed[Any]) -> None:
         """Close its sockets, and remove its cache from the index."""
         self._send(partial(self._shut, feed))
 
     def feeds(self) -> "Future[list[Feed]]":
-        return self._call(lambda: list(self._links))
+        """The pods'. A tier's replay socket can always tell all that it holds."""
+        return self._call(lambda: [feed for feed in self._links if not _is_tier(feed)])
 
     def save(self, feed: Feed) -> "Future[SavedPod | None]":
         """Its state between two batches."""
@@ -175,7 +183,7 @@ class Subscriber:
             _survive(command)
         return True
 
-    def _open(self, feed: Feed) -> None:
+    def _open(self, feed: Feed[Any]) -> None:
         live = self._new_socket(zmq.SUB, feed.events)
         live.subscribe(b"")
         # pyzmq's default address goes by descriptor, and can clash with one that is still closing.
@@ -186,13 +194,16 @@ class Subscriber:
         self._watch(live, partial(self._read_live, link))
         live.connect(feed.events)
 
-    def _shut(self, feed: Feed) -> None:
+    def _shut(self, feed: Feed[Any]) -> None:
         self._recovering.pop(feed, None)
         if link := self._links.pop(feed, None):
             link.live.disable_monitor()
             for each in (link.live, link.monitor, link.dealer):
                 self._discard(each)
-        self._index.remove_pod(feed.stream.cache)
+        if _is_tier(feed):
+            feed.stream.cache.clear()
+        else:
+            self._index.remove_pod(feed.stream.cache)
 
     def _read_monitor(self, link: _Link) -> None:
         while (frames := self._receive(link.monitor)) is not None:
@@ -206,7 +217,7 @@ class Subscriber:
         stream, now = link.feed.stream, time.monotonic()
         self._read_monitor(link)  # a new process's batches must not be taken for the old one's
         run: list[bytes] = []
-        first_seq = size = 0
+        first_seq, size, is_tier = 0, 0, _is_tier(link.feed)
         for _ in range(BURST):
             if size > BURST_BYTES or (frames := self._receive(link.live)) is None:
                 break
@@ -215,7 +226,7 @@ class Subscriber:
                     if run:
                         stream.on_live_run(first_seq, run, now)
                     first_seq, run = seq, []
-                run.append(frames[-1])
+                run.append(_topical(frames) if is_tier else frames[-1])
                 size += len(frames[-1])
         if run:
             stream.on_live_run(first_seq, run, now)
@@ -234,7 +245,8 @@ class Subscriber:
             if frames[-2] == END_OF_REPLAY:
                 stream.on_replay_end(now)
             else:
-                stream.on_replayed(int.from_bytes(frames[-2]), frames[-1], now)
+                payload = _topical(frames) if _is_tier(link.feed) else frames[-1]
+                stream.on_replayed(int.from_bytes(frames[-2]), payload, now)
         self._follow_request(link)
 
     def _check_deadline(self, link: _Link) -> None:
@@ -285,7 +297,15 @@ class Subscriber:
         return frames
 
 
-def _is_batch(frames: list[bytes], stream: Stream, now: float) -> bool:
+def _is_tier(feed: Feed[Any]) -> bool:
+    return isinstance(feed.stream.cache, TierCache)
+
+
+def _topical(frames: list[bytes]) -> bytes:
+    return with_topic(b"".join(frames[-3:-2]), frames[-1])
+
+
+def _is_batch(frames: list[bytes], stream: Stream[Any], now: float) -> bool:
     """Whatever comes before them, the last two frames are the sequence number and the payload."""
     if len(frames) >= 2 and len(frames[-2]) == 8:
         return True

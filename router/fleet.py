@@ -16,6 +16,7 @@ from .discovery import Inquiry
 from .errors import ApiError
 from .pod import Pod, keep_ticking
 from .policy import Policy, Target
+from .tiers import Tiers
 from .upstream import Pool
 
 FIRST_PROBE_WAIT_S = 1.0
@@ -50,6 +51,7 @@ class Fleet:
         self._pool = pool
         self._on_described = on_described
         self._subscriber = Subscriber(index)
+        self._tiers = Tiers(index, self._subscriber)
         self._keeper = keeper
         if keeper:
             keeper.start(self._subscriber)
@@ -153,7 +155,8 @@ class Fleet:
         raise ApiError(404, f"no pod serves the model {name[:200]!r}{note}", "model_not_found")
 
     def _start(self, config: PodConfig) -> Pod:
-        pod = Pod(config, self._index, self._subscriber, self._keeper, self._rosters.clear)
+        shared = self._index, self._subscriber, self._tiers, self._keeper
+        pod = Pod(config, *shared, self._rosters.clear)
         if config.url:
             inquiry = partial(self._inquiry, pod)
             self._watchers[pod] = [

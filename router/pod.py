@@ -10,13 +10,14 @@ from functools import partial
 from typing import Any
 
 from ..config import PodConfig
-from ..indexer import Feed, History, Keeper, PrefixIndex, Subscriber
+from ..indexer import Feed, History, Keeper, PodCache, PrefixIndex, Subscriber
 from . import discovery
 from .audit import Audit
 from .discovery import Endpoints, Inquiry, ModelCard, NoAnswer, PodError
 from .gauges import loads_by_rank
 from .health import Health
 from .policy import Policy, Target
+from .tiers import Tiers
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class Pod:
         config: PodConfig,
         index: PrefixIndex,
         subscriber: Subscriber,
+        tiers: Tiers,
         keeper: Keeper | None,
         on_change: Callable[[], None],
     ) -> None:
@@ -47,11 +49,13 @@ class Pod:
         self.probed = asyncio.Event()
         self._index = index
         self._subscriber = subscriber
+        self._tiers = tiers
         self._keeper = keeper
         self._on_change = on_change
         self._is_probe_due, self._is_load_due = asyncio.Event(), asyncio.Event()
         self._pace, self._ticks_left = 1, 0
         self._feeds: dict[int, Feed] = {}
+        self._stand_ins: dict[int, PodCache] = {}  # empty; they take a tier's credit for no feed
         self._sources: dict[int, Endpoints] = {}
         self._described_at = float("-inf")
         self._take_cards([])
@@ -73,6 +77,7 @@ class Pod:
                 "problem": self._problem_of(rank),
                 "in_flight": self.targets[rank].in_flight if self.targets else 0,
                 **_describe_feed(self._feeds.get(rank)),
+                "tier": self._tiers.describe(self, self.model),
                 **(self.audits.get(rank) or Audit(self.name)).describe(),
             }
             for rank in self.targets or range(self.config.dp_size or 1)
@@ -86,7 +91,7 @@ class Pod:
         feed = self._feeds.get(rank)
         if feed and self.audits[rank].is_silent():
             return f"it serves long prompts, but no event comes from {feed.events}"
-        return feed.stream.cache.problem if feed else None
+        return (feed and feed.stream.cache.problem) or self._tiers.problem(self, self.model)
 
     def eject(self, problem: str) -> None:
         """Give it no traffic until a probe succeeds."""
@@ -105,6 +110,9 @@ class Pod:
     def close(self) -> None:
         for feed in self._feeds.values():
             self._subscriber.unsubscribe(feed)
+        self._tiers.leave(self)
+        for cache in self._stand_ins.values():
+            self._index.remove_pod(cache)
 
     def tick(self, pace: int) -> None:
         """Once an interval. Its turn comes every `pace` intervals, on average."""
@@ -229,6 +237,18 @@ class Pod:
             self.targets[rank].model = self.model
             if endpoints and rank not in self._feeds:
                 self._subscribe(self.targets[rank], endpoints)
+        if self.config.tier:
+            self._use_tier()
+
+    def _use_tier(self) -> None:
+        for rank, cache in list(self._stand_ins.items()):
+            if rank in self._feeds or rank not in self.targets or cache.model != self.model:
+                self._index.remove_pod(self._stand_ins.pop(rank))
+        for rank, target in self.targets.items():
+            if rank not in self._feeds and rank not in self._stand_ins:
+                cache = self._index.add_pod(self.name, target.model, dp_rank=rank)
+                target.cache = self._stand_ins[rank] = cache
+        self._tiers.use(self, self.config, [t.cache for t in self.targets.values() if t.cache])
 
     def _subscribe(self, target: Target, endpoints: Endpoints) -> None:
         rank, groups = target.dp_rank, self.config.groups
