@@ -1,11 +1,11 @@
-# Every target sets up what it needs, in .venv (and .engine for real vLLM pods).
+# Every target sets up what it needs, in .venv (and .engine or .engine-cpu for real vLLM pods).
 PYTHON ?= python3
 BIN := .venv/bin
 export VLLM_NO_USAGE_STATS := 1
 export DO_NOT_TRACK := 1
 export VLLM_HOST_IP := 127.0.0.1
 
-.PHONY: build demo lint test test-engine test-install bench bench-live bench-routing clean
+.PHONY: build demo lint test test-engine test-tier test-install bench bench-live bench-tier bench-routing clean
 
 build: .venv/.built
 
@@ -39,6 +39,13 @@ test: lint
 test-engine: build .engine/.installed
 	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine" $(BIN)/pytest tests/engine -o addopts= $(ARGS)
 
+.engine-cpu/.installed: tests/inference/setup tests/inference/pins.txt tests/engine/pins.txt
+	PYTHON=$(PYTHON) tests/inference/setup .engine-cpu
+	touch $@
+
+test-tier: build .engine-cpu/.installed
+	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine-cpu" $(BIN)/pytest tests/inference -o addopts= $(ARGS)
+
 test-install: build
 	$(BIN)/pytest tests/install -o addopts= $(ARGS)
 
@@ -57,9 +64,12 @@ bench: build $(PEERS)
 bench-live: build .engine/.installed .peers/vllm-router/.installed
 	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine" $(BIN)/python -m benchmarks.live $(ARGS)
 
+bench-tier: build .engine-cpu/.installed
+	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine-cpu" $(BIN)/python -m benchmarks.evicted $(ARGS)
+
 # TRACES is a folder of request traces; docs/routing.md says which, and where they come from.
 bench-routing: build
 	$(BIN)/python benchmarks/routing.py $(TRACES) $(ARGS)
 
 clean:
-	rm -rf .venv .engine .peers build dist *.egg-info cext/*.so
+	rm -rf .venv .engine .engine-cpu .peers build dist *.egg-info cext/*.so
