@@ -1,0 +1,225 @@
+"""The service without sockets: random operations against a plain oracle, and against the index."""
+
+import random
+import subprocess
+import sys
+
+import pytest
+
+from kvfold.decoder import BlockStored, decode_batch
+from kvfold.indexer import PrefixIndex, Prompt, TierCache
+from kvfold.tier import protocol as p
+from kvfold.tier.announcer import Announcer
+from kvfold.tier.service import SILENCE_S, Service
+from kvfold.tier.space import GRAIN, Space
+from tests.tier.rig import CHUNK, FULL, HYBRID, MAMBA, WINDOW, Text, namespace, registration, text
+
+REPEAT_EVERY = 40
+
+
+class Bench:
+    def __init__(self, space, grains=60):
+        self.space, self.batches, self.now = space, [], 0.0
+        self.announcer = Announcer(lambda *batch: self.batches.append(batch), REPEAT_EVERY)
+        self.service = Service(memoryview(bytearray(grains * GRAIN)), self.announcer, lease_s=5)
+
+    def ask(self, peer, request, *data):
+        frames = [memoryview(frame) for frame in (p.encode(request), *data)]
+        return p.decode_reply(self.service.answer(b"%d" % peer, frames, self.now)[0])
+
+    def join(self, peer, rank, space=None):
+        self.service.tickets.add(ticket := b"%d" % peer)
+        return self.ask(peer, registration(space or self.space, rank, ticket=ticket))
+
+    def offer(self, peer, prompt, start, groups):
+        keys = [p.Key(each, groups()) for each in prompt.hashes(start)]
+        parent = prompt.hashes(start - 1, start)[0] if start else None
+        contents = [prompt.content(start + j) for j in range(len(keys))]
+        return keys, self.ask(peer, p.PrepareStore(parent, keys, contents))
+
+    def flush(self):
+        while self.announcer.is_behind:
+            self.now += 0.03
+            self.announcer.flush(self.now, self.now)
+
+
+class Reader:
+    def __init__(self, first=0):
+        self.index, self.next = PrefixIndex(), first
+        self.tier = TierCache("tier", self.index)
+        self.tier.users = (self.index.add_pod("a", "m"),)
+
+    def hit(self, batches, prompt):
+        for payload, topic in batches[self.next :]:
+            self.tier.apply(topic, payload)
+        self.next = len(batches)
+        hits = self.index.score("m", Prompt(prompt.tokens, prompt.lora, prompt.salt))
+        return sum(hit.hit_tokens for hit in hits)
+
+
+def draw(dice, lookahead):
+    tokens = [token for _ in range(dice.randint(1, 7)) for token in [dice.randrange(2)] * CHUNK]
+    keys = dice.choice([{}, {}, {}, {"lora": "sql"}, {"salt": "s"}])
+    return Text(tokens + [0] * max(1, lookahead), lookahead=lookahead, **keys)
+
+
+@pytest.mark.parametrize("lookahead", [0, 2])
+@pytest.mark.parametrize("groups", [HYBRID, (FULL,), (MAMBA,), (WINDOW, MAMBA), (FULL, FULL)])
+@pytest.mark.parametrize("mla", [False, True])
+def test_slots_are_never_shared_and_readers_predict_every_lookup(groups, lookahead, mla):
+    dice, bench = random.Random(1), Bench(namespace(groups, lookahead=lookahead, mla=mla))
+    owners, writing = {}, {}  # who last wrote each grain; and each peer's grains, until it speaks
+    readers, hits = [Reader()], 0
+    for peer in range(5):
+        bench.join(peer, peer % 2 if peer < 4 else None)
+
+    def some_groups():
+        return tuple(group for group in range(len(groups)) if dice.random() < 0.9)
+
+    def grains_of(keys, reply, peer):
+        parts = [(key.hash, g, bench.space.copy_of(peer % 2)) for key in keys for g in key.groups]
+        return {slot[0][0]: part for part, slot in zip(parts, reply.slots, strict=True) if slot}
+
+    for step in range(1500):
+        peer, prompt, choice = dice.randrange(4), draw(dice, lookahead), dice.random()
+        writing.pop(peer, None)
+        if choice < 0.6:
+            start = dice.choice([0, 0, 0, dice.randrange(prompt.chunks)])
+            given = grains_of(*bench.offer(peer, prompt, start, some_groups), peer)
+            assert not any(grain in others for others in writing.values() for grain in given)
+            owners |= given
+            if dice.random() < 0.8:
+                assert bench.ask(peer, p.Commit()).ok
+            else:
+                writing[peer] = given
+        elif choice < 0.8:
+            keys = [p.Key(each, some_groups()) for each in prompt.hashes()[-2:]]
+            if isinstance(reply := bench.ask(peer, p.PrepareRetrieve(keys)), p.Prepared):
+                found = grains_of(keys, reply, peer)
+                assert found.items() <= owners.items()
+                assert not any(grain in others for others in writing.values() for grain in found)
+        elif choice < 0.95:
+            bench.ask(peer, p.Commit())  # of a lease that may have run out, or of none
+        elif choice < 0.998:
+            bench.service.on_unmapped(b"%d" % peer)
+            bench.join(peer, peer % 2)
+        else:
+            bench.ask(peer, p.Clear())
+        bench.now += dice.random()
+        bench.service.on_time(bench.now)
+        bench.flush()
+        if step % 300 == 299:  # one who comes late gets only what a replay buffer would have
+            readers.append(Reader(max(0, len(bench.batches) - 2 * REPEAT_EVERY)))
+        hit = bench.ask(4, p.Lookup(prompt.hashes())).hit * CHUNK
+        assert [reader.hit(bench.batches, prompt) for reader in readers] == [hit] * len(readers)
+        hits += hit > 0
+    assert hits > 150
+    assert bench.service.status().counters.evicted_chunks > 150
+    for peer in range(4):
+        bench.ask(peer, p.Clear())
+    status = bench.service.status()
+    assert (status.used_bytes, status.leases, status.namespaces[0].chunks) == (0, 0, 0)
+
+
+def test_events_are_in_vllms_format_and_wait_for_every_rank():
+    bench, prompt = Bench(namespace((FULL, WINDOW))), text(1, chunks=2, lora="sql")
+    for rank in (0, 1):
+        bench.flush()
+        assert not any(decode_batch(payload).events for payload, _ in bench.batches)
+        bench.join(rank, rank)
+        bench.offer(rank, prompt, 0, lambda: (0, 1))
+        bench.ask(rank, p.Commit())
+    bench.flush()
+    payload, topic = bench.batches[-1]
+    assert topic == f"kvfold-tier@{bench.space.digest}@32@0@0,2@m".encode()
+    first, second = (int.from_bytes(each[-8:]) for each in prompt.hashes())
+    assert decode_batch(payload).events[-1] == BlockStored(
+        block_hashes=[second],
+        parent_block_hash=first,
+        token_ids=prompt.tokens[32:64],
+        block_size=32,
+        medium="CPU",
+        lora_name="sql",
+        extra_keys=[["sql"]],
+        group_idx=1,
+        kv_cache_spec_kind="sliding_window",
+        kv_cache_spec_sliding_window=64,
+    )
+
+
+def test_a_namespace_is_announced_only_while_it_has_clients():
+    bench, reader, prompt = Bench(namespace(ranks=1)), Reader(), text(1)
+
+    def predicted():
+        bench.flush()
+        return reader.hit(bench.batches, prompt), reader.tier.problem("m") is not None
+
+    bench.join(0, 0)
+    bench.offer(0, prompt, 0, lambda: (0, 1, 2))
+    bench.ask(0, p.Commit())
+    assert predicted() == (128, False)
+    bench.ask(1, registration(namespace(identity="other weights"), None))
+    assert predicted() == (0, True)
+    bench.service.on_time(bench.now + SILENCE_S)
+    assert predicted() == (128, False)
+    bench.service.on_unmapped(b"0")
+    assert predicted() == (0, False)
+    bench.join(2, 0)
+    assert predicted() == (128, False)
+
+
+def test_chunks_without_bytes_are_bounded_too():
+    bench = Bench(namespace([MAMBA], ranks=1), grains=10)
+    bench.join(0, 0)
+    for seed in range(20):
+        bench.offer(0, text(seed), 0, tuple)
+        assert bench.ask(0, p.Commit()).ok
+    assert bench.service.status().namespaces[0].chunks == 10
+
+
+def test_requests_that_make_no_sense_are_refused_and_hold_nothing():
+    bench, prompt = Bench(namespace()), text(1, chunks=1)
+    (own,), content = prompt.hashes(), prompt.content(0)
+    good = p.PrepareStore(None, [p.Key(own, (0,))], [content])
+    bench.ask(0, registration(bench.space))
+    bench.ask(1, registration(bench.space, None))
+    for peer, request, complaint in [
+        (0, p.PrepareStore(None, [p.Key(own, (3,))], [content]), "the groups (3,)"),
+        (0, p.PrepareStore(None, [p.Key(own, (1, 1))], [content]), "the groups (1, 1)"),
+        (0, p.PrepareStore(None, [p.Key(own, (0,))], []), "1 keys came with 0 contents"),
+        (0, p.PrepareStore(None, [p.Key(own, (0,))], [p.Content(b"1234")]), "needs 32 tokens"),
+        (0, p.PrepareRetrieve([p.Key(own, (1,))] * 70_000), "cannot go inline"),
+        (0, p.Commit(), "nothing to commit"),
+        (0, registration(bench.space), "registered already"),
+        (1, good, "can only look up"),
+        (2, registration(bench.space, 2), "rank 2 is outside a world of 2"),
+        (2, registration(bench.space, ticket=b"old"), "is not this server's"),
+    ]:
+        assert complaint in bench.ask(peer, request).reason
+    assert bench.ask(0, good).slots != [None]
+    assert "has 5 bytes of KV, and should have 8192" in bench.ask(0, p.Commit(), b"short").reason
+    assert (bench.service.status().used_bytes, bench.service.status().leases) == (0, 0)
+
+
+def test_any_free_byte_serves_any_part_and_all_come_back():
+    dice, space, held = random.Random(1), Space(200 * GRAIN), []
+    for _ in range(3000):
+        length = dice.randrange(12 * GRAIN)
+        while space.free < length:
+            space.give_back(held.pop(dice.randrange(len(held))))
+        held.append(space.take(length))
+        assert sum(size for _, size in held[-1]) == length
+        spans = sorted(span for slot in held for span in slot)
+        ends = [0, *(start + size for start, size in spans)]
+        starts = [*(start for start, _ in spans), space.size]
+        assert all(end <= start for end, start in zip(ends, starts, strict=True))
+    for slot in held:
+        space.give_back(slot)
+    assert space.take(space.size) == ((0, space.size),)
+
+
+def test_the_tier_imports_without_torch_or_vllm():
+    code = "import sys, kvfold.tier.server, kvfold.tier.mover; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "kvfold.tier.client" in loaded
+    assert not {"torch", "vllm", "numpy"} & set(loaded)
