@@ -83,6 +83,12 @@ class Catalog:
                 return False
         return True
 
+    def take(self, length: int) -> Slot:
+        """After `make_room`."""
+        while self.space.is_cramped(length) and self._evict():
+            pass
+        return self.space.take(length)
+
     def touch(self, chunk: Chunk) -> None:
         self._order[chunk] = None
         self._order.move_to_end(chunk)

@@ -26,7 +26,7 @@ class Lease:
         self.chunks.append(chunk)
 
     def reserve(self, chunk: Chunk, part: int, length: int) -> Slot:
-        slot = chunk.slots[part] = self._catalog.space.take(length)
+        slot = chunk.slots[part] = self._catalog.take(length)
         self._reserved.append((chunk, part))
         self.slots.append(slot)
         return slot

@@ -1,40 +1,58 @@
 """The pool's free bytes. A part may lie in several spans, so any free byte serves any part."""
 
+from bisect import bisect_left, insort
+
 from .protocol import Slot, Span
 
-GRAIN = 16 << 10  # bytes. Spans start on its multiples, so none is too short to copy at full speed
+GRAIN = 16 << 10  # bytes; spans start on its multiples
+SLACK = 1 / 32  # of the pool may lie free in small spans. With none, spans would only get smaller
 
 
 class Space:
     def __init__(self, size: int) -> None:
-        self.size = self.free = size // GRAIN * GRAIN
-        self._ends = {0: self.size} if self.size else {}  # of the free spans, by their starts
-        self._starts = {end: start for start, end in self._ends.items()}
+        self.size = size // GRAIN * GRAIN
+        self.free = 0
+        self._ends: dict[int, int] = {}  # of the free spans, by their starts
+        self._starts: dict[int, int] = {}
+        self._by_length: list[tuple[int, int]] = []  # with the start
+        self._add(0, self.size)
+
+    def is_cramped(self, length: int) -> bool:
+        """Whether it is worth freeing more, so as to keep a part of that length in one span."""
+        longest = self._by_length[-1][0] if self._by_length else 0
+        return longest < length and self.free < length + SLACK * self.size
 
     def take(self, length: int) -> Slot:
-        """There must be that many bytes free."""
+        """The shortest span that will do, else the longest ones. Enough must be free."""
         spans: list[Span] = []
         while length:
-            start, end = self._ends.popitem()
-            taken = min(length, end - start)
-            rest = start + rounded(taken)
-            if rest < end:
-                self._ends[rest], self._starts[end] = end, rest
-            else:
-                del self._starts[end]
-            self.free -= rest - start
-            spans.append((start, taken))
+            place = min(bisect_left(self._by_length, (length, 0)), len(self._by_length) - 1)
+            start, end = self._remove(self._by_length[place][1])
+            spans.append((start, taken := min(length, end - start)))
+            self._add(start + rounded(taken), end)
             length -= taken
         return tuple(spans)
 
     def give_back(self, slot: Slot) -> None:
         for start, length in slot:
             end = start + rounded(length)
-            self.free += end - start
             if end in self._ends:
-                end = self._ends.pop(end)
-            start = self._starts.pop(start, start)
+                _, end = self._remove(end)
+            if start in self._starts:
+                start, _ = self._remove(self._starts[start])
+            self._add(start, end)
+
+    def _add(self, start: int, end: int) -> None:
+        if start < end:
             self._ends[start], self._starts[end] = end, start
+            insort(self._by_length, (end - start, start))
+            self.free += end - start
+
+    def _remove(self, start: int) -> tuple[int, int]:
+        end = self._ends.pop(start)
+        del self._starts[end], self._by_length[bisect_left(self._by_length, (end - start, start))]
+        self.free -= end - start
+        return start, end
 
 
 def rounded(length: int) -> int:

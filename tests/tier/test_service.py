@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+from collections import deque
 
 import pytest
 
@@ -216,6 +217,17 @@ def test_any_free_byte_serves_any_part_and_all_come_back():
     for slot in held:
         space.give_back(slot)
     assert space.take(space.size) == ((0, space.size),)
+
+
+def test_parts_of_mixed_sizes_do_not_wear_the_pool_into_shreds():
+    dice, space, held = random.Random(1), Space(4 << 30), deque()
+    for _ in range(30_000):
+        length = dice.choice([2 << 20, 896 << 10])
+        while space.is_cramped(length):
+            space.give_back(held.popleft())
+        held.insert(dice.randint(len(held) // 2, len(held)), space.take(length))
+    assert sum(map(len, held)) < 1.5 * len(held)
+    assert space.free < space.size / 25
 
 
 def test_the_tier_imports_without_torch_or_vllm():
