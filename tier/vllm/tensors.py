@@ -90,7 +90,16 @@ class DevicePages:
         self._is_serving = True
         event = torch.cuda.Event(blocking=True)
         event.record(torch.cuda.current_stream(self._staging.device))
-        return lambda: event.synchronize()
+
+        def wait() -> None:
+            with self._on_device():
+                event.synchronize()
+
+        return wait
+
+    def _on_device(self) -> torch.cuda.device:
+        """A new thread is on device 0, and would make a context there that takes its memory."""
+        return torch.cuda.device(-1 if self._stream is None else self._staging.device)
 
     def attach(self, pool: memoryview) -> None:
         """Pinning from another thread would spoil a graph that a starting engine is capturing."""
@@ -104,19 +113,19 @@ class DevicePages:
         if pool is None:
             return
         address = _as_tensor(pool).data_ptr()
-        with torch.cuda.device(self._staging.device):
+        with self._on_device():
             error = int(torch.cuda.cudart().cudaHostRegister(address, len(pool), 0))
             if not error:
                 self._pinned = address
                 return
             with contextlib.suppress(RuntimeError):  # the next launch would report that error
-                self._staging[:1].fill_(1)
+                torch.ones(1, device=self._staging.device)
         log.warning("the pool cannot be pinned (CUDA error %d), so copies will be slow", error)
 
     def detach(self) -> None:
         self._to_pin = None
         if self._pinned is not None:
-            with torch.cuda.device(self._staging.device):
+            with self._on_device():
                 torch.cuda.cudart().cudaHostUnregister(self._pinned)
             self._pinned = None
 
@@ -125,17 +134,17 @@ class DevicePages:
             return
         self._pin()
         memory = _as_tensor(pool)
-        try:
-            with torch.inference_mode(), torch.cuda.stream(self._stream):
+        with torch.inference_mode(), self._on_device(), torch.cuda.stream(self._stream):
+            try:
                 for group in {move.group for move in moves}:
                     size = self._page_bytes[group]
                     pages = [page for m in moves if m.group == group for page in _pages(m, size)]
                     most = len(self._staging) // size
                     for start in range(0, len(pages), most):
                         self._copy_batch(group, pages[start : start + most], memory, to_pool)
-        finally:
-            if self._stream is not None:
-                self._stream.synchronize()
+            finally:
+                if self._stream is not None:
+                    self._stream.synchronize()
 
     def _copy_batch(
         self, group: int, pages: list["_Page"], pool: torch.Tensor, to_pool: bool
@@ -155,7 +164,8 @@ class DevicePages:
             (far if to_pool else near).copy_(near if to_pool else far, non_blocking=True)
             at += length
         for view, column in () if to_pool else columns:
-            view.index_copy_(0, ids, column.flatten().clone().view(view.dtype).view(len(ids), -1))
+            aligned = column.clone(memory_format=torch.contiguous_format)
+            view.index_copy_(0, ids, aligned.view(view.dtype))
 
 
 class _Page(NamedTuple):
