@@ -1,4 +1,4 @@
-"""Real vLLM pods: everything but the worker's arithmetic, which standin/ replaces."""
+"""Real vLLM pods. In this folder's environment, standin/ replaces the worker's arithmetic."""
 
 import contextlib
 import json
@@ -26,7 +26,7 @@ class EnginePod:
         self.events = f"tcp://127.0.0.1:{self._events}"
         self.replay = f"tcp://127.0.0.1:{replay}"
 
-    def start(self, buffer_steps=10_000, flags=(), environment=()):
+    def start(self, buffer_steps=10_000, flags=(), environment=(), model="model"):
         """Returns before it is up. `buffer_steps` is how many batches it keeps for replay."""
         engine = Path(os.environ["KVFOLD_TEST_ENGINE"])
         self.buffer_steps = buffer_steps
@@ -53,7 +53,7 @@ class EnginePod:
             "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # saves importing vLLM a second time
             **dict(environment),
         }
-        command = [engine / "venv/bin/vllm", "serve", engine / "model", *usual.split(), *flags]
+        command = [engine / "venv/bin/vllm", "serve", engine / model, *usual.split(), *flags]
         with self.log.open("a") as output:
             self._process = subprocess.Popen(
                 [*command, "--kv-events-config", json.dumps(publisher)],
