@@ -17,7 +17,7 @@ from pathlib import Path
 import msgspec
 import vllm
 from layouts import LAYOUTS
-from pod import Pod
+from pod import Pod, build_scheduler
 from traffic import Traffic
 from vllm.config import ModelConfig
 
@@ -34,7 +34,8 @@ class Fleet:
             layout = recipe(r, r.choice([4, 8, 8, 12, 16]), n)
             if layout.shuffled:
                 r.shuffle(layout.groups)
-            self.pods[name] = Pod(model, layout, r, partial(self.publish, name, count()))
+            publish = partial(self.publish, name, count())
+            self.pods[name] = Pod(build_scheduler(model, layout, r), layout, r, publish)
             groups = [
                 {"group_idx": i, "kind": group.kind, "attention_chunk_size": group.span}
                 for i, group in enumerate(layout.groups)

@@ -13,7 +13,6 @@ from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import kv_cache_utils as utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
@@ -29,20 +28,19 @@ MANAGERS = {  # for each kind, the manager and its name for a group's span
 }
 
 
-def layer(group):
+def layer(group, heads=1, head_size=64, dtype=torch.float16):
     if group.kind == "mamba":
-        state = specs.MambaSpec(group.block, shapes=((64,),), dtypes=(torch.float16,))
+        state = specs.MambaSpec(group.block, shapes=((heads, head_size),), dtypes=(dtype,))
         return managers.MambaManager.layer_config(state, enable_prefix_caching=True)
     manager, span = MANAGERS[group.kind]
     spec = specs.MLAAttentionSpec if "mla" in group.kind else specs.AttentionSpec
-    attention = spec(group.block, num_kv_heads=1, head_size=64, dtype=torch.float16)
+    attention = spec(group.block, num_kv_heads=heads, head_size=head_size, dtype=dtype)
     return manager.layer_config(attention, **({span: group.span} if span else {}))
 
 
 def build_scheduler(model, layout, r):
-    sizes = [group.block for group in layout.groups]
     tokens = r.randint(900, 1500) if layout.cpu_chunk else r.randint(1200, 2600)
-    blocks = sum(tokens // size for size in sizes)
+    blocks = sum(tokens // group.block for group in layout.groups)
     tier = config.KVTransferConfig(
         kv_connector="OffloadingConnector",
         kv_role="kv_both",
@@ -53,46 +51,58 @@ def build_scheduler(model, layout, r):
             "offload_prompt_only": r.random() < 0.7,
         },
     )
+    settings = configure(model, layout, r.randint(130, 400), tier if layout.cpu_chunk else None)
+    groups = [{str(i): layer(group)} for i, group in enumerate(layout.groups)]
+    tensors = [specs.KVCacheTensor(blocks * PAGE, ["0"], PAGE, PAGE)]
+    return start_scheduler(settings, cache_of(settings, layout, blocks, tensors, groups))
+
+
+def configure(model, layout, batch_tokens, connector, is_async=False, caching=True, **others):
     settings = config.VllmConfig(
         model_config=model,
         cache_config=config.CacheConfig(
-            block_size=min(sizes),
-            enable_prefix_caching=True,
+            block_size=min(group.block for group in layout.groups),
+            enable_prefix_caching=caching,
             prefix_match_unit=layout.unit,
             enable_mamba_shared_prefix_checkpoint=layout.junctions,
         ),
         scheduler_config=config.SchedulerConfig(
             max_model_len=model.max_model_len,
             is_encoder_decoder=False,
-            max_num_batched_tokens=r.randint(130, 400),
+            max_num_batched_tokens=batch_tokens,
             max_num_seqs=32,
-            async_scheduling=False,
+            async_scheduling=is_async,
         ),
         kv_events_config=config.KVEventsConfig(enable_kv_cache_events=True, publisher="null"),
-        kv_transfer_config=tier if layout.cpu_chunk else None,
+        kv_transfer_config=connector,
+        **others,
     )
-    settings.cache_config.num_gpu_blocks = blocks
     settings.num_hash_lookahead_tokens = layout.lookahead  # otherwise it takes a draft model
-    cache = specs.KVCacheConfig(
-        blocks,
-        [specs.KVCacheTensor(blocks * PAGE, ["0"], PAGE, PAGE)],
-        [specs.KVCacheGroup.from_layers({str(i): layer(g)}) for i, g in enumerate(layout.groups)],
-        layout.retention and layout.retention * math.lcm(*sizes),
-    )
+    return settings
+
+
+def cache_of(settings, layout, blocks, tensors, groups):
+    settings.cache_config.num_gpu_blocks = blocks
+    retention = layout.retention and layout.retention * math.lcm(*(g.block for g in layout.groups))
+    groups = [specs.KVCacheGroup.from_layers(layers) for layers in groups]
+    return specs.KVCacheConfig(blocks, tensors, groups, retention)
+
+
+def start_scheduler(settings, cache):
     block, unit = utils.resolve_kv_cache_block_sizes(cache, settings)
     alignment = utils.resolve_cache_hit_alignment_tokens(cache, settings, block, unit)
     cache.hash_block_size, cache.cache_hit_alignment_tokens = unit, alignment
-    scheduler = Scheduler(settings, cache, StructuredOutputManager(settings), block, unit)
-    scheduler.num_prefill_lookahead = layout.lookahead
+    kind = settings.scheduler_config.get_scheduler_cls()
+    scheduler = kind(settings, cache, StructuredOutputManager(settings), block, unit)
+    scheduler.num_prefill_lookahead = settings.num_hash_lookahead_tokens
     scheduler.max_num_encoder_input_tokens = 10_000  # the model has no encoder to budget for
     scheduler.encoder_cache_manager = EncoderCacheManager(10_000)
     return scheduler
 
 
 class Pod:
-    def __init__(self, model, layout, r, publish):
-        self.layout, self.r = layout, r
-        self.scheduler = build_scheduler(model, layout, r)
+    def __init__(self, scheduler, layout, r, publish):
+        self.scheduler, self.layout, self.r = scheduler, layout, r
         self.scheduler.kv_event_publisher = SimpleNamespace(publish=publish)
         utils.init_none_hash(sha256)
         unit = self.scheduler.hash_block_size

@@ -1,0 +1,177 @@
+"""The tier's connector under vLLM's own scheduler, with a forward pass that checks all it reads."""
+
+import math
+import multiprocessing
+import os
+import random
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from kvfold.tier.space import GRAIN
+from tests.engine.truth.layouts import LAYOUTS, Layout, full, mamba
+from tests.tier.rig import running_tier
+
+REPOSITORY = Path(__file__).parents[2]
+SEED = os.environ.get("KVFOLD_TEST_SEED", "1")
+CALL_TIMEOUT_S = 300
+TIER_TOKENS = 2400
+SERVED = [
+    *("full-keys", "mla", "sink", "window-mla", "local", "rounds"),
+    *("window-keys", "window-finer", "window-coarser", "window-coprime", "window-only-sparse"),
+    *("mamba", "mamba-windows", "mamba-only"),
+    *("partial-known-keys", "partial-window", "partial-junctions", "partial-unused-full"),
+    *("full-lookahead-keys", "window-finer-lookahead", "mamba-lookahead"),
+    *("partial-known-lookahead-keys", "partial-unknown-lookahead"),
+]
+ESTIMATED = ("mamba-only", "partial-junctions", "partial-unknown")  # in the pod's own cache
+HYBRID = Layout([full(16), mamba(16)])
+
+pytestmark = pytest.mark.timeout(2 * CALL_TIMEOUT_S)
+
+
+class EngineError(Exception):
+    pass
+
+
+@pytest.fixture(scope="module")
+def call(tmp_path_factory):
+    """Calls a function of tiered/, in one process of vLLM's environment."""
+    root, engine = tmp_path_factory.mktemp("imports"), Path(os.environ["KVFOLD_TEST_ENGINE"])
+    (root / "kvfold").symlink_to(REPOSITORY)
+    (root / "tests").symlink_to(REPOSITORY / "tests")
+    environment = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_CACHE_ROOT": str(engine / "cache"),
+        "VLLM_LOGGING_LEVEL": "ERROR",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONHASHSEED": SEED,
+    }
+    ours, theirs = multiprocessing.Pipe()
+    command = [engine / "venv/bin/python", "-m", "tests.engine.tiered.main", str(theirs.fileno())]
+    options = {"cwd": root, "env": os.environ | environment, "pass_fds": [theirs.fileno()]}
+
+    def call(name, **options):
+        ours.send((name, options))
+        assert ours.poll(CALL_TIMEOUT_S)
+        result, error = ours.recv()
+        if error:
+            raise EngineError(error)
+        return result
+
+    with ours, subprocess.Popen(command, **options) as process:
+        theirs.close()
+        yield call
+        process.kill()
+
+
+@pytest.fixture
+def simulate(call, tmp_path_factory):
+    def simulate(name, transport="shm", **options):
+        r = random.Random(f"{name} {SEED}")
+        layout = LAYOUTS[name](r, r.choice([8, 12, 16]), r.choice([1, 2]))
+        if layout.shuffled:
+            r.shuffle(layout.groups)
+        copies = 1 if "mla" in name else 2
+        chunks = TIER_TOKENS // math.lcm(*(group.block for group in layout.groups))
+        parts = sum(group.kind != "mamba" for group in layout.groups) or 0.25
+        size = int(chunks * parts * copies) * GRAIN
+        with running_tier(tmp_path_factory.mktemp("tier"), transport, size) as tier:
+            where = {"address": tier.address, "events": tier.events}
+            tally = call("simulate", **where, layout=layout, seed=r.random(), **options)
+            return tally, tier.status().counters
+
+    return simulate
+
+
+@pytest.fixture(scope="module")
+def start_up(call, tmp_path_factory):
+    with running_tier(tmp_path_factory.mktemp("tier")) as tier:
+        yield lambda **options: call(
+            "start_up", address=tier.address, **{"layout": HYBRID} | options
+        )
+
+
+@pytest.mark.parametrize("name", SERVED)
+def test_all_that_a_pod_reads_is_right_and_its_hits_are_predicted(simulate, name):
+    tally, counters = simulate(name)
+    assert tally["used loads"] > 15
+    assert tally["longer in the tier"] > tally["queries"] / 20
+    assert all(tally[each] for each in ("failed loads", "aborted loads", "preemptions"))
+    assert counters.evicted_chunks
+    assert tally["tier hits mispredicted"] == tally["unexplained"] == 0
+    assert tally["whole hits mispredicted"] == 0 or name.startswith(ESTIMATED)
+
+
+def test_the_kv_of_a_rejected_draft_is_never_stored(simulate):
+    tally, _ = simulate("window", drafts=3)
+    assert tally["rejected drafts"] > 100
+    assert tally["used loads"] > 15
+
+
+def test_copies_may_go_inline_and_end_within_their_step(simulate):
+    tally, _ = simulate("mamba-windows", "inline", lag=0)
+    assert tally["used loads"] > 15
+
+
+@pytest.mark.parametrize("sabotage", ["unpinned blocks", "swapped ranks"])
+@pytest.mark.parametrize("name", ["window", "mamba-only"])
+def test_the_check_sees_wrong_kv(simulate, name, sabotage):
+    with pytest.raises(EngineError, match="WrongKV: group"):
+        simulate(name, sabotage=sabotage, lag=4)
+
+
+def test_nothing_is_stored_with_prefix_caching_off(simulate):
+    _, counters = simulate("full", caching=False)
+    assert counters.stored_bytes == counters.lookups == 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"vllm.__version__": "0.31.2"}, "vLLM 0.31.2"),
+        ({"vllm.__version__": "0.36.0"}, "vLLM 0.36.0"),
+        ({"kv_transfer_config.kv_load_failure_policy": "fail"}, "kv_load_failure_policy"),
+        ({"kv_transfer_config.kv_connector_extra_config": {"teir": "x"}}, "did you mean 'tier'"),
+        ({"kv_transfer_config.kv_connector_extra_config": {"tier": 5}}, "must be a string"),
+        ({"kv_transfer_config.kv_connector_extra_config": {"tier": "http://x"}}, "that 'tier'"),
+        ({"parallel_config.decode_context_parallel_size": 2}, "--decode-context-parallel-size"),
+        ({"parallel_config.prefill_context_parallel_size": 2}, "--prefill-context-parallel-size"),
+        ({"parallel_config.nnodes": 2}, "--nnodes"),
+        ({"config.diffusion_config": True}, "a diffusion model"),
+        ({"config.speculative_config": SimpleNamespace(method="eagle")}, "'eagle' drafts"),
+        ({"cache_config.prefix_caching_hash_algo": "xxhash"}, "without PYTHONHASHSEED"),
+        ({"group.host_resident": True}, "KV-cache group 1, a MambaManager"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_by_name(start_up, changes, named):
+    with pytest.raises(EngineError, match=f"KvfoldConnector cannot serve .*{named}"):
+        start_up(changes=changes)
+
+
+def test_pods_share_a_namespace_only_if_their_kv_is_the_same(start_up):
+    assert start_up() == start_up(blocks=300, batch_tokens=128, is_async=True)
+    others = [
+        {},
+        {"ranks": 1},
+        {"order": "LBNHC"},
+        {"layout": Layout([full(32), mamba(32)])},
+        {"layout": Layout([full(16), mamba(16)], lookahead=1)},
+        {"model": {"dtype": "float32"}},
+        {"changes": {"model_config.served_model_name": "another"}},
+        {"changes": {"model_config.model": "another/model"}},
+        {"changes": {"model_config.revision": "v2"}},
+        {"changes": {"model_config.quantization": "fp8"}},
+        {"changes": {"model_config.hf_config.rms_norm_eps": 0.5}},
+        {"changes": {"cache_config.cache_dtype": "fp8"}},
+        {"changes": {"cache_config.prefix_caching_hash_algo": "sha256_cbor"}},
+        {"changes": {"vllm.__version__": "0.35.1"}},
+        {"environment": {"PYTHONHASHSEED": "7"}},
+    ]
+    digests = [start_up(**options) for options in others]
+    assert [o for o, digest in zip(others, digests, strict=True) if digests.count(digest) > 1] == []
