@@ -13,6 +13,11 @@ pods:
     events: tcp://127.0.0.1:5567
     replay: tcp://127.0.0.1:5568
 
+  # A pod with the cache tier's connector gets credit for what the tier holds.
+  - url: http://127.0.0.1:8003
+    tier: tcp://127.0.0.1:5600
+    tier_replay: tcp://127.0.0.1:5601
+
   # Without a url, a pod is indexed and scored but gets no traffic.
   # Before 0.22, events do not say what kind a group is, so declare it.
   - name: watched
