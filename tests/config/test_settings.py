@@ -12,7 +12,12 @@ def load(tmp_path, text, **flags):
 
 def test_the_example_file_loads():
     settings = load_settings(files("kvfold.config") / "example.yaml")
-    assert [pod.name for pod in settings.pods] == ["127.0.0.1:8001", "older", "watched"]
+    assert [pod.name for pod in settings.pods] == [
+        "127.0.0.1:8001",
+        "older",
+        "127.0.0.1:8003",
+        "watched",
+    ]
 
 
 def test_flags_override_variables_which_override_the_file(tmp_path, monkeypatch):
