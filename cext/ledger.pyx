@@ -11,7 +11,7 @@ from libc.stdlib cimport free
 from libc.string cimport memset
 
 from kvfold.cext.batch cimport (
-    CLEARED, CPU, GPU, MEDIA, REMOVED, STORED, UNKNOWN_TYPE, Batch, Event, free_batch, parse_batch,
+    CLEARED, CPU, GPU, REMOVED, STORED, UNKNOWN_TYPE, Batch, Event, free_batch, parse_batch,
 )
 from kvfold.cext.distrusting cimport distrust_blocks
 from kvfold.cext.entries cimport (
@@ -50,6 +50,8 @@ cdef class Ledger:
     cdef cython.pythread_type_lock lock
     cdef Entries entries
     cdef readonly uint64_t clock  # batches so far
+    cdef readonly uint64_t events  # in well-formed batches
+    cdef readonly uint64_t stored, removed  # blocks that those have listed
     cdef readonly uint64_t orphans  # stores of blocks that had no name
     cdef readonly uint64_t ignored  # events that are of unknown type, absurd, or past a limit
     cdef readonly uint64_t dropped  # blocks, to keep to the cap
@@ -152,12 +154,12 @@ cdef class Ledger:
             return describe_lanes(&self.entries)
 
     def copies(self):
-        """How many blocks each medium holds. It takes no lock, so a batch may be half counted."""
-        cdef size_t i
-        totals = [0] * MEDIA
-        for i in range(self.entries.lanes.count):
-            totals[self.entries.lanes.at[i].facts.medium] += self.entries.lanes.at[i].copies
-        return totals
+        """Each lane's medium, group and blocks. It takes no lock, so may count half a batch."""
+        cdef const Lane *lanes = self.entries.lanes.at
+        return [
+            (lanes[i].facts.medium, lanes[i].facts.group_idx, lanes[i].copies)
+            for i in range(self.entries.lanes.count)
+        ]
 
     cdef int _apply(self, Batch *batch) except -1 nogil:
         cdef Entries *entries = &self.entries
@@ -205,6 +207,7 @@ cdef class Ledger:
         for i in range(batch.events.count):
             event = event_at(batch, i)
             event.parent = key_of(entries, event.parent)
+            self.events += 1 + event.merged
             if not (is_within_limits(event) and makes_sense(batch, event)):
                 self._ignore(event)
             elif event.type != STORED or lane_of(&entries.lanes, event) < entries.lanes.count:
@@ -242,6 +245,7 @@ cdef class Ledger:
             event.medium == GPU and not lane.facts.confirmed and gpu_groups(&entries.lanes) > 1
         )
         cdef const uint64_t *keys = hashes_of(batch, event)
+        self.stored += event.hashes.count
         reserve(&entries.table, event.hashes.count)
         cdef Entry *entry = entry_at(entries, 0)
         for i in range(event.hashes.count):
@@ -265,6 +269,7 @@ cdef class Ledger:
         cdef size_t number = lane_of(&entries.lanes, event), i
         cdef const uint64_t *keys = hashes_of(batch, event)
         cdef Entry *entry
+        self.removed += event.hashes.count
         for i in range(event.hashes.count if number < entries.lanes.count else 0):
             entry = <Entry *>find_backwards(&entries.table, keys[i])
             if entries.has_adrift and event.medium == GPU and counts(entry)[number]:

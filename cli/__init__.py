@@ -10,16 +10,19 @@ import typer
 
 from ..config import ConfigError
 from ..decoder.log import LogError
+from . import logs
 from .demo import demo
+from .doctor import doctor
+from .inspect import inspect
+from .process import BAD_INPUT
+from .record import record
 from .replay import replay
 from .serve import serve
 from .simulate import simulate
 from .tier import tier
 
-BAD_INPUT = 2
-
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, demo, replay, simulate):
+for command in (serve, demo, doctor, record, replay, inspect, simulate):
     app.command()(command)
 app.add_typer(tier, name="tier")
 
@@ -40,7 +43,7 @@ def _kvfold(
 
 
 def main() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logs.set_format("text")
     logging.getLogger("kvfold").setLevel(logging.INFO)
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="kvfold", standalone_mode=False)
@@ -56,5 +59,5 @@ def main() -> None:
 
 
 def _refuse(message: str) -> int:
-    print("kvfold:", *message.splitlines(), file=sys.stderr)
+    print("kvfold:", *map(logs.printable, message.splitlines()), file=sys.stderr)
     return BAD_INPUT

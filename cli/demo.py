@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def demo(
     keep: Annotated[
-        bool, typer.Option("--keep", help="Leave the gateway and its pods up until Ctrl-C.")
+        bool, typer.Option("--keep", help="Leave it up, with its dashboard, until Ctrl-C.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON.")] = False,
 ) -> None:
@@ -41,8 +41,10 @@ def demo(
                 typer.echo(_table(report))
                 if keep:
                     typer.echo(f"\nSend this twice, and watch x-kvfold-hit-tokens:\n\n{curl}\n")
+                else:
+                    typer.echo("To see it on the dashboard: make demo ARGS=--keep, or demo --keep")
             if keep:
-                typer.echo(f"The gateway is at {url}; Ctrl-C stops it", err=True)
+                typer.echo(f"The gateway and its dashboard are at {url}; Ctrl-C stops it", err=True)
                 await asyncio.Event().wait()
 
     logging.getLogger("kvfold").setLevel(logging.WARNING)

@@ -1,52 +1,125 @@
 """`kvfold replay`."""
 
+import contextlib
 import json
+import logging
 import sys
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
+from ..config import ConfigError, Settings, load_settings
 from ..decoder.log import LogError, read_log
+from .logs import printable
+from .process import (
+    CHECK_FAILED,
+    ChatTemplate,
+    ConfigFile,
+    Host,
+    Logs,
+    Port,
+    Tokenizer,
+    check_files,
+    stop_event,
+)
 
-CHECK_FAILED = 1
+if TYPE_CHECKING:
+    from ..replay.player import Player
+
+log = logging.getLogger(__name__)
 
 
 def replay(
-    log: Annotated[
-        Path, Argument(help="An event log: JSON Lines, plain, .gz or .zst; - is stdin.")
-    ],
+    logs: Logs,
     check: Annotated[
         bool, Option("--check", help="Exit 1 unless every prediction equals the engine's answer.")
     ] = False,
     as_json: Annotated[bool, Option("--json", help="Print each query's score reply.")] = False,
+    until: Annotated[
+        str | None, Option(metavar="TIME", help="Stop at a `t` of the log, +5m, or a date.")
+    ] = None,
+    weight: Annotated[
+        list[str] | None, Option(metavar="MEDIUM=W", help="Another weight, as in CPU=0.5.")
+    ] = None,
+    serve: Annotated[
+        bool, Option("--serve", help="Then show that moment, over REST and on the dashboard.")
+    ] = False,
+    config: ConfigFile = None,
+    host: Host = None,
+    port: Port = None,
+    tokenizer: Tokenizer = None,
+    chat_template: ChatTemplate = None,
 ) -> None:
-    """Run a captured event log through the index, and answer its queries."""
+    """Run captured event logs through the index, and answer their queries."""
+    from ..replay.moments import parse_moment, up_to
     from ..replay.player import Player
+    from ..replay.summary import summary
 
-    player = Player()
-    for reply in player.play(read_log(log)):
-        if as_json:
-            print(json.dumps(reply))
-    if not (player.streams or player.queries):
-        raise LogError(f"{log}: it has no pods, batches or queries")
+    load = partial(load_settings, config, host=host, port=port)
+    settings = load(tokenizer=tokenizer, chat_template=chat_template)
+    if weight:
+        weights = settings.medium_weights.model_dump() | dict(map(_weight, weight))
+        settings.medium_weights = load(medium_weights=weights).medium_weights
+    if serve:
+        check_files(settings)
+    moment, player = parse_moment(until) if until else None, Player(settings)
+    with _progress(logs, is_shown=not (as_json and sys.stdout.isatty())) as advance:
+        records = (placed for path in logs for placed in read_log(path, advance))
+        for reply in player.play(up_to(moment, records) if moment else records):
+            if as_json:
+                print(json.dumps(reply))
 
-    tally = player.tally
-    summary = sys.stderr if as_json else sys.stdout
-    print(f"{player.batches} batches, {player.queries} queries", file=summary)
-    for stream in player.streams:
-        cache = stream.cache
-        held = ", ".join(f"{count} {medium}" for medium, count in cache.blocks.items()) or "no"
-        faults = f"{stream.gaps} gaps, {stream.malformed_batches} malformed batches"
-        print(f"pod {cache.name!r} rank {cache.dp_rank}: {held} blocks, {faults}", file=summary)
-    if tally.answers:
-        wrong = f"{tally.over} over, {tally.under} under"
-        print(f"{tally.exact} of {tally.answers} answers exact, {wrong}", file=summary)
-    if tally.unmatched_results:
-        print(f"{tally.unmatched_results} results had no recent query to compare", file=summary)
-
+    names, tally = ", ".join(map(str, logs)), player.tally
+    if not (player.publishers.seen or player.counts["queries"]):
+        raise LogError(f"{names}: it has no pods, batches or queries{' by then' if until else ''}")
+    for line in summary(player):
+        print(printable(line), file=sys.stderr if as_json else sys.stdout, flush=True)
     if check and not tally.answers:
-        raise LogError(f"{log}: no query has an `observed` answer, so there is nothing to check")
-    if check and tally.exact < tally.answers:
+        raise LogError(f"{names}: no query has an `observed` answer, so there is nothing to check")
+    if has_failed := check and tally.exact < tally.answers:
         print(*tally.examples, sep="\n", file=sys.stderr)
+    if serve:
+        import uvloop
+
+        uvloop.run(_serve(settings, player))
+    if has_failed:
         raise Exit(CHECK_FAILED)
+
+
+def _weight(text: str) -> tuple[str, str]:
+    medium, equals, weight = text.partition("=")
+    if not equals:
+        raise ConfigError(f"--weight: write {text!r} as MEDIUM=WEIGHT, such as CPU=0.5")
+    return medium.strip().upper(), weight
+
+
+@contextlib.contextmanager
+def _progress(logs: list[Path], *, is_shown: bool) -> Iterator[Callable[[int], object]]:
+    """A bar on a terminal. The block gets what to tell of the bytes that it has read."""
+    if not (is_shown and sys.stderr.isatty()):
+        yield int
+        return
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
+
+    is_known = all(str(path) != "-" and path.is_file() for path in logs)
+    total = sum(path.stat().st_size for path in logs) if is_known else None
+    columns = *Progress.get_default_columns(), DownloadColumn()
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        yield partial(bar.advance, bar.add_task("Replaying", total=total))
+
+
+async def _serve(settings: Settings, player: "Player") -> None:
+    from ..replay.past import PastGateway
+    from ..router.app import create_app
+    from ..router.server import serving
+
+    settings = settings.model_copy(update={"pods": [], "state_dir": None, "record": None})
+    app, stop = create_app(settings, partial(PastGateway, settings, player)), stop_event()
+    async with serving(settings, app) as url:
+        log.info("listening on %s", url)
+        await stop.wait()

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, model_validator
 
 from . import addresses
 
@@ -163,6 +163,11 @@ class Settings(_Section):
     max_blocks_per_pod: Annotated[int, Field(ge=1, lt=2**32)] = MAX_BLOCKS_PER_POD
     state_dir: File | None = None
     snapshot_interval_s: Annotated[Seconds, Field(gt=0)] = 10.0
+    record: File | None = None
+    record_max_bytes: Annotated[ByteSize, Field(ge=1)] = ByteSize(1 << 30)
+    record_keep: Annotated[int, Field(ge=0)] | None = None
+    log_format: Literal["text", "json"] = "text"
+    log_requests: bool = False
 
     @model_validator(mode="after")
     def _names_are_distinct(self) -> Self:

@@ -4,6 +4,7 @@ from ..cext.lookup import Hit
 from .cache import PodCache
 from .index import PrefixIndex
 from .keeper import Keeper
+from .recorder import Recorder
 from .recovery import History, Stream
 from .sent import Prompt, Sent
 from .subscriber import Feed, Subscriber
@@ -17,6 +18,7 @@ __all__ = [
     "PodCache",
     "PrefixIndex",
     "Prompt",
+    "Recorder",
     "Sent",
     "Stream",
     "Subscriber",

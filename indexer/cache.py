@@ -3,8 +3,8 @@
 import logging
 import math
 import threading
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -13,22 +13,34 @@ from ..cext.batch import MAX_EVENTS, MAX_PAYLOAD_BYTES
 from ..cext.holders import Holders
 from ..cext.ledger import Ledger
 from ..cext.lookup import Cohort, lookup
+from ..cext.runs import held_runs
 from ..config import GroupConfig
 from ..decoder import DecodeError, Medium, decode_batch
 from . import rules
-from .layout import GPU, Lane, Layout
+from .layout import GPU, Group, Lane, Layout
 from .sent import Prompt, Sent, SentPrompts
 from .snapshot import SavedBlocks
 
 log = logging.getLogger(__name__)
 
 MOST_CONTRADICTIONS = 256  # that wait to be acted on
+_MEDIA = [medium.value for medium in Medium]
 
 
 class _Contradiction(NamedTuple):
     sent: Sent
     cached: int
     predicted: int
+
+
+class Held(NamedTuple):
+    """What one group has of a prompt, on one medium."""
+
+    group_idx: int
+    kind: str | None
+    medium: str
+    block_size: int
+    runs: list[tuple[int, int]]  # of tokens
 
 
 class PodCache:
@@ -53,7 +65,7 @@ class PodCache:
         self.model = model
         self.problem: str | None = None  # with what was declared of it
         self.sent = SentPrompts()
-        self._declared = groups
+        self.declared = groups
         self._holders = holders
         self._seat = seat
         self._on_new_plan = on_new_plan
@@ -73,7 +85,26 @@ class PodCache:
     @property
     def blocks(self) -> dict[str, int]:
         """Copies held on each medium, summed over groups."""
-        return {m.value: n for m, n in zip(Medium, self._ledger.copies(), strict=True) if n}
+        return {medium: sum(groups.values()) for medium, groups in self.blocks_by_group.items()}
+
+    @property
+    def blocks_by_group(self) -> dict[str, dict[int, int]]:
+        """By medium, and then by `group_idx`."""
+        found: dict[str, Counter[int]] = {}
+        for medium, group_idx, copies in sorted(self._ledger.copies()):
+            if copies:
+                found.setdefault(_MEDIA[medium], Counter())[group_idx] += copies
+        return {medium: dict(groups) for medium, groups in found.items()}
+
+    @property
+    def groups(self) -> Sequence[Group]:
+        """As far as the events have shown them, or they were declared."""
+        return self._layout.groups
+
+    @property
+    def turnover(self) -> tuple[int, int, int]:
+        """Events so far, and the blocks that they have stored and removed."""
+        return self._ledger.events, self._ledger.stored, self._ledger.removed
 
     @property
     def block_size(self) -> int:
@@ -191,6 +222,16 @@ class PodCache:
                 return rule.group_idx
         return None
 
+    def held(self, prompt: Prompt) -> Iterator[Held]:
+        """Its blocks of the prompt, whether or not they make a hit."""
+        kinds = {group.idx: group.kind or None for group in self.groups}
+        lookahead, tiers = self._plan
+        for tier in tiers:
+            for rule in sorted(tier.rules):
+                runs = held_runs(self._holders, self._seat, prompt, rule, tier.medium, lookahead)
+                idx, size = rule.group_idx, rule.size * rule.parts
+                yield Held(idx, kinds.get(idx), _MEDIA[tier.medium], size, runs)
+
     def _gpu_tier(self) -> rules.Tier | None:
         return next((tier for tier in self._plan.tiers if tier.medium == GPU), None)
 
@@ -231,7 +272,7 @@ class PodCache:
 
     def _update_layout(self) -> None:
         self._layout_version = self._ledger.layout_version
-        self._layout = Layout((Lane(**lane) for lane in self._ledger.layout()), self._declared)
+        self._layout = Layout((Lane(**lane) for lane in self._ledger.layout()), self.declared)
         plan = self._told_plan or rules.plan(self._layout)
         if plan == self._plan:
             return

@@ -13,7 +13,7 @@ from ..cext.holders import Holders
 from ..cext.lookup import Cohort, Hit, lookup
 from ..config import MAX_BLOCKS_PER_POD, GroupConfig, MediumWeights
 from ..decoder import Medium
-from .cache import PodCache
+from .cache import Held, PodCache
 from .layout import CPU
 from .rules import Plan
 from .sent import Prompt
@@ -133,6 +133,14 @@ class PrefixIndex:
         keyed = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
         hits = lookup(shared.holders, shared.cohorts(), *keyed, self._weights)
         return self._lend(hits, shared.lenders) if shared.lenders else hits
+
+    def held(self, pod: PodCache, prompt: Prompt) -> list[Held]:
+        """What the pod has of the prompt, and then what its shared tier has."""
+        shared = self._models.get(pod.model)
+        lenders = (
+            [each for each, users in shared.lenders.items() if pod in users()] if shared else []
+        )
+        return [held for cache in (pod, *lenders) for held in cache.held(prompt)]
 
     def _lend(self, hits: list[Hit], lenders: dict[PodCache, Borrowers]) -> list[Hit]:
         by_pod = {hit.pod: hit for hit in hits if hit.pod._told_plan is None}

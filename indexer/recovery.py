@@ -17,13 +17,16 @@ import zlib
 from array import array
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Generic
+from typing import TYPE_CHECKING, Generic
 
 from typing_extensions import TypeVar
 
 from .cache import PodCache
 from .snapshot import SavedPod
 from .tier import TierCache
+
+if TYPE_CHECKING:
+    from .journal import Journal
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +64,7 @@ class Stream(Generic[Cache]):
         self, cache: Cache, *, can_replay: bool = False, saved: SavedPod | None = None
     ) -> None:
         self.cache = cache
+        self.journal: Journal | None = None
         self.request: ReplayRequest | None = None
         self.last_seq: int | None = None  # the newest batch that scores reflect
         self.is_connected = False
@@ -194,6 +198,17 @@ class Stream(Generic[Cache]):
             self._warn("its replay socket does not answer", now)
             self._give_up(now)
 
+    def on_restart(self, now: float) -> None:
+        """A log says so."""
+        self._drop_held()
+        self._start_over(now)
+
+    def on_loaded(self, last_seq: int, is_partial: bool) -> None:
+        """A log's snapshot has been put in the cache."""
+        self.last_seq = self._newest_live = last_seq
+        self._due = self._first_applied = last_seq + 1
+        self._lost = is_partial
+
     def on_malformed(self, problem: str, now: float) -> None:
         self.malformed_batches += 1
         self._warn(_MALFORMED, now, f"{problem} ({self.malformed_batches} so far)")
@@ -214,6 +229,8 @@ class Stream(Generic[Cache]):
 
     def _apply(self, payloads: list[bytes], now: float) -> None:
         self._is_unsure = False
+        if self.journal:  # first, so that no query that saw them is logged before them
+            self.journal.note_batches(self._due, payloads)
         while payloads:
             taken, is_well_formed = self.cache.apply_some(payloads)
             if not is_well_formed:
@@ -273,6 +290,8 @@ class Stream(Generic[Cache]):
             return False
         log.info("pod %s: resumed from the snapshot, at batch %d", saved.name, saved.last_seq)
         self._saved, self.last_seq, self._lost = None, saved.last_seq, saved.is_partial
+        if self.journal:
+            self.journal.note_resumed()
         return True
 
     def _give_up(self, now: float, *, in_doubt: bool = False) -> None:
@@ -300,6 +319,8 @@ class Stream(Generic[Cache]):
         self._saved, self.last_seq, self._due, self._first_applied = None, None, 0, 0
         if self._can_replay:
             self._ask(now)
+        if self.journal:
+            self.journal.note_restart()
         self.cache.clear()
         self.restarts += 1
         self._lost = False

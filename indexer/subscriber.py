@@ -23,6 +23,8 @@ from zmq.utils.monitor import parse_monitor_message
 from ..cext.frames import receive
 from .cache import PodCache
 from .index import PrefixIndex
+from .journal import Journals
+from .recorder import Recorder
 from .recovery import Cache, ReplayRequest, Stream
 from .snapshot import SavedPod
 from .tier import TierCache, with_topic
@@ -68,8 +70,10 @@ class _Link:
 class Subscriber:
     """Follows any number of publishers. Its methods return at once, from any thread."""
 
-    def __init__(self, index: PrefixIndex) -> None:
+    def __init__(self, index: PrefixIndex, recorder: Recorder | None = None) -> None:
         self._index = index
+        self._recorder = recorder
+        self._journals = Journals(recorder, index.seed) if recorder else None
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
         self._selector = selectors.DefaultSelector()
@@ -84,12 +88,20 @@ class Subscriber:
         self._bell_push.setblocking(False)
         self._thread = threading.Thread(target=self._run, name="kvfold-subscriber", daemon=True)
         self._thread.start()
+        if recorder and self._journals:
+            recorder.start(partial(self._send, self._journals.open_anew))
 
     def subscribe(
-        self, cache: PodCache, events: str, replay: str | None = None, saved: SavedPod | None = None
+        self,
+        cache: PodCache,
+        events: str,
+        replay: str | None = None,
+        saved: SavedPod | None = None,
+        tier: str | None = None,
     ) -> Feed:
+        """`tier` is the name of the pod's `TierCache`, for a recording."""
         feed = Feed(events, replay, Stream(cache, can_replay=replay is not None, saved=saved))
-        self._send(partial(self._open, feed))
+        self._send(partial(self._open, feed, tier))
         return feed
 
     def subscribe_tier(self, cache: TierCache, events: str, replay: str | None) -> Feed[TierCache]:
@@ -115,6 +127,8 @@ class Subscriber:
         self._send(partial(self._contradicted.add, feed))
 
     def close(self) -> None:
+        if self._recorder:
+            self._recorder.close()
         self._send(None)
         self._thread.join()
         self._bell.close()
@@ -183,7 +197,9 @@ class Subscriber:
             _survive(command)
         return True
 
-    def _open(self, feed: Feed[Any]) -> None:
+    def _open(self, feed: Feed[Any], tier: str | None = None) -> None:
+        if self._journals:
+            self._journals.follow(feed.stream, tier)
         live = self._new_socket(zmq.SUB, feed.events)
         live.subscribe(b"")
         # pyzmq's default address goes by descriptor, and can clash with one that is still closing.
@@ -195,6 +211,8 @@ class Subscriber:
         live.connect(feed.events)
 
     def _shut(self, feed: Feed[Any]) -> None:
+        if self._journals:
+            self._journals.leave(feed.stream)
         self._recovering.pop(feed, None)
         if link := self._links.pop(feed, None):
             link.live.disable_monitor()
@@ -211,7 +229,7 @@ class Subscriber:
                 link.feed.stream.on_disconnect()
             else:
                 link.feed.stream.on_connect(time.monotonic())
-        self._follow_request(link)
+        self._follow_up(link)
 
     def _read_live(self, link: _Link) -> None:
         stream, now = link.feed.stream, time.monotonic()
@@ -230,7 +248,7 @@ class Subscriber:
                 size += len(frames[-1])
         if run:
             stream.on_live_run(first_seq, run, now)
-        self._follow_request(link)
+        self._follow_up(link)
 
     def _read_replay(self, link: _Link) -> None:
         stream = link.feed.stream
@@ -247,13 +265,18 @@ class Subscriber:
             else:
                 payload = _topical(frames) if _is_tier(link.feed) else frames[-1]
                 stream.on_replayed(int.from_bytes(frames[-2]), payload, now)
-        self._follow_request(link)
+        self._follow_up(link)
 
     def _check_deadline(self, link: _Link) -> None:
         if link.dealer:
             self._ready.add(link.dealer)  # a read uses up its signal, and may leave messages
         self._read_replay(link)  # if this thread was busy, the silence was not the engine's
         link.feed.stream.on_time(time.monotonic())
+        self._follow_up(link)
+
+    def _follow_up(self, link: _Link) -> None:
+        if (journal := link.feed.stream.journal) and journal.is_tier:
+            journal.note_reach()
         self._follow_request(link)
 
     def _follow_request(self, link: _Link) -> None:

@@ -7,7 +7,7 @@ greater of its own and its tier's.
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from ..config.settings import MAX_GROUPS
@@ -16,6 +16,7 @@ from ..decoder.topic import TierTopic
 from . import rules
 from .cache import PodCache
 from .index import PrefixIndex
+from .snapshot import SavedPod
 
 log = logging.getLogger(__name__)
 
@@ -55,12 +56,12 @@ class TierCache:
     def apply_some(self, messages: list[bytes]) -> tuple[int, bool]:
         """As `PodCache.apply_some`, of what `with_topic` gives."""
         for taken, message in enumerate(messages, 1):
-            if not self._try_apply(*_split(message)):
+            if not self._try_apply(*split_topic(message)):
                 return taken, False
         return len(messages), True
 
     def fault_in(self, message: bytes) -> DecodeError:
-        topic, payload = _split(message)
+        topic, payload = split_topic(message)
         if _parse(topic):
             return PodCache.fault_in(payload)
         return DecodeError(f"the topic {topic[:80]!r} is not a tier's; is it a pod's endpoint?")
@@ -68,6 +69,22 @@ class TierCache:
     def clear(self, *, keep_layout: bool = False) -> None:
         for topic in self._seats:
             self._end(topic)
+
+    def save(self, last_seq: int) -> list[SavedPod]:
+        """Each namespace as if it were a pod, whose name is its topic in hexadecimal."""
+        return [
+            SavedPod(topic.hex(), 0, seat.model, last_seq, 0, False, seat.save())
+            for topic, seat in self._seats.items()
+        ]
+
+    def load(self, namespaces: Iterable[SavedPod]) -> None:
+        """Raises `ValueError` unless they are as `save` gives them."""
+        self.clear()
+        for saved in namespaces:
+            if not (about := _parse(topic := bytes.fromhex(saved.name))) or topic in self._seats:
+                raise ValueError("a namespace's name is not a tier's topic, or comes twice")
+            self._begin(topic, about)
+            self._seats[topic].load(saved.blocks)
 
     def _borrowers(self, model: str) -> list[PodCache]:
         if self._rivals[model] != 1 or not self.is_reachable():
@@ -105,7 +122,7 @@ def with_topic(topic: bytes, payload: bytes) -> bytes:
     return len(topic).to_bytes(4) + topic + payload
 
 
-def _split(message: bytes) -> tuple[bytes, bytes]:
+def split_topic(message: bytes) -> tuple[bytes, bytes]:
     end = 4 + int.from_bytes(message[:4])
     return message[4:end], message[end:]
 

@@ -1,171 +1,189 @@
-"""Plays a log's records through the same index, ordering rules and policy that serve traffic."""
+"""Plays a log's records, and answers its queries with the policy that serves traffic."""
 
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from pydantic import TypeAdapter, ValidationError
-
-from ..config import GroupConfig, describe_errors
-from ..decoder.log import (
-    BatchRecord,
-    LogError,
-    Observed,
-    PodRecord,
-    QueryRecord,
-    Record,
-    ResultRecord,
-)
-from ..indexer import PrefixIndex, Prompt, Stream
-from ..router.policy import Policy, Target
+from ..config import Settings
+from ..decoder import records
+from ..decoder.log import LogError
+from ..decoder.records import Observed, QueryRecord, Record, ResultRecord
+from ..indexer import Prompt
+from ..router.activity import Activity, Decision
+from ..router.audit import Audit, Case
+from ..router.policy import Policy
 from ..router.scores import score_reply
+from ..router.usage import Usage
+from .publishers import Misfit, Publishers, undeclared
+from .tally import Prediction, Tally
 
 AWAITED_RESULTS = 10_000  # the newest queries, whose `result` may still come
-KEPT_MISMATCHES = 10
+FIRST_STEP_S = 1 / 64  # of its history
 
-_GROUPS = TypeAdapter(list[GroupConfig])
 Reply = dict[str, Any]
 
 
-class Prediction(NamedTuple):
-    pod: str = ""
-    dp_rank: int = 0
-    hit_tokens: int = 0
-    gpu_tokens: int = 0
-
-
-@dataclass
-class Tally:
-    """Predictions against the engine's own answers, one for each pod that a query observed."""
-
-    exact: int = 0
-    over: int = 0
-    under: int = 0
-    unmatched_results: int = 0  # whose query is not among the awaited ones
-    examples: list[str] = field(default_factory=list)
-
-    @property
-    def answers(self) -> int:
-        return self.exact + self.over + self.under
-
-    def add(self, what: str, predicted: Prediction, observed: Observed) -> None:
-        pairs = {
-            "hit_tokens": (predicted.hit_tokens, observed.hit_tokens),
-            "gpu_tokens": (predicted.gpu_tokens, observed.gpu_tokens),
-        }
-        for name, (ours, theirs) in pairs.items():
-            if theirs is not None and ours != theirs:
-                self.over += ours > theirs
-                self.under += ours < theirs
-                if len(self.examples) < KEPT_MISMATCHES:
-                    self.examples.append(f"{what}: predicted {name} {ours}, observed {theirs}")
-                return
-        self.exact += any(theirs is not None for _, theirs in pairs.values())
-
-
-@dataclass
-class _Pod:
-    model: str
-    groups: list[GroupConfig]
-    ranks: dict[int, tuple[Target, Stream]] = field(default_factory=dict)
+class _Awaited(NamedTuple):
+    predictions: list[Prediction]
+    decision: Decision
+    is_routed: bool
+    case: tuple[Audit, Case] | None  # if it was sent to a pod that the log has
 
 
 class Player:
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings | None = None) -> None:
+        """Of the settings it takes `medium_weights` and `max_blocks_per_pod`."""
+        self.publishers = Publishers(settings or Settings())
+        self.activity = Activity(FIRST_STEP_S, keeps_all=True)
         self.tally = Tally()
-        self.batches = 0
-        self.queries = 0
-        self._index = PrefixIndex()
-        self._policy = Policy(self._index)
-        self._pods: dict[str, _Pod] = {}
-        self._awaiting: OrderedDict[object, list[Prediction]] = OrderedDict()
+        self.counts: Counter[str] = Counter()
+        self.weighted_tokens = 0.0  # the best pods' scores
+        self.last_loss: records.LostRecord | None = None
+        self.now = 0.0
+        self._is_recorded = False  # by a gateway, so that a query which is not routed is a score
+        self._policy = Policy(self.publishers.index)
+        self._awaiting: OrderedDict[object, _Awaited] = OrderedDict()
 
-    @property
-    def streams(self) -> list[Stream]:
-        return [stream for pod in self._pods.values() for _, stream in pod.ranks.values()]
-
-    def play(self, records: Iterable[tuple[str, Record]]) -> Iterator[Reply]:
+    def play(self, placed: Iterable[tuple[str, Record]]) -> Iterator[Reply]:
         """The score reply to each query, with its `id`."""
-        for place, record in records:
-            if isinstance(record, PodRecord):
-                self._declare(record, place)
-            elif isinstance(record, BatchRecord):
-                self._apply(record, place)
-            elif isinstance(record, QueryRecord):
-                yield self._answer(record, place)
-            elif record.id in self._awaiting:
-                self._compare(self._awaiting.pop(record.id), record, place)
-            else:
-                self.tally.unmatched_results += 1
+        for place, record in placed:
+            if record.t:
+                self._move_to(record.t)
+            try:
+                if isinstance(record, records.BatchRecord):
+                    self.counts["batches"] += 1
+                    self.publishers.apply(record, place, self.now)
+                elif isinstance(record, QueryRecord):
+                    yield self._answer(record, place)
+                else:
+                    self._note(record, place)
+            except Misfit as error:
+                raise LogError(f"{place}: {error}") from None
+        self.activity.point_at(self.now).blocks = self._blocks()
 
-    def _declare(self, record: PodRecord, place: str) -> None:
-        try:
-            pod = _Pod(
-                record.model, _GROUPS.validate_python([_known(g) for g in record.groups or []])
-            )
-        except ValidationError as error:
-            raise LogError(f"{place}: groups.{describe_errors(error.errors())}") from None
-        if earlier := self._pods.get(record.pod):
-            if (earlier.model, earlier.groups) == (pod.model, pod.groups):
-                return
-            for _, stream in earlier.ranks.values():
-                self._index.remove_pod(stream.cache)
-        self._pods[record.pod] = pod
-        self._stream(record.pod, 0)
+    def _move_to(self, now: float) -> None:
+        self.now = now
+        if (point := self.activity.point_at(now)).blocks is None:
+            point.blocks = self._blocks()
 
-    def _stream(self, name: str, dp_rank: int) -> Stream:
-        pod = self._pods[name]
-        if dp_rank not in pod.ranks:
-            cache = self._index.add_pod(name, pod.model, dp_rank=dp_rank, groups=pod.groups)
-            pod.ranks[dp_rank] = Target(name, dp_rank, pod.model, cache), Stream(cache)
-        return pod.ranks[dp_rank][1]
+    def _blocks(self) -> int:
+        return sum(sum(rank.stream.cache.blocks.values()) for rank in self.publishers.ranks())
 
-    def _declared(self, name: str, place: str) -> _Pod:
-        if name not in self._pods:
-            raise LogError(f"{place}: no earlier line of kind `pod` declares {name!r}")
-        return self._pods[name]
-
-    def _apply(self, record: BatchRecord, place: str) -> None:
-        ranks, rank = self._declared(record.pod, place).ranks, record.rank()
-        self.batches += 1
-        if rank is None and len(ranks) > 1:  # its number could be of any rank's sequence
-            ranks[min(ranks)][1].on_malformed(f"{place}: its rank cannot be read", record.t)
-            return
-        stream = self._stream(record.pod, min(ranks) if rank is None else rank)
-        stream.on_live(record.seq, record.payload, record.t)
-        if 0 in ranks and ranks[0][1].last_seq is None:  # it stood in until the real ranks showed
-            self._index.remove_pod(ranks.pop(0)[1].cache)
+    def _note(self, record: Record, place: str) -> None:
+        publishers = self.publishers
+        match record:
+            case records.StartRecord():
+                publishers.start(int(record.seed, 16))
+                self._policy, self._is_recorded = Policy(publishers.index), True
+            case records.PodRecord():
+                publishers.declare(record)
+            case records.TierRecord():
+                publishers.declare_tier(record)
+            case records.TierBatchRecord():
+                self.counts["batches"] += 1
+                publishers.apply_to_tier(record, self.now)
+            case records.SnapshotRecord():
+                publishers.load(record)
+            case records.RestartRecord():
+                publishers.restart(record, self.now)
+            case records.RemovedRecord():
+                publishers.remove(record)
+            case records.LostRecord():
+                self.counts["losses"] += 1
+                self.last_loss = record
+                for rank in publishers.ranks():
+                    rank.lifetimes.forget()
+            case ResultRecord() if record.id in self._awaiting:
+                self._conclude(self._awaiting.pop(record.id), record, place)
+            case ResultRecord():
+                self.counts["unmatched_results"] += 1
 
     def _answer(self, query: QueryRecord, place: str) -> Reply:
         images = [(image.hash, image.offset) for image in query.mm or ()]
-        prompt = Prompt(query.tokens, query.lora_name, query.cache_salt, images)
-        pods = (pod for pod in self._pods.values() if pod.model == query.model)
-        targets = (target for pod in pods for target, _ in pod.ranks.values())
-        reply = {"id": query.id, **score_reply(self._policy.quote(targets, [prompt]))}
-        self.queries += 1
+        prompt = Prompt(array("I", query.tokens), query.lora_name, query.cache_salt, images)
+        ranks = (rank for rank in self.publishers.ranks() if rank.target.model == query.model)
+        reply = score_reply(self._policy.quote((rank.target for rank in ranks), [prompt]))
+        self.counts.update(queries=1, prompt_tokens=len(prompt.tokens))
+        for best in reply["pods"][:1]:
+            self.counts["hit_tokens"] += best["hit_tokens"]
+            self.weighted_tokens += best["score"]
         predictions = [
             Prediction(p["pod"], p["dp_rank"], p["hit_tokens"], p["by_medium"].get("GPU", 0))
             for p in reply["pods"]
         ]
-        self._compare(predictions, query, place)
-        self._awaiting[query.id] = predictions
+        decision = self._decision(query, predictions)
+        case = self._send(query, prompt, decision.predicted_tokens)
+        awaited = _Awaited(predictions, decision, query.routed is not None, case)
+        if query.routed or not self._is_recorded:
+            self.activity.decisions.append(decision)
+            self.activity.add_prediction(decision, self.now)
+        self._compare(awaited, query, place)
+        self._await(query.id, awaited)
+        return {"id": query.id, **reply}
+
+    def _decision(self, query: QueryRecord, predictions: list[Prediction]) -> Decision:
+        """For the pod that it was sent to, if the log tells, or else for the best."""
+        name = "" if query.id is None else str(query.id)
+        decision = Decision(name, self.now, model=query.model, prompt_tokens=len(query.tokens))
+        if not (to := query.routed or next(iter(predictions), None)):
+            return decision
+        chosen = _prediction(predictions, to.pod, to.dp_rank)
+        longest = max([chosen, *predictions], key=lambda each: each.hit_tokens)
+        decision.pod, decision.dp_rank, decision.predicted_tokens, _ = chosen
+        decision.available_tokens = longest.hit_tokens
+        decision.available_on = None if longest is chosen else longest.pod
+        decision.reason = decision.reason_by_hits()
+        return decision
+
+    def _send(self, query: QueryRecord, prompt: Prompt, hit: int) -> tuple[Audit, Case] | None:
+        """A gateway learns from the prompts that it routes, and so must their replay."""
+        pod = self.publishers.pods.get(routed.pod) if (routed := query.routed) else None
+        if not (routed and pod and (rank := pod.ranks.get(routed.dp_rank))):
+            return None
+        if routed.hit_tokens is not None:
+            self.counts.update(routed=1, as_live=routed.hit_tokens == hit)
+        body = b"%d" % hash(tuple(query.tokens))  # it only tells prompts apart
+        return rank.audit, rank.audit.open(body, [prompt], len(prompt.tokens), hit)
+
+    def _await(self, query_id: object, awaited: _Awaited) -> None:
+        given_up = self._awaiting.pop(query_id, None)
+        self._awaiting[query_id] = awaited
         if len(self._awaiting) > AWAITED_RESULTS:
-            self._awaiting.popitem(last=False)
-        return reply
+            _, given_up = self._awaiting.popitem(last=False)
+        if given_up and given_up.case:
+            given_up.case[0].close(given_up.case[1], None, self.now)
 
-    def _compare(
-        self, predictions: list[Prediction], record: QueryRecord | ResultRecord, place: str
-    ) -> None:
-        for name, observed in (record.observed or {}).items():
-            self._declared(name, place)
-            ours = (
-                p for p in predictions if p.pod == name and observed.dp_rank in (None, p.dp_rank)
-            )
+    def _conclude(self, awaited: _Awaited, result: ResultRecord, place: str) -> None:
+        awaited.decision.ttft_s = result.ttft_s
+        self._compare(awaited, result, place)
+        if awaited.case:
+            audit, case = awaited.case
+            cached = awaited.decision.delivered_tokens
+            case = case._replace(predicted=None) if cached is None else case
+            usage = Usage(result.prompt_tokens, cached) if result.served else None
+            audit.close(case, usage, self.now)
+
+    def _compare(self, awaited: _Awaited, record: QueryRecord | ResultRecord, place: str) -> None:
+        decision, answers = awaited.decision, record.observed or {}
+        for name, observed in answers.items():
+            if awaited.is_routed and not awaited.case:  # to a pod that has no events
+                break
+            if name not in self.publishers.seen:
+                raise undeclared("pod", name)
             what = f"{place}: query {record.id!r}, pod {name!r}"
-            self.tally.add(what, next(ours, Prediction()), observed)
+            self._count(what, _prediction(awaited.predictions, name, observed.dp_rank), observed)
+        if decision.pod in answers:
+            decision.delivered_tokens = answers[decision.pod].hit_tokens
+        self.activity.add_outcome(decision, decision.t)
+
+    def _count(self, what: str, predicted: Prediction, observed: Observed) -> None:
+        self.tally.add(what, predicted, observed)
+        ranks = self.publishers.seen[predicted.pod]
+        rank = ranks.get(predicted.dp_rank) or ranks[min(ranks)]
+        rank.tally.add(what, predicted, observed)
 
 
-def _known(group: Mapping[str, object]) -> dict[str, object]:
-    """Unlike the settings, a log may have fields that this release does not know."""
-    return {key: value for key, value in group.items() if key in GroupConfig.model_fields}
+def _prediction(predictions: list[Prediction], pod: str, dp_rank: int | None) -> Prediction:
+    ours = (each for each in predictions if each.pod == pod and dp_rank in (None, each.dp_rank))
+    return next(ours, Prediction(pod, dp_rank or 0))

@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from ..decoder.log import LogError, read_lines
+from ..decoder.lines import LogError, read_lines
 
 BLOCK_TOKENS = 512  # for each of a request's `hash_ids`
 

@@ -19,7 +19,7 @@ from .fleet import Candidates, await_first_probes
 from .gateway import Gateway
 from .guard import check_access
 from .prompt import Api
-from .scores import ScoreRequest, score_reply
+from .scores import ScoreRequest, blocks_reply, score_reply
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -64,7 +64,11 @@ routes = APIRouter(prefix="/kv/v1")
 
 @routes.post("/score", openapi_extra=json_body({"model": "m", "tokens": [1, 2, 3]}))
 async def score(
-    request: Request, gateway: Guarded, api: Api | None = None, explain: bool = False
+    request: Request,
+    gateway: Guarded,
+    api: Api | None = None,
+    explain: bool = False,
+    blocks: bool = False,
 ) -> Response:
     """The best pod for `tokens`, or for a forwarded route's body, and every pod with a hit."""
     body = await read_body(request, gateway.settings.max_body_bytes, None if api else "tokens")
@@ -83,6 +87,9 @@ async def score(
     targets = gateway.fleet.roster(candidates.name).targets
     quote = gateway.policy.quote(targets, prompts, time.monotonic())
     reply = score_reply(quote, lambda target: target.owner.healthy, prompts if explain else None)
+    if blocks:
+        reply["blocks"] = blocks_reply(gateway.index, quote)
+    gateway.monitor.record_queries("score", candidates.pods[0].model or "", prompts)
     return _Json(reply | unscored)
 
 
@@ -93,8 +100,21 @@ async def plain_score(request: Request) -> Response:
 
 @routes.get("/status")
 async def status(gateway: Guarded) -> Response:
-    """How many requests are held, and how prompts' tokens have been found."""
-    return _Json({"held": len(gateway.policy.held), "rendering": gateway.renderer.describe()})
+    """How many requests are held, how prompts' tokens have been found, and any recording."""
+    return _Json(gateway.describe())
+
+
+@routes.get("/decisions")
+async def decisions(gateway: Guarded) -> Response:
+    """Where the last requests went and why, the newest first."""
+    newest_first = reversed(gateway.monitor.activity.decisions)
+    return _Json({"decisions": [decision.describe() for decision in newest_first]})
+
+
+@routes.get("/history")
+async def history(gateway: Guarded) -> Response:
+    """Hits and times to first token: of the last ten minutes, or of a whole replayed log."""
+    return _Json(gateway.history())
 
 
 @routes.get("/pods")
@@ -108,6 +128,7 @@ async def list_pods(gateway: Guarded) -> Response:
 @routes.post("/pods", status_code=201, openapi_extra=json_body({"url": "http://127.0.0.1:8001"}))
 async def add_pod(request: Request, gateway: Guarded) -> Response:
     """Add a pod, given as in the settings."""
+    gateway.check_may_change()
     body = await read_body(request, gateway.settings.max_body_bytes)
     pod = gateway.fleet.add(_validated(PodConfig, body.fields))
     await await_first_probes([pod])
@@ -117,6 +138,7 @@ async def add_pod(request: Request, gateway: Guarded) -> Response:
 @routes.delete("/pods/{name:path}", status_code=204)
 async def remove_pod(name: str, gateway: Guarded) -> None:
     """Remove a pod and free its name. Its open streams finish."""
+    gateway.check_may_change()
     gateway.fleet.remove(name)
 
 

@@ -1,6 +1,6 @@
 """The FastAPI application, and its routes that answer for the whole fleet."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from importlib.metadata import version
 from typing import Any
@@ -11,8 +11,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from ..config import Settings, describe_errors
-from ..indexer import Keeper
-from . import api, forwarded, tls
+from ..indexer import Keeper, Recorder
+from . import api, forwarded, tls, watching
 from .errors import ApiError
 from .fleet import await_first_probes
 from .gateway import Gateway
@@ -42,14 +42,18 @@ class _App(FastAPI):
             raise
 
 
-def create_app(settings: Settings) -> FastAPI:
+def create_app(
+    settings: Settings, make_gateway: Callable[[Pool], Gateway] | None = None
+) -> FastAPI:
     trust, folder = tls.for_pods(settings), settings.state_dir
     keeper = Keeper(folder, settings.snapshot_interval_s) if folder else None
+    recorder = Recorder.of(settings) if settings.record else None
+    make_gateway = make_gateway or (lambda pool: Gateway(settings, pool, keeper, recorder))
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         with closing(Pool(trust)) as pool:
-            gateway = app.state.gateway = Gateway(settings, pool, keeper)
+            gateway = app.state.gateway = make_gateway(pool)
             try:
                 await await_first_probes([gateway.fleet.add(pod) for pod in settings.pods])
                 yield
@@ -57,7 +61,7 @@ def create_app(settings: Settings) -> FastAPI:
                 await gateway.fleet.close()
 
     app = _App(title="kvfold", version=version("kvfold"), lifespan=lifespan, redoc_url=None)
-    for each in (forwarded.routes, routes, api.routes):
+    for each in (forwarded.routes, routes, api.routes, watching.routes):
         app.include_router(each)
     for kind in (ApiError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _answer_error)

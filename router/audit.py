@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..indexer import Feed, History, Prompt, Sent
+from ..indexer import History, Prompt, Sent, Stream
 from .usage import Usage
 
 log = logging.getLogger(__name__)
@@ -26,10 +26,10 @@ class Case(NamedTuple):
 
 class Audit:
     def __init__(
-        self, name: str, feed: Feed | None = None, reconcile: Callable[[], None] = lambda: None
+        self, name: str, stream: Stream | None = None, reconcile: Callable[[], None] = lambda: None
     ) -> None:
         self._name = name
-        self._stream = feed.stream if feed else None
+        self._stream = stream
         self._reconcile = reconcile
         self._counts: Counter[str] = Counter()
         self._unheard: set[int] = set()  # hashes of the long prompts that no message has followed
@@ -51,19 +51,23 @@ class Audit:
         sent = [self._stream.cache.expect(prompt) for prompt in prompts] if self._stream else []
         return Case(body, prompt_tokens, predicted, sent, self._arrivals())
 
-    def close(self, case: Case, usage: Usage | None, now: float) -> None:
-        """Every case is closed once. With no `usage`, the pod did not serve it."""
+    def close(self, case: Case, usage: Usage | None, now: float) -> int | None:
+        """Every case is closed once. With no `usage`, the pod did not serve it.
+
+        Gives the engine's `cached_tokens`, if the reply shows them.
+        """
         if self._stream:
             for sent in case.sent:
                 self._stream.cache.sent.end(sent, now, was_served=usage is not None)
         if usage is None:
-            return
+            return None
         self._counts["requests"] += 1
         cached = self._cached_tokens(usage)
         if case.predicted is not None and cached is not None:
             self._compare(case, case.predicted, cached, usage)
         length = usage.prompt_tokens or case.prompt_tokens
         self._listen(case, length - ((case.predicted or 0) if cached is None else cached))
+        return cached
 
     def _arrivals(self) -> int:
         return self._stream.arrivals if self._stream else 0

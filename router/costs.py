@@ -26,6 +26,9 @@ class Cost(NamedTuple):
     sharing: float = 0  # with the requests that run there
     memory: float = 0  # that it needs beyond what they leave free
 
+    def describe(self) -> dict[str, int]:
+        return dict(zip(self._fields, map(round, self), strict=True))
+
 
 @dataclass(eq=False, slots=True)
 class Offer:

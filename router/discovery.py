@@ -1,6 +1,7 @@
 """Asking a pod about itself over HTTP."""
 
 import asyncio
+import json
 from collections.abc import Mapping
 from typing import Annotated, NamedTuple, TypeVar
 from urllib.parse import quote
@@ -8,7 +9,8 @@ from urllib.parse import quote
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from ..config import MAX_DP_SIZE, PodConfig, addresses, describe_errors
-from .upstream import HttpError, Pool
+from .proxy import RANK_HEADER
+from .upstream import Headers, HttpError, Pool
 
 TIMEOUT_S = 5.0
 MOST_BYTES = 64 << 20
@@ -78,7 +80,7 @@ class Inquiry:
 
     async def check_health(self) -> None:
         """vLLM answers 503 once its engine has died. A 4xx still shows a live server."""
-        status, _ = await self._get("/health")
+        status, _ = await self._call("/health")
         if status >= 500:
             raise PodError(f"{self.url}/health answered {status}")
 
@@ -86,19 +88,24 @@ class Inquiry:
         return (await self._fetch("/v1/models", _MODEL_LIST)).data
 
     async def metrics(self) -> bytes:
-        status, page = await self._get("/metrics")
+        status, page = await self._call("/metrics")
         if status != 200:
             raise PodError(f"{self.url}/metrics answered {status}")
         return page
 
     async def has_response(self, response_id: str) -> bool:
         try:
-            return (await self._get(f"/v1/responses/{quote(response_id)}"))[0] == 200
+            return (await self._call(f"/v1/responses/{quote(response_id)}"))[0] == 200
         except PodError:
             return False
 
     async def sources(self) -> dict[int, Endpoints]:
         """Where each data-parallel rank publishes. Empty if the pod has its events off."""
+        reported = await self.reported_sources()
+        return {rank: reachable(self.url, *endpoints) for rank, endpoints in reported.items()}
+
+    async def reported_sources(self) -> dict[int, Endpoints]:
+        """The same, as the pod spells them."""
         try:
             sources = await self._fetch("/kv_event_sources", _SOURCES)
         except NoSuchRoute as not_vllm:
@@ -107,27 +114,46 @@ class Inquiry:
             except PodError:
                 raise not_vllm from None
             sources = _sglang_sources(info.kv_events) if info.kv_events else {}
-        try:
-            return {
-                rank: _reachable(self.url, source.endpoint, source.replay_endpoint)
-                for rank, source in sorted(sources.items())
-                if source and source.endpoint and source.enable_kv_cache_events
-                if source.publisher != "null"
-            }
-        except ValueError as error:
-            raise PodError(f"{self.url} reports an unusable endpoint: {error}") from None
+        return {
+            rank: Endpoints(source.endpoint, source.replay_endpoint)
+            for rank, source in sorted(sources.items())
+            if source and source.endpoint and source.enable_kv_cache_events
+            if source.publisher != "null"
+        }
 
-    async def _get(self, path: str) -> tuple[int, bytes]:
+    async def post(
+        self,
+        path: str,
+        body: object,
+        shape: TypeAdapter[_T],
+        dp_rank: int | None = None,
+        timeout_s: float | None = None,
+    ) -> _T:
+        headers = [] if dp_rank is None else [(RANK_HEADER, b"%d" % dp_rank)]
+        answer = await self._call(path, json.dumps(body).encode(), headers, timeout_s)
+        return self._read(path, *answer, shape)
+
+    async def _call(
+        self,
+        path: str,
+        body: bytes = b"",
+        headers: Headers | None = None,
+        timeout_s: float | None = None,
+    ) -> tuple[int, bytes]:
         try:
-            async with asyncio.timeout(TIMEOUT_S):
-                return await self._pool.fetch(self.url, path, self._authorization, MOST_BYTES)
+            async with asyncio.timeout(timeout_s or TIMEOUT_S):
+                key = self._authorization
+                return await self._pool.fetch(self.url, path, key, MOST_BYTES, body, headers)
         except TimeoutError:
             raise NoAnswer(f"{self.url}{path}: no answer in time") from None
         except HttpError as error:
             raise PodError(f"{self.url}{path}: {error}") from None
 
     async def _fetch(self, path: str, shape: TypeAdapter[_T]) -> _T:
-        url, (status, body) = self.url + path, await self._get(path)
+        return self._read(path, *await self._call(path), shape)
+
+    def _read(self, path: str, status: int, body: bytes, shape: TypeAdapter[_T]) -> _T:
+        url = self.url + path
         if status != 200:
             failure = NoSuchRoute if status in (404, 405, 501) else PodError
             raise failure(f"{url} answered {status}")
@@ -161,15 +187,18 @@ def endpoints_by_rank(
     ranks = range(config.dp_size) if config.dp_size else list(reported) or [0]
     if config.events is None:
         return {rank: reported.get(rank) for rank in ranks}
-    events, replay = _reachable(config.url or "", config.events, config.replay)
+    events, replay = reachable(config.url or "", config.events, config.replay)
     return {
         rank: Endpoints(addresses.for_rank(events, i), replay and addresses.for_rank(replay, i))
         for i, rank in enumerate(ranks)
     }
 
 
-def _reachable(url: str, events: str, replay: str | None) -> Endpoints:
+def reachable(url: str, events: str, replay: str | None) -> Endpoints:
     def reach(endpoint: str) -> str:
         return addresses.on_host_of(url, addresses.zmq_endpoint(endpoint))
 
-    return Endpoints(reach(events), reach(replay) if replay else None)
+    try:
+        return Endpoints(reach(events), reach(replay) if replay else None)
+    except ValueError as error:
+        raise PodError(f"{url} reports an unusable endpoint: {error}") from None

@@ -28,7 +28,11 @@ class Dispatcher:
             raise ApiError(429, message, "queue_full") from None
         if ticket in self._policy.held:
             self._waiting[ticket] = turn = asyncio.Event()
-            await turn.wait()
+            since = time.monotonic()
+            try:
+                await turn.wait()
+            finally:
+                ticket.held_s = time.monotonic() - since
         if ticket.offer and ticket.prompts and not ticket.streams:
             self._recheck_after(FIRST_RECHECK_S, ticket)
         return ticket.offer

@@ -1,69 +1,61 @@
 """One request's attempts: wait for a pod, relay, and try another if no byte came back."""
 
-import asyncio
-import logging
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from . import proxy
-from .audit import Audit
+from .activity import Why
 from .client import UnlessClientLeaves
 from .errors import ApiError
 from .fleet import no_healthy_pod, preferred_targets
-from .homes import Home
+from .job import Job
+from .monitor import warn
 from .pod import Pod
 from .policy import Offer, Target, Ticket
-from .prompt import Api
-from .renderer import Rendering
-from .upstream import Connection, HttpError, LateReply, NoReply, Unreachable
-from .usage import UsageReader, shows_a_token
+from .reply import Reply
+from .upstream import NoReply, Unreachable
 
 if TYPE_CHECKING:
     from .gateway import Gateway
 
-log = logging.getLogger(__name__)
-
 ATTEMPTS = 3  # that reach a pod; few, in case it is the request that brings pods down
-
-
-@dataclass
-class Job:
-    """What is kept of a request while it is served."""
-
-    body: bytes = b""
-    model: str | None = None  # None if any pod will do
-    api: Api | None = None  # None if it goes by load alone
-    rendering: Rendering = field(default_factory=Rendering)
-    guessed_tokens: int = 0
-    priority: int = 0
-    streams: bool = False
-    reports_hit: bool = False  # its reply's `cached_tokens` can be held against the prediction
-    home: Home | None = None  # the only pod that can serve it
-    chosen_id: object = None  # for its response
+CLIENT_LEFT = 499  # as nginx logs it
 
 
 class Exchange(Response):
     """A response that a pod has yet to make."""
 
-    def __init__(self, gateway: "Gateway", job: Job) -> None:
+    def __init__(self, gateway: "Gateway", prepare: Callable[[], Awaitable[Job]]) -> None:
         self.background = None  # all else of a `Response` goes unused
         self._gateway = gateway
-        self._job = job
+        self._prepare = prepare
         self._silent: list[Pod] = []
         self._unreachable: list[Pod] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        monitor, could_hit = self._gateway.monitor, False
+        self._gateway.check_may_change()
+        self._decision = decision = monitor.begin(scope)
         try:
+            self._job = await self._prepare()
+            could_hit = self._job.api is not None
             with UnlessClientLeaves(scope, receive):
                 while not await self._attempt(scope, send):
                     pass
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            decision.status, decision.error = error.status, error.code
+            response = error.response()
+            response.headers["x-kvfold-request-id"] = decision.id
+            await response(scope, receive, send)
+        except Exception:
+            decision.status, decision.error = 500, "internal"
+            raise
+        finally:
+            decision.status = decision.status or CLIENT_LEFT
+            monitor.conclude(decision, could_hit=could_hit)
 
     async def _attempt(self, scope: Scope, send: Send) -> bool:
         """False if another is in order."""
@@ -72,13 +64,13 @@ class Exchange(Response):
             if (offer := await dispatcher.book(ticket)) is None:
                 raise no_healthy_pod()
             pod, pool = offer.target.owner, self._gateway.pool
+            self._note(ticket, offer)
+            reply = Reply(self._gateway, self._job, ticket, offer, self._decision)
             try:
                 kept = None if self._silent else pool.kept(pod.config.url)
                 connection = kept or await pool.connect(pod.config.url)
                 try:
-                    await _Reply(self._gateway, self._job, ticket, connection).relay(
-                        offer, scope, send
-                    )
+                    await reply.relay(connection, scope, send)
                 finally:
                     pool.release(connection)
                 return True
@@ -87,13 +79,41 @@ class Exchange(Response):
                 pod.eject(str(error))
                 self._unreachable.append(pod)
             except NoReply as error:
-                log.warning(last := f"pod {pod.name}: a request got no reply ({error})")
+                warn(self._decision, last := f"pod {pod.name}: a request got no reply ({error})")
                 self._silent.append(pod)
                 if len(self._silent) == ATTEMPTS:
                     raise ApiError(502, f"{ATTEMPTS} attempts have failed; {last}") from None
+            finally:
+                reply.record_result()
             return False
         finally:
+            self._decision.hold_s += ticket.held_s
             dispatcher.finish(ticket)
+
+    def _note(self, ticket: Ticket, offer: Offer) -> None:
+        decision, job, target = self._decision, self._job, offer.target
+        if decision.routing_s is None:
+            decision.routing_s = time.monotonic() - job.received_at - ticket.held_s
+        decision.model, decision.pod, decision.dp_rank = target.model, target.name, target.dp_rank
+        decision.prompt_tokens, decision.cost = ticket.prompt_tokens, offer.cost
+        decision.available_tokens = decision.predicted_tokens = offer.hit_tokens
+        decision.available_on = None
+        for cache, hit in ticket.hits.items() if ticket.longest_hit > offer.hit_tokens else ():
+            if cache and hit.hit_tokens > decision.available_tokens:
+                pod = self._gateway.fleet.pods.get(cache.name)
+                if pod and pod.healthy and pod.config.url:
+                    decision.available_tokens, decision.available_on = hit.hit_tokens, pod.name
+        decision.reason = self._reason()
+        decision.fallback = job.rendering.error.reason if job.rendering.error else None
+
+    def _reason(self) -> Why:
+        if self._silent or self._unreachable:
+            return "retry"
+        if self._job.home:
+            return "home"
+        if not self._job.rendering.prompts:
+            return "conversation" if self._job.rendering.conversation else "no_tokens"
+        return self._decision.reason_by_hits()
 
     def _ticket(self) -> Ticket:
         job = self._job
@@ -121,86 +141,3 @@ class Exchange(Response):
         targets = preferred_targets(pods, now)
         at_home = [target for target in targets if target.dp_rank == home.dp_rank] if home else []
         return at_home or targets
-
-
-class _Reply:
-    """One pod's reply on its way to the client, and what it shows in passing."""
-
-    def __init__(self, gateway: "Gateway", job: Job, ticket: Ticket, reply: Connection) -> None:
-        self._gateway, self._job, self._ticket, self._reply = gateway, job, ticket, reply
-        self._usage = UsageReader()
-        self._is_routine = False  # only its usage is still looked for
-        self._watch_for_id: Callable[[bytes], bool] | None = None
-
-    async def relay(self, offer: Offer, scope: Scope, send: Send) -> None:
-        """Raises `NoReply` if another attempt is in order."""
-        gateway, job, pod, rank = self._gateway, self._job, offer.target.owner, offer.target.dp_rank
-        self._health = health = pod.health
-        if job.api == "responses":
-            self._watch_for_id = gateway.homes.watcher(Home(pod.name, rank), job.chosen_id)
-        prompts = job.rendering.prompts
-        audit = (pod.audits.get(rank) if job.api else None) or Audit(pod.name)
-        predicted = offer.hit_tokens if job.reports_hit and len(prompts) == 1 else None
-        case = audit.open(job.body, prompts, self._ticket.prompt_tokens, predicted)
-        headers = [
-            (b"x-kvfold-pod", proxy.quoted(pod.name, ":/[]@")),
-            (b"x-kvfold-hit-tokens", b"%d" % offer.hit_tokens),
-        ]
-        loop = asyncio.get_running_loop()
-        self._deadline = loop.call_later(gateway.settings.reply_timeout_s, self._time_out)
-        health.give_ups.add(self._give_up)
-        try:
-            proxy.send_request(self._reply, scope, job.body, rank if len(pod.targets) > 1 else None)
-            await proxy.relay_reply(self._reply, send, headers, self._on_chunk)
-        except HttpError as error:
-            health.request_failed(time.monotonic())
-            self._after_failure(pod.name, error)
-        except asyncio.CancelledError:
-            if self._deadline.cancelled():  # its body has begun; many clients leave at [DONE]
-                pod.note_status(self._reply.status)
-            raise
-        else:
-            self._usage.end()
-            pod.note_status(self._reply.status)
-        finally:
-            self._deadline.cancel()
-            health.give_ups.discard(self._give_up)
-            usage = self._usage.usage()
-            audit.close(case, usage, time.monotonic())
-            if usage and usage.prompt_tokens and job.reports_hit:
-                gateway.renderer.confirm(job.rendering, usage.prompt_tokens)
-
-    def _on_chunk(self, chunk: bytes) -> None:
-        self._health.was_heard = True
-        self._usage.feed(self._reply.status, chunk)
-        if self._is_routine:
-            return
-        self._deadline.cancel()
-        if self._reply.status >= 300:
-            return
-        if self._watch_for_id and self._watch_for_id(chunk):
-            self._watch_for_id = None
-        if self._job.streams and self._ticket.is_prefilling:
-            if shows_a_token(chunk, self._job.api):
-                self._gateway.dispatcher.first_token(self._ticket)
-        else:
-            self._is_routine = self._watch_for_id is None
-
-    def _time_out(self) -> None:
-        seconds = self._gateway.settings.reply_timeout_s
-        cause = f"nothing came in {seconds:g} s; see the setting `reply_timeout_s`"
-        self._reply.fail(cause, LateReply)
-
-    def _give_up(self) -> None:
-        self._reply.fail("the pod is frozen")
-
-    def _after_failure(self, name: str, error: HttpError) -> None:
-        if self._reply.status:  # the client's connection now ends without a clean finish
-            log.warning("pod %s: a reply broke off (%s)", name, error)
-            return
-        if isinstance(error, NoReply):
-            raise error
-        is_late = isinstance(error, LateReply)
-        cause = str(error) if is_late else f"a reply cannot be passed on ({error})"
-        log.warning("pod %s: %s", name, cause)
-        raise ApiError(504 if is_late else 502, f"pod {name}: {cause}")

@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ..config import PodConfig
-from ..indexer import Keeper, PrefixIndex, Subscriber
+from ..indexer import Keeper, PrefixIndex, Recorder, Subscriber
 from .discovery import Inquiry
 from .errors import ApiError
 from .pod import Pod, keep_ticking
@@ -43,6 +43,7 @@ class Fleet:
         pool: Pool,
         on_described: Callable[[Pod], None],
         keeper: Keeper | None = None,
+        recorder: Recorder | None = None,
     ) -> None:
         self.pods: dict[str, Pod] = {}
         self.api_key: str | None = None  # for pods with none of their own
@@ -50,7 +51,7 @@ class Fleet:
         self._policy = policy
         self._pool = pool
         self._on_described = on_described
-        self._subscriber = Subscriber(index)
+        self._subscriber = Subscriber(index, recorder)
         self._tiers = Tiers(index, self._subscriber)
         self._keeper = keeper
         if keeper:

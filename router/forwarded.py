@@ -1,6 +1,7 @@
 """The allow-list: only these routes reach a pod, which has administrative ones on the same port."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -8,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from .api import gateway_of, json_body
 from .bodies import read_body, read_form
 from .errors import ApiError
+from .exchange import Exchange
 from .prompt import Api
 
 _HELLO = [{"role": "user", "content": "Hi"}]
@@ -39,7 +41,8 @@ routes = APIRouter(tags=["forwarded"])
 def _by_prefix(api: Api) -> Callable[[Request], Awaitable[Response]]:
     async def by_prefix(request: Request) -> Response:
         """Forwarded to the pod where it will start soonest."""
-        return await gateway_of(request).forward(request, api)
+        gateway = gateway_of(request)
+        return Exchange(gateway, partial(gateway.job_by_prefix, request, api))
 
     return by_prefix
 
@@ -48,7 +51,7 @@ async def by_load(request: Request) -> Response:
     """Forwarded to the least loaded pod of its model."""
     gateway = gateway_of(request)
     read = read_form if request.scope["path"] in UPLOADS else read_body
-    return await gateway.forward_by_load(await read(request, gateway.settings.max_body_bytes))
+    return Exchange(gateway, partial(gateway.job_by_load, request, read))
 
 
 HOT = {path: _by_prefix(api) for api, (path, _) in BY_PREFIX.items()}
@@ -66,4 +69,5 @@ async def stored_response(request: Request, response_id: str) -> Response:
     """Forwarded to the pod that made this response."""
     if not response_id.strip("."):  # a proxy before the pod would take it for a step up the path
         raise ApiError(404, "there is no such response")
-    return await gateway_of(request).forward_to_home(request, response_id)
+    gateway = gateway_of(request)
+    return Exchange(gateway, partial(gateway.job_for_home, request, response_id))

@@ -2,19 +2,20 @@
 
 import contextlib
 import logging
-from collections.abc import Mapping
+import time
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from starlette.requests import Request
-from starlette.responses import Response
 
 from ..config import ConfigError, Settings
-from ..indexer import Keeper, PrefixIndex
+from ..indexer import Keeper, PrefixIndex, Recorder
 from .bodies import Body, header, read_body, read_bytes
 from .dispatcher import Dispatcher
-from .exchange import Exchange, Job
 from .fleet import Fleet
 from .homes import Homes
+from .job import Job
+from .monitor import Monitor
 from .policy import Policy
 from .prompt import Api
 from .renderer import Renderer
@@ -25,13 +26,21 @@ log = logging.getLogger(__name__)
 BYTES_PER_TOKEN = 4  # to weigh a request that could not be tokenized
 MOST_GUESSED_TOKENS = 8192  # a larger body is mostly images
 RELOADED = ("pods", "pod_api_key", "medium_weights")
+Reader = Callable[[Request, int], Awaitable[Body]]
 
 
 class Gateway:
-    def __init__(self, settings: Settings, pool: Pool, keeper: Keeper | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        pool: Pool,
+        keeper: Keeper | None = None,
+        recorder: Recorder | None = None,
+        index: PrefixIndex | None = None,
+    ) -> None:
         self.settings = settings
         self.pool = pool
-        self.index = PrefixIndex(
+        self.index = index or PrefixIndex(
             settings.medium_weights,
             max_blocks_per_pod=settings.max_blocks_per_pod,
             seed=keeper.seed if keeper else None,
@@ -41,18 +50,36 @@ class Gateway:
         )
         self.dispatcher = Dispatcher(self.policy)
         self.renderer = Renderer(settings, pool)
-        self.fleet = Fleet(self.index, self.policy, pool, self.renderer.prepare_for, keeper)
+        self.monitor = Monitor(recorder, logs_requests=settings.log_requests)
+        self.fleet = Fleet(
+            self.index, self.policy, pool, self.renderer.prepare_for, keeper, recorder
+        )
         self.fleet.api_key = settings.pod_api_key
         self.homes = Homes(self.fleet.pods, pool)
 
-    async def forward(self, request: Request, api: Api) -> Response:
+    def describe(self) -> dict[str, Any]:
+        """The reply to GET /kv/v1/status."""
+        recorder = self.monitor.recorder
+        return {
+            "held": len(self.policy.held),
+            "rendering": self.renderer.describe(),
+            "recording": recorder.describe() if recorder else None,
+        }
+
+    def history(self) -> dict[str, Any]:
+        return self.monitor.activity.history(time.time())
+
+    def check_may_change(self) -> None:
+        """Raises `ApiError` if its pods are not to be added, removed or sent requests."""
+
+    async def job_by_prefix(self, request: Request, api: Api) -> Job:
         ids_in = "prompt" if api == "completions" else None
         body = await read_body(request, self.settings.max_body_bytes, ids_in)
+        job = _job(body)
         candidates = await self.fleet.serving(body.fields.get("model"))
         # Never kvfold's own key: a pod fetches a prompt's images for whoever it lets in.
         authorization = header(request, b"authorization")
-        job = _job(body, candidates.name)
-        job.api = api
+        job.model, job.api = candidates.name, api
         job.priority = _priority(header(request, b"x-vllm-priority"), body.fields)
         job.reports_hit = _reports_hit(body.fields)
         job.rendering = await self.renderer.render(body, api, candidates, authorization)
@@ -61,17 +88,19 @@ class Gateway:
             if isinstance(previous := body.fields.get("previous_response_id"), str):
                 home = await self.homes.find(previous, authorization)
                 job.home = home if home and home.pod in (p.name for p in candidates.pods) else None
-        return Exchange(self, job)
+        return job
 
-    async def forward_by_load(self, body: Body) -> Response:
-        candidates = await self.fleet.serving(body.fields.get("model"))
-        return Exchange(self, _job(body, candidates.name))
+    async def job_by_load(self, request: Request, read: Reader) -> Job:
+        body = await read(request, self.settings.max_body_bytes)
+        job = _job(body)
+        job.model = (await self.fleet.serving(body.fields.get("model"))).name
+        return job
 
-    async def forward_to_home(self, request: Request, response_id: str) -> Response:
+    async def job_for_home(self, request: Request, response_id: str) -> Job:
         """If no pod has that response, any of them will say so."""
         await read_bytes(request, self.settings.max_body_bytes)  # a body means nothing here
         home = await self.homes.find(response_id, header(request, b"authorization"))
-        return Exchange(self, Job(home=home))
+        return Job(home=home)
 
     async def reload(self, settings: Settings) -> None:
         """Take over what is in `RELOADED`. Pods that were posted stay."""
@@ -87,9 +116,9 @@ class Gateway:
                 log.warning("a new `%s` takes effect only after a restart", key)
 
 
-def _job(body: Body, model: str) -> Job:
+def _job(body: Body) -> Job:
     guess = min(len(body.raw) // BYTES_PER_TOKEN, MOST_GUESSED_TOKENS)
-    return Job(body.raw, model, guessed_tokens=guess, streams=body.fields.get("stream") is True)
+    return Job(body.raw, guessed_tokens=guess, streams=body.fields.get("stream") is True)
 
 
 def _priority(in_header: str | None, fields: Mapping[str, Any]) -> int:

@@ -17,7 +17,7 @@ from .discovery import Endpoints, Inquiry, ModelCard, NoAnswer, PodError
 from .gauges import loads_by_rank
 from .health import Health
 from .policy import Policy, Target
-from .tiers import Tiers
+from .tiers import Tiers, address_of
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ class Pod:
         self.cards: dict[str, ModelCard] = {}  # by the name that a request gives as `model`
         self.targets: dict[int, Target] = {}  # by data-parallel rank
         self.audits: dict[int, Audit] = {}  # one for each target
+        self.feeds: dict[int, Feed] = {}  # for those that have events
         self.probed = asyncio.Event()
         self._index = index
         self._subscriber = subscriber
@@ -54,7 +55,6 @@ class Pod:
         self._on_change = on_change
         self._is_probe_due, self._is_load_due = asyncio.Event(), asyncio.Event()
         self._pace, self._ticks_left = 1, 0
-        self._feeds: dict[int, Feed] = {}
         self._stand_ins: dict[int, PodCache] = {}  # empty; they take a tier's credit for no feed
         self._sources: dict[int, Endpoints] = {}
         self._described_at = float("-inf")
@@ -76,7 +76,7 @@ class Pod:
                 "healthy": self.healthy,
                 "problem": self._problem_of(rank),
                 "in_flight": self.targets[rank].in_flight if self.targets else 0,
-                **_describe_feed(self._feeds.get(rank)),
+                **_describe_feed(self.feeds.get(rank)),
                 "tier": self._tiers.describe(self, self.model),
                 **(self.audits.get(rank) or Audit(self.name)).describe(),
             }
@@ -88,7 +88,7 @@ class Pod:
             return "its last requests failed, so it is passed over while another pod will do"
         if self.problem:
             return self.problem
-        feed = self._feeds.get(rank)
+        feed = self.feeds.get(rank)
         if feed and self.audits[rank].is_silent():
             return f"it serves long prompts, but no event comes from {feed.events}"
         return (feed and feed.stream.cache.problem) or self._tiers.problem(self, self.model)
@@ -108,7 +108,7 @@ class Pod:
             self._described_at = float("-inf")
 
     def close(self) -> None:
-        for feed in self._feeds.values():
+        for feed in self.feeds.values():
             self._subscriber.unsubscribe(feed)
         self._tiers.leave(self)
         for cache in self._stand_ins.values():
@@ -120,7 +120,7 @@ class Pod:
         self._ticks_left -= 1
         if self._ticks_left <= 0 or self.health.is_in_doubt():
             self._is_probe_due.set()
-        for feed in self._feeds.values():
+        for feed in self.feeds.values():
             feed.stream.cache.sent.expire(time.monotonic())
 
     async def watch(
@@ -203,7 +203,7 @@ class Pod:
                 problem = f"{error}; before vLLM 0.31, set this pod's `events` and `replay`"
         self._follow()
         self._described_at = time.monotonic()
-        self._report(None if self._feeds else f"routed by load alone: {problem}")
+        self._report(None if self.feeds else f"routed by load alone: {problem}")
 
     def _take_cards(self, cards: list[ModelCard]) -> None:
         bases = (card.id for card in cards if card.parent is None)
@@ -219,10 +219,10 @@ class Pod:
         if self.model is None:
             return
         wanted = discovery.endpoints_by_rank(self.config, self._sources)
-        for rank, feed in list(self._feeds.items()):
+        for rank, feed in list(self.feeds.items()):
             unchanged = wanted.get(rank) == (feed.events, feed.replay)
             if not unchanged or self.targets[rank].model != self.model:
-                self._subscriber.unsubscribe(self._feeds.pop(rank))
+                self._subscriber.unsubscribe(self.feeds.pop(rank))
                 self.targets[rank].cache = None
                 del self.audits[rank]
         known = self.targets
@@ -235,17 +235,17 @@ class Pod:
         self.audits = {rank: self.audits.get(rank) or Audit(self.name) for rank in wanted}
         for rank, endpoints in wanted.items():
             self.targets[rank].model = self.model
-            if endpoints and rank not in self._feeds:
+            if endpoints and rank not in self.feeds:
                 self._subscribe(self.targets[rank], endpoints)
         if self.config.tier:
             self._use_tier()
 
     def _use_tier(self) -> None:
         for rank, cache in list(self._stand_ins.items()):
-            if rank in self._feeds or rank not in self.targets or cache.model != self.model:
+            if rank in self.feeds or rank not in self.targets or cache.model != self.model:
                 self._index.remove_pod(self._stand_ins.pop(rank))
         for rank, target in self.targets.items():
-            if rank not in self._feeds and rank not in self._stand_ins:
+            if rank not in self.feeds and rank not in self._stand_ins:
                 cache = self._index.add_pod(self.name, target.model, dp_rank=rank)
                 target.cache = self._stand_ins[rank] = cache
         self._tiers.use(self, self.config, [t.cache for t in self.targets.values() if t.cache])
@@ -254,8 +254,9 @@ class Pod:
         rank, groups = target.dp_rank, self.config.groups
         target.cache = self._index.add_pod(self.name, target.model, dp_rank=rank, groups=groups)
         saved = self._keeper.claim(target.cache) if self._keeper else None
-        feed = self._feeds[rank] = self._subscriber.subscribe(target.cache, *endpoints, saved)
-        self.audits[rank] = Audit(self.name, feed, partial(self._subscriber.reconcile, feed))
+        tier, _ = address_of(self.config) or (None, None)
+        feed = self.feeds[rank] = self._subscriber.subscribe(target.cache, *endpoints, saved, tier)
+        self.audits[rank] = Audit(self.name, feed.stream, partial(self._subscriber.reconcile, feed))
 
     def _report(self, problem: str | None) -> None:
         if problem and problem != self.problem:
@@ -282,12 +283,16 @@ def _parents(cards: dict[str, ModelCard]) -> dict[str, str | None]:
 
 def _describe_feed(feed: Feed | None) -> dict[str, Any]:
     stream = feed.stream if feed else None
+    events, stored, removed = stream.cache.turnover if stream else (0, 0, 0)
     return {
         "events": feed.events if feed else None,
         "subscribed": stream.is_connected if stream else False,
         "last_seq": stream.last_seq if stream else None,
         "history": stream.history if stream else History.PARTIAL,
         "blocks": stream.cache.blocks if stream else {},
+        "received_events": events,
+        "stored_blocks": stored,
+        "removed_blocks": removed,
         "gaps": stream.gaps if stream else 0,
         "restarts": stream.restarts if stream else 0,
         "dropped_blocks": stream.cache.dropped_blocks if stream else 0,

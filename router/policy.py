@@ -72,6 +72,7 @@ class Ticket(Demand):
         self.streams = streams
         self.may_wait = may_wait
         self.offer: Offer | None = None
+        self.held_s = 0.0  # its dispatcher keeps this
         self._is_open = False  # from `submit` to `finish`
         self._deadline = self._reprice_at = 0.0
         self._rank = (priority, 0.0)

@@ -16,7 +16,8 @@ _HOP_BY_HOP = frozenset(
     b"transfer-encoding upgrade".split()
 )
 _NOT_TO_THE_POD = _HOP_BY_HOP | {b"host", b"content-length", b"expect", RANK_HEADER}
-_NOT_TO_THE_CLIENT = _HOP_BY_HOP | {b"date", b"server", b"x-kvfold-pod", b"x-kvfold-hit-tokens"}
+_OURS = {b"x-kvfold-pod", b"x-kvfold-hit-tokens", b"x-kvfold-request-id"}
+_NOT_TO_THE_CLIENT = _HOP_BY_HOP | {b"date", b"server"} | _OURS
 
 
 def send_request(pod: Connection, scope: Scope, body: bytes, dp_rank: int | None) -> None:

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..config import Settings
+from ..config import ModelConfig, Settings
 from ..indexer import Prompt
 from .agreement import Agreement, Shape
 from .asking import Asker, Question
 from .bodies import Body
 from .conversation import conversation_of
-from .discovery import PodError
+from .discovery import ModelCard, PodError
 from .errors import RenderError
 from .fleet import Candidates
 from .loader import Loader
@@ -70,9 +70,7 @@ class Renderer:
         if pod.model is None:
             return
         config = self._settings.for_model(pod.model)
-        source = config.tokenizer or pod.cards[pod.model].root or pod.model
-        # A bare name is a folder or an alias on the pod; on the Hub it would be a stranger's.
-        if config.tokenizer or "/" in source:
+        if source := tokenizer_source(config, pod.cards[pod.model]):
             self._by_pod[pod] = self._loader(source, config.chat_template)
 
     def describe(self) -> dict[str, Any]:
@@ -173,6 +171,12 @@ class Renderer:
     def _loader_of(self, pods: list[Pod]) -> Loader | None:
         loaders = (self._by_pod.get(pod) for pod in pods if pod.healthy)
         return next((loader for loader in loaders if loader and loader.get()), None)
+
+
+def tokenizer_source(config: ModelConfig, card: ModelCard) -> str | None:
+    """A bare name is a folder or an alias on the pod; on the Hub it would be a stranger's."""
+    own = card.root or card.id
+    return config.tokenizer or (own if "/" in own else None)
 
 
 def _model_of(candidates: Candidates) -> str | None:

@@ -5,11 +5,12 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ..indexer import Prompt
-from .costs import Cost
+from ..indexer import PrefixIndex, Prompt
+from .costs import NO_HIT, Cost
 from .policy import Quote, Target
 
 _Unsigned = Annotated[int, Field(ge=0, lt=2**32)]
+MOST_MAPPED = 64  # pods in `blocks`; each takes a pass over the prompt for every group
 
 
 class Image(BaseModel):
@@ -48,7 +49,24 @@ def score_reply(
     if explain is None:
         return reply
     for entry, place in zip(pods, places, strict=True):
-        entry["cost"] = dict(zip(Cost._fields, map(round, prices.terms(place)), strict=True))
+        entry["cost"] = Cost._make(prices.terms(place)).describe()
         cache = prices.targets[place].cache if explain else None
         entry["ended_by_group"] = cache.group_that_ends_hit(explain[0]) if cache else None
     return reply | {"prompts": [list(prompt.tokens) for prompt in explain]}
+
+
+def blocks_reply(index: PrefixIndex, quote: Quote) -> list[dict[str, Any]]:
+    """What each pod has of the first prompt, group by group. The longest hits come first."""
+    prompts, hits = quote.demand.prompts, quote.demand.hits
+    caches = [target.cache for target in quote.prices.targets if target.cache and prompts]
+    caches.sort(key=lambda cache: -hits.get(cache, NO_HIT).hit_tokens)
+    return [
+        {
+            "pod": cache.name,
+            "dp_rank": cache.dp_rank,
+            "hit_tokens": hits.get(cache, NO_HIT).hit_tokens,
+            "ended_by_group": cache.group_that_ends_hit(prompts[0]),
+            "groups": [held._asdict() for held in index.held(cache, prompts[0])],
+        }
+        for cache in caches[:MOST_MAPPED]
+    ]

@@ -15,9 +15,8 @@ class Tiers:
 
     def use(self, pod: object, config: PodConfig, caches: list[PodCache]) -> None:
         """Credit these caches, in place of the pod's earlier ones, with what its tier holds."""
-        assert config.tier
-        locate = partial(addresses.on_host_of, config.url or "")
-        address = locate(config.tier), config.tier_replay and locate(config.tier_replay)
+        address = address_of(config)
+        assert address
         if address not in self._feeds:
             tier = TierCache(address[0], self._index)
             self._feeds[address] = self._subscriber.subscribe_tier(tier, *address)
@@ -53,3 +52,11 @@ class Tiers:
         users = [caches for each, caches in self._users.values() if each is feed]
         feed.stream.cache.users = tuple(cache for caches in users for cache in caches)
         return bool(users)
+
+
+def address_of(config: PodConfig) -> tuple[str, str | None] | None:
+    """Of the pod's tier: its events, which also name it, and its replay."""
+    if not config.tier:
+        return None
+    locate = partial(addresses.on_host_of, config.url or "")
+    return locate(config.tier), config.tier_replay and locate(config.tier_replay)

@@ -222,9 +222,11 @@ class Pool:
         authorization: str | None,
         most_bytes: int,
         json: bytes = b"",
+        more_headers: Headers | None = None,
     ) -> tuple[int, bytes]:
         """A whole reply's status and body. With `json` it is a POST."""
         headers = [(b"content-type", b"application/json")] if json else []
+        headers += more_headers or ()
         if authorization:
             headers.append((b"authorization", authorization.encode("latin-1")))
         if kept := self.kept(base_url):

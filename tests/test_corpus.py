@@ -8,7 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from kvfold.cli import app
-from kvfold.decoder.log import BatchRecord, PodRecord, read_log
+from kvfold.decoder.log import read_log
+from kvfold.decoder.records import BatchRecord, PodRecord
 from tests.samples import LOGS
 
 # Where the wire does not tell enough: the least share of exact answers, and the most of high ones.

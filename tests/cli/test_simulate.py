@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from kvfold.decoder.log import zstd
+from kvfold.decoder.lines import zstd
 from kvfold.replay.routers import POLICIES
 from tests.servers import run_kvfold
 

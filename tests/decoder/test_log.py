@@ -3,7 +3,9 @@ import gzip
 
 import pytest
 
-from kvfold.decoder.log import BatchRecord, LogError, PodRecord, read_log, zstd
+from kvfold.decoder.lines import zstd
+from kvfold.decoder.log import LogError, read_log
+from kvfold.decoder.records import BatchRecord, PodRecord
 from tests.wire import batch
 
 HEADER = b'{"kind":"header","format":"kvfold-log","version":1}\n'

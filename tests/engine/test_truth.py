@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from kvfold.decoder.log import QueryRecord, read_log
+from kvfold.decoder.log import read_log
+from kvfold.decoder.records import QueryRecord
 from kvfold.replay.player import Player
 from tests.engine.truth.layouts import LAYOUTS
 

@@ -5,7 +5,8 @@ import msgspec
 import pytest
 
 from kvfold.config import GroupConfig
-from kvfold.decoder.log import BatchRecord, PodRecord, read_log
+from kvfold.decoder.log import read_log
+from kvfold.decoder.records import BatchRecord, PodRecord
 from kvfold.indexer import PrefixIndex, Prompt, Stream, snapshot
 from kvfold.indexer.snapshot import SnapshotError
 from tests.samples import DATA, LOGS

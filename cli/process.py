@@ -1,0 +1,71 @@
+"""What commands share: their common flags, exit statuses, limits and signals."""
+
+import asyncio
+import contextlib
+import resource
+import signal
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ..config import ConfigError, Settings
+
+CHECK_FAILED, BAD_INPUT = 1, 2
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+Pods = Annotated[list[str] | None, Option(metavar="URL", help="A vLLM pod. Repeat it for each.")]
+ConfigFile = Annotated[Path | None, Option(metavar="FILE", help="Settings, in YAML.")]
+Host = Annotated[str | None, Option(help="Listen here.", show_default="127.0.0.1")]
+Port = Annotated[int | None, Option(help="Listen here.", show_default="8080")]
+Tokenizer = Annotated[
+    str | None,
+    Option(metavar="NAME_OR_FOLDER", help="Use this one.", show_default="the pod's model's"),
+]
+ChatTemplate = Annotated[
+    Path | None, Option(metavar="FILE", help="The template that the pods were given, if any.")
+]
+Logs = Annotated[
+    list[Path],
+    Argument(metavar="LOG...", help="Event logs, in order: plain, gzip or Zstandard. - is stdin."),
+]
+
+
+def allow_many_files() -> None:
+    """A pod takes about six descriptors."""
+    with contextlib.suppress(ValueError, OSError):
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+
+def check_files(settings: Settings) -> None:
+    """What is on this disk can be refused now. A Hugging Face name loads in the background."""
+    from ..router.tokenizer import TokenizerError, load_template
+
+    for model in settings.model_configs():
+        try:
+            if model.chat_template:
+                load_template(model.chat_template)
+        except TokenizerError as error:
+            raise ConfigError(str(error)) from None
+        if not model.tokenizer:
+            continue
+        path = Path(model.tokenizer).expanduser()
+        is_local = path.exists() or model.tokenizer.startswith(("/", ".", "~"))
+        if is_local and not (path.is_file() or (path / "tokenizer.json").is_file()):
+            raise ConfigError(f"tokenizer: there is no tokenizer.json in {model.tokenizer}")
+
+
+def stop_event() -> asyncio.Event:
+    """An event that the first SIGINT or SIGTERM sets. A second one ends the process."""
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+
+    def on_signal() -> None:
+        stop.set()
+        for number in STOP_SIGNALS:
+            loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_DFL)
+
+    for number in STOP_SIGNALS:
+        loop.add_signal_handler(number, on_signal)
+    return stop

@@ -1,0 +1,81 @@
+"""`kvfold record`."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from ..config import ConfigError, Settings, load_settings
+from . import logs
+from .process import CHECK_FAILED, ConfigFile, Pods, allow_many_files, stop_event
+
+log = logging.getLogger(__name__)
+
+PATIENCE_S = 5.0  # nothing is being routed, so events may wait for the disk
+LOOK_S = 0.25
+
+
+def record(
+    output: Annotated[
+        Path,
+        Option("--output", "-o", metavar="FILE", help="Ending in .gz or .zst compresses it."),
+    ],
+    pod: Pods = None,
+    config: ConfigFile = None,
+    max_bytes: Annotated[
+        str | None, Option(metavar="SIZE", help="Then begin a new file.", show_default="1GiB")
+    ] = None,
+    keep: Annotated[
+        int | None, Option(metavar="N", help="Older files to keep.", show_default="all")
+    ] = None,
+) -> None:
+    """Write pods' KV events to a log until Ctrl-C, starting with what they can still replay."""
+    import uvloop
+
+    settings = load_settings(
+        config, pods=pod or None, record=output, record_max_bytes=max_bytes, record_keep=keep
+    )
+    if not settings.pods:
+        raise ConfigError("there is nothing to record; give --pod URL or --config FILE")
+    logs.set_format(settings.log_format)
+    allow_many_files()
+    if not uvloop.run(_record(settings)):
+        raise Exit(CHECK_FAILED)
+
+
+async def _record(settings: Settings) -> bool:
+    """Whether the log is whole."""
+    stop = stop_event()
+
+    from ..indexer import PrefixIndex, Recorder
+    from ..router import tls
+    from ..router.fleet import Fleet
+    from ..router.policy import Policy
+    from ..router.upstream import Pool
+
+    with contextlib.closing(Pool(tls.for_pods(settings))) as pool:
+        recorder = Recorder.of(settings, PATIENCE_S)
+        index = PrefixIndex(max_blocks_per_pod=settings.max_blocks_per_pod)
+        fleet = Fleet(index, Policy(index), pool, lambda _: None, recorder=recorder)
+        fleet.api_key = settings.pod_api_key
+        try:
+            for config in settings.pods:
+                fleet.add(config)
+            log.info("recording to %s; Ctrl-C ends it", settings.record)
+            while not stop.is_set() and recorder.describe()["problem"] != os.strerror(errno.EPIPE):
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(stop.wait(), LOOK_S)
+        finally:
+            await fleet.close()
+    for entry in (entry for pod in fleet.pods.values() for entry in pod.describe()):
+        said = f"pod {entry['name']} rank {entry['dp_rank']}"
+        if entry["last_seq"] is None:
+            log.warning("%s: no event came; `kvfold doctor` finds out why", said)
+        else:
+            log.info("%s: recorded up to batch %d", said, entry["last_seq"])
+    return not recorder.describe()["losses"]

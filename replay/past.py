@@ -1,0 +1,36 @@
+"""A gateway that stands still at the moment where a replay stopped."""
+
+from typing import Any
+
+from ..config import PodConfig, Settings
+from ..indexer import Feed
+from ..router.errors import ApiError
+from ..router.gateway import Gateway
+from ..router.upstream import Pool
+from .player import Player
+
+
+class PastGateway(Gateway):
+    def __init__(self, settings: Settings, player: Player, pool: Pool) -> None:
+        super().__init__(settings, pool, index=player.publishers.index)
+        self.monitor.activity, self._now = player.activity, player.now
+        for name, logged in player.publishers.pods.items():
+            if not logged.ranks:
+                continue
+            # With neither `url` nor `events`, it opens no socket.
+            pod = self.fleet.add(PodConfig.model_construct(name=name, model=logged.model))
+            ranks = sorted(logged.ranks.items())
+            pod.targets = {dp_rank: rank.target for dp_rank, rank in ranks}
+            pod.audits = {dp_rank: rank.audit for dp_rank, rank in ranks}
+            pod.feeds = {dp_rank: Feed("the log", None, rank.stream) for dp_rank, rank in ranks}
+            for target in pod.targets.values():
+                target.owner = pod
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"replay": {"t": self._now}}
+
+    def history(self) -> dict[str, Any]:
+        return self.monitor.activity.history(self._now)
+
+    def check_may_change(self) -> None:
+        raise ApiError(409, "this is the replay of a log, which only answers questions", "replay")

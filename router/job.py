@@ -1,0 +1,23 @@
+"""What is kept of a request while it is served."""
+
+import time
+from dataclasses import dataclass, field
+
+from .homes import Home
+from .prompt import Api
+from .renderer import Rendering
+
+
+@dataclass
+class Job:
+    body: bytes = b""
+    model: str | None = None  # None if any pod will do
+    api: Api | None = None  # None if it goes by load alone
+    rendering: Rendering = field(default_factory=Rendering)
+    guessed_tokens: int = 0
+    priority: int = 0
+    streams: bool = False
+    reports_hit: bool = False  # its reply's `cached_tokens` can be held against the prediction
+    home: Home | None = None  # the only pod that can serve it
+    chosen_id: object = None  # for its response
+    received_at: float = field(default_factory=time.monotonic)

@@ -1,0 +1,264 @@
+"""What `kvfold doctor` does to a pod, and what it sees. `diagnosis.py` says what that means."""
+
+import asyncio
+import contextlib
+import random
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter
+
+from ..config import PodConfig, Settings
+from ..decoder import BlockStored, DecodeError, decode_batch
+from ..indexer import PodCache, PrefixIndex, tap
+from .discovery import Endpoints, Inquiry, ModelCard, PodError, endpoints_by_rank, reachable
+from .errors import RenderError
+from .prompt import Api, render
+from .renderer import tokenizer_source
+from .tiers import address_of
+from .tokenizer import Tokenizer, TokenizerError
+from .upstream import Pool
+
+PROBE_IDS = range(32, 128)  # every vocabulary has them
+PROBE_BLOCKS = 3
+LEAST_PROBE, USUAL_PROBE = 256, 1200  # tokens; mamba models' blocks are of several hundred
+PROBE_TIMEOUT_S = 60.0  # it may wait behind other requests
+EVENTS_WITHIN_S, LOOK_S, SETTLE_S = 3.0, 0.05, 0.3
+TEXT = (
+    "Prefix caching, 2048 tokens at 3.14 ms:\n\n\tdef  f(x): return x  # naïve café, 缓存 🙂 It's"
+)
+SAMPLES: dict[Api, dict[str, Any]] = {
+    "completions": {"prompt": TEXT},
+    "chat": {"messages": [{"role": "user", "content": TEXT}]},
+}
+_CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
+
+LoadTokenizer = Callable[[str, Path | None], Awaitable[Tokenizer]]
+
+
+class _Details(BaseModel):
+    cached_tokens: int | None = None
+
+
+class _Usage(BaseModel):
+    prompt_tokens_details: _Details | None = None
+
+
+class _Choice(BaseModel):
+    prompt_token_ids: list[int] | None = None
+
+
+class _Completion(_Choice):
+    usage: _Usage = _Usage()
+    choices: list[_Choice] = []
+
+
+class _Tokens(BaseModel):
+    tokens: list[int]
+
+
+@dataclass
+class RankEvidence:
+    """Of one publisher. None stands for what could not be had."""
+
+    dp_rank: int
+    endpoints: Endpoints | None
+    own_endpoint: str | None  # as the pod was given it
+    cache: PodCache
+    live: tap.Batches | None = None
+    replayed: tap.Batches | None = None
+    was_probed: bool = False
+    probe_error: str | None = None
+    probe_is_live: bool = False  # a batch on the live socket has stored it
+    malformed: str | None = None  # what was wrong with a batch
+    predicted: int | None = None
+    cached: int | None = None  # of the second probe, by the engine
+
+
+@dataclass
+class Evidence:
+    config: PodConfig
+    error: str | None = None  # why it cannot be asked
+    card: ModelCard | None = None
+    cache_config: dict[str, str] = field(default_factory=dict)
+    sources_error: str | None = None
+    ranks: list[RankEvidence] = field(default_factory=list)
+    tier: str | None = None
+    tier_listens: bool = False
+    tokenizer: str | None = None
+    tokenizer_is_named: bool = False  # by the settings
+    tokenizer_error: str | None = None
+    our_ids: dict[Api, list[int] | str] = field(default_factory=dict)  # or why there are none
+    its_ids: dict[Api, list[int] | str] = field(default_factory=dict)
+    can_tokenize: bool = False
+
+
+async def examine(
+    config: PodConfig, settings: Settings, pool: Pool, load: LoadTokenizer
+) -> Evidence:
+    key, evidence = config.api_key or settings.pod_api_key, Evidence(config)
+    inquiry = Inquiry(pool, config.url or "", f"Bearer {key}" if key else None)
+    reported = await _ask_what_it_is(inquiry, evidence) if config.url else {}
+    try:
+        sources = {rank: reachable(inquiry.url, *found) for rank, found in reported.items()}
+    except PodError as error:
+        sources, evidence.sources_error = {}, str(error)
+    index = PrefixIndex()
+    for dp_rank, endpoints in endpoints_by_rank(config, sources).items():
+        own = reported[dp_rank].events if dp_rank in reported else None
+        cache = index.add_pod(config.name, f"rank {dp_rank}", groups=config.groups)
+        evidence.ranks.append(RankEvidence(dp_rank, endpoints, own, cache))
+    await asyncio.gather(
+        _compare_tokens(inquiry, evidence, settings, load),
+        _look_at_tier(evidence),
+        *(_follow_a_probe(inquiry, evidence, rank, index) for rank in evidence.ranks),
+    )
+    return evidence
+
+
+async def _ask_what_it_is(inquiry: Inquiry, evidence: Evidence) -> dict[int, Endpoints]:
+    """Gives the endpoints that it reports."""
+    model = evidence.config.model
+    try:
+        await inquiry.check_health()
+        cards = await inquiry.models()
+        served = (card for card in cards if (card.id == model if model else card.parent is None))
+        if (card := next(served, None)) is None:
+            listed = ", ".join(repr(card.id) for card in cards) or "no model"
+            raise PodError(
+                f"{inquiry.url}/v1/models lists {listed}{f', not {model!r}' * bool(model)}"
+            )
+        evidence.card = card
+    except PodError as error:
+        evidence.error = str(error)
+    with contextlib.suppress(PodError):
+        if found := _CACHE_CONFIG.search(await inquiry.metrics()):
+            labels = found[1].decode(errors="replace")
+            evidence.cache_config = dict(re.findall(r'(\w+)="([^"]*)"', labels))
+    try:
+        return await inquiry.reported_sources()
+    except PodError as error:
+        evidence.sources_error = str(error)
+        return {}
+
+
+async def _look_at_tier(evidence: Evidence) -> None:
+    if address := address_of(evidence.config):
+        async with tap.listening(address[0]) as batches:
+            evidence.tier, evidence.tier_listens = address[0], batches is not None
+
+
+async def _follow_a_probe(
+    inquiry: Inquiry, evidence: Evidence, rank: RankEvidence, index: PrefixIndex
+) -> None:
+    """It is of token ids, so that a wrong tokenizer hides no other fault."""
+    ids = random.choices(PROBE_IDS, k=_probe_length(evidence))
+
+    async def send() -> int | None:
+        assert evidence.card
+        body = {"model": evidence.card.id, "prompt": ids, "max_tokens": 1}
+        pinned = rank.dp_rank if len(evidence.ranks) > 1 else None
+        reply = await _complete(inquiry, "/v1/completions", body, pinned)
+        return (reply.usage.prompt_tokens_details or _Details()).cached_tokens
+
+    events, replay = rank.endpoints or (None, None)
+    async with tap.listening(events) if events else contextlib.nullcontext() as rank.live:
+        try:
+            if evidence.card:
+                await send()
+                rank.was_probed = True
+        except PodError as error:
+            rank.probe_error = str(error)
+        if rank.live is not None:
+            rank.probe_is_live = await _comes(ids, rank.live)
+        await asyncio.sleep(SETTLE_S)
+    if replay:
+        rank.replayed = await tap.replayed(replay, min(rank.live or [0]))
+    batches = rank.live or rank.replayed or {}
+    for payload in batches.values():
+        if not rank.cache.try_apply(payload):
+            rank.malformed = rank.malformed or str(rank.cache.fault_in(payload))
+    hit = sum(each.hit_tokens for each in index.score(rank.cache.model, ids))
+    rank.predicted = hit if hit or rank.probe_is_live else None
+    try:
+        rank.cached = await send() if rank.was_probed else None
+    except PodError as error:
+        rank.probe_error = str(error)
+
+
+def _probe_length(evidence: Evidence) -> int:
+    block = evidence.cache_config.get("block_size", "")
+    wanted = max(PROBE_BLOCKS * int(block[:6]), LEAST_PROBE) if block.isdecimal() else USUAL_PROBE
+    context = getattr(evidence.card, "max_model_len", None)
+    return min(wanted + 1, context - 1) if isinstance(context, int) and context > 1 else wanted + 1
+
+
+async def _comes(ids: list[int], batches: tap.Batches) -> bool:
+    """Whether a batch stores a part of them, before long."""
+    looked_at = 0
+    for _ in range(int(EVENTS_WITHIN_S / LOOK_S)):
+        payloads = list(batches.values())
+        if any(_stores(payload, bytes(ids)) for payload in payloads[looked_at:]):
+            return True
+        looked_at = len(payloads)
+        await asyncio.sleep(LOOK_S)
+    return False
+
+
+def _stores(payload: bytes, probe: bytes) -> bool:
+    with contextlib.suppress(DecodeError):
+        for event in decode_batch(payload).events:
+            tokens = event.token_ids[:16] if isinstance(event, BlockStored) else ()
+            head = [token if isinstance(token, int) else token[0] for token in tokens]
+            if len(head) > 3 and all(each in PROBE_IDS for each in head) and bytes(head) in probe:
+                return True
+    return False
+
+
+async def _compare_tokens(
+    inquiry: Inquiry, evidence: Evidence, settings: Settings, load: LoadTokenizer
+) -> None:
+    if not (card := evidence.card):
+        return
+    named, tokenizer = settings.for_model(card.id), None
+    evidence.tokenizer = tokenizer_source(named, card)
+    evidence.tokenizer_is_named = named.tokenizer is not None
+    try:
+        if evidence.tokenizer:
+            tokenizer = await load(evidence.tokenizer, named.chat_template)
+    except TokenizerError as error:
+        evidence.tokenizer_error = str(error)
+    for api, sample in SAMPLES.items():
+        body = {"model": card.id, **sample}
+        try:
+            evidence.our_ids[api] = list(render(body, api, tokenizer)[0])
+        except RenderError as error:
+            evidence.our_ids[api] = str(error)
+        try:
+            evidence.its_ids[api] = await _its_ids(inquiry, evidence, api, body)
+        except PodError as error:
+            evidence.its_ids[api] = str(error)
+
+
+async def _its_ids(
+    inquiry: Inquiry, evidence: Evidence, api: Api, body: dict[str, Any]
+) -> list[int]:
+    with contextlib.suppress(PodError):
+        tokens = (await inquiry.post("/tokenize", body, TypeAdapter(_Tokens))).tokens
+        evidence.can_tokenize = True
+        return tokens
+    route = "/v1/chat/completions" if api == "chat" else "/v1/completions"
+    reply = await _complete(inquiry, route, body | {"max_tokens": 1, "return_token_ids": True})
+    for holder in (reply, *reply.choices):
+        if holder.prompt_token_ids:
+            return holder.prompt_token_ids
+    raise PodError(f"{inquiry.url} has neither /tokenize nor `return_token_ids`")
+
+
+async def _complete(
+    inquiry: Inquiry, route: str, body: dict[str, Any], dp_rank: int | None = None
+) -> _Completion:
+    return await inquiry.post(route, body, TypeAdapter(_Completion), dp_rank, PROBE_TIMEOUT_S)
