@@ -5,7 +5,7 @@ export VLLM_NO_USAGE_STATS := 1
 export DO_NOT_TRACK := 1
 export VLLM_HOST_IP := 127.0.0.1
 
-.PHONY: build demo lint test test-engine test-tier test-install bench bench-live bench-tier bench-routing clean
+.PHONY: build demo lint test test-dashboard test-engine test-tier test-install bench bench-live bench-tier bench-routing clean
 
 build: .venv/.built
 
@@ -31,6 +31,9 @@ lint: build
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+test-dashboard: build
+	$(BIN)/pytest tests/dashboard -o addopts= $(ARGS)
 
 .engine/.installed: tests/engine/setup tests/engine/pins.txt $(wildcard tests/engine/standin/*.py)
 	PYTHON=$(PYTHON) tests/engine/setup .engine

@@ -15,7 +15,7 @@ import sys
 
 from .measure import WrongAnswer
 
-PARTS = ("index", "fold", "tier", "service", "gateway", "growth", "idle")
+PARTS = ("index", "fold", "replay", "tier", "service", "gateway", "growth", "idle")
 SET_INTERFACE_FLAGS, UP = 0x8914, 1  # SIOCSIFFLAGS and IFF_UP, of netdevice(7)
 
 

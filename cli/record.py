@@ -52,6 +52,7 @@ async def _record(settings: Settings) -> bool:
     """Whether the log is whole."""
     stop = stop_event()
 
+    from ..decoder.log_file import LogFile
     from ..indexer import PrefixIndex, Recorder
     from ..router import tls
     from ..router.fleet import Fleet
@@ -59,7 +60,9 @@ async def _record(settings: Settings) -> bool:
     from ..router.upstream import Pool
 
     with contextlib.closing(Pool(tls.for_pods(settings))) as pool:
-        recorder = Recorder.of(settings, PATIENCE_S)
+        assert settings.record
+        file = LogFile(settings.record, settings.record_keep)
+        recorder = Recorder(file, settings.record_max_bytes, PATIENCE_S)
         index = PrefixIndex(max_blocks_per_pod=settings.max_blocks_per_pod)
         fleet = Fleet(index, Policy(index), pool, lambda _: None, recorder=recorder)
         fleet.api_key = settings.pod_api_key

@@ -10,11 +10,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..config import Settings
-from ..decoder.log_file import LogFile
 from ..decoder.records import LostRecord, Record
+
+if TYPE_CHECKING:
+    from ..decoder.log_file import LogFile
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class _Entry(NamedTuple):
 class Recorder:
     """Any thread may add records."""
 
-    def __init__(self, file: LogFile, max_bytes: int, patience_s: float = 0.0) -> None:
+    def __init__(self, file: "LogFile", max_bytes: int, patience_s: float = 0.0) -> None:
         """A file is rotated once `max_bytes` have followed its opening.
 
         With no room in memory, `add` waits up to `patience_s` before it gives up.
@@ -57,13 +58,6 @@ class Recorder:
         self._written_bytes = self._losses = 0
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="kvfold-recorder", daemon=True)
-
-    @classmethod
-    def of(cls, settings: Settings, patience_s: float = 0.0) -> Self:
-        """Raises `LogError` if the file cannot be used."""
-        assert settings.record
-        file = LogFile(settings.record, settings.record_keep)
-        return cls(file, settings.record_max_bytes, patience_s)
 
     def start(self, ask_for_opening: Callable[[], None]) -> None:
         self._ask_for_opening = ask_for_opening

@@ -6,6 +6,7 @@ from ..config import PodConfig, Settings
 from ..indexer import Feed
 from ..router.errors import ApiError
 from ..router.gateway import Gateway
+from ..router.policy import Target
 from ..router.upstream import Pool
 from .player import Player
 
@@ -19,12 +20,11 @@ class PastGateway(Gateway):
                 continue
             # With neither `url` nor `events`, it opens no socket.
             pod = self.fleet.add(PodConfig.model_construct(name=name, model=logged.model))
-            ranks = sorted(logged.ranks.items())
-            pod.targets = {dp_rank: rank.target for dp_rank, rank in ranks}
-            pod.audits = {dp_rank: rank.audit for dp_rank, rank in ranks}
-            pod.feeds = {dp_rank: Feed("the log", None, rank.stream) for dp_rank, rank in ranks}
-            for target in pod.targets.values():
-                target.owner = pod
+            pod.targets.clear()
+            for dp_rank, rank in sorted(logged.ranks.items()):
+                pod.targets[dp_rank] = Target(name, dp_rank, logged.model, rank.stream.cache, pod)
+                pod.audits[dp_rank] = rank.audit
+                pod.feeds[dp_rank] = Feed("the log", None, rank.stream)
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"replay": {"t": self._now}}

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from ..config import Settings, describe_errors
+from ..decoder.log_file import LogFile
 from ..indexer import Keeper, Recorder
 from . import api, forwarded, tls, watching
 from .errors import ApiError
@@ -47,7 +48,8 @@ def create_app(
 ) -> FastAPI:
     trust, folder = tls.for_pods(settings), settings.state_dir
     keeper = Keeper(folder, settings.snapshot_interval_s) if folder else None
-    recorder = Recorder.of(settings) if settings.record else None
+    file = LogFile(settings.record, settings.record_keep) if settings.record else None
+    recorder = Recorder(file, settings.record_max_bytes) if file else None
     make_gateway = make_gateway or (lambda pool: Gateway(settings, pool, keeper, recorder))
 
     @asynccontextmanager

@@ -8,6 +8,7 @@ import sys
 import time
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 KVFOLD = [sys.executable, "-m", "kvfold.cli"]
 
@@ -71,6 +72,18 @@ class Client(httpx.Client):
         assert reply.status_code == 200, reply.text
         return reply.headers["x-kvfold-pod"], int(reply.headers["x-kvfold-hit-tokens"])
 
+    def decisions(self, count):
+        """Oldest first, once there are so many."""
+        wait_until(lambda: len(self.get("/kv/v1/decisions").json()["decisions"]) >= count)
+        return self.get("/kv/v1/decisions").json()["decisions"][::-1]
+
+    def metric(self, name, **labels):
+        """The sum of the samples of `kvfold_NAME` that have these labels."""
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        samples = [s for f in families for s in f.samples if s.name == f"kvfold_{name}"]
+        assert samples, f"there is no kvfold_{name}"
+        return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
     def checks(self, name, requests):
         """How the pod's replies compared with the index, once so many have been counted."""
         wait_until(lambda: self.pod(name)["checks"]["requests"] == requests)
@@ -78,12 +91,12 @@ class Client(httpx.Client):
 
 
 @contextlib.contextmanager
-def gateway_process(log, *arguments, **client_options):
+def gateway_process(log, *arguments, command="serve", **client_options):
     """`kvfold serve` on a free port, with its stderr in the file `log`."""
     with log.open("w") as stderr:
-        process = subprocess.Popen([*KVFOLD, "serve", "--port", "0", *arguments], stderr=stderr)
+        process = subprocess.Popen([*KVFOLD, command, "--port", "0", *arguments], stderr=stderr)
     try:
-        listening = wait_until(lambda: re.search(r"listening on (\S+)\n", log.read_text()), 60)
+        listening = wait_until(lambda: re.search(r'listening on (\S+?)["\n]', log.read_text()), 60)
         with Client(listening[1], **client_options) as client:
             wait_until(lambda: all(pod["healthy"] for pod in client.pods()))
             yield client, process

@@ -1,10 +1,13 @@
 import base64
 import json
+import os
+import subprocess
 
 import pytest
 
-from tests.servers import run_kvfold
-from tests.wire import batch, offloaded, prompt, removed, stored, tokens
+from tests.samples import LOGS
+from tests.servers import KVFOLD, gateway_process, run_kvfold
+from tests.wire import CLEARED, batch, group, offloaded, prompt, removed, stored, tokens
 
 POD = {"kind": "pod", "pod": "a", "model": "m"}
 
@@ -93,3 +96,77 @@ def test_a_bad_log_is_refused_in_one_line(lines, said):
     result = replay(*lines)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert said in result.stderr
+
+
+def test_the_summary_has_blocks_lifetimes_and_predictions_for_each_pod():
+    kinds = group(0), group(1, "mamba")
+    store = logged(0, batch(*(stored([1, 2, 3], tokens(3), **kind) for kind in kinds)))
+    later = logged(1, batch(removed([3], group_idx=0))) | {"t": 7.5}
+    assert replay(POD, store, later, query(hit_tokens=16)).stdout.splitlines()[1:5] == [
+        "pod 'a' rank 0: 2 batches, 0 gaps, 0 malformed batches, 0 restarts",
+        "  6 blocks stored, 1 removed",
+        "  GPU blocks: 2 in group 0 (full_attention), 3 in group 1 (mamba); mean lifetime 7.5 s",
+        "  predicted 32 tokens, observed 16: 0 exact, 1 over, 0 under",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("until", "hits"),
+    [("1800000060", [48]), ("+1m", [48]), ("+59", []), ("2027-01-15T08:02:00Z", [48, 0])],
+)
+def test_until_stops_at_a_time_a_span_or_a_date(until, hits):
+    lines = [STORE, query(), logged(1, batch(removed([1]), removed([1], medium="CPU"))), query()]
+    timed = [
+        line | {"t": 1_800_000_000 + t} for line, t in zip(lines, (0, 60, 61, 120), strict=True)
+    ]
+    replies = replay(POD, *timed, flags=["--json", "--until", until]).stdout.splitlines()
+    assert [json.loads(reply)["pods"][0]["hit_tokens"] for reply in replies] == hits
+
+
+def test_other_weights_change_the_score_and_not_the_hit():
+    result = replay(POD, STORE, query(), flags=["--json", "--weight", "cpu=0.25"])
+    (pod,) = json.loads(result.stdout)["pods"]
+    assert (pod["hit_tokens"], pod["score"]) == (48, 36)
+
+
+@pytest.mark.parametrize(
+    ("flag", "said"),
+    [
+        ("--until=noon", "'noon' is not a time"),
+        ("--weight=CPU", "MEDIUM=WEIGHT"),
+        ("--weight=CPU=2", "medium_weights.CPU"),
+        ("--weight=CUP=1", "did you mean 'CPU'"),
+    ],
+)
+def test_a_bad_flag_is_refused_in_one_line(flag, said):
+    result = replay(POD, STORE, flags=[flag])
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert said in result.stderr
+
+
+def test_a_terminal_gets_a_progress_bar():
+    ours, theirs = os.openpty()
+    command, environment = [*KVFOLD, "replay", LOGS[0]], os.environ | {"TERM": "xterm"}
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=theirs, env=environment)
+    assert (b"Replaying" in os.read(ours, 9999), b"Replaying" in done.stdout) == (True, False)
+    for descriptor in (ours, theirs):
+        os.close(descriptor)
+
+
+def test_serve_answers_for_that_moment_and_changes_nothing(tmp_path):
+    lines = [POD, STORE, query(hit_tokens=48) | {"t": 1}, logged(1, batch(CLEARED)) | {"t": 9}]
+    (log := tmp_path / "log").write_text("\n".join(map(json.dumps, lines)))
+    flags = log, "--serve", "--until", "5"
+    with gateway_process(tmp_path / "stderr", *flags, command="replay") as (gateway, process):
+        assert gateway.score(prompt(3))["pods"][0]["by_medium"] == {"GPU": 32, "CPU": 16}
+        pod = gateway.pod("a")
+        assert (pod["last_seq"], pod["blocks"]) == (0, {"GPU": 2, "CPU": 3})
+        (point,) = gateway.get("/kv/v1/history").json()["points"]
+        assert (point["t"], point["delivered_tokens"], point["blocks"]) == (1, 48, 5)
+        assert gateway.get("/kv/v1/status").json()["replay"] == {"t": 1}
+        assert gateway.delete("/kv/v1/pods/a").status_code == 409
+        assert gateway.post("/kv/v1/pods", json={"url": gateway.url}).status_code == 409
+        assert gateway.post("/v1/completions", json={"prompt": [1]}).status_code == 409
+        assert [decision["id"] for decision in gateway.decisions(1)] == ["q"]
+        process.terminate()
+        assert process.wait(20) == 0

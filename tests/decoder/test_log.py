@@ -12,6 +12,7 @@ HEADER = b'{"kind":"header","format":"kvfold-log","version":1}\n'
 POD = b'{"kind":"pod","pod":"a","model":"m","engine":"vllm"}\n'
 BATCH = b'{"kind":"batch","t":1.5,"pod":"a","seq":0,"topic":"","payload":"AQI="}\n'
 CLEAN = HEADER + POD + BATCH
+RECORDS = [PodRecord("a", "m"), BatchRecord("a", 0, b"\x01\x02", 1.5)]
 
 
 def read(tmp_path, content):
@@ -28,11 +29,12 @@ def read(tmp_path, content):
         zstd.compress(HEADER + POD) + zstd.compress(BATCH),
         codecs.BOM_UTF8 + CLEAN.replace(b"\n", b"\r\n\r\n"),
         POD + b'{"kind":"weather","pod":7}\n' + BATCH.strip(),
+        CLEAN.decode().encode("utf-16"),
     ],
-    ids=["plain", "gzip", "zstd", "zstd frames", "windows", "unknown kind"],
+    ids=["plain", "gzip", "zstd", "zstd frames", "windows", "unknown kind", "utf-16"],
 )
 def test_a_log_reads_the_same_however_it_was_saved(tmp_path, content):
-    assert read(tmp_path, content) == [PodRecord("a", "m"), BatchRecord("a", 0, b"\x01\x02", 1.5)]
+    assert read(tmp_path, content) == RECORDS
 
 
 @pytest.mark.parametrize(
@@ -41,6 +43,8 @@ def test_a_log_reads_the_same_however_it_was_saved(tmp_path, content):
         (b"not json", "malformed"),
         (b"\xff\xfe", "malformed"),
         (b"[]", "object"),
+        (BATCH[:30], "cut short"),
+        (b'{"kind":"restart"}', "either `pod` or `tier`"),
         (b'{"kind":"pod","pod":"b"}', "model"),
         (BATCH.replace(b"AQI=", b"!"), "payload"),
         (b'{"kind":"query","model":"m","tokens":[-1]}', "tokens"),
@@ -53,9 +57,33 @@ def test_a_bad_line_is_named_with_its_cause(tmp_path, line, cause):
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, zstd.compress])
-def test_a_cut_archive_is_an_error(tmp_path, compress):
-    with pytest.raises(LogError, match="ended before"):
-        read(tmp_path, compress(CLEAN)[:-10])
+def test_a_cut_archive_is_read_as_far_as_it_goes(tmp_path, compress, caplog):
+    assert read(tmp_path, compress(CLEAN) + compress(BATCH * 99)[:14]) == RECORDS
+    assert "log, after line 3: Compressed file ended before" in caplog.text
+
+
+@pytest.mark.parametrize("follows", [b"", b"\r\n", b"\0" * 99, CLEAN, b"\n" + CLEAN])
+def test_a_last_line_may_be_cut_anywhere(tmp_path, follows, caplog):
+    line = (
+        '{"kind":"query","t":-1.5e3,"id":"é\\n","mm":[{"hash":"h","offset":1}],"x":true}'.encode()
+    )
+    for length in range(1, len(line)):
+        caplog.clear()
+        records = read(tmp_path, CLEAN + line[:length] + follows)
+        assert records == RECORDS * (2 if CLEAN in follows else 1), line[:length]
+        assert "line 4" in caplog.text
+
+
+@pytest.mark.parametrize("joint", [b"", codecs.BOM_UTF8, b"\n" + codecs.BOM_UTF8])
+@pytest.mark.parametrize("second", [CLEAN, POD + BATCH])
+def test_logs_may_be_joined_with_cat(tmp_path, joint, second, caplog):
+    assert read(tmp_path, CLEAN.strip() + joint + second) == RECORDS * 2
+    assert not caplog.text
+
+
+def test_a_damaged_archive_is_an_error(tmp_path):
+    with pytest.raises(LogError, match="log, after line 3: Not a gzipped file"):
+        read(tmp_path, gzip.compress(CLEAN) + CLEAN)
 
 
 def test_a_batch_is_of_the_recorded_rank_or_else_of_its_own():

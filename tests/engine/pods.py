@@ -26,8 +26,11 @@ class EnginePod:
         self.events = f"tcp://127.0.0.1:{self._events}"
         self.replay = f"tcp://127.0.0.1:{replay}"
 
-    def start(self, buffer_steps=10_000, flags=(), environment=(), model="model"):
-        """Returns before it is up. `buffer_steps` is how many batches it keeps for replay."""
+    def start(self, buffer_steps=10_000, flags=(), environment=(), model="model", **changes):
+        """Returns before it is up. It keeps `buffer_steps` batches for replay.
+
+        `changes` are to its --kv-events-config.
+        """
         engine = Path(os.environ["KVFOLD_TEST_ENGINE"])
         self.buffer_steps = buffer_steps
         # Given tcp://127.0.0.1 the publisher would connect, and given * it would listen everywhere.
@@ -36,6 +39,7 @@ class EnginePod:
             "endpoint": f"tcp://[::ffff:127.0.0.1]:{self._events}",
             "replay_endpoint": self.replay,
             "buffer_steps": buffer_steps,
+            **changes,
         }
         usual = (
             f"--served-model-name smol --host 127.0.0.1 --port {self._http} --enforce-eager "

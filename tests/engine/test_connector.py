@@ -26,7 +26,8 @@ SERVED = [
     *("full-lookahead-keys", "window-finer-lookahead", "mamba-lookahead"),
     *("partial-known-lookahead-keys", "partial-unknown-lookahead"),
 ]
-ESTIMATED = ("mamba-only", "partial-junctions", "partial-unknown")  # in the pod's own cache
+# In the pod's own cache, as docs/engines.md has it.
+ESTIMATED = ("mamba-only", "window-only-sparse", "partial-junctions", "partial-unknown")
 HYBRID = Layout([full(16), mamba(16)])
 
 pytestmark = pytest.mark.timeout(2 * CALL_TIMEOUT_S)
@@ -104,7 +105,9 @@ def test_all_that_a_pod_reads_is_right_and_its_hits_are_predicted(simulate, name
     assert tally["longer in the tier"] > tally["queries"] / 20
     assert all(tally[each] for each in ("failed loads", "aborted loads", "preemptions"))
     assert counters.evicted_chunks
-    assert tally["tier hits mispredicted"] == tally["unexplained"] == 0
+    assert (
+        tally["tier hits mispredicted"] == tally["unexplained"] == tally["own hits too high"] == 0
+    )
     assert tally["whole hits mispredicted"] == 0 or name.startswith(ESTIMATED)
 
 

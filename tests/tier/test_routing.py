@@ -3,6 +3,8 @@
 import pytest
 
 from kvfold.config import PodConfig
+from kvfold.decoder.log import read_log
+from kvfold.replay.player import Player
 from tests.servers import wait_until
 from tests.tier.rig import namespace, text
 from tests.wire import stored
@@ -106,3 +108,27 @@ def test_a_pods_endpoint_given_as_a_tier_is_named_and_credits_nothing(start_gate
 def test_a_tiers_replay_needs_its_events():
     with pytest.raises(ValueError, match="`tier_replay` needs `tier`"):
         PodConfig(url="pod-a:8000", tier_replay="node:5601")
+
+
+def test_a_tier_is_recorded_and_each_rotated_file_replays_its_hits(
+    tier, start_engine, run_gateway, a, b, tmp_path
+):
+    engine, prompt, live, folder = start_engine(tier), text(1), [], tmp_path / "logs"
+    folder.mkdir()
+    with run_gateway(using(tier, a), b.config, record=folder / "l", record_max_bytes=1) as gateway:
+        assert engine.store(prompt)
+        wait_until(lambda: (gateway.pod("a")["tier"] or {}).get("blocks") == 12)
+        before = len(list(folder.iterdir()))
+        live.append(gateway.score(prompt.tokens))
+        wait_until(lambda: len(list(folder.iterdir())) > before)
+        live.append(gateway.score(prompt.tokens))
+        mapped = gateway.post("/kv/v1/score?blocks=true", json={"tokens": prompt.tokens}).json()
+        tier.kill()
+        wait_until(lambda: not gateway.pod("a")["tier"]["subscribed"])
+        a.tell(gateway)  # so that the subscriber has gone on
+        live.append(gateway.score(prompt.tokens))
+    assert {group["medium"] for group in mapped["blocks"][0]["groups"]} == {"CPU"}
+    assert [reply["pods"][0]["hit_tokens"] for reply in live] == [128, 128, 0]
+    files = [*sorted(folder.glob("l.*")), folder / "l"]
+    replies = [reply["pods"] for file in files for reply in Player().play(read_log(file))]
+    assert replies == [live[i]["pods"] for i in (0, 1, 1, 2)]

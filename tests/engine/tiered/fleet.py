@@ -85,6 +85,8 @@ def simulate(address, events, layout, seed, lag=1, sabotage=None, **options):
 
 def blocks_for(layout, tokens):
     """Room for the longest request, and in the groups that skip blocks for little more."""
+    if all(group.kind == "mamba" for group in layout.groups):
+        return 24  # a request holds only a state or two, however long it is
     sparse = any("full" in group.kind or "mla_" in group.kind for group in layout.groups)
     share = [2 if sparse and (g.span or g.kind == "mamba") else 1 for g in layout.groups]
     return sum(tokens // (g.block * n) for g, n in zip(layout.groups, share, strict=True))
@@ -142,6 +144,7 @@ def compare(pods, router, prompt, tally):
         tally["longer in the tier"] += observed[1] > observed[0]
         for what, theirs, ours in zip(("own", "tier", "whole"), observed, predicted, strict=True):
             tally[f"{what} hits mispredicted"] += theirs != ours
+        tally["own hits too high"] += predicted[0] > observed[0]
         if observed[0] == predicted[0]:
             tally["unexplained"] += observed != predicted
 

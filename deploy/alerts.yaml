@@ -1,0 +1,77 @@
+# Prometheus alert rules for kvfold. docs/monitoring.md describes the metrics.
+groups:
+  - name: kvfold
+    rules:
+      - alert: KvfoldNoHealthyPod
+        expr: sum by (instance) (kvfold_pod_healthy) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has no healthy pod. GET /kv/v1/pods says why."
+
+      - alert: KvfoldPodDown
+        expr: kvfold_pod_healthy == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pod {{ $labels.pod }} gets no traffic."
+
+      - alert: KvfoldNoEvents
+        expr: |
+          (kvfold_pod_subscribed == 0 and kvfold_pod_healthy == 1)
+          or kvfold_pod_history{state="silent"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "No KV events come from pod {{ $labels.pod }}, so it has no hits. Run kvfold doctor."
+
+      - alert: KvfoldEventsLost
+        expr: |
+          increase(kvfold_pod_gaps_total[15m]) + increase(kvfold_pod_malformed_batches_total[15m]) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "Pod {{ $labels.pod }} keeps losing batches. Run kvfold doctor on its replay socket."
+
+      - alert: KvfoldStaleIndex
+        expr: |
+          sum by (model) (rate(kvfold_predicted_tokens_total{reported="true"}[10m]))
+          - sum by (model) (rate(kvfold_delivered_tokens_total{reported="true"}[10m]))
+          > 0.1 * sum by (model) (rate(kvfold_prompt_tokens_total{reported="true"}[10m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Engines of {{ $labels.model }} deliver less than kvfold predicts. Run kvfold doctor."
+
+      - alert: KvfoldHitsGivenUp
+        expr: |
+          sum by (model) (rate(kvfold_available_tokens_total[10m]))
+          - sum by (model) (rate(kvfold_predicted_tokens_total[10m]))
+          > 0.25 * sum by (model) (rate(kvfold_prompt_tokens_total[10m]))
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "Hits on {{ $labels.model }} are given up for load. It may need more pods."
+
+      - alert: KvfoldPromptsUntokenized
+        expr: |
+          sum by (instance) (rate(kvfold_unrendered_total{reason!="previous_response"}[10m]))
+          > 0.1 * sum by (instance) (rate(kvfold_requests_total[10m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot tokenize many requests. Check --tokenizer."
+
+      - alert: KvfoldRequestsFailing
+        expr: |
+          sum by (instance) (rate(kvfold_requests_total{status=~"5..|429"}[5m]))
+          > 0.05 * sum by (instance) (rate(kvfold_requests_total[5m]))
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Over 5% of the requests to {{ $labels.instance }} fail or are turned away."
+
+      - alert: KvfoldRecordingLost
+        expr: kvfold_recording_up == 0 or increase(kvfold_recording_losses_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The recording of {{ $labels.instance }} loses records. Its disk is full or slow."
