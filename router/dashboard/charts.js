@@ -4,7 +4,8 @@ import { byId, count, duration, html, moment, note, percent, ratio, show, span, 
 
 const HEIGHT = 160;
 const MARGIN = { left: 54, right: 8, top: 8, bottom: 20 };
-const MOST_DOTS = 40;
+const MOST_POINTS = 60;
+const MOST_DOTS = 20;
 const DAY_S = 86400;
 
 const available = (p) => ratio(p.available_tokens, p.prompt_tokens);
@@ -13,20 +14,33 @@ const delivered = (p) => ratio(p.delivered_tokens, p.reported_tokens);
 const meanTtft = (p) => ratio(p.ttft_sum_s, p.timed_requests);
 const compact = (n) => n.toLocaleString("en-US", { notation: "compact" });
 
-export function showHistory(history, pods, status) {
-  const all = {};
-  for (const point of history.points) {
-    for (const [key, value] of Object.entries(point)) all[key] = (all[key] ?? 0) + value;
+function merged(points) {
+  const sums = {};
+  for (const point of points) {
+    for (const [key, value] of Object.entries(point)) sums[key] = (sums[key] ?? 0) + value;
   }
+  const longest = Math.max(...points.map((point) => point.ttft_max_s));
+  return { ...sums, t: points[0]?.t, ttft_max_s: longest, blocks: points.at(-1)?.blocks };
+}
+
+// A rate over a request or two is only noise.
+function thinned(points) {
+  const size = Math.ceil(points.length / MOST_POINTS);
+  const starts = points.map((_, at) => at).filter((at) => at % size === 0);
+  return starts.map((at) => merged(points.slice(at, at + size)));
+}
+
+export function showHistory(history, pods, status) {
+  const all = merged(history.points);
+  const up = pods.filter((pod) => pod.healthy).length;
+  const held = status.held ? `; ${status.held} held` : "";
   const figures = [
     ["Cached on the best pod", percent(available(all))],
     ["Predicted on the chosen", percent(predicted(all))],
     ["Delivered by the engine", percent(delivered(all))],
     ["Mean time to first token", duration(meanTtft(all))],
     [status.replay ? "Queries" : "Served in 10 minutes", count(all.requests ?? 0)],
-    status.replay
-      ? ["Pods", count(pods.length)]
-      : ["Pods up; requests held", `${pods.filter((pod) => pod.healthy).length}/${pods.length}; ${status.held}`],
+    [status.replay ? "Pods" : "Pods up", status.replay ? count(pods.length) : `${up} of ${pods.length}${held}`],
   ];
   show("figures", figures.map(([name, value]) =>
     html("div", { class: "card" }, html("dt", {}, name), html("dd", {}, value))));
@@ -48,7 +62,7 @@ function plot(id, { points, now, step_s }, words, ifEmpty, fixedTop, series) {
   const lines = series.map(([name, kind, of]) => ({
     name,
     kind,
-    values: points.map((point) => [point.t, of(point)]).filter(([, value]) => value != null),
+    values: thinned(points).map((point) => [point.t, of(point)]).filter(([, value]) => value != null),
   }));
   const values = lines.flatMap((line) => line.values.map(([, value]) => value));
   if (!values.length) return show(id, note(ifEmpty));
