@@ -126,7 +126,7 @@ def test_copies_may_go_inline_and_end_within_their_step(simulate):
 @pytest.mark.parametrize("name", ["window", "mamba-only"])
 def test_the_check_sees_wrong_kv(simulate, name, sabotage):
     with pytest.raises(EngineError, match="WrongKV: group"):
-        simulate(name, sabotage=sabotage, lag=4)
+        simulate(name, sabotage=sabotage, lag=12)  # so that blocks are reused before their copy
 
 
 def test_nothing_is_stored_with_prefix_caching_off(simulate):

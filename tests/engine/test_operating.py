@@ -15,7 +15,7 @@ from tests.servers import KVFOLD, free_ports, gateway_process, run_kvfold, wait_
 
 pytestmark = pytest.mark.timeout(900)
 
-SMALL = ["--num-gpu-blocks-override", "600"]  # so that it evicts
+SMALL = ["--num-gpu-blocks-override", "600", "--max-model-len", "4096"]  # so that it evicts
 
 
 @pytest.fixture(scope="module")
