@@ -25,11 +25,13 @@ cdef class Target:
     cdef readonly list prefills
     cdef public long last_booking
     cdef readonly double speed  # work a second
+    cdef readonly long shared_requests  # that other gateways say they have there
+    cdef double _shared_context, _shared_backlog
     cdef long _foreign, _foreign_waiting  # requests that came from elsewhere
     cdef double _read_until, _capacity, _free_beside_ours
     cdef double _timed_s, _timed_at  # the busy time behind `speed`, and its end
     cdef double _backlog, _since
-    cdef long _peak  # of `in_flight`, since the last reading
+    cdef long _peak  # of `in_flight` and `shared_requests`, since the last reading
 
     cpdef double backlog(self, double now) noexcept
     cpdef Burden burden(self, double now, double typical_tokens) noexcept

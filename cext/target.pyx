@@ -48,7 +48,11 @@ cdef class Target:
 
     cpdef Burden burden(self, double now, double typical_tokens) noexcept:
         """Requests from elsewhere are taken to be typical."""
-        cdef Burden burden = Burden(self.backlog(now), self.in_flight, self.context_tokens)
+        cdef Burden burden = Burden(
+            self.backlog(now) + self._shared_backlog,
+            self.in_flight + self.shared_requests,
+            self.context_tokens + self._shared_context,
+        )
         if now < self._read_until:
             burden.backlog += self._foreign_waiting * typical_tokens
             burden.requests += self._foreign
@@ -59,14 +63,14 @@ cdef class Target:
         """Cache that running requests leave, by the last reading and by what changed since."""
         if not self._capacity or now >= self._read_until:
             return INFINITY
-        if not (self.in_flight or self._foreign):
+        if not (self.in_flight or self.shared_requests or self._foreign):
             return self._capacity
         return min(max(0.0, self._free_beside_ours - self.context_tokens), self._capacity)
 
     def start(self, long tokens, double work, double now, *, is_watched):
         self.in_flight += 1
         self.context_tokens += tokens
-        self._peak = max(self._peak, self.in_flight)
+        self._peak = max(self._peak, self.in_flight + self.shared_requests)
         self._backlog, self._since = self.backlog(now) + work, now
         cdef Prefill prefill = Prefill()
         prefill.work, prefill.started, prefill.is_watched = work, now, is_watched
@@ -92,6 +96,11 @@ cdef class Target:
         self.in_flight -= 1
         self.context_tokens -= tokens
 
+    def share(self, long requests, double tokens, double backlog):
+        """The other gateways' load, in place of what they said before."""
+        self.shared_requests, self._shared_context, self._shared_backlog = requests, tokens, backlog
+        self._peak = max(self._peak, self.in_flight + requests)
+
     def observe(self, load, double good_until):
         """The reading was taken some time since the last, so our most since then may be in it."""
         self._foreign = max(0, load.requests - self._peak)
@@ -99,4 +108,4 @@ cdef class Target:
         self._read_until = good_until
         self._capacity = load.capacity_tokens or 0
         self._free_beside_ours = self._capacity * (1 - (load.used_share or 0)) + self.context_tokens
-        self._peak = self.in_flight
+        self._peak = self.in_flight + self.shared_requests

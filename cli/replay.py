@@ -31,6 +31,18 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# All other settings would make it act as a live gateway.
+SERVING = (
+    "host",
+    "port",
+    "tokenizer",
+    "chat_template",
+    "models",
+    "admin_key",
+    "tls_cert",
+    "tls_key",
+)
+
 
 def replay(
     logs: Logs,
@@ -118,7 +130,7 @@ async def _serve(settings: Settings, player: "Player") -> None:
     from ..router.app import create_app
     from ..router.server import serving
 
-    settings = settings.model_copy(update={"pods": [], "state_dir": None, "record": None})
+    settings = Settings(**{key: getattr(settings, key) for key in SERVING})
     app, stop = create_app(settings, partial(PastGateway, settings, player)), stop_event()
     async with serving(settings, app) as url:
         log.info("listening on %s", url)

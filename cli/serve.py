@@ -51,6 +51,24 @@ def serve(
     log_requests: Annotated[
         bool, Option("--log-requests", help="Log a line for each request.")
     ] = False,
+    peer: Annotated[
+        list[str] | None, Option(metavar="URL", help="Start from this running gateway's index.")
+    ] = None,
+    valkey: Annotated[
+        str | None, Option(metavar="URL", help="Share load with other gateways through it.")
+    ] = None,
+    k8s_selector: Annotated[
+        str | None, Option(metavar="LABELS", help="Find pods in Kubernetes, as by app=vllm.")
+    ] = None,
+    k8s_namespace: Annotated[
+        str | None, Option(metavar="NAME", help="Where.", show_default="kvfold's own")
+    ] = None,
+    events_listen: Annotated[
+        list[str] | None, Option(metavar="ADDRESS", help="Take events from pods that connect.")
+    ] = None,
+    picker_port: Annotated[
+        int | None, Option(metavar="PORT", help="Pick pods for Envoy here, over gRPC.")
+    ] = None,
     tls_cert: Annotated[
         Path | None, Option(metavar="FILE", help="Serve HTTPS with this certificate, in PEM.")
     ] = None,
@@ -73,6 +91,12 @@ def serve(
             record=record,
             log_format=log_format,
             log_requests=log_requests or None,
+            peer=peer or None,
+            valkey=valkey,
+            k8s_selector=k8s_selector,
+            k8s_namespace=k8s_namespace,
+            events_listen=events_listen or None,
+            picker_port=picker_port,
             tls_cert=tls_cert,
             tls_key=tls_key,
         )
@@ -97,7 +121,7 @@ async def _serve(load: Callable[[], Settings]) -> None:
     gc.set_threshold(YOUNG_OBJECTS)
     async with serving(settings, app) as url:
         log.info("listening on %s", url)
-        if not settings.pods:
+        if not (settings.pods or settings.k8s_selector or settings.events_listen):
             log.warning("there are no pods yet; give --pod URL, or POST one to /kv/v1/pods")
         reloading = asyncio.create_task(_reload_on(hangup, load, app.state.gateway))
         await stop.wait()

@@ -34,6 +34,13 @@ def zmq_endpoint(text: str) -> str:
     return f"tcp://{parts.netloc}"
 
 
+def bindable(text: str) -> str:
+    """The same, but a port of 0 picks a free one."""
+    if text.endswith(":0"):
+        return zmq_endpoint(f"{text[:-1]}1")[:-1] + "0"
+    return zmq_endpoint(text)
+
+
 def host_and_port(address: str) -> str:
     parts = urlsplit(address)
     return parts.netloc or parts.path

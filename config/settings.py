@@ -6,7 +6,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    model_validator,
+)
 
 from . import addresses
 
@@ -14,6 +22,9 @@ Name = Annotated[str, Field(min_length=1)]
 Tokens = Annotated[int, Field(ge=1, lt=2**31)]
 Weight = Annotated[float, Field(ge=0, le=1)]
 Endpoint = Annotated[str, AfterValidator(addresses.zmq_endpoint)]
+Bindable = Annotated[str, AfterValidator(addresses.bindable)]
+Url = Annotated[str, AfterValidator(addresses.pod_url)]
+Port = Annotated[int, Field(ge=0, le=addresses.MAX_PORT)]
 Seconds = Annotated[float, Field(ge=0, le=86_400)]
 Key = Annotated[str, Field(pattern=r"^[ -~]+$")]  # fit for a header
 GroupKind = Literal[
@@ -28,6 +39,7 @@ GroupKind = Literal[
 MAX_GROUPS = 64  # of one pod; published models have at most about a dozen
 MAX_DP_SIZE = 1024
 MAX_BLOCKS_PER_POD = 2_000_000  # 32 million tokens in blocks of 16, and about 150 MB of index
+_ONE_OR_MORE = BeforeValidator(lambda v: v.replace(",", " ").split() if isinstance(v, str) else v)
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
@@ -81,14 +93,14 @@ class GroupConfig(_Section):
 class PodConfig(_Section):
     """One engine server. A plain string stands for its `url`."""
 
-    url: Annotated[str, AfterValidator(addresses.pod_url)] | None = None
+    url: Url | None = None
     name: str = ""
     model: Name | None = None
     events: Endpoint | None = None
     replay: Endpoint | None = None
     dp_size: Annotated[int, Field(ge=1, le=MAX_DP_SIZE)] | None = None
     groups: list[GroupConfig] = []
-    role: Literal["both"] = "both"
+    role: Literal["both", "prefill", "decode"] = "both"
     tier: Endpoint | None = None
     tier_replay: Endpoint | None = None
     api_key: Key | None = Field(default=None, repr=False)
@@ -145,7 +157,7 @@ class Settings(_Section):
 
     pods: list[PodConfig] = []
     host: Name = "127.0.0.1"
-    port: Annotated[int, Field(ge=0, le=addresses.MAX_PORT)] = 8080
+    port: Port = 8080
     tokenizer: Source | None = None
     chat_template: File | None = None
     models: dict[str, ModelConfig] = {}
@@ -168,6 +180,17 @@ class Settings(_Section):
     record_keep: Annotated[int, Field(ge=0)] | None = None
     log_format: Literal["text", "json"] = "text"
     log_requests: bool = False
+    local_prefill_tokens: Annotated[int, Field(ge=0)] = 128
+    k8s_selector: Name | None = None
+    k8s_namespace: Name | None = None
+    k8s_port: Annotated[Port, Field(ge=1)] = 8000
+    k8s_api_url: Url | None = None
+    k8s_token_file: File | None = None
+    k8s_ca_file: File | None = None
+    events_listen: Annotated[list[Bindable], _ONE_OR_MORE] = []
+    peer: Annotated[list[Url], _ONE_OR_MORE] = []
+    valkey: Name | None = Field(default=None, repr=False)
+    picker_port: Port | None = None
 
     @model_validator(mode="after")
     def _names_are_distinct(self) -> Self:
@@ -180,6 +203,12 @@ class Settings(_Section):
     def _a_key_has_its_certificate(self) -> Self:
         if self.tls_key and not self.tls_cert:
             raise ValueError("`tls_key` needs `tls_cert`")
+        return self
+
+    @model_validator(mode="after")
+    def _discovery_has_its_selector(self) -> Self:
+        if not self.k8s_selector and (self.k8s_namespace or self.k8s_api_url):
+            raise ValueError("Kubernetes needs `k8s_selector`, the pods' labels, such as app=vllm")
         return self
 
     def model_configs(self) -> list[ModelConfig]:

@@ -7,7 +7,8 @@ import secrets
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 from ..config import ConfigError
@@ -25,22 +26,29 @@ REST_FACTOR = 10  # a large index is saved less often, so that saving takes a te
 
 
 class Keeper:
-    def __init__(self, folder: Path, interval_s: float) -> None:
-        """Raises `ConfigError` if the folder cannot be used."""
-        self._path = folder / FILE_NAME
+    def __init__(self, folder: Path | None, interval_s: float) -> None:
+        """Raises `ConfigError` if the folder cannot be used. With none, nothing is written."""
+        self._path = folder / FILE_NAME if folder else None
         self._interval_s = interval_s
+        self.seed = secrets.randbits(64)
+        self._unclaimed: dict[tuple[str, int, str], SavedPod] = {}
         try:
-            _prepare(self._path.parent)
-            found = _read(self._path)
+            if self._path:
+                _prepare(self._path.parent)
+                self.start_from(_read(self._path))
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
             raise ConfigError(f"state_dir: cannot use {folder}: {cause}") from None
-        self.seed = found.seed if found else secrets.randbits(64)
-        self._unclaimed = {(p.name, p.dp_rank, p.model): p for p in found.pods} if found else {}
         self._written: object = None
         self._has_failed = False
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
+
+    def start_from(self, found: Snapshot | None) -> None:
+        """Before the index is made. An empty one does not replace what was found before."""
+        if found and (found.pods or not self._unclaimed):
+            self.seed = found.seed
+            self._unclaimed = {(pod.name, pod.dp_rank, pod.model): pod for pod in found.pods}
 
     def claim(self, cache: PodCache) -> SavedPod | None:
         """What was saved of that publisher, once."""
@@ -70,12 +78,15 @@ class Keeper:
         self._save(subscriber)
 
     def _save(self, subscriber: Subscriber) -> None:
+        if self._path is None:
+            return
         try:
             unclaimed = self._unclaimed.copy()  # first, so that one claimed meanwhile is not lost
             feeds = subscriber.feeds().result()
             state = [list(unclaimed), *map(_progress, feeds)]
             if state != self._written:
-                pods = _saved_pods(subscriber, feeds, unclaimed.values())
+                # Of a publisher that comes twice, the later is read.
+                pods = chain(unclaimed.values(), subscriber.saved_pods())
                 _write(self._path, snapshot.encode(self.seed, pods))
             self._written, self._has_failed = state, False
         except Exception as error:  # a full disk, say; the last snapshot stays, and so do we
@@ -86,13 +97,6 @@ class Keeper:
 
 def _progress(feed: Feed) -> object:
     return feed, feed.stream.restarts, feed.stream.last_seq, feed.stream.cache.blocks
-
-
-def _saved_pods(
-    subscriber: Subscriber, feeds: Iterable[Feed], unclaimed: Iterable[SavedPod]
-) -> Iterator[SavedPod]:
-    yield from unclaimed  # of a publisher that comes twice, the later is read
-    yield from filter(None, (subscriber.save(feed).result() for feed in feeds))
 
 
 def _prepare(folder: Path) -> None:

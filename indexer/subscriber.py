@@ -10,7 +10,7 @@ import selectors
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +22,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from ..cext.frames import receive
 from .cache import PodCache
+from .inbox import TOPIC_PREFIX, Inbox, Sender, sender_of
 from .index import PrefixIndex
 from .journal import Journals
 from .recorder import Recorder
@@ -61,8 +62,8 @@ class Feed(Generic[Cache]):
 @dataclass
 class _Link:
     feed: Feed[Any]
-    live: _Socket
-    monitor: _Socket
+    live: _Socket | None = None  # these two are None for a pod that connects to us
+    monitor: _Socket | None = None
     dealer: _Socket | None = None
     asked: ReplayRequest | None = None
 
@@ -81,6 +82,9 @@ class Subscriber:
         self._ready: set[_Socket] = set()
         self._links: dict[Feed[Any], _Link] = {}
         self._recovering: dict[Feed[Any], _Link] = {}
+        self._inbox = Inbox()
+        self._inbound: dict[Sender, _Link] = {}
+        self._has_warned_of_topics = False
         self._contradicted: set[Feed] = set()
         self._rest_until = 0.0
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -118,9 +122,19 @@ class Subscriber:
         """The pods'. A tier's replay socket can always tell all that it holds."""
         return self._call(lambda: [feed for feed in self._links if not _is_tier(feed)])
 
-    def save(self, feed: Feed) -> "Future[SavedPod | None]":
-        """Its state between two batches."""
-        return self._call(lambda: feed.stream.save() if feed in self._links else None)
+    def saved_pods(self) -> Iterator[SavedPod]:
+        """Each as it is between two batches. Unlike the rest, this waits."""
+        for feed in self.feeds().result():
+            if saved := self._call(partial(self._save, feed)).result():
+                yield saved
+
+    def listen(self, endpoints: list[str]) -> "Future[list[str]]":
+        """Bind, for pods that connect. Subscribe to one by giving its topic as `events`."""
+        return self._call(partial(self._bind, endpoints))
+
+    def strangers(self) -> "Future[list[Sender]]":
+        """Those whose batches have come there, and wait for a subscription."""
+        return self._call(lambda: self._inbox.senders(time.monotonic()))
 
     def reconcile(self, feed: Feed) -> None:
         """Act on its cache's contradictions, which takes too long for an event loop."""
@@ -138,6 +152,8 @@ class Subscriber:
         future: Future[_Result] = Future()
 
         def run() -> None:
+            if not future.set_running_or_notify_cancel():
+                return
             try:
                 future.set_result(work())
             except Exception as error:
@@ -200,22 +216,62 @@ class Subscriber:
     def _open(self, feed: Feed[Any], tier: str | None = None) -> None:
         if self._journals:
             self._journals.follow(feed.stream, tier)
+        if feed.events.startswith(TOPIC_PREFIX):
+            self._open_inbound(feed)
+            return
         live = self._new_socket(zmq.SUB, feed.events)
         live.subscribe(b"")
         # pyzmq's default address goes by descriptor, and can clash with one that is still closing.
         changes = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         monitor = live.get_monitor_socket(changes, f"inproc://{uuid4()}")
         link = self._links[feed] = _Link(feed, live, monitor)
-        self._watch(link.monitor, partial(self._read_monitor, link))
+        self._watch(monitor, partial(self._read_monitor, link))
         self._watch(live, partial(self._read_live, link))
         live.connect(feed.events)
+
+    def _open_inbound(self, feed: Feed) -> None:
+        sender, now = Sender(feed.events, feed.stream.cache.dp_rank), time.monotonic()
+        link = self._links[feed] = self._inbound[sender] = _Link(feed)
+        feed.stream.on_connect(now)
+        for seq, payload in self._inbox.take(sender):
+            feed.stream.on_live(seq, payload, now)
+        self._follow_up(link)
+
+    def _bind(self, endpoints: list[str]) -> list[str]:
+        inbound, bound = self._new_socket(zmq.SUB, " ".join(endpoints)), []
+        inbound.subscribe(b"")
+        self._watch(inbound, partial(self._read_inbound, inbound))
+        for endpoint in endpoints:
+            inbound.bind(endpoint)
+            bound.append(inbound.get_string(zmq.LAST_ENDPOINT))
+        return bound
+
+    def _read_inbound(self, inbound: _Socket) -> None:
+        for _ in range(BURST):
+            if (frames := self._receive(inbound)) is None:
+                break
+            if (sender := sender_of(frames)) is None:
+                if not self._has_warned_of_topics:
+                    log.warning("a pod's topic is %r; make it kv@POD@MODEL", frames[0][:80])
+                self._has_warned_of_topics = True
+            elif link := self._inbound.get(sender):
+                link.feed.stream.on_live(int.from_bytes(frames[1]), frames[2], time.monotonic())
+                self._follow_up(link)
+            else:
+                self._inbox.keep(sender, int.from_bytes(frames[1]), frames[2], time.monotonic())
+
+    def _save(self, feed: Feed) -> SavedPod | None:
+        return feed.stream.save() if feed in self._links else None
 
     def _shut(self, feed: Feed[Any]) -> None:
         if self._journals:
             self._journals.leave(feed.stream)
         self._recovering.pop(feed, None)
         if link := self._links.pop(feed, None):
-            link.live.disable_monitor()
+            if link.live:
+                link.live.disable_monitor()
+            else:
+                self._inbound = {s: each for s, each in self._inbound.items() if each is not link}
             for each in (link.live, link.monitor, link.dealer):
                 self._discard(each)
         if _is_tier(feed):
@@ -224,6 +280,7 @@ class Subscriber:
             self._index.remove_pod(feed.stream.cache)
 
     def _read_monitor(self, link: _Link) -> None:
+        assert link.monitor
         while (frames := self._receive(link.monitor)) is not None:
             if parse_monitor_message(frames)["event"] == zmq.EVENT_DISCONNECTED:
                 link.feed.stream.on_disconnect()
@@ -232,6 +289,7 @@ class Subscriber:
         self._follow_up(link)
 
     def _read_live(self, link: _Link) -> None:
+        assert link.live
         stream, now = link.feed.stream, time.monotonic()
         self._read_monitor(link)  # a new process's batches must not be taken for the old one's
         run: list[bytes] = []

@@ -25,6 +25,7 @@ class Decision(msgspec.Struct):
     model: str | None = None
     pod: str | None = None
     dp_rank: int | None = None
+    prefill_pod: str | None = None
     reason: Why | None = None
     fallback: str | None = None
     prompt_tokens: int = 0

@@ -8,10 +8,11 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from fastapi import APIRouter, Depends, Request, Response
 from pydantic import BaseModel, ValidationError
+from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from ..config import PodConfig, describe_errors
-from ..indexer import Prompt
+from ..indexer import Prompt, snapshot
 from .bodies import read_body
 from .client import answer_at_once
 from .errors import ApiError
@@ -24,7 +25,7 @@ from .scores import ScoreRequest, blocks_reply, score_reply
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
-class _Json(Response):
+class Json(Response):
     def __init__(self, content: object, status: int = 200) -> None:
         try:
             self.body = msgspec.json.encode(content)
@@ -90,7 +91,7 @@ async def score(
     if blocks:
         reply["blocks"] = blocks_reply(gateway.index, quote)
     gateway.monitor.record_queries("score", candidates.pods[0].model or "", prompts)
-    return _Json(reply | unscored)
+    return Json(reply | unscored)
 
 
 async def plain_score(request: Request) -> Response:
@@ -101,26 +102,33 @@ async def plain_score(request: Request) -> Response:
 @routes.get("/status")
 async def status(gateway: Guarded) -> Response:
     """How many requests are held, how prompts' tokens have been found, and any recording."""
-    return _Json(gateway.describe())
+    return Json(gateway.describe())
 
 
 @routes.get("/decisions")
 async def decisions(gateway: Guarded) -> Response:
     """Where the last requests went and why, the newest first."""
     newest_first = reversed(gateway.monitor.activity.decisions)
-    return _Json({"decisions": [decision.describe() for decision in newest_first]})
+    return Json({"decisions": [decision.describe() for decision in newest_first]})
 
 
 @routes.get("/history")
 async def history(gateway: Guarded) -> Response:
     """Hits and times to first token: of the last ten minutes, or of a whole replayed log."""
-    return _Json(gateway.history())
+    return Json(gateway.history())
+
+
+@routes.get("/snapshot")
+async def index_snapshot(gateway: Guarded) -> Response:
+    """The whole index, for a replica that starts with `--peer`."""
+    pieces = snapshot.encode(gateway.index.seed, gateway.fleet.subscriber.saved_pods())
+    return StreamingResponse(pieces, media_type="application/octet-stream")
 
 
 @routes.get("/pods")
 async def list_pods(gateway: Guarded) -> Response:
     """Every pod, once for each data-parallel rank."""
-    return _Json(
+    return Json(
         {"pods": [entry for pod in gateway.fleet.pods.values() for entry in pod.describe()]}
     )
 
@@ -130,9 +138,9 @@ async def add_pod(request: Request, gateway: Guarded) -> Response:
     """Add a pod, given as in the settings."""
     gateway.check_may_change()
     body = await read_body(request, gateway.settings.max_body_bytes)
-    pod = gateway.fleet.add(_validated(PodConfig, body.fields))
+    pod = gateway.fleet.add(validated(PodConfig, body.fields))
     await await_first_probes([pod])
-    return _Json({"pods": pod.describe()}, 201)
+    return Json({"pods": pod.describe()}, 201)
 
 
 @routes.delete("/pods/{name:path}", status_code=204)
@@ -146,7 +154,7 @@ def _prompt_from_tokens(body: dict[str, Any], candidates: Candidates) -> Prompt:
     is_read = isinstance(body["tokens"], array)
     if is_read and body.keys() <= {"model", "tokens"}:
         return Prompt(body["tokens"], candidates.lora_name)
-    asked = _validated(ScoreRequest, body | {"tokens": []} if is_read else body)
+    asked = validated(ScoreRequest, body | {"tokens": []} if is_read else body)
     tokens = body["tokens"] if is_read else asked.tokens
     images = [(image.hash, image.offset) for image in asked.mm or ()]
     return Prompt(tokens, asked.lora_name or candidates.lora_name, asked.cache_salt, images)
@@ -162,7 +170,7 @@ def _api_of(body: dict[str, Any]) -> Api:
     raise ApiError(400, "the body needs `tokens`, `prompt`, `messages` or `input`")
 
 
-def _validated(model: type[_Model], body: dict[str, Any]) -> _Model:
+def validated(model: type[_Model], body: dict[str, Any]) -> _Model:
     try:
         return model.model_validate(body)
     except ValidationError as error:

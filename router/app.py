@@ -13,7 +13,8 @@ from starlette.types import Receive, Scope, Send
 from ..config import Settings, describe_errors
 from ..decoder.log_file import LogFile
 from ..indexer import Keeper, Recorder
-from . import api, forwarded, tls, watching
+from . import api, cluster, forwarded, tls, watching
+from .cluster import compat
 from .errors import ApiError
 from .fleet import await_first_probes
 from .gateway import Gateway
@@ -47,23 +48,28 @@ def create_app(
     settings: Settings, make_gateway: Callable[[Pool], Gateway] | None = None
 ) -> FastAPI:
     trust, folder = tls.for_pods(settings), settings.state_dir
-    keeper = Keeper(folder, settings.snapshot_interval_s) if folder else None
+    keeper = Keeper(folder, settings.snapshot_interval_s) if folder or settings.peer else None
     file = LogFile(settings.record, settings.record_keep) if settings.record else None
     recorder = Recorder(file, settings.record_max_bytes) if file else None
     make_gateway = make_gateway or (lambda pool: Gateway(settings, pool, keeper, recorder))
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        if keeper and settings.peer:
+            from .cluster.peers import fetch_snapshot
+
+            keeper.start_from(await fetch_snapshot(settings, trust))
         with closing(Pool(trust)) as pool:
             gateway = app.state.gateway = make_gateway(pool)
             try:
                 await await_first_probes([gateway.fleet.add(pod) for pod in settings.pods])
-                yield
+                async with cluster.joined(gateway):
+                    yield
             finally:
                 await gateway.fleet.close()
 
     app = _App(title="kvfold", version=version("kvfold"), lifespan=lifespan, redoc_url=None)
-    for each in (forwarded.routes, routes, api.routes, watching.routes):
+    for each in (forwarded.routes, routes, api.routes, compat.routes, watching.routes):
         app.include_router(each)
     for kind in (ApiError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _answer_error)
@@ -73,10 +79,7 @@ def create_app(
 @routes.get("/v1/models")
 async def models(request: Request) -> dict[str, Any]:
     """The models and adapters of all pods that take traffic."""
-    pods = api.gateway_of(request).fleet.pods.values()
-    cards = {name: card for pod in pods if pod.config.url for name, card in pod.cards.items()}
-    defaults = {"object": "model", "created": 0, "owned_by": "kvfold"}
-    return {"object": "list", "data": [defaults | card.model_dump() for card in cards.values()]}
+    return api.gateway_of(request).fleet.models()
 
 
 @routes.get("/health")
@@ -91,7 +94,7 @@ async def ready(request: Request) -> dict[str, str]:
     gateway = api.gateway_of(request)
     if not any(pod.healthy for pod in gateway.fleet.pods.values()):
         raise ApiError(503, "no pod is healthy; GET /kv/v1/pods says why", "not_ready")
-    if reason := gateway.renderer.not_ready():
+    if reason := gateway.not_started():
         raise ApiError(503, reason, "not_ready")
     return {"status": "ready"}
 

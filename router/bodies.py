@@ -27,7 +27,7 @@ _YIELDING_PARSER = json.JSONDecoder(
 )
 _START_OF_IDS = {
     name: re.compile(rb'"%b"[ \t\n\r]*:[ \t\n\r]*\[' % name.encode())
-    for name in ("tokens", "prompt")
+    for name in ("tokens", "token_ids", "prompt")
 }
 _STAND_IN = secrets.token_hex()  # for the ids; if it turns up as that member, they were that member
 _MODEL_IN_FORM = re.compile(

@@ -40,10 +40,13 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         self.code = code
+        self.request_id: str | None = None
 
     def response(self) -> Response:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         kind = "rate_limit_error" if self.status == 429 else kind
         error = {"message": str(self), "type": kind, "param": None, "code": self.code}
-        headers = _HEADERS.get(self.status)
+        headers = dict(_HEADERS.get(self.status, {}))
+        if self.request_id:
+            headers["x-kvfold-request-id"] = self.request_id
         return Response(json.dumps({"error": error}), self.status, headers, "application/json")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..config import PodConfig
 from ..indexer import Keeper, PrefixIndex, Recorder, Subscriber
@@ -32,6 +32,7 @@ class Candidates(NamedTuple):
     name: str
     targets: list[Target]  # in the order of ties in a score, which is then quick to sort
     preferred: list[Target]  # those that take a request's first attempt
+    prefillers: list[Target]
     until: float  # when a pod that is being avoided is due for another try
 
 
@@ -51,11 +52,11 @@ class Fleet:
         self._policy = policy
         self._pool = pool
         self._on_described = on_described
-        self._subscriber = Subscriber(index, recorder)
-        self._tiers = Tiers(index, self._subscriber)
+        self.subscriber = Subscriber(index, recorder)
+        self._tiers = Tiers(index, self.subscriber)
         self._keeper = keeper
         if keeper:
-            keeper.start(self._subscriber)
+            keeper.start(self.subscriber)
         self._rosters: dict[str, Candidates] = {}  # until any pod changes
         self._watchers: dict[Pod, list[asyncio.Task[None]]] = {}
         self._ticking = asyncio.create_task(keep_ticking(self._watchers))
@@ -107,11 +108,18 @@ class Fleet:
         await asyncio.gather(*tasks, return_exceptions=True)
         if self._keeper:
             await asyncio.to_thread(self._keeper.close)
-        self._subscriber.close()
+        self.subscriber.close()
 
     def authorization_for(self, pod: Pod) -> str | None:
         key = pod.config.api_key or self.api_key
         return f"Bearer {key}" if key else None
+
+    def models(self) -> dict[str, Any]:
+        """The reply to GET /v1/models."""
+        pods = (pod for pod in self.pods.values() if pod.config.url)
+        cards = {name: card for pod in pods for name, card in pod.cards.items()}
+        defaults = {"object": "model", "created": 0, "owned_by": "kvfold"}
+        return {"object": "list", "data": [defaults | card.model_dump() for card in cards.values()]}
 
     def usable(self, model: str | None) -> list[Pod]:
         pods = (pod for pod in self.pods.values() if pod.healthy and pod.config.url)
@@ -129,7 +137,8 @@ class Fleet:
                 name if pods and pods[0].cards[name].parent else None,
                 name,
                 sorted(targets_of(pods), key=attrgetter("name", "dp_rank")),
-                preferred_targets(usable, now),
+                preferred_targets([pod for pod in usable if not pod.only_prefills], now),
+                targets_of(p for p in usable if p.only_prefills and not p.health.is_failing(now)),
                 min(avoided, default=math.inf),
             )
             if pods:
@@ -156,7 +165,7 @@ class Fleet:
         raise ApiError(404, f"no pod serves the model {name[:200]!r}{note}", "model_not_found")
 
     def _start(self, config: PodConfig) -> Pod:
-        shared = self._index, self._subscriber, self._tiers, self._keeper
+        shared = self._index, self.subscriber, self._tiers, self._keeper
         pod = Pod(config, *shared, self._rosters.clear)
         if config.url:
             inquiry = partial(self._inquiry, pod)

@@ -1,5 +1,6 @@
 """The allow-list: only these routes reach a pod, which has administrative ones on the same port."""
 
+import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -10,6 +11,8 @@ from .api import gateway_of, json_body
 from .bodies import read_body, read_form
 from .errors import ApiError
 from .exchange import Exchange
+from .gateway import Gateway
+from .job import Job
 from .prompt import Api
 
 _HELLO = [{"role": "user", "content": "Hi"}]
@@ -35,7 +38,22 @@ BY_LOAD = (
 )
 UPLOADS = ("/v1/audio/transcriptions", "/v1/audio/translations")
 
+_APIS = {path: api for api, (path, _) in BY_PREFIX.items()}
+_STORED = re.compile(r"GET /v1/responses/([\w-][\w.-]*)|POST /v1/responses/([\w-][\w.-]*)/cancel")
+
 routes = APIRouter(tags=["forwarded"])
+
+
+def job_maker(gateway: Gateway, request: Request) -> Callable[[], Awaitable[Job]]:
+    """The same list, for a request that comes by another way than these routes."""
+    method, path = request.scope["method"], request.scope["path"]
+    if method == "POST" and path in _APIS:
+        return partial(gateway.job_by_prefix, request, _APIS[path])
+    if method == "POST" and path in (*BY_LOAD, *UPLOADS):
+        return partial(gateway.job_by_load, request, read_form if path in UPLOADS else read_body)
+    if stored := _STORED.fullmatch(f"{method} {path}"):
+        return partial(gateway.job_for_home, request, stored[1] or stored[2])
+    raise ApiError(404, f"Not Found: {method} {path[:200]}")
 
 
 def _by_prefix(api: Api) -> Callable[[Request], Awaitable[Response]]:

@@ -56,6 +56,7 @@ class Gateway:
         )
         self.fleet.api_key = settings.pod_api_key
         self.homes = Homes(self.fleet.pods, pool)
+        self.parts: dict[str, Callable[[], Any]] = {}  # the status of those in cluster/ that run
 
     def describe(self) -> dict[str, Any]:
         """The reply to GET /kv/v1/status."""
@@ -64,7 +65,14 @@ class Gateway:
             "held": len(self.policy.held),
             "rendering": self.renderer.describe(),
             "recording": recorder.describe() if recorder else None,
+            **{name: describe() for name, describe in self.parts.items()},
         }
+
+    def not_started(self) -> str | None:
+        """What it is still waiting for, short of a healthy pod."""
+        if "kubernetes" in self.parts and not (status := self.parts["kubernetes"]())["lists"]:
+            return str(status["problem"])
+        return self.renderer.not_ready()
 
     def history(self) -> dict[str, Any]:
         return self.monitor.activity.history(time.time())
@@ -83,6 +91,8 @@ class Gateway:
         job.priority = _priority(header(request, b"x-vllm-priority"), body.fields)
         job.reports_hit = _reports_hit(body.fields)
         job.rendering = await self.renderer.render(body, api, candidates, authorization)
+        if candidates.prefillers:
+            job.may_hand_over = _may_hand_over(job, body.fields)
         if api == "responses":
             job.chosen_id = body.fields.get("request_id")
             if isinstance(previous := body.fields.get("previous_response_id"), str):
@@ -134,3 +144,11 @@ def _reports_hit(fields: Mapping[str, Any]) -> bool:
     """To score a prompt's tokens the engine computes them all, and a beam search reports no hit."""
     unusual = fields.get("echo") or fields.get("use_beam_search")
     return not unusual and fields.get("prompt_logprobs") is None
+
+
+def _may_hand_over(job: Job, fields: Mapping[str, Any]) -> bool:
+    """A hand-over is of one sequence, whose prompt the decode pod need not compute."""
+    is_one = len(job.rendering.prompts) < 2 and fields.get("n") in (None, 1)
+    is_unread_list = isinstance(fields.get("prompt"), list) and not job.rendering.prompts
+    needs_its_pod = fields.get("previous_response_id") or fields.get("background")
+    return job.reports_hit and is_one and not (needs_its_pod or is_unread_list)

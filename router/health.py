@@ -16,15 +16,22 @@ class Health:
         self.avoid_until = float("-inf")
         self.was_heard = False  # a reply's byte has come since the last probe
         self.give_ups: set[Callable[[], None]] = set()  # one for each request that is open there
+        self._passes, self._is_barred = is_up, False
         self._missed = 0
         self._unanswered = 0
         self._failures = 0
         self._on_change = on_change
 
-    def set_up(self, is_up: bool) -> None:
-        if is_up != self.is_up:
+    def set_up(self, passes: bool) -> None:
+        self._passes = passes
+        if (is_up := passes and not self._is_barred) != self.is_up:
             self.is_up = is_up
             self._on_change()
+
+    def bar(self, is_barred: bool) -> None:
+        """While it is barred it is not up, whatever its probes say."""
+        self._is_barred = is_barred
+        self.set_up(self._passes)
 
     def is_in_doubt(self) -> bool:
         """Whether its next probe should not wait."""
@@ -38,7 +45,7 @@ class Health:
     def probe_failed(self) -> None:
         """Open requests are left alone: a pod that is shutting down may still finish them."""
         self._missed += 1
-        self.set_up(self.is_up and self._missed < MISSED_PROBES_TO_EJECT)
+        self.set_up(self._passes and self._missed < MISSED_PROBES_TO_EJECT)
 
     def probe_timed_out(self) -> None:
         """A pod that still sends replies is only slow. One that does not is frozen, or cut off."""

@@ -28,6 +28,7 @@ class Homes:
         self._pods = pods
         self._pool = pool
         self._homes: OrderedDict[str, Home] = OrderedDict()
+        self.on_new: Callable[[tuple[str, Home]], None] | None = None  # of replies seen here
 
     def remember(self, response_id: str, home: Home) -> None:
         if len(response_id) <= LONGEST_ID:
@@ -45,11 +46,14 @@ class Homes:
             seen = tail + chunk
             tail = seen[-2 * LONGEST_ID :]
             if isinstance(chosen_id, str):
-                self.remember(chosen_id, home)
+                response_id = chosen_id
             elif found := _ID.search(seen):
-                self.remember(found[1].decode(errors="replace"), home)
+                response_id = found[1].decode(errors="replace")
             else:
                 return False
+            self.remember(response_id, home)
+            if self.on_new and len(response_id) <= LONGEST_ID and response_id.isprintable():
+                self.on_new((response_id, home))
             return True
 
         return watch

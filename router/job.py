@@ -20,4 +20,6 @@ class Job:
     reports_hit: bool = False  # its reply's `cached_tokens` can be held against the prediction
     home: Home | None = None  # the only pod that can serve it
     chosen_id: object = None  # for its response
+    may_hand_over: bool = False  # there are prefill pods, and it is of a kind that they can take
+    handed_over: bytes | None = None  # after their prefill: the body for a decode pod
     received_at: float = field(default_factory=time.monotonic)

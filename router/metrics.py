@@ -35,6 +35,7 @@ _POD_GAUGES = {
     "healthy": "Whether it gets traffic",
     "subscribed": "Whether its event socket is connected",
     "in_flight": "Requests open there",
+    "shared_in_flight": "Requests that other replicas have open there",
 }
 _POD_COUNTERS = {
     "received_events": "KV events",
@@ -72,10 +73,13 @@ class _Served:
 class Metrics:
     def __init__(self) -> None:
         self._requests: Counter[tuple[object, ...]] = Counter()
+        self._prefills = Counter(handed_over=0, failed=0)
         self._served: dict[str, _Served] = defaultdict(_Served)
 
     def count(self, decision: Decision) -> None:
         self._requests[decision.model or "", decision.status, decision.reason or "refused"] += 1
+        if decision.prefill_pod:
+            self._prefills["failed" if decision.error == "prefill_failed" else "handed_over"] += 1
         if decision.model is not None:
             served = self._served[decision.model]
             served.routing.observe(decision.routing_s)
@@ -98,6 +102,8 @@ class Metrics:
     def _of_requests(self) -> Iterator[Metric]:
         text = "Requests on forwarded routes; 499 is a client that left before any reply"
         yield _counter("requests", text, ["model", "status", "reason"], self._requests.items())
+        prefills = (([outcome], count) for outcome, count in self._prefills.items())
+        yield _counter("remote_prefills", "Requests sent to a prefill pod", ["outcome"], prefills)
         for place, (name, text) in enumerate(_TOKENS.items()):
             samples = (
                 ((model, str(reported).lower()), sums[place])
@@ -124,6 +130,9 @@ def _of_status(status: Mapping[str, Any]) -> Iterator[Metric]:
         counts = status["rendering"][name]
         samples = (([reason], counts.get(reason, 0)) for reason in get_args(Reason))
         yield _counter(name, text, ["reason"], samples)
+    parts = (name for name in ("kubernetes", "replicas") if name in status)
+    working = (([name], not status[name]["problem"]) for name in parts)
+    yield _gauge("connected", "Whether the API server, or Valkey, answers", ["part"], working)
     if recording := status["recording"]:
         for name, text, value in (
             ("up", "Whether records are being kept", not recording["problem"]),

@@ -67,12 +67,14 @@ class Monitor:
             self.recorder.add([query], each * len(tokens) + len(salt or ""))
         return ids
 
-    def record_results(self, ids: list[str], decision: Decision, usage: Usage | None) -> None:
+    def record_results(
+        self, ids: list[str], decision: Decision, usage: Usage | None, cached: int | None
+    ) -> None:
         """With no `usage`, the pod did not serve them."""
         assert self.recorder
         observed = None
-        if decision.pod is not None and decision.delivered_tokens is not None:
-            observed = {decision.pod: Observed(decision.delivered_tokens, None, decision.dp_rank)}
+        if decision.pod is not None and cached is not None:
+            observed = {decision.pod: Observed(cached, None, decision.dp_rank)}
         length = usage.prompt_tokens if usage and len(ids) == 1 else None
         outcome = observed, length, usage is not None, decision.ttft_s, time.time()
         self.recorder.add([ResultRecord(query_id, *outcome) for query_id in ids])

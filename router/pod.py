@@ -41,12 +41,14 @@ class Pod:
         self.config = config
         self.name = config.name
         self.model = config.model
+        self.only_prefills = config.role == "prefill"
         self.health = Health(is_up=config.url is None, on_change=on_change)
         self.problem: str | None = None  # why it is unhealthy, or has no events
         self.cards: dict[str, ModelCard] = {}  # by the name that a request gives as `model`
         self.targets: dict[int, Target] = {}  # by data-parallel rank
         self.audits: dict[int, Audit] = {}  # one for each target
         self.feeds: dict[int, Feed] = {}  # for those that have events
+        self.pinned: dict[int, Endpoints] = {}  # by rank; these overrule all others
         self.probed = asyncio.Event()
         self._index = index
         self._subscriber = subscriber
@@ -56,6 +58,7 @@ class Pod:
         self._is_probe_due, self._is_load_due = asyncio.Event(), asyncio.Event()
         self._pace, self._ticks_left = 1, 0
         self._stand_ins: dict[int, PodCache] = {}  # empty; they take a tier's credit for no feed
+        self._barred_for: str | None = None
         self._sources: dict[int, Endpoints] = {}
         self._described_at = float("-inf")
         self._take_cards([])
@@ -73,9 +76,11 @@ class Pod:
                 "dp_rank": rank,
                 "url": self.config.url,
                 "model": self.model,
+                "role": self.config.role,
                 "healthy": self.healthy,
                 "problem": self._problem_of(rank),
                 "in_flight": self.targets[rank].in_flight if self.targets else 0,
+                "shared_in_flight": self.targets[rank].shared_requests if self.targets else 0,
                 **_describe_feed(self.feeds.get(rank)),
                 "tier": self._tiers.describe(self, self.model),
                 **(self.audits.get(rank) or Audit(self.name)).describe(),
@@ -86,8 +91,8 @@ class Pod:
     def _problem_of(self, rank: int) -> str | None:
         if self.healthy and self.health.is_failing(time.monotonic()):
             return "its last requests failed, so it is passed over while another pod will do"
-        if self.problem:
-            return self.problem
+        if self._barred_for or self.problem:
+            return self._barred_for or self.problem
         feed = self.feeds.get(rank)
         if feed and self.audits[rank].is_silent():
             return f"it serves long prompts, but no event comes from {feed.events}"
@@ -97,6 +102,23 @@ class Pod:
         """Give it no traffic until a probe succeeds."""
         self.health.set_up(False)
         self._report(problem)
+
+    def bar(self, cause: str | None) -> None:
+        """Give it no new requests for that cause, or with None, do so again."""
+        if cause and not self._barred_for:
+            log.info("pod %s: %s", self.name, cause)
+        self._barred_for = cause
+        self.health.bar(cause is not None)
+
+    def pin(self, rank: int, events: str | None, replay: str | None = None) -> None:
+        """Take that rank's events from there, or with None, no longer."""
+        if events is None:
+            del self.pinned[rank]
+        else:
+            self.pinned[rank] = Endpoints(events, replay)
+        self._follow()
+        if self.healthy:
+            self._report(None)
 
     def note_status(self, status: int) -> None:
         """Of a whole reply. A 4xx is the client's doing, and says nothing of the pod's health."""
@@ -219,6 +241,10 @@ class Pod:
         if self.model is None:
             return
         wanted = discovery.endpoints_by_rank(self.config, self._sources)
+        if self.pinned:
+            own, wanted = wanted, wanted.copy() if self.config.url else {}
+            for rank, (events, replay) in self.pinned.items():
+                wanted[rank] = Endpoints(events, replay or (own.get(rank) or (None, None))[1])
         for rank, feed in list(self.feeds.items()):
             unchanged = wanted.get(rank) == (feed.events, feed.replay)
             if not unchanged or self.targets[rank].model != self.model:

@@ -16,15 +16,19 @@ _HOP_BY_HOP = frozenset(
     b"transfer-encoding upgrade".split()
 )
 _NOT_TO_THE_POD = _HOP_BY_HOP | {b"host", b"content-length", b"expect", RANK_HEADER}
-_OURS = {b"x-kvfold-pod", b"x-kvfold-hit-tokens", b"x-kvfold-request-id"}
+_OURS = {b"x-kvfold-" + name for name in (b"pod", b"prefill-pod", b"hit-tokens", b"request-id")}
 _NOT_TO_THE_CLIENT = _HOP_BY_HOP | {b"date", b"server"} | _OURS
 
 
-def send_request(pod: Connection, scope: Scope, body: bytes, dp_rank: int | None) -> None:
+def headers_for_pod(scope: Scope, dp_rank: int | None) -> Headers:
     headers = _without(scope["headers"], _NOT_TO_THE_POD)
     if dp_rank is not None:
         headers.append((RANK_HEADER, b"%d" % dp_rank))
-    path = scope["path"]
+    return headers
+
+
+def send_request(pod: Connection, scope: Scope, body: bytes, dp_rank: int | None) -> None:
+    headers, path = headers_for_pod(scope, dp_rank), scope["path"]
     target = quoted(path, "/") if len(path) <= LONGEST_KEPT_PATH else quote(path).encode()
     if scope["query_string"]:
         target += b"?" + scope["query_string"]

@@ -65,9 +65,10 @@ class _Server(uvicorn.Server):
 @contextlib.asynccontextmanager
 async def serving(settings: Settings, app: FastAPI | None = None) -> AsyncIterator[str]:
     """Serve for the length of the block, which gets the base URL. Port 0 picks a free one."""
+    app = app or create_app(settings)
     config = uvicorn.Config(
-        app or create_app(settings),
-        lifespan="on",
+        app,
+        lifespan="off",  # it is run below, so that its errors reach the caller
         http=ClientConnection,
         ws="none",
         log_config=None,
@@ -83,15 +84,16 @@ async def serving(settings: Settings, app: FastAPI | None = None) -> AsyncIterat
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         url = f"{'https' if config.ssl else 'http'}://{host}:{listener.getsockname()[1]}"
         server = _Server(config, settings.drain_s)
-        running = asyncio.create_task(server.serve([listener]))
-        try:
-            await asyncio.wait([server.up, running], return_when=asyncio.FIRST_COMPLETED)
-            if not server.started:
-                raise RuntimeError("the server did not start; see the log")
-            yield url
-        finally:
-            server.should_exit = True
-            await running
+        async with app.router.lifespan_context(app):
+            running = asyncio.create_task(server.serve([listener]))
+            try:
+                await asyncio.wait([server.up, running], return_when=asyncio.FIRST_COMPLETED)
+                if not server.started:
+                    raise RuntimeError("the server did not start; see the log")
+                yield url
+            finally:
+                server.should_exit = True
+                await running
 
 
 def _listen(host: str, port: int) -> socket.socket:

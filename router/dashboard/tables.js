@@ -53,11 +53,11 @@ export function showPods(pods) {
   const troubledFirst = [...pods].sort((a, b) => !a.problem - !b.problem);
   const columns = [
     ["Pod", (pod) => podName(pod.name, pod.dp_rank)],
-    ["Model", (pod) => pod.model ?? NONE],
+    ["Model", (pod) => `${pod.model ?? NONE}${pod.role === "both" ? "" : ` (${pod.role})`}`],
     ["Health", (pod) => (!pod.url ? span("faint", "watched") : pod.healthy ? span("good", "up") : span("bad", "down"))],
     ["Index", indexState],
     ["Blocks", tiers],
-    ["In flight", (pod) => count(pod.in_flight), true],
+    ["In flight", (pod) => count(pod.in_flight + pod.shared_in_flight), true],
     ["Last batch", (pod) => count(pod.last_seq), true],
     ["Gaps", (pod) => count(pod.gaps), true],
     ["Exact predictions", exactness, true],
@@ -68,7 +68,8 @@ export function showPods(pods) {
 }
 
 function why(decision) {
-  const words = [REASONS[decision.reason]?.(decision), decision.error].filter(Boolean).join("; ");
+  const prefill = decision.prefill_pod && `prefill on ${decision.prefill_pod}`;
+  const words = [prefill, REASONS[decision.reason]?.(decision), decision.error].filter(Boolean).join("; ");
   return decision.status >= 400 ? span("bad", `${decision.status} ${words}`) : words || NONE;
 }
 

@@ -90,6 +90,8 @@ def test_a_url_is_all_that_a_pod_needs(start_gateway, a):
         "last_seq": 0,
         "history": "complete",
         "blocks": {"GPU": 2},
+        "role": "both",
+        "shared_in_flight": 0,
         "received_events": 1,
         "stored_blocks": 2,
         "removed_blocks": 0,

@@ -1,0 +1,129 @@
+"""Prefill on one pod and decode on another, by vLLM's `kv_transfer_params`.
+
+Whatever goes wrong with the prefill, the request is still whole, and a decode pod serves it alone.
+"""
+
+import asyncio
+import json
+import time
+
+import msgspec
+from starlette.types import Scope
+
+from . import proxy
+from .bodies import INLINE_BYTES
+from .errors import ApiError
+from .job import Job
+from .monitor import warn
+from .pod import Pod
+from .policy import Target
+from .routing import Routing
+from .upstream import HttpError, LateReply, Unreachable
+from .witness import Status, Witness
+
+MOST_REPLY_BYTES = 64 << 20  # it may list the prompt's tokens
+_NOT_IN_A_PREFILL = ("stream_options", "min_tokens", "max_completion_tokens", "background")
+
+
+class _Prefilled(msgspec.Struct):
+    kv_transfer_params: msgspec.Raw = msgspec.Raw(b"null")
+
+
+async def prefill_elsewhere(routing: Routing, scope: Scope) -> None:
+    """Sets the job's `handed_over`, if that is worth it and works."""
+    job, decision, fleet = routing.job, routing.decision, routing.gateway.fleet
+
+    def prefillers() -> list[Target]:
+        return fleet.roster(job.model or "").prefillers
+
+    if not _is_worth_it(routing):
+        return
+    body = _prefill_body(job) if len(job.body) < INLINE_BYTES else None
+    body = body or await asyncio.to_thread(_prefill_body, job)
+    ticket = routing.ticket(prefillers)
+    ticket.streams = True  # as a first token would, its reply marks the prefill's end
+    try:
+        offer = await routing.book(ticket)
+        pod, witness = offer.target.owner, Witness(routing, ticket, offer)
+        decision.prefill_pod = pod.name
+        try:
+            params = await _call(routing, pod, witness, scope, body)
+        finally:
+            witness.close()
+            decision.status = None
+        routing.gateway.dispatcher.first_token(ticket)
+        job.handed_over = _with_params(job.body, params)
+    except ApiError as error:
+        if error.status != 503:  # which says that the last prefill pod has just gone
+            raise
+    except HttpError as error:
+        decision.error = "prefill_failed"
+        warn(decision, f"pod {decision.prefill_pod}: no prefill, so a decode pod does it: {error}")
+    finally:
+        routing.finish(ticket)
+
+
+def _is_worth_it(routing: Routing) -> bool:
+    """Not if the pod that would serve it whole has little to compute."""
+    job, gateway = routing.job, routing.gateway
+    if job.home or not (targets := routing.targets()):
+        return False
+    demand, prices = gateway.policy.quote(targets, job.rendering.prompts, time.monotonic())
+    cached = demand.offer_at(prices, prices.cheapest({})).hit_tokens
+    uncached = (demand.prompt_tokens or job.guessed_tokens) - cached
+    return uncached > gateway.settings.local_prefill_tokens
+
+
+def _prefill_body(job: Job) -> bytes:
+    fields = {k: v for k, v in json.loads(job.body).items() if k not in _NOT_IN_A_PREFILL}
+    fields |= (
+        {"max_output_tokens": 1, "store": False} if job.api == "responses" else {"max_tokens": 1}
+    )
+    fields |= {"stream": False, "kv_transfer_params": {"do_remote_decode": True}}
+    return json.dumps(fields).encode()
+
+
+async def _call(routing: Routing, pod: Pod, witness: Witness, scope: Scope, body: bytes) -> bytes:
+    """The pod's `kv_transfer_params`, as it spelled them."""
+    own = (b"content-type", b"accept-encoding")
+    headers = [h for h in proxy.headers_for_pod(scope, witness.rank_header) if h[0] not in own]
+    request = pod.config.url or "", scope["path"], None, MOST_REPLY_BYTES, body, headers
+
+    def give_up() -> None:
+        if not deadline.expired():
+            deadline.reschedule(0)
+
+    try:
+        async with asyncio.timeout(routing.gateway.settings.reply_timeout_s) as deadline:
+            pod.health.give_ups.add(give_up)
+            status, page = await routing.gateway.pool.fetch(*request)
+    except (HttpError, TimeoutError) as error:
+        pod.health.request_failed(time.monotonic())
+        if isinstance(error, Unreachable):
+            pod.eject(str(error))
+        raise error if isinstance(error, HttpError) else LateReply("it did not answer") from None
+    finally:
+        pod.health.give_ups.discard(give_up)
+    witness.source = Status(status)
+    witness.on_chunk(page)
+    witness.usage.end()
+    if status != 200:
+        pod.note_status(status)
+        raise HttpError(f"it answered {status}")
+    try:
+        params = bytes(msgspec.json.decode(page, type=_Prefilled).kv_transfer_params)
+    except (msgspec.DecodeError, RecursionError):
+        params = b""
+    pod.note_status(status if params.startswith(b"{") else 502)
+    if not params.startswith(b"{"):
+        raise HttpError("it gave no kv_transfer_params; does it have a --kv-transfer-config?")
+    return params
+
+
+def _with_params(body: bytes, params: bytes) -> bytes:
+    """All else keeps its spelling."""
+    if (encoding := json.detect_encoding(body)) != "utf-8":
+        body = body.decode(encoding, "surrogatepass").encode(errors="surrogatepass")
+    head = body[: body.rindex(b"}")]
+    comma = b"" if head.rstrip().endswith(b"{") else b","
+    return b'%b%b"kv_transfer_params":%b}' % (head, comma, params)
