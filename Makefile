@@ -5,7 +5,7 @@ export VLLM_NO_USAGE_STATS := 1
 export DO_NOT_TRACK := 1
 export VLLM_HOST_IP := 127.0.0.1
 
-.PHONY: build demo lint test test-dashboard test-engine test-tier test-install bench bench-live bench-tier bench-routing clean
+.PHONY: build demo lint test test-dashboard test-engine test-tier test-cluster test-install bench bench-live bench-tier bench-routing clean
 
 build: .venv/.built
 
@@ -49,6 +49,15 @@ test-engine: build .engine/.installed
 test-tier: build .engine-cpu/.installed
 	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine-cpu" $(BIN)/pytest tests/inference -o addopts= $(ARGS)
 
+.cluster/.installed: tests/cluster/setup
+	PYTHON=$(PYTHON) tests/cluster/setup .cluster
+	touch $@
+
+CLUSTER_TESTS := tests/cluster tests/router/test_handover.py tests/field/test_discovery_and_replicas.py
+
+test-cluster: build .cluster/.installed
+	KVFOLD_TEST_CLUSTER="$(CURDIR)/.cluster" $(BIN)/pytest $(CLUSTER_TESTS) -o addopts= $(ARGS)
+
 test-install: build
 	$(BIN)/pytest tests/install -o addopts= $(ARGS)
 
@@ -75,4 +84,4 @@ bench-routing: build
 	$(BIN)/python benchmarks/routing.py $(TRACES) $(ARGS)
 
 clean:
-	rm -rf .venv .engine .engine-cpu .peers build dist *.egg-info cext/*.so
+	rm -rf .venv .engine .engine-cpu .cluster .peers build dist *.egg-info cext/*.so

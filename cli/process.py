@@ -32,7 +32,7 @@ Logs = Annotated[
 
 
 def allow_many_files() -> None:
-    """A pod takes about six descriptors."""
+    """A pod takes about six descriptors, and a tier's client two."""
     with contextlib.suppress(ValueError, OSError):
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -6,6 +6,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -79,8 +80,8 @@ def replay(
         check_files(settings)
     moment, player = parse_moment(until) if until else None, Player(settings)
     with _progress(logs, is_shown=not (as_json and sys.stdout.isatty())) as advance:
-        records = (placed for path in logs for placed in read_log(path, advance))
-        for reply in player.play(up_to(moment, records) if moment else records):
+        each = (read_log(path, advance) for path in logs)
+        for reply in player.play(up_to(moment, each) if moment else chain.from_iterable(each)):
             if as_json:
                 print(json.dumps(reply))
 

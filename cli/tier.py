@@ -8,6 +8,7 @@ from pydantic import ByteSize, TypeAdapter
 from typer import BadParameter, Context, Option, Typer
 
 from ..config import ConfigError, addresses
+from .process import allow_many_files
 
 if TYPE_CHECKING:
     from ..tier.protocol import Status
@@ -54,6 +55,7 @@ def serve_tier(
     named = {flag.removeprefix("--"): address for flag, address in bound.items()}
     mode = int(socket_mode, 8)
     settings = ServerSettings(_size(size), **named, socket_mode=mode, lease_s=lease_seconds)  # type: ignore[arg-type]
+    allow_many_files()
     server = Server(settings)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup

@@ -33,12 +33,16 @@ class CutShort(LogError):
 class _Counted(io.RawIOBase):
     def __init__(self, file: io.FileIO, on_read: Callable[[int], object]) -> None:
         self._file, self._on_read = file, on_read
+        self.ends_in_zeros = False  # what has been read so far
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         self._on_read(size := self._file.readinto(buffer) or 0)
+        self.ends_in_zeros = (
+            not any(buffer[max(0, size - 16) : size]) if size else self.ends_in_zeros
+        )
         return size
 
 
@@ -48,12 +52,13 @@ def read_lines(path: Path, on_read: Callable[[int], object] = int) -> Iterator[t
     name = "stdin" if is_stdin else str(path)
     try:
         with io.FileIO(0 if is_stdin else path, closefd=not is_stdin) as raw:
-            file = _decompressed(io.BufferedReader(_Counted(raw, on_read), READ_BYTES))
+            file = _decompressed(io.BufferedReader(counted := _Counted(raw, on_read), READ_BYTES))
             for number, line in enumerate(_in_utf8(file), start=1):
                 if line := line.removeprefix(codecs.BOM_UTF8).strip(BLANK):
                     yield f"{name}, line {number}", line
     except (OSError, EOFError, UnicodeError, zlib.error, zstd.ZstdError) as error:
-        kind = CutShort if isinstance(error, EOFError) else LogError
+        is_padding = "Unknown frame" in str(error) and counted.ends_in_zeros
+        kind = CutShort if isinstance(error, EOFError) or is_padding else LogError
         cause = getattr(error, "strerror", None) or error
         raise kind(f"{name}{f', after line {number}' if number else ''}: {cause}") from None
 

@@ -40,6 +40,8 @@ class TierCache:
         )
 
     def problem(self, model: str | None) -> str | None:
+        if not self.is_reachable():
+            return f"no event comes from its tier {self.name}, so that gets no credit"
         if model is None or self._rivals[model] < 2:
             return None
         return (

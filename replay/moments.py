@@ -8,10 +8,11 @@ from datetime import datetime
 from typing import NamedTuple
 
 from ..config import ConfigError
-from ..decoder.records import Record
+from ..decoder.records import BatchRecord, QueryRecord, Record
 
 EPOCH_S = 1e9  # a time past this is a date
 _UNITS_S = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
+_Placed = tuple[str, Record]
 
 
 class Moment(NamedTuple):
@@ -32,14 +33,18 @@ def parse_moment(text: str) -> Moment:
     )
 
 
-def up_to(moment: Moment, placed: Iterable[tuple[str, Record]]) -> Iterator[tuple[str, Record]]:
-    """The records before the first that is later."""
-    for place, record in placed:
-        if record.t and moment.is_relative:
-            moment = Moment(record.t + moment.seconds)
-        if record.t and record.t > moment.seconds:
-            return
-        yield place, record
+def up_to(moment: Moment, logs: Iterable[Iterable[_Placed]]) -> Iterator[_Placed]:
+    """Of each log, the records before the first that is later."""
+    began_at_zero = False
+    for placed in logs:
+        for place, record in placed:
+            if record.t and moment.is_relative:
+                start = 0 if began_at_zero and record.t < EPOCH_S else record.t
+                moment = Moment(start + moment.seconds)
+            if record.t and record.t > moment.seconds:
+                break
+            began_at_zero |= not record.t and isinstance(record, BatchRecord | QueryRecord)
+            yield place, record
 
 
 def describe_moment(t: float) -> str:

@@ -20,6 +20,8 @@ class PastGateway(Gateway):
                 continue
             # With neither `url` nor `events`, it opens no socket.
             pod = self.fleet.add(PodConfig.model_construct(name=name, model=logged.model))
+            if tier := player.publishers.tiers.get(logged.tier or ""):
+                self.fleet.tiers.show(pod, Feed(tier.cache.name, None, tier))
             pod.targets.clear()
             for dp_rank, rank in sorted(logged.ranks.items()):
                 pod.targets[dp_rank] = Target(name, dp_rank, logged.model, rank.stream.cache, pod)

@@ -1,5 +1,6 @@
 """Plays a log's records, and answers its queries with the policy that serves traffic."""
 
+import logging
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
@@ -15,9 +16,13 @@ from ..router.audit import Audit, Case
 from ..router.policy import Policy
 from ..router.scores import score_reply
 from ..router.usage import Usage
+from .moments import describe_moment
 from .publishers import Misfit, Publishers, undeclared
 from .tally import Prediction, Tally
 
+log = logging.getLogger(__name__)
+
+JITTER_S = 5.0  # threads note the time a little before their records' turn
 AWAITED_RESULTS = 10_000  # the newest queries, whose `result` may still come
 FIRST_STEP_S = 1 / 64  # of its history
 
@@ -28,6 +33,7 @@ class _Awaited(NamedTuple):
     predictions: list[Prediction]
     decision: Decision
     is_routed: bool
+    best: Reply
     case: tuple[Audit, Case] | None  # if it was sent to a pod that the log has
 
 
@@ -48,6 +54,8 @@ class Player:
     def play(self, placed: Iterable[tuple[str, Record]]) -> Iterator[Reply]:
         """The score reply to each query, with its `id`."""
         for place, record in placed:
+            if isinstance(record, records.StartRecord):
+                self._check_joint(record, place)
             if record.t:
                 self._move_to(record.t)
             try:
@@ -60,7 +68,21 @@ class Player:
                     self._note(record, place)
             except Misfit as error:
                 raise LogError(f"{place}: {error}") from None
+        self._check_snapshot()
         self.activity.point_at(self.now).blocks = self._blocks()
+
+    def _check_joint(self, start: records.StartRecord, place: str) -> None:
+        self._check_snapshot()
+        if start.t and start.t < self.now - JITTER_S:
+            advice = "give logs in order, and record pods that belong together in one"
+            log.warning(
+                "%s: this recording is older than the last, and replaces it; %s", place, advice
+            )
+
+    def _check_snapshot(self) -> None:
+        if self.publishers.pieces:
+            at = describe_moment(self.now)
+            log.warning("a log ends inside the snapshot of %s, so blocks are missing from then", at)
 
     def _move_to(self, now: float) -> None:
         self.now = now
@@ -104,23 +126,29 @@ class Player:
         prompt = Prompt(array("I", query.tokens), query.lora_name, query.cache_salt, images)
         ranks = (rank for rank in self.publishers.ranks() if rank.target.model == query.model)
         reply = score_reply(self._policy.quote((rank.target for rank in ranks), [prompt]))
-        self.counts.update(queries=1, prompt_tokens=len(prompt.tokens))
-        for best in reply["pods"][:1]:
-            self.counts["hit_tokens"] += best["hit_tokens"]
-            self.weighted_tokens += best["score"]
+        self.counts["queries"] += 1
         predictions = [
             Prediction(p["pod"], p["dp_rank"], p["hit_tokens"], p["by_medium"].get("GPU", 0))
             for p in reply["pods"]
         ]
         decision = self._decision(query, predictions)
         case = self._send(query, prompt, decision.predicted_tokens)
-        awaited = _Awaited(predictions, decision, query.routed is not None, case)
+        best = next(iter(reply["pods"]), {"hit_tokens": 0, "score": 0.0})
+        awaited = _Awaited(predictions, decision, query.routed is not None, best, case)
         if query.routed or not self._is_recorded:
             self.activity.decisions.append(decision)
-            self.activity.add_prediction(decision, self.now)
+        if not query.routed:  # else only once it is known to have been served
+            self._count_tokens(awaited)
         self._compare(awaited, query, place)
         self._await(query.id, awaited)
         return {"id": query.id, **reply}
+
+    def _count_tokens(self, awaited: _Awaited) -> None:
+        decision, best = awaited.decision, awaited.best
+        self.counts.update(prompt_tokens=decision.prompt_tokens, hit_tokens=best["hit_tokens"])
+        self.weighted_tokens += best["score"]
+        if awaited.is_routed or not self._is_recorded:
+            self.activity.add_prediction(decision, decision.t)
 
     def _decision(self, query: QueryRecord, predictions: list[Prediction]) -> Decision:
         """For the pod that it was sent to, if the log tells, or else for the best."""
@@ -156,6 +184,10 @@ class Player:
 
     def _conclude(self, awaited: _Awaited, result: ResultRecord, place: str) -> None:
         awaited.decision.ttft_s = result.ttft_s
+        if not result.served:
+            awaited.decision.error = "not_served"
+        elif awaited.is_routed:
+            self._count_tokens(awaited)
         self._compare(awaited, result, place)
         if awaited.case:
             audit, case = awaited.case

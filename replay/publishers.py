@@ -42,6 +42,7 @@ class Rank:
         self.target = Target(cache.name, cache.dp_rank, cache.model, cache)
         self.audit = Audit(cache.name, self.stream, cache.reconcile)
         self.is_attached = True
+        self.was_redeclared = False
 
     def detach(self) -> None:
         self._earlier, self.is_attached = self.counts(), False
@@ -58,9 +59,12 @@ class Rank:
         stream, payload = self.stream, record.payload
         stream.cache.sent.expire(now)
         before, losses = stream.last_seq, stream.gaps + stream.restarts
+        if self.was_redeclared and record.seq == 0 and before is not None:
+            stream.on_restart(now)  # another log, though its bytes may be the same
+        self.was_redeclared = False
         stream.on_live_run(record.seq, [payload], now)
         self.batches += 1
-        if stream.gaps + stream.restarts != losses:
+        if before is None or stream.gaps + stream.restarts != losses:
             self.lifetimes.forget()
         if stream.last_seq != before:
             self.lifetimes.note(payload, _published_at(payload, now))
@@ -80,18 +84,26 @@ class Publishers:
         self.pods: dict[str, Pod] = {}
         self.tiers: dict[str, Stream[TierCache]] = {}
         self.seen: dict[str, dict[int, Rank]] = {}  # removed ones too
+        self._tier_faults: Counter[tuple[str, str]] = Counter()  # before the last `start`
         self._settings = settings
-        self._pieces: list[bytes] = []  # of a snapshot
+        self.pieces: list[bytes] = []  # of a snapshot
         self.start(None)
 
     def ranks(self) -> Iterator[Rank]:
         return (rank for pod in self.pods.values() for rank in pod.ranks.values())
 
+    def faults_of_tier(self, name: str) -> dict[str, int]:
+        now = {"gaps": self.tiers[name].gaps, "restarts": self.tiers[name].restarts}
+        return {fault: count + self._tier_faults[name, fault] for fault, count in now.items()}
+
     def start(self, seed: int | None) -> None:
         for rank in self.ranks():
             rank.detach()
             self.index.remove_pod(rank.stream.cache)
-        self.pods, self.tiers, self._pieces = {}, {}, []
+        for name in self.tiers:
+            for fault, count in self.faults_of_tier(name).items():
+                self._tier_faults[name, fault] = count
+        self.pods, self.tiers, self.pieces = {}, {}, []
         weights, cap = self._settings.medium_weights, self._settings.max_blocks_per_pod
         self.index: PrefixIndex = PrefixIndex(weights, max_blocks_per_pod=cap, seed=seed)
 
@@ -107,6 +119,8 @@ class Publishers:
             pod = self.pods[record.pod] = Pod(record.model, groups)
             pod.has_stand_in = record.dp_rank is None
         pod.tier = record.tier
+        for rank in pod.ranks.values():
+            rank.was_redeclared |= record.dp_rank in (None, rank.target.dp_rank)
         if record.dp_rank is not None or not pod.ranks:
             self._rank(record.pod, record.dp_rank or 0)
         self._share()
@@ -137,10 +151,10 @@ class Publishers:
         self._tier(record.tier).on_live_run(record.seq, [message], now)
 
     def load(self, record: records.SnapshotRecord) -> None:
-        self._pieces.append(record.data)
+        self.pieces.append(record.data)
         if record.more:
             return
-        data, self._pieces, stream = b"".join(self._pieces), [], self._stream(record)
+        data, self.pieces, stream = b"".join(self.pieces), [], self._stream(record)
         try:
             seed, saved = snapshot.decode(data)
             if seed != self.index.seed:

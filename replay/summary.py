@@ -17,7 +17,8 @@ def summary(player: Player) -> Iterator[str]:
             yield from _of_rank(ranks[dp_rank])
     for name, stream in publishers.tiers.items():
         blocks = sum(map(stream.cache.blocks, {pod.model for pod in publishers.pods.values()}))
-        yield f"tier {name!r}: {blocks} blocks, {stream.gaps} gaps, {stream.restarts} restarts"
+        faults = (f"{count} {fault}" for fault, count in publishers.faults_of_tier(name).items())
+        yield f"tier {name!r}: {blocks} blocks, {', '.join(faults)}"
     if tokens := counts["prompt_tokens"]:
         hits, weighted = counts["hit_tokens"] / tokens, player.weighted_tokens / tokens
         yield f"the best pod had {hits:.1%} of {tokens} prompt tokens; {weighted:.1%} weighted"

@@ -49,9 +49,11 @@ def create_app(
 ) -> FastAPI:
     trust, folder = tls.for_pods(settings), settings.state_dir
     keeper = Keeper(folder, settings.snapshot_interval_s) if folder or settings.peer else None
-    file = LogFile(settings.record, settings.record_keep) if settings.record else None
-    recorder = Recorder(file, settings.record_max_bytes) if file else None
-    make_gateway = make_gateway or (lambda pool: Gateway(settings, pool, keeper, recorder))
+
+    def live_gateway(pool: Pool) -> Gateway:
+        """Only once the port is ours, since opening a recording moves the last one aside."""
+        file = LogFile(settings.record, settings.record_keep) if settings.record else None
+        return Gateway(settings, pool, keeper, file and Recorder(file, settings.record_max_bytes))
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -60,7 +62,7 @@ def create_app(
 
             keeper.start_from(await fetch_snapshot(settings, trust))
         with closing(Pool(trust)) as pool:
-            gateway = app.state.gateway = make_gateway(pool)
+            gateway = app.state.gateway = (make_gateway or live_gateway)(pool)
             try:
                 await await_first_probes([gateway.fleet.add(pod) for pod in settings.pods])
                 async with cluster.joined(gateway):

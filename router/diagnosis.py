@@ -34,7 +34,7 @@ def diagnose(pod: Evidence) -> Iterator[Finding]:
         events, replay = rank.endpoints or (None, None)
         for check, endpoint, verdict in (
             ("events_enabled", url or events, events_enabled(pod, rank)),
-            ("publisher_listening", events, publisher_listening(rank)),
+            ("publisher_listening", events or rank.own_endpoint, publisher_listening(pod, rank)),
             ("events_arriving", events, events_arriving(pod, rank, stores)),
             ("replay", replay or url or events, replay_works(pod, rank)),
             ("layout", events, layout_understood(rank)),
@@ -90,7 +90,9 @@ def events_enabled(pod: Evidence, rank: RankEvidence) -> Verdict:
     return Verdict("fail", "its KV events are off", _flag(rank))
 
 
-def publisher_listening(rank: RankEvidence) -> Verdict:
+def publisher_listening(pod: Evidence, rank: RankEvidence) -> Verdict:
+    if rank.own_endpoint and not rank.endpoints:
+        return Verdict("fail", pod.sources_error or "its endpoint is unusable", _flag(rank))
     if not rank.endpoints:
         return Verdict("unknown", "no endpoint is known")
     if rank.live is not None:

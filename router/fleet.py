@@ -53,7 +53,7 @@ class Fleet:
         self._pool = pool
         self._on_described = on_described
         self.subscriber = Subscriber(index, recorder)
-        self._tiers = Tiers(index, self.subscriber)
+        self.tiers = Tiers(index, self.subscriber)
         self._keeper = keeper
         if keeper:
             keeper.start(self.subscriber)
@@ -165,7 +165,7 @@ class Fleet:
         raise ApiError(404, f"no pod serves the model {name[:200]!r}{note}", "model_not_found")
 
     def _start(self, config: PodConfig) -> Pod:
-        shared = self._index, self.subscriber, self._tiers, self._keeper
+        shared = self._index, self.subscriber, self.tiers, self._keeper
         pod = Pod(config, *shared, self._rosters.clear)
         if config.url:
             inquiry = partial(self._inquiry, pod)

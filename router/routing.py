@@ -38,6 +38,9 @@ class Routing:
         elif isinstance(error, Exception):
             decision.status, decision.error = 500, "internal"
         decision.status = decision.status or CLIENT_LEFT
+        if decision.model is None and self.job.model:  # it may have been held, to no avail
+            pods = self.gateway.fleet.roster(self.job.model).pods
+            decision.model = pods[0].model if pods else None
         self.gateway.monitor.conclude(decision, could_hit=self.job.api is not None)
 
     def ticket(self, targets: Callable[[], list[Target]] | None = None) -> Ticket:

@@ -23,6 +23,10 @@ class Tiers:
         self._users[pod] = self._feeds[address], caches
         self._share(self._feeds[address])
 
+    def show(self, pod: object, feed: Feed[TierCache]) -> None:
+        """Only describe this tier as the pod's. It is a log's, which has its own users."""
+        self._users[pod] = feed, []
+
     def leave(self, pod: object) -> None:
         if pod in self._users:
             feed, _ = self._users.pop(pod)

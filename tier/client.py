@@ -67,6 +67,7 @@ class Client:
         self._link: _Link | None = None
         self._lock = threading.Lock()
         self._problem = ""
+        self._owes_a_clear = False
         self._closing = threading.Event()
         try:
             self._connect()
@@ -104,8 +105,9 @@ class Client:
         return all(self._use(lambda link: self._retrieve(link, each)) for each in batches)  # noqa: B023
 
     def clear(self) -> bool:
-        """Empty the namespace, for all who share it."""
-        return bool(self._use(lambda link: link.connection.ask(p.Clear(), p.Done)))
+        """Empty the namespace, for all who share it: now, or else before its next use from here."""
+        self._owes_a_clear = True
+        return self._use(lambda _: True) is not None
 
     def close(self) -> None:
         self._closing.set()
@@ -147,6 +149,9 @@ class Client:
             try:
                 if self._link.transport and self._link.transport.is_broken():
                     raise Unreachable(f"the tier at {self._address} has stopped")
+                if self._owes_a_clear:
+                    self._link.connection.ask(p.Clear(), p.Done)
+                    self._owes_a_clear = False
                 return work(self._link)
             except TierError as error:
                 self._report(error)

@@ -35,12 +35,15 @@ class Key(Struct, frozen=True, array_like=True):
     groups: Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(max_length=MAX_GROUPS)]
 
 
+_Key = Annotated[str, Meta(max_length=4096)]  # these are kept outside the pool
+
+
 class Content(Struct, frozen=True, array_like=True):
     """What a chunk's events say of it."""
 
     tokens: bytes  # with the lookahead; 32 bits each, in this machine's order
-    lora_name: str | None = None
-    extra_keys: tuple[str | tuple[str, int], ...] | None = None
+    lora_name: _Key | None = None
+    extra_keys: Annotated[tuple[_Key | tuple[_Key, int], ...], Meta(max_length=256)] | None = None
 
 
 class _Message(Struct, tag=True, array_like=True, forbid_unknown_fields=True):

@@ -59,6 +59,8 @@ class Server:
             given = settings.listen, settings.events, settings.replay
             paths = [each[len("ipc://") :] for each in given if each and each.startswith("ipc://")]
             paths += filter(None, [door_path])
+            if "*" in paths or len({Path(path).resolve() for path in paths}) < len(paths):
+                raise TierError(f"each of {', '.join(paths)} must be a file of its own")
             for path in paths:
                 _refuse_if_taken(Path(path))
             self._pool = Pool(settings.size)

@@ -97,6 +97,11 @@ def test_a_closed_port_is_not_called_a_connecting_publisher(doctor, a):
     assert found["replay"]["detail"] == "the replay socket does not answer"
 
 
+def test_an_endpoint_that_nobody_can_reach_is_a_failure(doctor, a):
+    a.pages["/kv_event_sources"] = {"0": {"endpoint": "inproc://events"}}
+    assert "unusable endpoint" in doctor(a.url)["publisher_listening"]["detail"]
+
+
 def test_a_pod_with_a_key_or_of_an_old_release_is_told_what_to_set(doctor, a):
     a.pages["/v1/models"] = 401
     found = doctor(a.url)

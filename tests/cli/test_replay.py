@@ -170,3 +170,22 @@ def test_serve_answers_for_that_moment_and_changes_nothing(tmp_path):
         assert [decision["id"] for decision in gateway.decisions(1)] == ["q"]
         process.terminate()
         assert process.wait(20) == 0
+
+
+def test_a_span_counts_from_zero_in_a_log_that_begins_there():
+    lines = [POD, STORE, query() | {"t": 100}, query() | {"t": 200}]
+    assert "1 queries" in replay(*lines, flags=["--until", "+150s"]).stdout
+
+
+def test_the_same_log_twice_gives_its_answers_twice():
+    lines = [POD, query(hit_tokens=0), STORE, query(hit_tokens=48), logged(1, batch(removed([2])))]
+    result = replay(*lines, POD, *lines[2:], query(gpu_tokens=16), flags=["--check"])
+    assert "4 of 4 answers exact" in result.stdout
+
+
+def test_a_recording_out_of_order_or_cut_inside_its_snapshot_gets_a_warning():
+    start = {"kind": "start", "seed": "0" * 16}
+    piece = {"kind": "snapshot", "pod": "a", "seq": 0, "data": "AA==", "more": True}
+    result = replay(start | {"t": 100}, POD, start | {"t": 1}, POD, piece)
+    assert "line 3: this recording is older" in result.stderr
+    assert "ends inside the snapshot" in result.stderr

@@ -81,6 +81,11 @@ def test_logs_may_be_joined_with_cat(tmp_path, joint, second, caplog):
     assert not caplog.text
 
 
+@pytest.mark.parametrize("compress", [gzip.compress, zstd.compress])
+def test_zeros_after_an_archive_lose_nothing(tmp_path, compress):
+    assert read(tmp_path, compress(CLEAN) + bytes(4096)) == RECORDS
+
+
 def test_a_damaged_archive_is_an_error(tmp_path):
     with pytest.raises(LogError, match="log, after line 3: Not a gzipped file"):
         read(tmp_path, gzip.compress(CLEAN) + CLEAN)

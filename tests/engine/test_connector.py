@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import ResolvedRevision
 
 from kvfold.tier.space import GRAIN
 from tests.engine.truth.layouts import LAYOUTS, Layout, full, mamba
@@ -29,6 +30,7 @@ SERVED = [
 # In the pod's own cache, as docs/engines.md has it.
 ESTIMATED = ("mamba-only", "window-only-sparse", "partial-junctions", "partial-unknown")
 HYBRID = Layout([full(16), mamba(16)])
+ON_A_HUB = {"model_config.model": "another/model"}
 
 pytestmark = pytest.mark.timeout(2 * CALL_TIMEOUT_S)
 
@@ -149,6 +151,7 @@ def test_nothing_is_stored_with_prefix_caching_off(simulate):
         ({"config.diffusion_config": True}, "a diffusion model"),
         ({"config.speculative_config": SimpleNamespace(method="eagle")}, "'eagle' drafts"),
         ({"cache_config.prefix_caching_hash_algo": "xxhash"}, "without PYTHONHASHSEED"),
+        (ON_A_HUB, "weights that it cannot identify, another/model"),
         ({"group.host_resident": True}, "KV-cache group 1, a MambaManager"),
     ],
 )
@@ -167,7 +170,10 @@ def test_pods_share_a_namespace_only_if_their_kv_is_the_same(start_up):
         {"layout": Layout([full(16), mamba(16)], lookahead=1)},
         {"model": {"dtype": "float32"}},
         {"changes": {"model_config.served_model_name": "another"}},
-        {"changes": {"model_config.model": "another/model"}},
+        *(
+            {"changes": ON_A_HUB | {"model_config.revision": ResolvedRevision(c * 40)}}
+            for c in "ab"
+        ),
         {"changes": {"model_config.revision": "v2"}},
         {"changes": {"model_config.quantization": "fp8"}},
         {"changes": {"model_config.hf_config.rms_norm_eps": 0.5}},

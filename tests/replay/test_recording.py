@@ -10,6 +10,7 @@ import threading
 import time
 
 import pytest
+from aiohttp import web
 
 from kvfold.decoder import records
 from kvfold.decoder.log import read_log
@@ -135,6 +136,27 @@ def test_a_pod_with_no_events_is_left_out_of_the_check(run_gateway, a, log):
         gateway.checks("a", 1)
     player, replies = played(log)
     assert (len(replies), player.tally.answers) == (1, 0)
+
+
+def test_a_request_that_failed_is_in_no_hit_rate(run_gateway, a, log):
+    async def fail(request):
+        return web.Response(status=500)
+
+    with run_gateway(a.config, record=log) as gateway:
+        a.cache(gateway, 3)
+        gateway.complete(prompt(3, 9))
+        a.reply = fail
+        gateway.post("/v1/completions", json={"prompt": prompt(3)})
+        gateway.decisions(2)
+    player, _ = played(log)
+    assert (player.counts["prompt_tokens"], player.counts["hit_tokens"]) == (49, 0)
+    assert [each.error for each in player.activity.decisions] == [None, "not_served"]
+
+
+def test_a_gateway_that_cannot_listen_leaves_the_last_recording_alone(a, log):
+    log.write_text("mine")
+    assert run_kvfold("serve", "--port", a.url.split(":")[2], "--record", log).returncode == 2
+    assert [file.read_text() for file in log.parent.iterdir()] == ["mine"]
 
 
 def test_a_stalled_disk_stops_no_request_and_is_marked(run_gateway, a, log, monkeypatch, caplog):

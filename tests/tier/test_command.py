@@ -31,6 +31,9 @@ from tests.tier.rig import Tier, text
         ("--size 1Mi --metrics 127.0.0.1:{busy}", "cannot serve metrics on 127.0.0.1"),
         ("--size 1Mi --listen ipc://{folder}/notes", "notes exists, and is not a socket"),
         ("--size 1Mi --listen ipc://{folder}/notes/tier", "cannot listen on"),
+        ("--size 1Mi --events ipc://{folder}/./tier", "a file of its own"),
+        ("--size 1Mi --events ipc://{folder}/tier.pool", "a file of its own"),
+        ("--size 1Mi --listen ipc://*", "a file of its own"),
         ("--size 1Mi --listen ipc://@abstract", "must be a file's path"),
     ],
 )

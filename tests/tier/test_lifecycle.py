@@ -115,3 +115,16 @@ def test_ten_restarts_leave_no_segment_behind(start_tier, start_engine, end):
         wait_until(lambda: not pools_mapped())
         tier.start()
     assert not [name for name in set(os.listdir("/dev/shm")) - before if "kvfold" in name]  # noqa: PTH208
+
+
+def test_a_clear_that_the_server_missed_is_made_up_before_any_lookup(tier, start_engine):
+    engine = start_engine(tier, timeout_s=2)
+    assert engine.store(text(1))
+    tier.process.send_signal(signal.SIGSTOP)
+    assert engine.hit(text(1)) == 0
+    assert not engine.clients[0].clear()
+    tier.process.send_signal(signal.SIGCONT)
+    wait_until(engine.is_connected)
+    assert engine.hit(text(1)) == 0
+    assert engine.store(text(1))
+    assert engine.hit(text(1))

@@ -125,6 +125,7 @@ def test_a_tier_is_recorded_and_each_rotated_file_replays_its_hits(
         mapped = gateway.post("/kv/v1/score?blocks=true", json={"tokens": prompt.tokens}).json()
         tier.kill()
         wait_until(lambda: not gateway.pod("a")["tier"]["subscribed"])
+        assert "its tier" in gateway.pod("a")["problem"]
         a.tell(gateway)  # so that the subscriber has gone on
         live.append(gateway.score(prompt.tokens))
     assert {group["medium"] for group in mapped["blocks"][0]["groups"]} == {"CPU"}

@@ -113,8 +113,11 @@ class KvfoldConnector(KVConnectorBase_V1, SupportsHMA):
     def has_pending_block_frees(self) -> bool:
         return self.has_pending_push_work()
 
-    def reset_cache(self) -> bool | None:
-        return self._scheduler.client.clear() if self._scheduler else None
+    def reset_cache(self) -> bool:
+        """Never a failure, or an engine could not sleep or pause while the server is away."""
+        if self._scheduler:
+            self._scheduler.client.clear()
+        return True
 
     # In a worker
 

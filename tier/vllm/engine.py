@@ -73,6 +73,12 @@ def refuse_unsupported(config: VllmConfig) -> None:
     if "xxhash" in cache.prefix_caching_hash_algo and "PYTHONHASHSEED" not in os.environ:
         algorithm = f"--prefix-caching-hash-algo {cache.prefix_caching_hash_algo}"
         raise Unsupported(f"{algorithm} without PYTHONHASHSEED, as no two pods' hashes would agree")
+    for model in _models_of(config):
+        is_commit = re.fullmatch("[0-9a-f]{40}", _revision_of(model))
+        is_named = "namespace" in config.kv_transfer_config.kv_connector_extra_config
+        if not (is_commit or is_named or os.path.exists(_source_of(model))):  # noqa: PTH110
+            fix = "set the option 'namespace', and change it whenever they change"
+            raise Unsupported(f"weights that it cannot identify, {_source_of(model)}; {fix}")
 
 
 def lookahead_of(config: VllmConfig) -> int:
@@ -119,25 +125,38 @@ def ranks_share_one_copy(config: VllmConfig, cache: KVCacheConfig) -> bool:
 
 def identity_of(config: VllmConfig) -> dict[str, object]:
     """All that decides a block's bytes or its hash, beside the prompt and the pages' form."""
-    draft = config.speculative_config
-    draft_model = draft and draft.draft_model_config
     return {
         "release": vllm.__version__,
         "namespace": config.kv_transfer_config.kv_connector_extra_config.get("namespace"),
-        "model": _model_identity(config.model_config),
-        "draft": _model_identity(draft_model) if draft_model and draft.method != "ngram" else None,
+        "models": list(map(_model_identity, _models_of(config))),
         "load_format": config.load_config.load_format,
         "kv_dtype": config.cache_config.cache_dtype,
         "hashes": [config.cache_config.prefix_caching_hash_algo, os.getenv("PYTHONHASHSEED")],
     }
 
 
+def _models_of(config: VllmConfig) -> list["vllm.config.ModelConfig"]:
+    draft = config.speculative_config
+    has_model = draft and draft.draft_model_config and draft.method != "ngram"
+    return [config.model_config, *([draft.draft_model_config] if has_model else [])]
+
+
+def _source_of(model: "vllm.config.ModelConfig") -> str:
+    return str(getattr(model, "model_weights", "") or model.model)
+
+
+def _revision_of(model: "vllm.config.ModelConfig") -> str:
+    """A branch's name carries the commit that vLLM found for it, if it found one."""
+    commit = getattr(model.revision, "resolved", None)
+    return str(commit or getattr(model.hf_config, "_commit_hash", None) or model.revision)
+
+
 def _model_identity(model: "vllm.config.ModelConfig") -> dict[str, object]:
     settings = model.hf_config.to_json_string()
     media = model.multimodal_config
     return {
-        "weights": weights.fingerprint(getattr(model, "model_weights", "") or model.model),
-        "revision": [model.revision, getattr(model.hf_config, "_commit_hash", None)],
+        "weights": weights.fingerprint(_source_of(model)),
+        "revision": _revision_of(model),
         "settings": settings,
         "types": [model.dtype, model.quantization, getattr(model, "quantization_config", None)],
         "code": [model.model_impl, model.code_revision, model.disable_sliding_window],

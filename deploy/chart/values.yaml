@@ -1,0 +1,50 @@
+image:
+  repository: kvfold  # build it from deploy/Dockerfile
+  tag: ""  # the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+replicas: 2
+
+# The vLLM pods.
+pods:
+  selector: app=vllm
+  namespace: ""  # the release's
+  port: 8000
+
+# Any other keys of kvfold's settings file.
+settings: {}
+# As in a container: for HF_TOKEN, KVFOLD_POD_API_KEY, or a KVFOLD_VALKEY with a password.
+env: []
+
+adminKey:
+  existingSecret: ""  # with the key `admin-key`; if empty, the chart makes one
+
+picker:
+  enabled: false  # for Envoy, on port 9002
+eventsListen:
+  enabled: false  # for pods that connect to kvfold, on port 5557; only with one replica
+
+# Snapshots of the index. Without a claim they outlive a container, but not its pod.
+state:
+  persistent: false
+  size: 2Gi
+  storageClassName: ""
+
+resources:
+  requests: {cpu: "2", memory: 1Gi}
+nodeSelector: {}
+tolerations: []
+
+serviceMonitor:
+  enabled: false
+
+# It shares a folder of the node with the engines, which the restricted Pod Security level forbids.
+tier:
+  enabled: false
+  size: 8Gi
+  memory: 10Gi  # the pool, and room for its catalogue
+  hostPath: /run/kvfold
+  runAsUser: 0  # that owns the folder; the engines must run as the same
+  nodeSelector: {}
+  tolerations: []
