@@ -53,7 +53,8 @@ def create_app(
     def live_gateway(pool: Pool) -> Gateway:
         """Only once the port is ours, since opening a recording moves the last one aside."""
         file = LogFile(settings.record, settings.record_keep) if settings.record else None
-        return Gateway(settings, pool, keeper, file and Recorder(file, settings.record_max_bytes))
+        recorder = Recorder(file, settings.record_max_bytes) if file else None
+        return Gateway(settings, pool, keeper, recorder)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:

@@ -14,6 +14,7 @@ from .layout import BlockSize, Name, Ranks
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 64 << 20  # without the KV bytes
+MAX_KEY_CHARS = 16_384
 MAX_INLINE_BYTES = 1 << 30
 MAX_CHUNKS = 1 << 18  # in one message; 4 million tokens in chunks of 16
 
@@ -35,15 +36,18 @@ class Key(Struct, frozen=True, array_like=True):
     groups: Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(max_length=MAX_GROUPS)]
 
 
-_Key = Annotated[str, Meta(max_length=4096)]  # these are kept outside the pool
-
-
 class Content(Struct, frozen=True, array_like=True):
     """What a chunk's events say of it."""
 
     tokens: bytes  # with the lookahead; 32 bits each, in this machine's order
-    lora_name: _Key | None = None
-    extra_keys: Annotated[tuple[_Key | tuple[_Key, int], ...], Meta(max_length=256)] | None = None
+    lora_name: str | None = None
+    extra_keys: tuple[str | tuple[str, int], ...] | None = None
+
+    def __post_init__(self) -> None:
+        """These are kept outside the pool. msgspec crashes on `max_length` in such a union."""
+        keys = self.lora_name, self.extra_keys
+        if any(keys) and len(repr(keys)) > MAX_KEY_CHARS:
+            raise ValueError(f"a chunk's keys are over {MAX_KEY_CHARS} characters")
 
 
 class _Message(Struct, tag=True, array_like=True, forbid_unknown_fields=True):

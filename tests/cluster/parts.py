@@ -92,7 +92,7 @@ class Kubernetes(contextlib.ExitStack):
             f"--secure-port={port} --endpoint-reconciler-type=none --authorization-mode=RBAC "
             f"--tls-cert-file={folder}/tls.pem --tls-private-key-file={folder}/key.pem "
             f"--service-cluster-ip-range=10.96.0.0/24 --token-auth-file={folder}/tokens "
-            f"--service-account-issuer=https://127.0.0.1 --service-account-key-file={folder}/key.pem "
+            f"--service-account-issuer=https://test --service-account-key-file={folder}/key.pem "
             f"--service-account-signing-key-file={folder}/key.pem --watch-cache=false"
         )
         is_up = lambda: client.get("/readyz").is_success  # noqa: E731

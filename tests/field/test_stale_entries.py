@@ -11,7 +11,11 @@ def test_a_removal_touches_only_that_pods_block(gateway, a, b):
     b.cache(gateway, 2)
     before = a.tell(gateway, removed([2]))
     assert gateway.hits(prompt(2)) == {"a": 16, "b": 32}
-    assert a.tell(gateway, removed([404, 2])) == before | {"last_seq": 2}
+    assert a.tell(gateway, removed([404, 2])) == before | {
+        "last_seq": 2,
+        "received_events": 3,
+        "removed_blocks": 3,
+    }
     assert gateway.hits(prompt(2)) == {"a": 16, "b": 32}
 
 

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from kvfold.config import Settings
-from kvfold.router import api, exchange, proxy, server
+from kvfold.router import api, routing, proxy, server
 from kvfold.router.app import create_app
 from kvfold.router.server import serving
 from tests.proxying import (
@@ -42,7 +42,7 @@ def test_a_fault_in_relaying_has_the_usual_shape_or_breaks_the_reply(
     gateway = start_gateway(a.config)
     with pytest.raises(httpx.RemoteProtocolError):
         gateway.post(route, json=COMPLETION)
-    monkeypatch.setattr(exchange, "Ticket", None)
+    monkeypatch.setattr(routing, "Ticket", None)
     assert refusal(gateway.post(route, json=COMPLETION)) == 500
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections import deque
 
+import msgspec
 import pytest
 
 from kvfold.decoder import BlockStored, decode_batch
@@ -235,3 +236,8 @@ def test_the_tier_imports_without_torch_or_vllm():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "kvfold.tier.client" in loaded
     assert not {"torch", "vllm", "numpy"} & set(loaded)
+
+
+def test_a_chunks_keys_cannot_take_memory_without_bound():
+    with pytest.raises(msgspec.ValidationError, match="keys are over"):
+        msgspec.convert([b"", None, ["x" * 20_000]], p.Content)
