@@ -1,11 +1,11 @@
-# Every target sets up what it needs, in .venv (and .engine or .engine-cpu for real vLLM pods).
+# Every target sets up what it needs, in .venv (and .engine, .engine-cpu or .cluster for real servers).
 PYTHON ?= python3
 BIN := .venv/bin
 export VLLM_NO_USAGE_STATS := 1
 export DO_NOT_TRACK := 1
 export VLLM_HOST_IP := 127.0.0.1
 
-.PHONY: build demo lint test test-dashboard test-engine test-tier test-cluster test-install bench bench-live bench-tier bench-routing clean
+.PHONY: build demo lint test test-dashboard test-engine test-tier test-cluster test-install bench bench-live bench-tier bench-cluster bench-routing clean
 
 build: .venv/.built
 
@@ -78,6 +78,9 @@ bench-live: build .engine/.installed .peers/vllm-router/.installed
 
 bench-tier: build .engine-cpu/.installed
 	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine-cpu" $(BIN)/python -m benchmarks.evicted $(ARGS)
+
+bench-cluster: build .cluster/.installed
+	KVFOLD_TEST_CLUSTER="$(CURDIR)/.cluster" $(BIN)/python -m benchmarks.cluster $(ARGS)
 
 # TRACES is a folder of request traces; docs/routing.md says which, and where they come from.
 bench-routing: build

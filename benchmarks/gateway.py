@@ -85,7 +85,7 @@ class Bench(contextlib.ExitStack):
             self.callback(self.portal.call, server.close)
         return [f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}" for server in servers]
 
-    def kvfold(self, urls: Sequence[str], sizes: Sequence[int]) -> Router:
+    def kvfold(self, urls: Sequence[str], sizes: Sequence[int], **more: object) -> Router:
         """Once it knows that every pod has the system prompts of those sizes."""
         publisher = self.enter_context(Publisher())
         for size in sizes:
@@ -96,7 +96,8 @@ class Bench(contextlib.ExitStack):
         ]
         (port,) = free_ports(1)
         settings = self.folder / f"{port}.yaml"
-        settings.write_text(json.dumps({"port": port, "pods": pods, "tokenizer": self.tokenizer}))
+        keys = {"port": port, "pods": pods, "tokenizer": self.tokenizer, **more}
+        settings.write_text(json.dumps(keys))
 
         def is_up() -> bool:
             listed = _get(port, "/kv/v1/pods").json()["pods"]

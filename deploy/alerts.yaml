@@ -75,3 +75,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The recording of {{ $labels.instance }} loses records. Its disk is full or slow."
+
+      - alert: KvfoldDisconnected
+        expr: kvfold_connected == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} goes on without {{ $labels.part }}. GET /kv/v1/status says why."

@@ -4,16 +4,19 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import ssl
 import subprocess
 from pathlib import Path
 
 import httpx
 import trustme
+import yaml
 
 from tests.servers import free_ports, wait_until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
+DESTINATION = "x-gateway-destination-endpoint"
 START_S = 120
 
 
@@ -57,6 +60,40 @@ class Server:
         with contextlib.suppress(OSError, httpx.TransportError):
             return self._is_up()
         return False
+
+
+def _accepts(port):
+    socket.create_connection(("127.0.0.1", port)).close()
+    return True
+
+
+def valkey_server(folder):
+    (port,) = free_ports(1)
+    flags = ["--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", folder]
+    server = Server("valkey-server", flags, folder, lambda: _accepts(port))
+    server.url = f"redis://127.0.0.1:{port}"
+    return server
+
+
+def envoy(folder, picker, subset=None, **modes):
+    """With the file in deploy/, but other ports, and perhaps a subset hint or other modes."""
+    (port,) = free_ports(1)
+    text = (DEPLOY / "envoy.yaml").read_text()
+    config = yaml.safe_load(text.replace(" 10000}", f" {port}}}").replace("9002}", f"{picker}}}"))
+    (manager,) = config["static_resources"]["listeners"][0]["filter_chains"][0]["filters"]
+    filters = manager["typed_config"]["http_filters"]
+    filters[0]["typed_config"]["processing_mode"] |= modes
+    if subset is not None:
+        kind = "type.googleapis.com/envoy.extensions.filters.http.set_metadata.v3.Config"
+        hint = {"metadata_namespace": "envoy.lb.subset_hint"}
+        hint["value"] = {f"{DESTINATION}-subset": subset}
+        filters.insert(0, {"name": "hint", "typed_config": {"@type": kind, "metadata": [hint]}})
+    (file := folder / f"{port}.json").write_text(json.dumps(config))
+
+    flags = ["-c", file, "--concurrency", 1, "--disable-hot-restart", "-l", "warn"]
+    server = Server("envoy", flags, folder, lambda: _accepts(port))
+    server.port = port
+    return server
 
 
 class Kubernetes(contextlib.ExitStack):

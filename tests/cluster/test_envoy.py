@@ -3,52 +3,31 @@
 import asyncio
 import contextlib
 import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import httpx
 import pytest
-import yaml
 from aiohttp import web
 
 from kvfold.replay.pod import SimulatedPod
 from kvfold.replay.vocabulary import write_tokenizer
-from tests.cluster.parts import DEPLOY, Server
+from tests.cluster import parts
+from tests.cluster.parts import DESTINATION
 from tests.handover import handover_pods
 from tests.scripted import usage
-from tests.servers import Client, free_ports, wait_until
+from tests.servers import Client, wait_until
 from tests.wire import prompt
 
-DESTINATION = "x-gateway-destination-endpoint"
 MODES = ["NONE", "FULL_DUPLEX_STREAMED"]
 
 
 @pytest.fixture
 def start_envoy(stack, tmp_path):
     def start(gateway, subset=None, **modes):
-        (port,), picker = free_ports(1), gateway.get("/kv/v1/status").json()["picker_port"]
-        text = (DEPLOY / "envoy.yaml").read_text()
-        config = yaml.safe_load(
-            text.replace(" 10000}", f" {port}}}").replace("9002}", f"{picker}}}")
-        )
-        (manager,) = config["static_resources"]["listeners"][0]["filter_chains"][0]["filters"]
-        filters = manager["typed_config"]["http_filters"]
-        filters[0]["typed_config"]["processing_mode"] |= modes
-        if subset is not None:
-            kind = "type.googleapis.com/envoy.extensions.filters.http.set_metadata.v3.Config"
-            hint = {"metadata_namespace": "envoy.lb.subset_hint"}
-            hint["value"] = {f"{DESTINATION}-subset": subset}
-            filters.insert(0, {"name": "hint", "typed_config": {"@type": kind, "metadata": [hint]}})
-        (file := tmp_path / f"{port}.json").write_text(json.dumps(config))
-
-        def is_up():
-            socket.create_connection(("127.0.0.1", port)).close()
-            return True
-
-        flags = ["-c", file, "--concurrency", 1, "--disable-hot-restart", "-l", "warn"]
-        stack.enter_context(Server("envoy", flags, tmp_path, is_up))
-        return stack.enter_context(contextlib.closing(Client(f"http://127.0.0.1:{port}")))
+        picker_port = gateway.get("/kv/v1/status").json()["picker_port"]
+        server = stack.enter_context(parts.envoy(tmp_path, picker_port, subset, **modes))
+        return stack.enter_context(contextlib.closing(Client(f"http://127.0.0.1:{server.port}")))
 
     return start
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import signal
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,8 +14,8 @@ from aiohttp import web
 from kvfold.replay.pod import SimulatedPod
 from kvfold.replay.vocabulary import write_tokenizer
 from kvfold.router.cluster.replicas import HOMES, LOADS
-from tests.cluster.parts import Server
-from tests.servers import free_ports, gateway_process, wait_until
+from tests.cluster.parts import valkey_server
+from tests.servers import gateway_process, wait_until
 from tests.wire import prompt
 
 pytestmark = pytest.mark.timeout(300)
@@ -24,17 +23,8 @@ pytestmark = pytest.mark.timeout(300)
 
 @pytest.fixture
 def store(tmp_path):
-    (port,) = free_ports(1)
-
-    def is_up():
-        socket.create_connection(("127.0.0.1", port)).close()
-        return True
-
-    flags = ["--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", tmp_path]
-    with Server("valkey-server", flags, tmp_path, is_up) as server:
-        server.url = f"redis://127.0.0.1:{port}"
-        with valkey.from_url(server.url) as server.client:
-            yield server
+    with valkey_server(tmp_path) as server, valkey.from_url(server.url) as server.client:
+        yield server
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from kvfold.config import Settings
-from kvfold.router import api, routing, proxy, server
+from kvfold.router import api, proxy, routing, server
 from kvfold.router.app import create_app
 from kvfold.router.server import serving
 from tests.proxying import (

@@ -12,7 +12,7 @@ from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvfold.router.activity import MOST_POINTS, Activity, Decision
-from tests.servers import gateway_process, wait_until
+from tests.servers import free_ports, gateway_process, wait_until
 from tests.wire import group, offloaded, prompt, removed, stored, tokens
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -151,7 +151,11 @@ def test_history_is_bounded(keeps_all):
 
 
 def test_the_grafana_dashboard_and_the_alerts_use_real_names(start_gateway, a, bind, tmp_path):
-    gateway = start_gateway(a.config | {"tier": bind(zmq.PUB)[1]}, record=tmp_path / "log")
+    gateway = start_gateway(
+        a.config | {"tier": bind(zmq.PUB)[1]},
+        record=tmp_path / "log",
+        valkey=f"redis://127.0.0.1:{free_ports(1)[0]}",
+    )
     gateway.complete(prompt(1))
     gateway.decisions(1)
     samples = samples_of(gateway)
