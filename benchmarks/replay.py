@@ -43,10 +43,10 @@ def _rate(log: Path) -> float:
 
 
 def rows(rounds: int) -> Iterator[Row]:
-    for name, must in (("log.jsonl", 1), ("log.jsonl.zst", 1), ("log.jsonl.gz", None)):
+    for name in ("log.jsonl", "log.jsonl.zst", "log.jsonl.gz"):
         with TemporaryDirectory() as folder:
             file = LogFile(Path(folder) / name)
             file.append(_records())
             file.close()
             rates = [_rate(file.path) for _ in range(rounds)]
-        yield Row(f"replay: million blocks a second, {name}", rates, must=must, more_is_better=True)
+        yield Row(f"replay: million blocks a second, {name}", rates, must=1, more_is_better=True)

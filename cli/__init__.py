@@ -1,5 +1,6 @@
 """The `kvfold` command. Each subcommand imports what it needs only when it runs."""
 
+import io
 import logging
 import os
 import sys
@@ -44,6 +45,8 @@ def _kvfold(
 
 def main() -> None:
     logs.set_format("text")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("kvfold").setLevel(logging.INFO)
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="kvfold", standalone_mode=False)

@@ -1,11 +1,14 @@
 """The lines of a file or of stdin, however it was compressed or encoded."""
 
 import codecs
-import gzip
 import io
+import os
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,7 +21,10 @@ __all__ = ["BLANK", "CutShort", "LogError", "read_lines", "zstd"]
 
 BLANK = b" \t\r\n\0"  # after a power cut, a file may end in zeros
 READ_BYTES = 1 << 18
-_GZIP_MAGIC = b"\x1f\x8b"
+MOST_PIECE_BYTES = 1 << 20  # however well it was packed
+PIECES_AHEAD = 8
+_GZIP_MAGIC, _GZIP_FRAMING = b"\x1f\x8b", 16 + zlib.MAX_WBITS
+_ZSTD_SKIPPABLE = b"\x2a\x4d\x18"  # after a first byte; pzstd writes such frames
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
@@ -30,19 +36,17 @@ class CutShort(LogError):
     """What came before is sound."""
 
 
-class _Counted(io.RawIOBase):
-    def __init__(self, file: io.FileIO, on_read: Callable[[int], object]) -> None:
-        self._file, self._on_read = file, on_read
-        self.ends_in_zeros = False  # what has been read so far
+class _Joined(io.RawIOBase):
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces, self._left = filter(None, pieces), memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        self._on_read(size := self._file.readinto(buffer) or 0)
-        self.ends_in_zeros = (
-            not any(buffer[max(0, size - 16) : size]) if size else self.ends_in_zeros
-        )
+        left = self._left or memoryview(next(self._pieces, b""))
+        size = min(len(left), len(buffer))
+        buffer[:size], self._left = left[:size], left[size:]
         return size
 
 
@@ -50,27 +54,58 @@ def read_lines(path: Path, on_read: Callable[[int], object] = int) -> Iterator[t
     """Each line that is not blank, with its place. `on_read` is told of the bytes as stored."""
     number, is_stdin = 0, str(path) == "-"
     name = "stdin" if is_stdin else str(path)
+
+    def read() -> bytes:
+        on_read(len(data := raw.read(READ_BYTES)))
+        return data
+
     try:
         with io.FileIO(0 if is_stdin else path, closefd=not is_stdin) as raw:
-            file = _decompressed(io.BufferedReader(counted := _Counted(raw, on_read), READ_BYTES))
-            for number, line in enumerate(_in_utf8(file), start=1):
-                if line := line.removeprefix(codecs.BOM_UTF8).strip(BLANK):
-                    yield f"{name}, line {number}", line
+            # A pipe's next read may never end, so nothing is read ahead there.
+            start = os.pread(raw.fileno(), len(_ZSTD_MAGIC), 0) if raw.seekable() else b""
+            is_packed = start.startswith((_GZIP_MAGIC, _ZSTD_MAGIC))
+            with closing(_ahead(_unpacked(read)) if is_packed else _unpacked(read)) as pieces:
+                file = io.BufferedReader(_Joined(pieces), READ_BYTES)
+                for number, line in enumerate(_in_utf8(file), start=1):
+                    if line := line.removeprefix(codecs.BOM_UTF8).strip(BLANK):
+                        yield f"{name}, line {number}", line
     except (OSError, EOFError, UnicodeError, zlib.error, zstd.ZstdError) as error:
-        is_padding = "Unknown frame" in str(error) and counted.ends_in_zeros
-        kind = CutShort if isinstance(error, EOFError) or is_padding else LogError
+        kind = CutShort if isinstance(error, EOFError) else LogError
         cause = getattr(error, "strerror", None) or error
         raise kind(f"{name}{f', after line {number}' if number else ''}: {cause}") from None
 
 
-def _decompressed(file: "io.BufferedReader[_Counted]") -> Any:
-    """Going by content, so that any file name and a pipe will do."""
-    start = file.peek(len(_ZSTD_MAGIC))
-    if start.startswith(_GZIP_MAGIC):
-        return gzip.GzipFile(fileobj=file)
-    if start.startswith(_ZSTD_MAGIC):
-        return zstd.ZstdFile(file)
-    return file
+def _unpacked(read: Callable[[], bytes]) -> Generator[bytes, None, None]:
+    """Going by content, so that any file name will do, and archives of both kinds may be joined."""
+    data = b""
+    while True:
+        while len(data := data.lstrip(b"\0")) < len(_ZSTD_MAGIC) and (more := read()):
+            data += more
+        unpacker: Any
+        if data.startswith(_GZIP_MAGIC):
+            unpacker = zlib.decompressobj(_GZIP_FRAMING)
+        elif data.startswith(_ZSTD_MAGIC) or data[1:4] == _ZSTD_SKIPPABLE:
+            unpacker = zstd.ZstdDecompressor()
+        else:
+            break
+        while not unpacker.eof:
+            yield (piece := unpacker.decompress(data, MOST_PIECE_BYTES))
+            data = getattr(unpacker, "unconsumed_tail", b"")  # Zstandard keeps its own
+            is_dry = not (unpacker.eof or data) and getattr(unpacker, "needs_input", not piece)
+            if is_dry and not (data := read()):
+                raise EOFError("the archive is cut short")
+        data = unpacker.unused_data
+    yield data
+    yield from iter(read, b"")
+
+
+def _ahead(pieces: Iterator[bytes]) -> Generator[bytes, None, None]:
+    """Unpacking lets go of the GIL, so another thread can do it meanwhile."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = deque(pool.submit(next, pieces, None) for _ in range(PIECES_AHEAD))
+        while (piece := coming.popleft().result()) is not None:
+            coming.append(pool.submit(next, pieces, None))
+            yield piece
 
 
 def _in_utf8(file: Any) -> Iterable[bytes]:

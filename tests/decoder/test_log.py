@@ -59,7 +59,7 @@ def test_a_bad_line_is_named_with_its_cause(tmp_path, line, cause):
 @pytest.mark.parametrize("compress", [gzip.compress, zstd.compress])
 def test_a_cut_archive_is_read_as_far_as_it_goes(tmp_path, compress, caplog):
     assert read(tmp_path, compress(CLEAN) + compress(BATCH * 99)[:14]) == RECORDS
-    assert "log, after line 3: Compressed file ended before" in caplog.text
+    assert "log, after line 3: the archive is cut short" in caplog.text
 
 
 @pytest.mark.parametrize("follows", [b"", b"\r\n", b"\0" * 99, CLEAN, b"\n" + CLEAN])
@@ -86,9 +86,16 @@ def test_zeros_after_an_archive_lose_nothing(tmp_path, compress):
     assert read(tmp_path, compress(CLEAN) + bytes(4096)) == RECORDS
 
 
-def test_a_damaged_archive_is_an_error(tmp_path):
-    with pytest.raises(LogError, match="log, after line 3: Not a gzipped file"):
-        read(tmp_path, gzip.compress(CLEAN) + CLEAN)
+def test_archives_of_any_kind_and_size_may_be_joined(tmp_path):
+    skippable, large = b"\x50\x2a\x4d\x18\1\0\0\0x", CLEAN + b"\n" * 3_000_000
+    parts = gzip.compress(large), skippable, zstd.compress(large), gzip.compress(b""), CLEAN
+    assert read(tmp_path, b"".join(parts)) == RECORDS * 3
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, zstd.compress])
+def test_a_damaged_archive_is_an_error(tmp_path, compress):
+    with pytest.raises(LogError, match=r"log, after line 3: .*decompress"):
+        read(tmp_path, compress(CLEAN) + compress(CLEAN)[:4] + b"\xff" * 99)
 
 
 def test_a_batch_is_of_the_recorded_rank_or_else_of_its_own():
