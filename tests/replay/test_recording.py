@@ -8,6 +8,7 @@ import signal
 import subprocess
 import threading
 import time
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -224,3 +225,13 @@ def test_record_refuses_bad_flags_before_it_makes_a_file(log, flags, said):
     done = run_kvfold("record", "-o", log, *flags)
     assert (done.returncode, done.stderr.count("\n"), log.exists()) == (2, 1, False)
     assert said in done.stderr
+
+
+def test_a_recording_of_version_1_still_replays():
+    """Its hits come only from its snapshots, a tier's included, and from what follows them."""
+    player, replies = played(Path(__file__).parents[1] / "data/logs/version-1.jsonl.gz")
+    best = [(reply["best"], reply["pods"][0]["by_medium"]) for reply in replies]
+    assert best[-1] == ("b", {"GPU": 16})
+    assert ("a", {"CPU": 128}) in best
+    assert ("b", {"GPU": 48}) in best
+    assert player.tally.exact == player.tally.answers == 3
