@@ -48,6 +48,13 @@ static_resources:
         endpoints:
           - lb_endpoints:
               - endpoint: {address: {socket_address: {address: 127.0.0.1, port_value: 9002}}}
+      health_checks:  # so that a picker which stops, of several, costs no request
+        - grpc_health_check: {service_name: readiness}
+          interval: 1s
+          no_traffic_interval: 1s
+          timeout: 1s
+          unhealthy_threshold: 1
+          healthy_threshold: 1
       circuit_breakers: &roomy  # each open request has a stream to the picker, and one to its pod
         thresholds: [{max_connections: 40000, max_pending_requests: 40000, max_requests: 40000}]
       typed_extension_protocol_options:

@@ -54,6 +54,10 @@ class Keeper:
         """What was saved of that publisher, once."""
         return self._unclaimed.pop((cache.name, cache.dp_rank, cache.model), None)
 
+    def give_back(self, saved: SavedPod) -> None:
+        """It was claimed for an endpoint that turned out not to be the publisher's."""
+        self._unclaimed[saved.name, saved.dp_rank, saved.model] = saved
+
     def start(self, subscriber: Subscriber) -> None:
         self._thread = threading.Thread(
             target=self._run, args=[subscriber], name="kvfold-snapshots", daemon=True

@@ -136,6 +136,10 @@ class Subscriber:
         """Those whose batches have come there, and wait for a subscription."""
         return self._call(lambda: self._inbox.senders(time.monotonic()))
 
+    def turn_away(self, sender: Sender) -> None:
+        """Drop the batches of one of those."""
+        self._call(partial(self._inbox.take, sender))
+
     def reconcile(self, feed: Feed) -> None:
         """Act on its cache's contradictions, which takes too long for an event loop."""
         self._send(partial(self._contradicted.add, feed))

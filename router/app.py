@@ -92,10 +92,11 @@ async def health() -> dict[str, str]:
 
 
 @routes.get("/ready")
-async def ready(request: Request) -> dict[str, str]:
+async def ready(request: Request, needs_pod: bool = True) -> dict[str, str]:
     """A pod is usable, and any tokenizer that the settings name is loaded. Else 503."""
     gateway = api.gateway_of(request)
-    if not any(pod.healthy for pod in gateway.fleet.pods.values()):
+    pods = gateway.fleet.pods.values()
+    if needs_pod and not any(pod.healthy and not pod.only_prefills for pod in pods):
         raise ApiError(503, "no pod is healthy; GET /kv/v1/pods says why", "not_ready")
     if reason := gateway.not_started():
         raise ApiError(503, reason, "not_ready")

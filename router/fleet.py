@@ -48,6 +48,7 @@ class Fleet:
     ) -> None:
         self.pods: dict[str, Pod] = {}
         self.api_key: str | None = None  # for pods with none of their own
+        self.awaited: dict[str, float] = {}  # until when a model with no pod gets 503, and not 404
         self._index = index
         self._policy = policy
         self._pool = pool
@@ -158,7 +159,8 @@ class Fleet:
             roster = self.roster(name)
         if roster.pods:
             return roster
-        if not any(pod.healthy for pod in self.pods.values()):
+        is_awaited = time.monotonic() < self.awaited.get(name, 0)
+        if is_awaited or not any(pod.healthy for pod in self.pods.values()):
             raise no_healthy_pod()
         unknown = sum(pod.model is None for pod in self.pods.values())
         note = f"; {unknown} of the pods have yet to say what they serve" if unknown else ""

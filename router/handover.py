@@ -38,8 +38,11 @@ async def prefill_elsewhere(routing: Routing, scope: Scope) -> None:
 
     if not _is_worth_it(routing):
         return
-    body = _prefill_body(job) if len(job.body) < INLINE_BYTES else None
-    body = body or await asyncio.to_thread(_prefill_body, job)
+    try:
+        is_small = len(job.body) < INLINE_BYTES
+        body = _prefill_body(job) if is_small else await asyncio.to_thread(_prefill_body, job)
+    except RecursionError:  # it only just passed, with less on the stack
+        return
     ticket = routing.ticket(prefillers)
     ticket.streams = True  # as a first token would, its reply marks the prefill's end
     try:

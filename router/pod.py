@@ -242,12 +242,14 @@ class Pod:
             return
         wanted = discovery.endpoints_by_rank(self.config, self._sources)
         if self.pinned:
-            own, wanted = wanted, wanted.copy() if self.config.url else {}
+            own, wanted = wanted, wanted.copy() if self.config.dp_size or self._sources else {}
             for rank, (events, replay) in self.pinned.items():
                 wanted[rank] = Endpoints(events, replay or (own.get(rank) or (None, None))[1])
         for rank, feed in list(self.feeds.items()):
             unchanged = wanted.get(rank) == (feed.events, feed.replay)
             if not unchanged or self.targets[rank].model != self.model:
+                if feed.stream.last_seq is None and (unused := feed.stream.save()) and self._keeper:
+                    self._keeper.give_back(unused)
                 self._subscriber.unsubscribe(self.feeds.pop(rank))
                 self.targets[rank].cache = None
                 del self.audits[rank]

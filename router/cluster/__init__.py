@@ -69,5 +69,5 @@ async def _running(run: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
     try:
         yield
     finally:
-        task.cancel()
-        await asyncio.wait([task])
+        while task.cancel():  # on Python 3.11, a library's `wait_for` can swallow one
+            await asyncio.wait([task], timeout=0.1)

@@ -1,6 +1,7 @@
 """What Kubernetes says of a pod, and what that makes of it in the fleet."""
 
 import logging
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..pod import Pod
 
 log = logging.getLogger(__name__)
 
+SUCCESSOR_S = 1800.0  # a large model takes long to load
 PREFIX = "kvfold/"  # of annotations
 _OWN_PORTS = {"events-port": "events", "replay-port": "replay"}
 _NODE_PORTS = {"tier-port": "tier", "tier-replay-port": "tier_replay"}
@@ -121,7 +123,8 @@ class Members:
         self.refused.pop(name, None)
 
     def _drop(self, name: str) -> None:
-        if self._member(name):
+        if pod := self._member(name):
+            self._fleet.awaited |= dict.fromkeys(pod.cards, time.monotonic() + SUCCESSOR_S)
             log.info("pod %s: removed", name)
             self._fleet.remove(name)
         self._own.pop(name, None)

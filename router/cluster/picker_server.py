@@ -1,5 +1,6 @@
 """The endpoint picker's gRPC server, with its health check."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 SERVING, NOT_SERVING = 1, 2
+NOTICE_S = 2.5  # of a stop, for a proxy that checks our health each second
 FRAMING_BYTES = 1 << 20  # of a message, besides a body
 
 
@@ -23,14 +25,17 @@ FRAMING_BYTES = 1 << 20  # of a message, besides a body
 async def picking(gateway: Gateway) -> AsyncIterator[int]:
     """Gives its port. At the end, open streams get `drain_s`, since Envoy cuts their responses."""
     settings, addresses = gateway.settings, Addresses()
+    is_watched = is_stopping = False
 
     async def process(_: object, stream: Any) -> None:
         await Pick(gateway, addresses, stream).run()
 
     async def check(request: Any, context: Any) -> Any:
+        nonlocal is_watched
+        is_watched = True
         if request.service not in (b"", b"liveness", b"readiness", SERVICE.encode()):
             await context.abort(grpc.StatusCode.NOT_FOUND, "there is no such service")
-        is_serving = request.service == b"liveness" or not gateway.not_started()
+        is_serving = request.service == b"liveness" or not (is_stopping or gateway.not_started())
         return extproc.Code(code=SERVING if is_serving else NOT_SERVING)
 
     most_bytes = min(settings.max_body_bytes + FRAMING_BYTES, 2**31 - 1)
@@ -56,4 +61,6 @@ async def picking(gateway: Gateway) -> AsyncIterator[int]:
     try:
         yield port
     finally:
+        is_stopping = True
+        await asyncio.sleep(min(NOTICE_S, settings.drain_s) if is_watched else 0)
         await server.stop(settings.drain_s)

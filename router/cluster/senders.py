@@ -51,7 +51,9 @@ class Senders:
             known, now = self._by_address() if senders or may_move else {}, time.monotonic()
             self._review(known, now)
             for sender in senders:
-                if sender.dp_rank < MAX_DP_SIZE:
+                if sender.pod in self._shunned and not known.get(sender.pod):
+                    self._fleet.subscriber.turn_away(sender)  # or its successor would get them
+                elif sender.dp_rank < MAX_DP_SIZE:
                     self._place(sender, known.get(sender.pod), now)
 
     def _by_address(self) -> dict[str, Pod | None]:
@@ -87,7 +89,7 @@ class Senders:
         ):
             self._fleet.remove(self._matches.pop(name).pod.name)
         if name not in self._matches:
-            if not self._may_add or name in self._shunned or len(self._matches) >= MOST_SENDERS:
+            if not self._may_add or len(self._matches) >= MOST_SENDERS:
                 return
             config = PodConfig.model_construct(name=name, model=sender.model)
             self._matches[name] = _Match(self._fleet.add(config), True, now)

@@ -75,7 +75,7 @@ def valkey_server(folder):
     return server
 
 
-def envoy(folder, picker, subset=None, **modes):
+def envoy(folder, picker, subset=None, other_picker=None, **modes):
     """With the file in deploy/, but other ports, and perhaps a subset hint or other modes."""
     (port,) = free_ports(1)
     text = (DEPLOY / "envoy.yaml").read_text()
@@ -83,6 +83,10 @@ def envoy(folder, picker, subset=None, **modes):
     (manager,) = config["static_resources"]["listeners"][0]["filter_chains"][0]["filters"]
     filters = manager["typed_config"]["http_filters"]
     filters[0]["typed_config"]["processing_mode"] |= modes
+    if other_picker:
+        (pickers,) = config["static_resources"]["clusters"][0]["load_assignment"]["endpoints"]
+        address = {"socket_address": {"address": "127.0.0.1", "port_value": other_picker}}
+        pickers["lb_endpoints"].append({"endpoint": {"address": address}})
     if subset is not None:
         kind = "type.googleapis.com/envoy.extensions.filters.http.set_metadata.v3.Config"
         hint = {"metadata_namespace": "envoy.lb.subset_hint"}

@@ -16,7 +16,7 @@ from tests.cluster import parts
 from tests.cluster.parts import DESTINATION
 from tests.handover import handover_pods
 from tests.scripted import usage
-from tests.servers import Client, wait_until
+from tests.servers import Client, gateway_process, wait_until
 from tests.wire import prompt
 
 MODES = ["NONE", "FULL_DUPLEX_STREAMED"]
@@ -124,6 +124,20 @@ def test_with_the_picker_gone_a_header_chooses_nothing(run_gateway, start_envoy,
         envoy = start_envoy(gateway)
     assert served_by(envoy, [1], headers={DESTINATION: address_of(a)}) == 500
     assert a.requests == []
+
+
+def test_stopping_one_of_two_pickers_fails_no_request(gateway, start_envoy, a, tmp_path):
+    with gateway_process(tmp_path / "log", "--pod", a.url, "--picker-port", "0") as (
+        other,
+        process,
+    ):
+        envoy = start_envoy(gateway, other_picker=other.get("/kv/v1/status").json()["picker_port"])
+        wait_until(lambda: served_by(envoy, [1]) and other.metric("prompt_tokens_total"))
+        process.terminate()
+        served = set()
+        wait_until(lambda: served.add(served_by(envoy, [1])) or process.poll() is not None, 60)
+        served |= {served_by(envoy, [1]) for _ in range(10)}
+    assert (served, process.returncode) == ({"a", "b"}, 0)
 
 
 def test_the_subset_hint_overrules_the_cache_and_an_empty_one_is_a_503(gateway, start_envoy, a, b):

@@ -50,6 +50,10 @@ def test_a_fresh_listing_removes_what_the_watch_missed(start_gateway, a, b, faul
     listed.clear()
     b.call_soon(has_gone.set)
     wait_until(lambda: not names_in(gateway))
+    assert [gateway.get(f"/ready?needs_pod={x}").status_code for x in (True, False)] == [503, 200]
+    gateway.post("/kv/v1/pods", json={"model": "other", "events": b.publisher.events})
+    asked = ({"model": model, "prompt": [1]} for model in ("m", "never"))
+    assert [gateway.post("/v1/completions", json=x).status_code for x in asked] == [503, 404]
 
 
 def test_a_new_gateway_takes_its_peers_index_and_scatters_nothing(
@@ -107,6 +111,25 @@ def test_a_pod_that_connects_is_known_by_its_name_or_address(listening, connect,
     wait_until(lambda: gateway.hits(prompt(2)) == {"a": 16})
 
 
+def test_a_pod_that_reports_no_ranks_has_those_of_its_batches(listening, connect, a):
+    del a.pages["/kv_event_sources"]
+    gateway = listening(a.config)
+    connect(gateway, "kv@a@m")(0, dp_rank=3)
+    wait_until(lambda: [pod["dp_rank"] for pod in gateway.pods()] == [3])
+
+
+def test_a_pod_that_connects_gets_its_snapshot_back(run_gateway, connect, start_pod, tmp_path):
+    pod, options = start_pod("a", buffer_steps=2), {"events_listen": "127.0.0.1:0"}
+    pod.pages["/kv_event_sources"]["0"]["endpoint"] = f"tcp://127.0.0.1:{free_ports(1)[0]}"
+    for events in ([[stored([1], tokens(1))], [], []], [[]]):
+        with run_gateway(pod.config, state_dir=tmp_path, **options) as gateway:
+            publish = connect(gateway, "kv@a@m")
+            for each in events:
+                publish(seq := pod.publisher.publish(batch(*each)), *each)
+                gateway.caught_up("a", seq)
+            assert gateway.hits(prompt(1)) == {"a": 16}
+
+
 def test_an_unknown_sender_is_scored_until_it_has_long_been_silent(listening, connect, monkeypatch):
     gateway = listening()
     connect(gateway, "no topic of ours")(0, stored([1], tokens(1)))
@@ -132,7 +155,7 @@ def test_a_sender_moves_to_its_pod_once_that_is_posted(listening, connect, a):
     wait_until(lambda: gateway.hits(prompt(1)) == {"a": 16})
 
 
-def test_a_batch_just_after_a_removal_does_not_bring_the_pod_back(listening, connect):
+def test_a_batch_just_after_a_removal_does_not_bring_the_pod_back(listening, connect, a):
     gateway = listening()
     publish = connect(gateway, "kv@gone@m")
     publish(0, stored([1], tokens(1)))
@@ -143,6 +166,10 @@ def test_a_batch_just_after_a_removal_does_not_bring_the_pod_back(listening, con
         connect(gateway, f"kv@{name}@m")(0)
         wait_until(lambda: name in names_in(gateway))  # noqa: B023
     assert (names_in(gateway), gateway.hits(prompt(1))) == (["x", "y"], {})
+    gateway.post("/kv/v1/pods", json=a.config | {"name": "gone"})  # nor does it reach a successor
+    connect(gateway, "kv@z@m")(0)
+    wait_until(lambda: "z" in names_in(gateway))
+    assert gateway.hits(prompt(1)) == {}
 
 
 @pytest.mark.parametrize(

@@ -124,4 +124,10 @@ def test_a_prefill_pod_never_decodes(pair, a, b):
     gateway.post("/v1/embeddings", json={"input": "x"}).raise_for_status()
     gateway.delete("/kv/v1/pods/b")
     assert gateway.post("/v1/completions", json={"prompt": prompt(20)}).status_code == 503
-    assert a.requests == []
+    assert (a.requests, gateway.get("/ready").status_code) == ([], 503)
+
+
+def test_a_body_is_refused_or_served_however_deep(pair):
+    gateway, head = pair(), b'{"prompt": %b, "x": ' % json.dumps(prompt(20)).encode()
+    bodies = (head + b"[" * depth + b"]" * depth + b"}" for depth in range(970, 1000))
+    assert {gateway.post("/v1/completions", content=x).status_code for x in bodies} <= {200, 400}

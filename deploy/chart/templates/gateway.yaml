@@ -53,7 +53,8 @@ spec:
           # Taking a peer's snapshot may last two minutes.
           startupProbe: {httpGet: {path: /health, port: http}, periodSeconds: 2, failureThreshold: 90}
           livenessProbe: {httpGet: {path: /health, port: http}, timeoutSeconds: 5, failureThreshold: 6}
-          readinessProbe: {httpGet: {path: /ready, port: http}, periodSeconds: 2, timeoutSeconds: 2}
+          # With no vLLM pod up it stays in the Service, to answer 503 and to say why.
+          readinessProbe: {httpGet: {path: "/ready?needs_pod=false", port: http}, periodSeconds: 2, timeoutSeconds: 2}
           lifecycle:
             preStop: {exec: {command: [sleep, "5"]}}  # while the Service lets go of it
           resources: {{ toJson .Values.resources }}
