@@ -5,7 +5,8 @@ export VLLM_NO_USAGE_STATS := 1
 export DO_NOT_TRACK := 1
 export VLLM_HOST_IP := 127.0.0.1
 
-.PHONY: build demo lint test test-dashboard test-engine test-tier test-cluster test-install bench bench-live bench-tier bench-cluster bench-routing clean
+.PHONY: build demo lint test test-dashboard test-engine test-tier test-cluster test-install
+.PHONY: test-sanitized fuzz soak limits bench bench-live bench-tier bench-cluster bench-routing clean
 
 build: .venv/.built
 
@@ -61,6 +62,18 @@ test-cluster: build .cluster/.installed
 test-install: build
 	$(BIN)/pytest tests/install -o addopts= $(ARGS)
 
+test-sanitized: build
+	tests/fuzz/sanitized -m pytest $(ARGS)
+
+fuzz: build
+	tests/fuzz/sanitized -m tests.fuzz $(ARGS)
+
+soak: build
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+limits: build
+	$(BIN)/python -m benchmarks.limits $(ARGS)
+
 # Each peer of the benchmarks gets an environment of its own.
 PEERS := $(patsubst benchmarks/peers/%.txt,.peers/%/.installed,$(wildcard benchmarks/peers/*.txt))
 
@@ -87,4 +100,4 @@ bench-routing: build
 	$(BIN)/python benchmarks/routing.py $(TRACES) $(ARGS)
 
 clean:
-	rm -rf .venv .engine .engine-cpu .cluster .peers build dist *.egg-info cext/*.so
+	rm -rf .venv .engine .engine-cpu .cluster .peers .sanitized build dist *.egg-info cext/*.so

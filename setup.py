@@ -13,7 +13,7 @@ if not (IMPORT_ROOT / "kvfold").is_symlink():
     (IMPORT_ROOT / "kvfold").symlink_to("../..")
 
 # Table slots are read both as words and as structs, hence no strict aliasing.
-FLAGS = ["-O3", "-g0", "-fno-strict-aliasing"]
+FLAGS = ["-O3", "-g0", "-fno-strict-aliasing", *os.getenv("KVFOLD_CFLAGS", "").split()]
 extensions = [
     Extension(f"kvfold.cext.{source.stem}", [str(source)], extra_compile_args=FLAGS)
     for source in sorted(Path("cext").glob("*.pyx"))

@@ -1,0 +1,151 @@
+"""What clients send to the gateway, and what pods answer it."""
+
+import asyncio
+import contextlib
+import functools
+import json
+from array import array
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import get_args
+
+from starlette.requests import Request
+from yarl import URL
+
+from kvfold.replay.vocabulary import write_tokenizer
+from kvfold.router.bodies import read_body, read_form
+from kvfold.router.conversation import conversation_of
+from kvfold.router.errors import ApiError, RenderError
+from kvfold.router.gauges import loads_by_rank
+from kvfold.router.plain import as_plain_text, is_faithful
+from kvfold.router.prompt import Api, render
+from kvfold.router.reserved import EXTRAS, RESERVED, has_reserved
+from kvfold.router.tokenizer import Tokenizer
+from kvfold.router.upstream import Connection
+from kvfold.router.usage import UsageReader
+from tests.cext import test_token_ids
+from tests.router.test_upstream import CHUNKED, OK, SIZED
+from tests.samples import DATA
+
+FORM = b"multipart/form-data; boundary=x"
+
+
+def ids_seeds():
+    return [b"1,22, 333 ,4444,4294967295]", str(list(range(99_990, 100_020))).encode()[1:]]
+
+
+def ids(data):
+    text = b"[" + data
+    try:
+        expected = test_token_ids.oracle(text)
+    except RecursionError:
+        expected = None
+    assert test_token_ids.native(text) == expected
+
+
+def request_seeds():
+    cases = (line for file in DATA.glob("render/*.jsonl") for line in file.read_text().splitlines())
+    bodies = [case["body"] for case in map(json.loads, cases)]
+    bodies += [
+        {"prompt": [1, 2, 3], "kv_transfer_params": {}, EXTRAS: {"kv_cache_report_mode": "full"}},
+        {"prompt": [4, 5], "model": "m", "truncate_prompt_tokens": 1},
+    ]
+    form = b'--x\r\nContent-Disposition: form-data; name="model"\r\n\r\nm\r\n--x--'
+    return [*(json.dumps(body).encode() for body in bodies), form]
+
+
+def request(data):
+    """A body means what it means to the engine's parser, and rendering fails only as it says."""
+    _run(read_form(_carrying(data), len(data)))
+    try:
+        expected = json.loads(data)
+    except (ValueError, RecursionError):
+        expected = None
+    try:
+        raw, fields = _run(read_body(_carrying(data), len(data), "prompt"))
+    except ApiError as error:
+        refusal = str(error)
+        assert not isinstance(expected, dict) or "too deeply" in refusal
+        return
+    assert raw == data or has_reserved(expected)
+    for members in (expected, expected.get(EXTRAS)):
+        for name in RESERVED if isinstance(members, dict) else ():
+            members.pop(name, None)
+    with contextlib.suppress(RecursionError):
+        assert json.dumps(fields, default=array.tolist) == json.dumps(expected)
+        assert json.dumps(json.loads(raw)) == json.dumps(expected)
+    conversation_of(fields)
+    for api in get_args(Api):
+        with contextlib.suppress(RenderError):
+            assert all(render(fields, api, _tokenizer(), context=64))
+        if (plain := as_plain_text(fields, api)) is not None:
+            is_faithful(plain, fields, api)
+
+
+def _carrying(body):
+    async def receive():
+        return {"type": "http.request", "body": body}
+
+    return Request({"type": "http", "headers": [(b"content-type", FORM)]}, receive)
+
+
+@functools.cache
+def _tokenizer():
+    with TemporaryDirectory() as folder:
+        return Tokenizer.load(str(write_tokenizer(Path(folder))), DATA / "render/tools.jinja")
+
+
+def _run(coroutine):
+    with asyncio.Runner() as runner:
+        return runner.run(coroutine)
+
+
+def reply_seeds():
+    usage = b'data: {"usage":{"prompt_tokens":9,"prompt_tokens_details":{"cached_tokens":4}}}\n\n'
+    gauges = b'vllm:num_requests_running{engine="0"} 2.0\nvllm:kv_cache_usage_perc 0.5\n'
+    gauges += b'vllm:cache_config_info{block_size="16",num_gpu_blocks="9"} 1.0\n'
+    hints = b"HTTP/1.1 103 Hints\r\nx: y\r\n\r\n"
+    return [SIZED, CHUNKED, hints + SIZED, OK + b"\r\n" + usage, OK + b"\r\n" + gauges]
+
+
+def reply(data):
+    """How its bytes are cut up changes nothing."""
+
+    async def both_ways():
+        return _receive([data]), _receive([data[at : at + 7] for at in range(0, len(data), 7)])
+
+    at_once, in_pieces = _run(both_ways())
+    assert at_once == in_pieces
+    for load in loads_by_rank(data, 2).values():
+        assert 0 <= load.waiting <= load.requests
+
+
+class _Transport:
+    is_closed = False
+
+    def is_closing(self):
+        return self.is_closed
+
+    def abort(self):
+        self.is_closed = True
+
+    def writelines(self, lines):
+        pass
+
+
+def _receive(pieces):
+    """The status, headers and body, if it was whole."""
+    connection, usage, body = Connection("", URL("http://pod")), UsageReader(), b""
+    connection.transport = transport = _Transport()
+    connection.request(b"GET", b"/", [], b"")
+    for piece in pieces:
+        if not transport.is_closed:
+            connection.data_received(piece)
+            usage.feed(connection.status, chunk := connection.take())
+            body += chunk
+    connection.connection_lost(None)
+    usage.usage()
+    assert not connection.can_be_reused()
+    assert 200 <= connection.status < 600 or not connection.is_whole
+    assert not any(set(b"\r\n\0") & set(name + value) for name, value in connection.headers)
+    return (connection.status, connection.headers, body) if connection.is_whole else None

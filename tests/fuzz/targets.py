@@ -1,0 +1,21 @@
+"""For each parser, a function that takes any bytes and asserts, and inputs to start from."""
+
+from tests.fuzz import events, files, http, tier
+from tests.samples import DATA
+
+TARGETS = {
+    "payload": (events.payload, events.payload_seeds),
+    "ledger": (events.ledger, events.ledger_seeds),
+    "ids": (http.ids, http.ids_seeds),
+    "request": (http.request, http.request_seeds),
+    "reply": (http.reply, http.reply_seeds),
+    "log": (files.log, files.log_seeds),
+    "snapshot": (files.saved, files.snapshot_seeds),
+    "tier": (tier.conversation, tier.conversation_seeds),
+}
+
+
+def inputs(name):
+    """Its seeds, and all that fuzzing has found."""
+    findings = sorted(DATA.glob(f"findings/{name}-*"))
+    return [*TARGETS[name][1](), *(file.read_bytes() for file in findings)]

@@ -1,0 +1,16 @@
+import pytest
+
+from tests.fuzz.targets import TARGETS, inputs
+from tests.samples import DATA
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_seeds_and_every_finding_pass(name):
+    target, _ = TARGETS[name]
+    assert inputs(name)
+    for data in inputs(name):
+        target(data)
+
+
+def test_every_finding_has_its_target():
+    assert {file.name.partition("-")[0] for file in DATA.glob("findings/*")} <= set(TARGETS)
