@@ -18,7 +18,8 @@ build: .venv/.built
 	touch $@ .venv/.built
 
 .venv/.built: setup.py $(wildcard cext/*.pyx cext/*.pxd) | .venv/.installed
-	$(BIN)/python setup.py --quiet build_ext --inplace
+	@# The installation has just compiled them, on the first run.
+	@[ -e $@ ] && [ -z "$$(find $^ -newer $@)" ] || $(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
 
 demo: build

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..decoder.records import BatchRecord
+from .wire import is_batch
 
 TOPIC_PREFIX = "kv@"
 WAIT_S = 30.0
@@ -37,7 +38,7 @@ class _Waiting:
 
 
 def sender_of(frames: list[bytes]) -> Sender | None:
-    if len(frames) != 3 or len(frames[1]) != 8 or not _TOPIC.fullmatch(frames[0]):
+    if len(frames) != 3 or not is_batch(frames) or not _TOPIC.fullmatch(frames[0]):
         return None
     return Sender(frames[0].decode(), BatchRecord("", 0, frames[2]).rank() or 0)
 

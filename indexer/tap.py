@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 import zmq
 import zmq.asyncio
 
-from .subscriber import END_OF_REPLAY
+from .wire import END_OF_REPLAY, is_batch, options_for, replay_request
 
 CONNECT_S = 3.0
 JOIN_S = 0.3  # for the subscription to reach the publisher
@@ -23,8 +23,8 @@ async def listening(endpoint: str) -> AsyncIterator[Batches | None]:
 
     async def collect() -> None:
         while True:
-            if found := _batch(await socket.recv_multipart()):
-                batches[found[0]] = found[1]
+            if is_batch(frames := await socket.recv_multipart()):
+                batches[int.from_bytes(frames[-2])] = frames[-1]
             await asyncio.sleep(0)
 
     with _socket(zmq.SUB, endpoint) as socket:
@@ -46,21 +46,21 @@ async def replayed(endpoint: str, start_seq: int) -> Batches | None:
     with _socket(zmq.DEALER, endpoint) as socket:
         if not _connect(socket, endpoint):
             return None
-        socket.send_multipart([b"", start_seq.to_bytes(8)])
+        socket.send_multipart(replay_request(start_seq))
         while await socket.poll(int(1000 * SILENCE_S)):
-            if not (found := _batch(await socket.recv_multipart())):
+            if not is_batch(frames := await socket.recv_multipart()):
                 return None
-            if found[0] == int.from_bytes(END_OF_REPLAY):
+            if frames[-2] == END_OF_REPLAY:
                 return batches
-            batches[found[0]] = found[1]
+            batches[int.from_bytes(frames[-2])] = frames[-1]
     return batches or None  # older engines may drop the end of a long reply
 
 
 @contextlib.contextmanager
 def _socket(kind: int, endpoint: str) -> Iterator[zmq.asyncio.Socket]:
     with zmq.asyncio.Context() as context, context.socket(kind) as socket:
-        for option, value in {zmq.LINGER: 0, zmq.RCVHWM: 0, zmq.IPV6: "[" in endpoint}.items():
-            socket.set(option, int(value))
+        for option, value in options_for(kind, endpoint).items():
+            socket.set(option, value)
         yield socket
 
 
@@ -70,8 +70,3 @@ def _connect(socket: zmq.asyncio.Socket, endpoint: str) -> bool:
     except zmq.ZMQError:  # a host name that ZMQ refuses
         return False
     return True
-
-
-def _batch(frames: list[bytes]) -> tuple[int, bytes] | None:
-    is_batch = len(frames) >= 2 and len(frames[-2]) == 8
-    return (int.from_bytes(frames[-2]), frames[-1]) if is_batch else None

@@ -21,7 +21,7 @@ from .gateway import Gateway
 from .upstream import Pool
 
 routes = APIRouter()
-_HOT = {**forwarded.HOT, "/kv/v1/score": api.plain_score}
+_HOT = dict.fromkeys(forwarded.APIS, forwarded.forward) | {"/kv/v1/score": api.plain_score}
 
 
 class _App(FastAPI):

@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -14,10 +13,11 @@ from ..config import PodConfig
 from ..indexer import Keeper, PrefixIndex, Recorder, Subscriber
 from .discovery import Inquiry
 from .errors import ApiError
-from .pod import Pod, keep_ticking
+from .pod import Pod
 from .policy import Policy, Target
 from .tiers import Tiers
 from .upstream import Pool
+from .visits import Visits, keep_ticking
 
 FIRST_PROBE_WAIT_S = 1.0
 ADAPTER_WAIT_S = 1.0  # for pods to say whether they have just loaded an unknown `model`
@@ -59,8 +59,8 @@ class Fleet:
         if keeper:
             keeper.start(self.subscriber)
         self._rosters: dict[str, Candidates] = {}  # until any pod changes
-        self._watchers: dict[Pod, list[asyncio.Task[None]]] = {}
-        self._ticking = asyncio.create_task(keep_ticking(self._watchers))
+        self._visits: dict[Pod, Visits] = {}  # a removed pod's too, while it has requests
+        self._ticking = asyncio.create_task(keep_ticking(self._visits.values()))
         self._rounds: set[asyncio.Task[None]] = set()  # of asking for adapters
         self._next_round: asyncio.Task[None] | None = None
         self._ask_again_at = float("-inf")
@@ -78,12 +78,8 @@ class Fleet:
             raise ApiError(404, f"there is no pod named {name!r}")
         pod = self.pods.pop(name)
         self._rosters.clear()
-        for watcher in self._watchers.pop(pod, ()):
-            watcher.cancel()
         pod.close()
-        seeing_out = asyncio.create_task(pod.see_out(self._inquiry(pod)))
-        self._watchers[pod] = [seeing_out]
-        seeing_out.add_done_callback(lambda _: self._watchers.pop(pod))
+        self._visits[pod].see_out().add_done_callback(lambda _: self._visits.pop(pod))
 
     async def replace(self, names: Iterable[str], configs: Sequence[PodConfig]) -> None:
         """Put `configs` for those pods. Unchanged ones stay, and new ones are probed first."""
@@ -103,7 +99,8 @@ class Fleet:
         self._rosters.clear()
 
     async def close(self) -> None:
-        tasks = [self._ticking, *self._rounds, *chain(*self._watchers.values())]
+        tasks = [self._ticking, *self._rounds]
+        tasks += [task for visits in self._visits.values() for task in visits.tasks]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -169,15 +166,8 @@ class Fleet:
     def _start(self, config: PodConfig) -> Pod:
         shared = self._index, self.subscriber, self.tiers, self._keeper
         pod = Pod(config, *shared, self._rosters.clear)
-        if config.url:
-            inquiry = partial(self._inquiry, pod)
-            self._watchers[pod] = [
-                asyncio.create_task(pod.watch(inquiry, self._on_described)),
-                asyncio.create_task(pod.watch_load(inquiry, self._policy)),
-            ]
-        else:
-            self._on_described(pod)
-            pod.probed.set()
+        inquiry = partial(self._inquiry, pod)
+        self._visits[pod] = Visits(pod, inquiry, self._policy, self._on_described)
         return pod
 
     def _inquiry(self, pod: Pod) -> Inquiry:

@@ -38,17 +38,18 @@ BY_LOAD = (
 )
 UPLOADS = ("/v1/audio/transcriptions", "/v1/audio/translations")
 
-_APIS = {path: api for api, (path, _) in BY_PREFIX.items()}
+APIS = {path: api for api, (path, _) in BY_PREFIX.items()}
 _STORED = re.compile(r"GET /v1/responses/([\w-][\w.-]*)|POST /v1/responses/([\w-][\w.-]*)/cancel")
 
 routes = APIRouter(tags=["forwarded"])
 
 
 def job_maker(gateway: Gateway, request: Request) -> Callable[[], Awaitable[Job]]:
-    """The same list, for a request that comes by another way than these routes."""
+    """The picker's requests come here too, past these routes."""
     method, path = request.scope["method"], request.scope["path"]
-    if method == "POST" and path in _APIS:
-        return partial(gateway.job_by_prefix, request, _APIS[path])
+    path = path.removeprefix(request.scope.get("root_path", ""))
+    if method == "POST" and path in APIS:
+        return partial(gateway.job_by_prefix, request, APIS[path])
     if method == "POST" and path in (*BY_LOAD, *UPLOADS):
         return partial(gateway.job_by_load, request, read_form if path in UPLOADS else read_body)
     if stored := _STORED.fullmatch(f"{method} {path}"):
@@ -56,29 +57,20 @@ def job_maker(gateway: Gateway, request: Request) -> Callable[[], Awaitable[Job]
     raise ApiError(404, f"Not Found: {method} {path[:200]}")
 
 
-def _by_prefix(api: Api) -> Callable[[Request], Awaitable[Response]]:
-    async def by_prefix(request: Request) -> Response:
-        """Forwarded to the pod where it will start soonest."""
-        gateway = gateway_of(request)
-        return Exchange(gateway, partial(gateway.job_by_prefix, request, api))
-
-    return by_prefix
-
-
-async def by_load(request: Request) -> Response:
-    """Forwarded to the least loaded pod of its model."""
+async def forward(request: Request) -> Response:
     gateway = gateway_of(request)
-    read = read_form if request.scope["path"] in UPLOADS else read_body
-    return Exchange(gateway, partial(gateway.job_by_load, request, read))
+    return Exchange(gateway, job_maker(gateway, request))
 
 
-HOT = {path: _by_prefix(api) for api, (path, _) in BY_PREFIX.items()}
+_BY_PREFIX = "Forwarded to the pod where it will start soonest"
+_BY_LOAD = "Forwarded to the least loaded pod of its model"
 for _path, _example in BY_PREFIX.values():
-    routes.post(_path, openapi_extra=json_body({"model": "m", **_example}))(HOT[_path])
+    _body = json_body({"model": "m", **_example})
+    routes.post(_path, summary=_BY_PREFIX, openapi_extra=_body)(forward)
 for _path in BY_LOAD:
-    routes.post(_path, openapi_extra=json_body({"model": "m"}))(by_load)
+    routes.post(_path, summary=_BY_LOAD, openapi_extra=json_body({"model": "m"}))(forward)
 for _path in UPLOADS:
-    routes.post(_path)(by_load)
+    routes.post(_path, summary=_BY_LOAD)(forward)
 
 
 @routes.get("/v1/responses/{response_id}")

@@ -3,9 +3,8 @@
 import asyncio
 import contextlib
 import logging
-import random
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,18 +12,12 @@ from ..config import PodConfig
 from ..indexer import Feed, History, Keeper, PodCache, PrefixIndex, Subscriber
 from . import discovery
 from .audit import Audit
-from .discovery import Endpoints, Inquiry, ModelCard, NoAnswer, PodError
-from .gauges import loads_by_rank
+from .discovery import Endpoints, Inquiry, ModelCard, PodError
 from .health import Health
-from .policy import Policy, Target
+from .policy import Target
 from .tiers import Tiers, address_of
 
 log = logging.getLogger(__name__)
-
-PROBE_INTERVAL_S = 1.0
-PODS_PER_INTERVAL = 50  # a larger fleet's pods are probed less often, to bound the cost
-PODS_AT_ONCE = 20  # more probes together would stall requests
-DESCRIBE_INTERVAL_S = 10.0  # adapters come and go while a pod runs
 
 
 class Pod:
@@ -50,17 +43,15 @@ class Pod:
         self.feeds: dict[int, Feed] = {}  # for those that have events
         self.pinned: dict[int, Endpoints] = {}  # by rank; these overrule all others
         self.probed = asyncio.Event()
+        self.described_at = float("-inf")
         self._index = index
         self._subscriber = subscriber
         self._tiers = tiers
         self._keeper = keeper
         self._on_change = on_change
-        self._is_probe_due, self._is_load_due = asyncio.Event(), asyncio.Event()
-        self._pace, self._ticks_left = 1, 0
         self._stand_ins: dict[int, PodCache] = {}  # empty; they take a tier's credit for no feed
         self._barred_for: str | None = None
         self._sources: dict[int, Endpoints] = {}
-        self._described_at = float("-inf")
         self._take_cards([])
         self._follow()
 
@@ -101,7 +92,7 @@ class Pod:
     def eject(self, problem: str) -> None:
         """Give it no traffic until a probe succeeds."""
         self.health.set_up(False)
-        self._report(problem)
+        self.report(problem)
 
     def bar(self, cause: str | None) -> None:
         """Give it no new requests for that cause, or with None, do so again."""
@@ -118,7 +109,7 @@ class Pod:
             self.pinned[rank] = Endpoints(events, replay)
         self._follow()
         if self.healthy:
-            self._report(None)
+            self.report(None)
 
     def note_status(self, status: int) -> None:
         """Of a whole reply. A 4xx is the client's doing, and says nothing of the pod's health."""
@@ -127,7 +118,7 @@ class Pod:
         elif status < 400:
             self.health.request_served()
         elif status == 404:  # perhaps for an adapter that it has unloaded
-            self._described_at = float("-inf")
+            self.described_at = float("-inf")
 
     def close(self) -> None:
         for feed in self.feeds.values():
@@ -136,78 +127,13 @@ class Pod:
         for cache in self._stand_ins.values():
             self._index.remove_pod(cache)
 
-    def tick(self, pace: int) -> None:
-        """Once an interval. Its turn comes every `pace` intervals, on average."""
-        self._pace = pace
-        self._ticks_left -= 1
-        if self._ticks_left <= 0 or self.health.is_in_doubt():
-            self._is_probe_due.set()
-        for feed in self.feeds.values():
-            feed.stream.cache.sent.expire(time.monotonic())
-
-    async def watch(
-        self, inquiry: Callable[[], Inquiry], on_described: Callable[["Pod"], None]
-    ) -> None:
-        while True:
-            await self._probe(inquiry, on_described)
-            if self._ticks_left <= 0:
-                self._is_load_due.set()  # now, while there is a connection
-                self._ticks_left = random.randrange(1, 2 * self._pace)  # or turns would bunch
-            self._is_probe_due.clear()
-            await self._is_probe_due.wait()
-
-    async def _probe(
-        self, inquiry: Callable[[], Inquiry], on_described: Callable[["Pod"], None]
-    ) -> None:
-        life_s = DESCRIBE_INTERVAL_S * self._pace
-        try:
-            await inquiry().check_health()
-            if not self.healthy or time.monotonic() > self._described_at + life_s:
-                await self._ask_what_it_is(inquiry())
-                on_described(self)
-            self.health.probe_passed()
-        except (PodError, ValueError) as error:
-            if isinstance(error, NoAnswer):
-                self.health.probe_timed_out()
-            else:
-                self.health.probe_failed()
-            if not self.healthy:
-                self._report(str(error))
-        self.probed.set()
-
-    async def see_out(self, inquiry: Inquiry) -> None:
-        """After its removal: a pod that freezes then must not keep its open requests for ever."""
-        while True:
-            await asyncio.sleep(PROBE_INTERVAL_S)
-            if not self.health.give_ups:
-                return
-            try:
-                await inquiry.check_health()
-                self.health.probe_passed()
-            except NoAnswer:
-                self.health.probe_timed_out()
-            except PodError:
-                self.health.probe_failed()
-
-    async def watch_load(self, inquiry: Callable[[], Inquiry], policy: Policy) -> None:
-        while await self._is_load_due.wait():
-            self._is_load_due.clear()
-            try:
-                page = await inquiry().metrics() if self.healthy else b""
-            except PodError:
-                await asyncio.sleep(DESCRIBE_INTERVAL_S if self.healthy else 0)
-                continue
-            for rank, load in loads_by_rank(page, len(self.targets) or 1).items():
-                if rank in self.targets:
-                    policy.observe(self.targets[rank], load, time.monotonic(), self._pace)
-
     async def ask_for_adapters(self, inquiry: Inquiry) -> None:
         with contextlib.suppress(PodError):
             cards = await inquiry.models()
             self.cards |= {card.id: card for card in cards if card.parent}
             self._on_change()
 
-    async def _ask_what_it_is(self, inquiry: Inquiry) -> None:
+    async def ask_what_it_is(self, inquiry: Inquiry) -> None:
         """Whatever the pod fails to say now stays as it last said, or as configured."""
         try:
             self._take_cards(await inquiry.models())
@@ -224,8 +150,8 @@ class Pod:
             except PodError as error:
                 problem = f"{error}; before vLLM 0.31, set this pod's `events` and `replay`"
         self._follow()
-        self._described_at = time.monotonic()
-        self._report(None if self.feeds else f"routed by load alone: {problem}")
+        self.described_at = time.monotonic()
+        self.report(None if self.feeds else f"routed by load alone: {problem}")
 
     def _take_cards(self, cards: list[ModelCard]) -> None:
         bases = (card.id for card in cards if card.parent is None)
@@ -286,23 +212,12 @@ class Pod:
         feed = self.feeds[rank] = self._subscriber.subscribe(target.cache, *endpoints, saved, tier)
         self.audits[rank] = Audit(self.name, feed.stream, partial(self._subscriber.reconcile, feed))
 
-    def _report(self, problem: str | None) -> None:
+    def report(self, problem: str | None) -> None:
         if problem and problem != self.problem:
             log.warning("pod %s: %s", self.name, problem)
         elif not problem and (self.problem or not self.probed.is_set()):
             log.info("pod %s: up, serving %r", self.name, self.model)
         self.problem = problem
-
-
-async def keep_ticking(pods: Collection[Pod]) -> None:
-    """`pods` may change. One timer serves all, and takes them a few at a time."""
-    while True:
-        listed = list(pods)
-        pace, parts = max(1, len(listed) // PODS_PER_INTERVAL), 1 + len(listed) // PODS_AT_ONCE
-        for part in range(parts):
-            await asyncio.sleep(PROBE_INTERVAL_S / parts)
-            for pod in listed[part::parts]:
-                pod.tick(pace)
 
 
 def _parents(cards: dict[str, ModelCard]) -> dict[str, str | None]:

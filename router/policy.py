@@ -47,11 +47,6 @@ class Quote(NamedTuple):
     demand: Demand
     prices: Prices
 
-    @property
-    def offers(self) -> list[Offer]:
-        """Cheapest first; ties by name."""
-        return [self.demand.offer_at(self.prices, place) for place in self.prices.ranked()]
-
 
 class Ticket(Demand):
     """One request, from `submit` to `finish`. A lower `priority` goes first."""

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvfold.cext.batch import KIND_NAMES, read_batch
+from kvfold.cext.batch import KIND_NAMES
+from kvfold.cext.batch_view import read_batch
 from kvfold.decoder import BlockRemoved, BlockStored, DecodeError, Medium, decode_batch
 from kvfold.indexer import PrefixIndex
 from tests.samples import WIRE_SAMPLES

@@ -7,8 +7,7 @@ import httpx
 import pytest
 from aiohttp import web
 
-from kvfold.router import discovery, health
-from kvfold.router import pod as pod_module
+from kvfold.router import discovery, health, visits
 from tests.proxying import (
     COMPLETION,
     answer,
@@ -29,7 +28,7 @@ from tests.servers import wait_until
 
 @pytest.fixture
 def quick_probes(monkeypatch):
-    monkeypatch.setattr(pod_module, "PROBE_INTERVAL_S", 0.02)
+    monkeypatch.setattr(visits, "PROBE_INTERVAL_S", 0.02)
     monkeypatch.setattr(discovery, "TIMEOUT_S", 0.5)
 
 

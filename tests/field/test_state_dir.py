@@ -10,7 +10,7 @@ import pytest
 import zmq
 
 from kvfold.indexer import recovery, snapshot
-from kvfold.router import pod as pod_module
+from kvfold.router import visits
 from tests.servers import gateway_process, run_kvfold, wait_until
 from tests.wire import batch, prompt, removed, stored, tokens
 
@@ -164,7 +164,7 @@ def test_nothing_saved_is_served_before_the_pod_has_been_checked(
 def test_a_pod_that_is_down_at_the_start_resumes_when_it_answers(
     run_gateway, a, folder, monkeypatch, restarts
 ):
-    monkeypatch.setattr(pod_module, "PROBE_INTERVAL_S", 0.02)
+    monkeypatch.setattr(visits, "PROBE_INTERVAL_S", 0.02)
     a.pages["/health"] = 503
     for _ in range(restarts - 1):
         with run_gateway(a.config, state_dir=folder):

@@ -6,7 +6,8 @@ import random
 import msgpack
 import msgspec
 
-from kvfold.cext.batch import KIND_NAMES, read_batch
+from kvfold.cext.batch import KIND_NAMES
+from kvfold.cext.batch_view import read_batch
 from kvfold.cext.lifetimes import Lifetimes
 from kvfold.config import GroupConfig
 from kvfold.decoder import DecodeError, decode_batch

@@ -4,7 +4,7 @@ import pytest
 import zmq
 
 from kvfold.indexer import PrefixIndex, Subscriber
-from kvfold.indexer.subscriber import END_OF_REPLAY
+from kvfold.indexer.wire import END_OF_REPLAY
 from tests.servers import wait_until
 from tests.wire import batch, prompt, stored, tokens
 

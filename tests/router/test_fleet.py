@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from kvfold.router import pod as pod_module
+from kvfold.router import visits
 from tests.proxying import (
     COMPLETION,
     answer,
@@ -20,8 +20,8 @@ from tests.servers import wait_until
 @pytest.fixture
 def gateway(start_gateway, a, b, monkeypatch):
     """Of two pods that count as so many that neither's turn comes again."""
-    monkeypatch.setattr(pod_module, "PROBE_INTERVAL_S", 0.01)
-    monkeypatch.setattr(pod_module.random, "randrange", lambda *_: 10**9)
+    monkeypatch.setattr(visits, "PROBE_INTERVAL_S", 0.01)
+    monkeypatch.setattr(visits.random, "randrange", lambda *_: 10**9)
     return start_gateway(a.config, b.config)
 
 

@@ -8,8 +8,7 @@ import pytest
 from aiohttp import web
 
 from kvfold.replay.vocabulary import write_tokenizer
-from kvfold.router import pod as pod_module
-from kvfold.router import renderer
+from kvfold.router import renderer, visits
 from kvfold.router.prompt import render
 from kvfold.router.tokenizer import Tokenizer
 from tests.proxying import COMPLETION, complete, in_flight, never_answer, pause_streams, routed
@@ -136,7 +135,7 @@ def test_any_number_of_dead_pods_are_passed_over(start_gateway, start_pod, a):
 
 
 def test_adapters_that_come_and_go_are_noticed(start_gateway, a, monkeypatch):
-    monkeypatch.setattr(pod_module, "DESCRIBE_INTERVAL_S", 0)
+    monkeypatch.setattr(visits, "DESCRIBE_INTERVAL_S", 0)
     gateway = start_gateway(a.config)
     a.pages["/v1/models"]["data"].append({"id": "sql", "parent": "m"})
     wait_until(lambda: "sql" in gateway.get("/v1/models").text)

@@ -10,6 +10,11 @@ from kvfold.router.policy import Load, Policy, Target, Ticket
 from tests.wire import batch, prompt, stored, tokens
 
 
+def offers_in(quote):
+    """Cheapest first; ties by name."""
+    return [quote.demand.offer_at(quote.prices, place) for place in quote.prices.ranked()]
+
+
 @pytest.fixture
 def index():
     return PrefixIndex()
@@ -38,7 +43,7 @@ def test_the_weighted_hit_decides_between_idle_pods(policy, targets):
     cache(targets[1], 10, medium="CPU")
     cache(targets[2], 9)
     cache(targets[3], 7)
-    offers = policy.quote(targets, [Prompt(prompt(10))]).offers
+    offers = offers_in(policy.quote(targets, [Prompt(prompt(10))]))
     assert [(o.target.name, o.hit_tokens, o.score) for o in offers] == [
         ("c", 144, 144),
         ("b", 160, 128),
@@ -105,13 +110,13 @@ def test_the_pods_events_show_how_far_prefill_has_got(policy, targets):
 
 def test_finished_requests_leave_no_load(policy, targets):
     cache(targets[0], 4)
-    before = [offer.cost for offer in policy.quote(targets, [Prompt(prompt(4))]).offers]
+    before = [offer.cost for offer in offers_in(policy.quote(targets, [Prompt(prompt(4))]))]
     tickets = [send(policy, targets, prompt(4)) for _ in range(30)]
     for ticket in tickets[::2]:
         policy.first_token(ticket, 0.0)
     for ticket in tickets:
         policy.finish(ticket, 0.0)
-    assert [offer.cost for offer in policy.quote(targets, [Prompt(prompt(4))]).offers] == before
+    assert [offer.cost for offer in offers_in(policy.quote(targets, [Prompt(prompt(4))]))] == before
 
 
 def serve(ticket, policy):
@@ -170,8 +175,8 @@ def test_another_salt_adapter_or_image_shares_nothing_with_a_prompt_in_flight(
     policy, targets, other
 ):
     send(policy, targets, prompt(250))
-    assert policy.quote(targets, [Prompt(prompt(250))]).offers[0].target.name == "a"
-    assert policy.quote(targets, [Prompt(prompt(250), **other)]).offers[0].target.name == "b"
+    assert offers_in(policy.quote(targets, [Prompt(prompt(250))]))[0].target.name == "a"
+    assert offers_in(policy.quote(targets, [Prompt(prompt(250), **other)]))[0].target.name == "b"
 
 
 def untokenized(policy, targets, conversation):
@@ -205,7 +210,7 @@ def test_an_untokenized_conversation_leaves_home_under_load(policy, targets):
 
 
 def best(policy, targets, now):
-    return policy.quote(targets, [Prompt(prompt(4))], now).offers[0].target.name
+    return offers_in(policy.quote(targets, [Prompt(prompt(4))], now))[0].target.name
 
 
 def test_load_from_elsewhere_counts_until_its_reading_is_old(policy, targets):
@@ -230,7 +235,7 @@ def test_a_prompt_goes_where_it_fits(policy, targets):
         policy.first_token(ticket, 0.0)
     policy.observe(small, Load(1, 0, 0.7, 3000), 0.0)
     policy.observe(large, Load(2, 0, 0.1, 40_000), 0.0)
-    cheapest = [policy.quote(pods, [Prompt(prompt(n, 9))]).offers[0].target for n in (20, 120)]
+    cheapest = [offers_in(policy.quote(pods, [Prompt(prompt(n, 9))]))[0].target for n in (20, 120)]
     assert cheapest == [small, large]
 
 

@@ -1,0 +1,115 @@
+"""Asking each pod, over and over, whether it is up, what it serves and how loaded it is."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable, Collection
+
+from .discovery import Inquiry, NoAnswer, PodError
+from .gauges import loads_by_rank
+from .pod import Pod
+from .policy import Policy
+
+PROBE_INTERVAL_S = 1.0
+PODS_PER_INTERVAL = 50  # a larger fleet's pods are probed less often, to bound the cost
+PODS_AT_ONCE = 20  # more probes together would stall requests
+DESCRIBE_INTERVAL_S = 10.0  # adapters come and go while a pod runs
+
+
+class Visits:
+    """To one pod, until its `tasks` are cancelled."""
+
+    def __init__(
+        self,
+        pod: Pod,
+        inquiry: Callable[[], Inquiry],
+        policy: Policy,
+        on_described: Callable[[Pod], None],
+    ) -> None:
+        self._pod, self._inquiry, self._policy = pod, inquiry, policy
+        self._on_described = on_described
+        self._is_probe_due, self._is_load_due = asyncio.Event(), asyncio.Event()
+        self._pace, self._ticks_left = 1, 0
+        self.tasks: list[asyncio.Task[None]] = []
+        if pod.config.url:
+            self.tasks += map(asyncio.create_task, (self._watch(), self._watch_load()))
+        else:
+            on_described(pod)
+            pod.probed.set()
+
+    def tick(self, pace: int) -> None:
+        """Once an interval. Its turn comes every `pace` intervals, on average."""
+        self._pace = pace
+        self._ticks_left -= 1
+        if self._ticks_left <= 0 or self._pod.health.is_in_doubt():
+            self._is_probe_due.set()
+        for feed in self._pod.feeds.values():
+            feed.stream.cache.sent.expire(time.monotonic())
+
+    def see_out(self) -> asyncio.Task[None]:
+        """After its removal: a pod that freezes then must not keep its open requests for ever."""
+        for task in self.tasks:
+            task.cancel()
+        self.tasks = [asyncio.create_task(self._see_out())]
+        return self.tasks[0]
+
+    async def _see_out(self) -> None:
+        while await asyncio.sleep(PROBE_INTERVAL_S, True) and self._pod.health.give_ups:
+            try:
+                await self._inquiry().check_health()
+                self._pod.health.probe_passed()
+            except PodError as error:
+                self._note_failure(error)
+
+    async def _watch(self) -> None:
+        while True:
+            await self._probe()
+            if self._ticks_left <= 0:
+                self._is_load_due.set()  # now, while there is a connection
+                self._ticks_left = random.randrange(1, 2 * self._pace)  # or turns would bunch
+            self._is_probe_due.clear()
+            await self._is_probe_due.wait()
+
+    async def _probe(self) -> None:
+        pod, life_s = self._pod, DESCRIBE_INTERVAL_S * self._pace
+        try:
+            await self._inquiry().check_health()
+            if not pod.healthy or time.monotonic() > pod.described_at + life_s:
+                await pod.ask_what_it_is(self._inquiry())
+                self._on_described(pod)
+            pod.health.probe_passed()
+        except (PodError, ValueError) as error:
+            self._note_failure(error)
+            if not pod.healthy:
+                pod.report(str(error))
+        pod.probed.set()
+
+    def _note_failure(self, error: Exception) -> None:
+        if isinstance(error, NoAnswer):
+            self._pod.health.probe_timed_out()
+        else:
+            self._pod.health.probe_failed()
+
+    async def _watch_load(self) -> None:
+        pod = self._pod
+        while await self._is_load_due.wait():
+            self._is_load_due.clear()
+            try:
+                page = await self._inquiry().metrics() if pod.healthy else b""
+            except PodError:
+                await asyncio.sleep(DESCRIBE_INTERVAL_S if pod.healthy else 0)
+                continue
+            for rank, load in loads_by_rank(page, len(pod.targets) or 1).items():
+                if rank in pod.targets:
+                    self._policy.observe(pod.targets[rank], load, time.monotonic(), self._pace)
+
+
+async def keep_ticking(visits: Collection[Visits]) -> None:
+    """`visits` may change. One timer serves all, and takes them a few at a time."""
+    while True:
+        listed = list(visits)
+        pace, parts = max(1, len(listed) // PODS_PER_INTERVAL), 1 + len(listed) // PODS_AT_ONCE
+        for part in range(parts):
+            await asyncio.sleep(PROBE_INTERVAL_S / parts)
+            for each in listed[part::parts]:
+                each.tick(pace)
