@@ -4,8 +4,8 @@ import json
 import random
 from pydoc_data.topics import topics
 
-from kvfold.router.prompt import render
-from kvfold.router.tokenizer import Tokenizer
+from kvfold.router.rendering.prompt import render
+from kvfold.router.rendering.tokenizer import Tokenizer
 from tests.wire import BLOCK, batch, stored
 
 from .mocks import MODEL, Chat

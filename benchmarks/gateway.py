@@ -14,7 +14,7 @@ from typing import NamedTuple
 import httpx
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from kvfold.router.tokenizer import Tokenizer
+from kvfold.router.rendering.tokenizer import Tokenizer
 from kvfold.tier.publisher import Publisher
 from tests.captures import write_smollm2
 from tests.servers import KVFOLD, free_ports

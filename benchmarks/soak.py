@@ -7,6 +7,7 @@ A broken promise gives exit status 1.
 import argparse
 import asyncio
 import contextlib
+import os
 import random
 import sys
 import time
@@ -119,7 +120,7 @@ class Soak:
         samples, pause_s = [], (self.until - time.monotonic()) / SAMPLES
         for _ in range(SAMPLES):
             await asyncio.sleep(pause_s)
-            files = len(list(Path(f"/proc/{pid}/fd").iterdir()))
+            files = len(await asyncio.to_thread(os.listdir, f"/proc/{pid}/fd"))
             samples.append((round(resident_bytes(pid) / 1e6), files))
         for what, values in zip(("MB", "descriptors"), zip(*samples, strict=True), strict=True):
             peaks = [max(values[at : at + SAMPLES // 4]) for at in range(0, SAMPLES, SAMPLES // 4)]

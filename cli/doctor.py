@@ -15,7 +15,7 @@ from .logs import printable
 from .process import CHECK_FAILED, ChatTemplate, ConfigFile, Pods, Tokenizer, allow_many_files
 
 if TYPE_CHECKING:
-    from ..router.diagnosis import Finding
+    from ..router.doctor.diagnosis import Finding
 
 PODS_AT_ONCE = 16
 
@@ -49,9 +49,9 @@ def doctor(
 
 async def _examine(settings: Settings) -> list[list["Finding"]]:
     from ..router import tls
-    from ..router.diagnosis import diagnose
-    from ..router.probing import examine
-    from ..router.tokenizer import Tokenizer as Loaded
+    from ..router.doctor.diagnosis import diagnose
+    from ..router.doctor.probing import examine
+    from ..router.rendering.tokenizer import Tokenizer as Loaded
     from ..router.upstream import Pool
 
     turns = asyncio.Semaphore(PODS_AT_ONCE)

@@ -40,7 +40,7 @@ def allow_many_files() -> None:
 
 def check_files(settings: Settings) -> None:
     """What is on this disk can be refused now. A Hugging Face name loads in the background."""
-    from ..router.tokenizer import TokenizerError, load_template
+    from ..router.rendering.tokenizer import TokenizerError, load_template
 
     for model in settings.model_configs():
         try:

@@ -53,7 +53,8 @@ async def _record(settings: Settings) -> bool:
     stop = stop_event()
 
     from ..decoder.log_file import LogFile
-    from ..indexer import PrefixIndex, Recorder
+    from ..indexer import PrefixIndex
+    from ..indexer.recorder import Recorder
     from ..router import tls
     from ..router.fleet import Fleet
     from ..router.policy import Policy

@@ -3,24 +3,6 @@
 from ..cext.lookup import Hit
 from .cache import PodCache
 from .index import PrefixIndex
-from .keeper import Keeper
-from .recorder import Recorder
-from .recovery import History, Stream
-from .sent import Prompt, Sent
-from .subscriber import Feed, Subscriber
-from .tier import TierCache
+from .sent import Prompt
 
-__all__ = [
-    "Feed",
-    "History",
-    "Hit",
-    "Keeper",
-    "PodCache",
-    "PrefixIndex",
-    "Prompt",
-    "Recorder",
-    "Sent",
-    "Stream",
-    "Subscriber",
-    "TierCache",
-]
+__all__ = ["Hit", "PodCache", "PrefixIndex", "Prompt"]

@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 
 from ..cext.holders import Holders
 from ..cext.lookup import Cohort, Hit, lookup
-from ..config import MAX_BLOCKS_PER_POD, GroupConfig, MediumWeights
+from ..config import GroupConfig, MediumWeights
+from ..config.settings import MAX_BLOCKS_PER_POD
 from ..decoder import Medium
 from .cache import Held, PodCache
 from .layout import CPU

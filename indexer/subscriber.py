@@ -249,9 +249,7 @@ class Subscriber:
 
     def _check_deadline(self, link: _Link) -> None:
         if link.dealer:
-            self._reactor.ready.add(
-                link.dealer
-            )  # a read uses up its signal, and may leave messages
+            self._reactor.ready.add(link.dealer)  # a read uses up its signal, yet may leave some
         self._read_replay(link)  # if this thread was busy, the silence was not the engine's
         link.feed.stream.on_time(time.monotonic())
         self._follow_up(link)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..config import PodConfig, Settings
-from ..indexer import Feed
+from ..indexer.subscriber import Feed
 from ..router.errors import ApiError
 from ..router.gateway import Gateway
 from ..router.policy import Target

@@ -15,8 +15,8 @@ import msgpack
 from aiohttp import web
 
 from ..router.errors import RenderError
-from ..router.prompt import Api, render
-from ..router.tokenizer import Tokenizer
+from ..router.rendering.prompt import Api, render
+from ..router.rendering.tokenizer import Tokenizer
 from ..tier.publisher import SEND_LIMIT, Publisher
 from .engine import Engine, Layout
 from .vocabulary import WORDS

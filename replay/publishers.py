@@ -9,10 +9,12 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from ..cext.lifetimes import Lifetimes
-from ..config import GroupConfig, Settings, describe_errors
+from ..config import GroupConfig, Settings
+from ..config.loading import describe_errors
 from ..decoder import records
-from ..indexer import PodCache, PrefixIndex, Stream, TierCache, snapshot
-from ..indexer.tier import with_topic
+from ..indexer import PodCache, PrefixIndex, snapshot
+from ..indexer.recovery import Stream
+from ..indexer.tier import TierCache, with_topic
 from ..router.audit import Audit
 from ..router.policy import Target
 from .moments import EPOCH_S

@@ -11,7 +11,8 @@ from pydantic import BaseModel, ValidationError
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from ..config import PodConfig, describe_errors
+from ..config import PodConfig
+from ..config.loading import describe_errors
 from ..indexer import Prompt, snapshot
 from .bodies import read_body
 from .client import answer_at_once
@@ -19,7 +20,7 @@ from .errors import ApiError
 from .fleet import Candidates, await_first_probes
 from .gateway import Gateway
 from .guard import check_access
-from .prompt import Api
+from .rendering.prompt import Api
 from .scores import ScoreRequest, blocks_reply, score_reply
 
 _Model = TypeVar("_Model", bound=BaseModel)

@@ -10,9 +10,11 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from ..config import Settings, describe_errors
+from ..config import Settings
+from ..config.loading import describe_errors
 from ..decoder.log_file import LogFile
-from ..indexer import Keeper, Recorder
+from ..indexer.keeper import Keeper
+from ..indexer.recorder import Recorder
 from . import api, cluster, forwarded, tls, watching
 from .cluster import compat
 from .errors import ApiError

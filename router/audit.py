@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..indexer import History, Prompt, Sent, Stream
+from ..indexer import Prompt
+from ..indexer.recovery import History, Stream
+from ..indexer.sent import Sent
 from .usage import Usage
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,9 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from ..config import MAX_DP_SIZE, PodConfig, addresses, describe_errors
+from ..config import PodConfig, addresses
+from ..config.loading import describe_errors
+from ..config.settings import MAX_DP_SIZE
 from .proxy import RANK_HEADER
 from .upstream import Headers, HttpError, Pool
 

@@ -10,7 +10,10 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ..config import PodConfig
-from ..indexer import Keeper, PrefixIndex, Recorder, Subscriber
+from ..indexer import PrefixIndex
+from ..indexer.keeper import Keeper
+from ..indexer.recorder import Recorder
+from ..indexer.subscriber import Subscriber
 from .discovery import Inquiry
 from .errors import ApiError
 from .pod import Pod

@@ -13,7 +13,7 @@ from .errors import ApiError
 from .exchange import Exchange
 from .gateway import Gateway
 from .job import Job
-from .prompt import Api
+from .rendering.prompt import Api
 
 _HELLO = [{"role": "user", "content": "Hi"}]
 BY_PREFIX: dict[Api, tuple[str, dict[str, Any]]] = {

@@ -9,7 +9,9 @@ from typing import Any
 from starlette.requests import Request
 
 from ..config import ConfigError, Settings
-from ..indexer import Keeper, PrefixIndex, Recorder
+from ..indexer import PrefixIndex
+from ..indexer.keeper import Keeper
+from ..indexer.recorder import Recorder
 from .bodies import Body, header, read_body, read_bytes
 from .dispatcher import Dispatcher
 from .fleet import Fleet
@@ -17,8 +19,8 @@ from .homes import Homes
 from .job import Job
 from .monitor import Monitor
 from .policy import Policy
-from .prompt import Api
-from .renderer import Renderer
+from .rendering.prompt import Api
+from .rendering.renderer import Renderer
 from .upstream import Pool
 
 log = logging.getLogger(__name__)

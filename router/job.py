@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass, field
 
 from .homes import Home
-from .prompt import Api
-from .renderer import Rendering
+from .rendering.prompt import Api
+from .rendering.renderer import Rendering
 
 
 @dataclass

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from ..indexer import History
+from ..indexer.recovery import History
 from .activity import Decision
 from .errors import Reason
 

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from starlette.types import Scope
 
 from ..decoder.records import Image, Observed, QueryRecord, ResultRecord, Routed
-from ..indexer import Prompt, Recorder
+from ..indexer import Prompt
+from ..indexer.recorder import Recorder
 from .activity import Activity, Decision
 from .metrics import Metrics
 from .usage import Usage

@@ -9,7 +9,10 @@ from functools import partial
 from typing import Any
 
 from ..config import PodConfig
-from ..indexer import Feed, History, Keeper, PodCache, PrefixIndex, Subscriber
+from ..indexer import PodCache, PrefixIndex
+from ..indexer.keeper import Keeper
+from ..indexer.recovery import History
+from ..indexer.subscriber import Feed, Subscriber
 from . import discovery
 from .audit import Audit
 from .discovery import Endpoints, Inquiry, ModelCard, PodError

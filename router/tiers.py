@@ -4,7 +4,9 @@ from functools import partial
 from typing import Any
 
 from ..config import PodConfig, addresses
-from ..indexer import Feed, PodCache, PrefixIndex, Subscriber, TierCache
+from ..indexer import PodCache, PrefixIndex
+from ..indexer.subscriber import Feed, Subscriber
+from ..indexer.tier import TierCache
 
 
 class Tiers:

@@ -11,8 +11,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
-from ...config import MAX_DP_SIZE, PodConfig
-from ...config.settings import Endpoint, Name
+from ...config import PodConfig
+from ...config.settings import MAX_DP_SIZE, Endpoint, Name
 from ...indexer import Hit, Prompt
 from ..api import Guarded, Json, json_body, validated
 from ..bodies import read_body

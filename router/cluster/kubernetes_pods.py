@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 from pydantic import ValidationError
 
-from ...config import PodConfig, describe_errors
+from ...config import PodConfig
+from ...config.loading import describe_errors
 from ..fleet import Fleet
 from ..pod import Pod
 

@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 
 import zmq
 
-from ...config import MAX_DP_SIZE, ConfigError, PodConfig
+from ...config import ConfigError, PodConfig
+from ...config.settings import MAX_DP_SIZE
 from ...indexer.inbox import MOST_SENDERS, WAIT_S, Sender
 from ..fleet import Fleet
 from ..pod import Pod

@@ -6,8 +6,8 @@ import pytest
 
 from kvfold.replay.pod import SimulatedPod
 from kvfold.replay.vocabulary import write_tokenizer
-from kvfold.router import loader, template
-from kvfold.router.tokenizer import Tokenizer
+from kvfold.router.rendering import loader, template
+from kvfold.router.rendering.tokenizer import Tokenizer
 from tests.captures import DATA, captures, explained, rendering, write_smollm2
 from tests.servers import wait_until
 from tests.wire import BLOCK, stored

@@ -1,4 +1,4 @@
-"""Fuzzes the targets, each in a process of its own. `make fuzz` runs this on the sanitizer build."""
+"""Fuzzes each target in a process of its own. `make fuzz` runs this on the sanitizer build."""
 
 import argparse
 import logging

@@ -28,7 +28,7 @@ def log_seeds():
 
 
 def log(data):
-    with open(os.memfd_create("log"), "wb", buffering=0) as file, contextlib.suppress(LogError):
+    with os.fdopen(os.memfd_create("log"), "wb", 0) as file, contextlib.suppress(LogError):
         file.write(data)
         placed = list(read_log(Path(f"/proc/self/fd/{file.fileno()}")))
         for _, record in placed:

@@ -14,13 +14,13 @@ from yarl import URL
 
 from kvfold.replay.vocabulary import write_tokenizer
 from kvfold.router.bodies import read_body, read_form
-from kvfold.router.conversation import conversation_of
 from kvfold.router.errors import ApiError, RenderError
 from kvfold.router.gauges import loads_by_rank
-from kvfold.router.plain import as_plain_text, is_faithful
-from kvfold.router.prompt import Api, render
+from kvfold.router.rendering.conversation import conversation_of
+from kvfold.router.rendering.plain import as_plain_text, is_faithful
+from kvfold.router.rendering.prompt import Api, render
+from kvfold.router.rendering.tokenizer import Tokenizer
 from kvfold.router.reserved import EXTRAS, RESERVED, has_reserved
-from kvfold.router.tokenizer import Tokenizer
 from kvfold.router.upstream import Connection
 from kvfold.router.usage import UsageReader
 from tests.cext import test_token_ids

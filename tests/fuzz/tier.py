@@ -2,7 +2,8 @@
 
 import contextlib
 
-from kvfold.indexer import PrefixIndex, TierCache
+from kvfold.indexer import PrefixIndex
+from kvfold.indexer.tier import TierCache
 from kvfold.tier import HostPages, Region, TierError
 from kvfold.tier import protocol as p
 from kvfold.tier.announcer import Announcer

@@ -5,7 +5,8 @@ from collections import deque
 
 import pytest
 
-from kvfold.indexer import PrefixIndex, Stream, recovery, snapshot
+from kvfold.indexer import PrefixIndex, recovery, snapshot
+from kvfold.indexer.recovery import Stream
 from kvfold.replay.engine import Engine
 from tests.wire import batch
 

@@ -2,7 +2,8 @@ import zlib
 
 import pytest
 
-from kvfold.indexer import PrefixIndex, Stream, recovery
+from kvfold.indexer import PrefixIndex, recovery
+from kvfold.indexer.recovery import Stream
 from tests.wire import batch, group, prompt, stored, tokens
 
 SILENCE = recovery.REPLAY_SILENCE_S

@@ -7,7 +7,8 @@ import pytest
 from kvfold.config import GroupConfig
 from kvfold.decoder.log import read_log
 from kvfold.decoder.records import BatchRecord, PodRecord
-from kvfold.indexer import PrefixIndex, Prompt, Stream, snapshot
+from kvfold.indexer import PrefixIndex, Prompt, snapshot
+from kvfold.indexer.recovery import Stream
 from kvfold.indexer.snapshot import SnapshotError
 from tests.samples import DATA, LOGS
 from tests.wire import CLEARED, batch, group, offloaded, prompt, removed, stored, tokens

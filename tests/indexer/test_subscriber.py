@@ -3,7 +3,8 @@ import time
 import pytest
 import zmq
 
-from kvfold.indexer import PrefixIndex, Subscriber
+from kvfold.indexer import PrefixIndex
+from kvfold.indexer.subscriber import Subscriber
 from kvfold.indexer.wire import END_OF_REPLAY
 from tests.servers import wait_until
 from tests.wire import batch, prompt, stored, tokens

@@ -19,8 +19,8 @@ from kvfold.config.settings import PodConfig, Settings
 from kvfold.replay.engine import Layout
 from kvfold.replay.pod import SimulatedPod
 from kvfold.replay.vocabulary import WORDS, write_tokenizer
+from kvfold.router.rendering.tokenizer import Tokenizer
 from kvfold.router.server import serving
-from kvfold.router.tokenizer import Tokenizer
 from kvfold.tier.publisher import Publisher
 
 # The openai client deprecates /v1/completions, which vLLM still serves.

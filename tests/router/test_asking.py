@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from kvfold.replay.vocabulary import write_tokenizer
-from kvfold.router import agreement, asking
+from kvfold.router.rendering import agreement, asking
 from tests.captures import explained, rendering
 from tests.scripted import usage
 from tests.servers import wait_until

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvfold.router.tokenizer import Tokenizer
+from kvfold.router.rendering.tokenizer import Tokenizer
 from tests.captures import APIS, CONTEXT, DATA, captures, explained, rendering, write_smollm2
 from tests.servers import wait_until
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import pytest
 
-from kvfold.router.chat import chat_text
 from kvfold.router.errors import RenderError
+from kvfold.router.rendering.chat import chat_text
 
 from .tiny_model import load_model
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from kvfold.router.conversation import conversation_of
+from kvfold.router.rendering.conversation import conversation_of
 
 SYSTEM = "You keep accounts. " * 20_000
 BILLING = "x-anthropic-billing-header: "
@@ -66,7 +66,7 @@ def test_a_completion_is_named_up_to_its_first_reply(marker):
 
 def test_the_name_is_the_same_in_another_process():
     call = "conversation_of({'input': 'Hi \\ud800'}, 'm')"
-    script = f"from kvfold.router.conversation import *; print({call}.hex())"
+    script = f"from kvfold.router.rendering.conversation import *; print({call}.hex())"
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert bytes.fromhex(output) == conversation_of({"input": "Hi \ud800"}, "m")
 

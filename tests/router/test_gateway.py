@@ -8,9 +8,10 @@ import pytest
 from aiohttp import web
 
 from kvfold.replay.vocabulary import write_tokenizer
-from kvfold.router import renderer, visits
-from kvfold.router.prompt import render
-from kvfold.router.tokenizer import Tokenizer
+from kvfold.router import visits
+from kvfold.router.rendering import renderer
+from kvfold.router.rendering.prompt import render
+from kvfold.router.rendering.tokenizer import Tokenizer
 from tests.proxying import COMPLETION, complete, in_flight, never_answer, pause_streams, routed
 from tests.router.tiny_model import write_model
 from tests.servers import wait_until

@@ -4,9 +4,9 @@ import threading
 
 import pytest
 
-from kvfold.router import lanes, loader
 from kvfold.router.errors import RenderError
-from kvfold.router.lanes import Lane
+from kvfold.router.rendering import lanes, loader
+from kvfold.router.rendering.lanes import Lane
 from tests.servers import wait_until
 
 from .tiny_model import write_model

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvfold.router.conversation import conversation_of
 from kvfold.router.errors import RenderError
-from kvfold.router.prompt import MAX_TOKENS, Api, render
-from kvfold.router.tokenizer import Tokenizer
+from kvfold.router.rendering.conversation import conversation_of
+from kvfold.router.rendering.prompt import MAX_TOKENS, Api, render
+from kvfold.router.rendering.tokenizer import Tokenizer
 from tests.captures import captures
 
 from .tiny_model import framing, load_model, spell

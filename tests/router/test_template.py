@@ -4,7 +4,7 @@ from datetime import date
 import pytest
 from jinja2.exceptions import SecurityError, TemplateError
 
-from kvfold.router.template import ChatTemplate
+from kvfold.router.rendering.template import ChatTemplate
 
 EACH = "{% for m in messages %}"
 END = "{% endfor %}"
@@ -66,7 +66,7 @@ def test_a_template_can_neither_reach_python_nor_change_its_input(source: str) -
 
 
 def test_a_template_that_would_run_for_hours_is_stopped(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr("kvfold.router.template.LONGEST_RUN_S", 0.05)
+    monkeypatch.setattr("kvfold.router.rendering.template.LONGEST_RUN_S", 0.05)
     endless = ChatTemplate("{% for _ in range(99999) %}" * 3 + END * 3)
     with pytest.raises(TimeoutError):
         endless.render({"the deadline": float("inf")})

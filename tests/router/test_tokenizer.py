@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from kvfold.router.tokenizer import Tokenizer, TokenizerError
+from kvfold.router.rendering.tokenizer import Tokenizer, TokenizerError
 
 from .tiny_model import WORDS, framing, load_model, spell, write_model
 
@@ -40,7 +40,7 @@ def test_offline_a_name_loads_from_the_cache_or_fails_in_one_line(tmp_path: Path
     (repo / "refs").mkdir()
     (repo / "refs" / "main").write_text(commit)
     script = """if True:
-        from kvfold.router.tokenizer import Tokenizer, TokenizerError
+        from kvfold.router.rendering.tokenizer import Tokenizer, TokenizerError
         print(Tokenizer.load("acme/tiny").templates["default"].render({}))
         try:
             Tokenizer.load("acme/absent")

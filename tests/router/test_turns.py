@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvfold.replay.vocabulary import write_tokenizer
-from kvfold.router import seams
-from kvfold.router.prompt import render
-from kvfold.router.tokenizer import Tokenizer
-from kvfold.router.turns import TurnCache
+from kvfold.router.rendering import seams
+from kvfold.router.rendering.prompt import render
+from kvfold.router.rendering.tokenizer import Tokenizer
+from kvfold.router.rendering.turns import TurnCache
 
 from .tiny_model import SPECIAL, framing, load_model
 

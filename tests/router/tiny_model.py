@@ -5,7 +5,7 @@ import string
 from pathlib import Path
 from typing import Any
 
-from kvfold.router.tokenizer import Tokenizer
+from kvfold.router.rendering.tokenizer import Tokenizer
 
 SPECIAL = ["<unk>", "<s>", "</s>"]
 WORDS = [*SPECIAL, *string.printable, *"é▁Ġ", "ĠĠ"]

@@ -9,7 +9,8 @@ import msgspec
 import pytest
 
 from kvfold.decoder import BlockStored, decode_batch
-from kvfold.indexer import PrefixIndex, Prompt, TierCache
+from kvfold.indexer import PrefixIndex, Prompt
+from kvfold.indexer.tier import TierCache
 from kvfold.tier import protocol as p
 from kvfold.tier.announcer import Announcer
 from kvfold.tier.service import SILENCE_S, Service

@@ -11,7 +11,8 @@ import zmq
 
 from kvfold import tier
 from kvfold.config import GroupConfig
-from kvfold.indexer import PrefixIndex, Prompt, TierCache
+from kvfold.indexer import PrefixIndex, Prompt
+from kvfold.indexer.tier import TierCache
 
 from ..truth.traffic import Traffic
 from .engine import paged_cache, running_engine, settings_of

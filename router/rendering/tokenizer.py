@@ -13,7 +13,7 @@ from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from jinja2 import TemplateSyntaxError
 
-from ..cext.token_ids import pack_ids, pack_tensor
+from ...cext.token_ids import pack_ids, pack_tensor
 from . import seams
 from .template import ChatTemplate
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..errors import RenderError
 from .chat import BILLING_LINE, Json, is_all_text
-from .errors import RenderError
 from .prompt import Api, as_chat
 
 

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from math import inf
 from typing import Any, Literal
 
+from ..errors import RenderError, not_quick
 from . import messages, responses
 from .chat import chat_text, field
-from .errors import RenderError, not_quick
 from .tokenizer import QUICK_CHARS, Frame, Tokenizer
 from .turns import Ids, TurnCache
 

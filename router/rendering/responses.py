@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..errors import RenderError
 from .chat import UNSET, Json, field
-from .errors import RenderError
 
 # vLLM shows these to the model as functions of its own making, and drops the other built-in tools.
 _REWRITTEN_TOOLS = ("custom", "namespace", "tool_search")

@@ -11,16 +11,16 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
 
-from ..config import PodConfig, Settings
-from ..decoder import BlockStored, DecodeError, decode_batch
-from ..indexer import PodCache, PrefixIndex, tap
-from .discovery import Endpoints, Inquiry, ModelCard, PodError, endpoints_by_rank, reachable
-from .errors import RenderError
-from .prompt import Api, render
-from .renderer import tokenizer_source
-from .tiers import address_of
-from .tokenizer import Tokenizer, TokenizerError
-from .upstream import Pool
+from ...config import PodConfig, Settings
+from ...decoder import BlockStored, DecodeError, decode_batch
+from ...indexer import PodCache, PrefixIndex, tap
+from ..discovery import Endpoints, Inquiry, ModelCard, PodError, endpoints_by_rank, reachable
+from ..errors import RenderError
+from ..rendering.prompt import Api, render
+from ..rendering.renderer import tokenizer_source
+from ..rendering.tokenizer import Tokenizer, TokenizerError
+from ..tiers import address_of
+from ..upstream import Pool
 
 PROBE_IDS = range(32, 128)  # every vocabulary has them
 PROBE_BLOCKS = 3

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from ..errors import Reason, RenderError
 from .chat import BILLING_LINE, Json, chat_text, field
-from .errors import Reason, RenderError
 from .tokenizer import Tokenizer
 
 _THINKING_EFFORTS = ("low", "medium", "high", "xhigh", "max")

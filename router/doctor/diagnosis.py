@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple, get_args
 from urllib.parse import urlsplit
 
-from ..config.settings import GroupKind
-from ..indexer.layout import Group
+from ...config.settings import GroupKind
+from ...indexer.layout import Group
 from .probing import Evidence, RankEvidence
 
 USUAL_PORT = 5557

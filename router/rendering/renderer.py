@@ -9,21 +9,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..config import ModelConfig, Settings
-from ..indexer import Prompt
+from ...config import ModelConfig, Settings
+from ...indexer import Prompt
+from ..bodies import Body
+from ..discovery import ModelCard, PodError
+from ..errors import RenderError
+from ..fleet import Candidates
+from ..pod import Pod
+from ..upstream import Pool
 from .agreement import Agreement, Shape
 from .asking import Asker, Question
-from .bodies import Body
 from .conversation import conversation_of
-from .discovery import ModelCard, PodError
-from .errors import RenderError
-from .fleet import Candidates
 from .loader import Loader
-from .pod import Pod
 from .prompt import Api, has_text, render, salt_of
 from .tokenizer import Tokenizer
 from .turns import Ids, TurnCache
-from .upstream import Pool
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from .errors import RenderError
+from ..errors import RenderError
 from .lanes import Lane, T
 from .tokenizer import Tokenizer, TokenizerError
 

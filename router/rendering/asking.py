@@ -13,14 +13,14 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from ..indexer import Prompt
-from .bodies import Body
-from .discovery import NoSuchRoute, PodError
-from .fleet import Candidates
+from ...indexer import Prompt
+from ..bodies import Body
+from ..discovery import NoSuchRoute, PodError
+from ..fleet import Candidates
+from ..pod import Pod
+from ..upstream import HttpError, Pool
 from .plain import as_plain_text, is_faithful
-from .pod import Pod
 from .prompt import MAX_PROMPTS, MAX_TOKEN_ID, NO_FRAME, Api, adds_special_tokens, truncate
-from .upstream import HttpError, Pool
 
 BUDGET_S = 1.0  # for all calls about one request
 PAUSE_S = 10.0  # in which a pod that overran that is not asked about such requests

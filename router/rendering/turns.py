@@ -7,7 +7,7 @@ from collections import OrderedDict
 from math import inf
 from typing import TypeAlias
 
-from .errors import not_quick
+from ..errors import not_quick
 from .tokenizer import Tokenizer
 
 Ids: TypeAlias = "array[int]"

@@ -1,0 +1,1 @@
+"""`kvfold doctor`: gathering evidence about a pod, and what it means."""
