@@ -73,7 +73,7 @@ soak: build
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 limits: build
-	$(BIN)/python -m benchmarks.limits $(ARGS)
+	$(BIN)/python -m benchmarks --parts limits scaling $(ARGS)
 
 # Each peer of the benchmarks gets an environment of its own.
 PEERS := $(patsubst benchmarks/peers/%.txt,.peers/%/.installed,$(wildcard benchmarks/peers/*.txt))

@@ -15,7 +15,18 @@ import sys
 
 from .measure import WrongAnswer
 
-PARTS = ("index", "fold", "replay", "tier", "service", "gateway", "growth", "idle")
+PARTS = (
+    "index",
+    "fold",
+    "replay",
+    "tier",
+    "service",
+    "gateway",
+    "growth",
+    "idle",
+    "limits",
+    "scaling",
+)
 SET_INTERFACE_FLAGS, UP = 0x8914, 1  # SIOCSIFFLAGS and IFF_UP, of netdevice(7)
 
 

@@ -4,7 +4,7 @@ import codecs
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import get_args
 
@@ -21,6 +21,8 @@ _DECODER = msgspec.json.Decoder(Record | Header)
 _KINDS = {kind.__struct_config__.tag for kind in (*get_args(Record), Header)}
 _UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 _START_OF_A_LOG = re.compile(rb'(?:\xef\xbb\xbf)?\{\s*"(?:kind":\s*"(?:header|pod)"|format":)')
+_BETWEEN = re.compile(b"(?:[%b]|%b)*+" % (BLANK, codecs.BOM_UTF8))
+MOST_CUTS = 100  # in one line; finding each takes a pass over it
 _Placed = tuple[str, Record]
 
 
@@ -37,9 +39,9 @@ def read_log(path: Path, on_read: Callable[[int], object] = int) -> Iterator[_Pl
     try:
         for place, line in read_lines(path, on_read):
             try:
-                parts: list[Record | Header | CutShort] = [_DECODER.decode(line)]
+                parts: Iterable[Record | Header | CutShort] = [_DECODER.decode(line)]
             except _UNREADABLE:
-                parts = list(_read_with_care(place, line))
+                parts = _read_with_care(place, line)
             for part in parts:
                 if cut and not isinstance(part, Header):
                     raise LogError(cut)
@@ -64,25 +66,27 @@ def _passed_over(cut: CutShort | None) -> CutShort | None:
 
 def _read_with_care(place: str, line: bytes) -> Iterator[Record | Header | CutShort]:
     """A line of an unknown kind, a cut one, or where `cat` joined a log with no final newline."""
-    while line := line.strip(BLANK).removeprefix(codecs.BOM_UTF8):
-        end = _end_of_object(line)
-        if end is None and (joint := _START_OF_A_LOG.search(line, 1)) and line[:1] == b"{":
+    text, at, cuts = line.decode("latin-1"), 0, 0  # so that characters are bytes
+    while (gap := _BETWEEN.match(line, at)) and (at := gap.end()) < len(line):
+        end = _end_of_object(text, at)
+        may_be_cut = end is None and text[at] == "{" and cuts < MOST_CUTS
+        if may_be_cut and (joint := _START_OF_A_LOG.search(line, at + 1)):
             log.warning("%s: a log is cut short, and another follows", place)
-            line = line[joint.start() :]
+            at, cuts = joint.start(), cuts + 1
             continue
-        part, line = line[:end], line[end:] if end else b""
+        part, at = line[at:end], end or len(line)
         try:
             if msgspec.json.decode(part, type=_Kind).kind in _KINDS:
                 yield _DECODER.decode(part)
         except _UNREADABLE as error:
             looks_cut = "truncated" in str(error) or not part.endswith(b"}")
-            if end or not (part.startswith(b"{") and looks_cut):
+            if end or cuts == MOST_CUTS or not (part.startswith(b"{") and looks_cut):
                 raise LogError(f"{place}: {error}") from None
             yield CutShort(f"{place}: the line is cut short")
 
 
-def _end_of_object(line: bytes) -> int | None:
-    try:  # as Latin-1, so that characters are bytes
-        return json.JSONDecoder().raw_decode(line.decode("latin-1"))[1]
+def _end_of_object(text: str, start: int) -> int | None:
+    try:
+        return json.JSONDecoder().raw_decode(text, start)[1]
     except (ValueError, RecursionError):
         return None

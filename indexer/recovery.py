@@ -175,7 +175,7 @@ class Stream(Generic[Cache]):
             if self._was_repeated(request) and request.attempts + 1 < REPLAY_ATTEMPTS:
                 self._ask(now, attempts=request.attempts + 1, overlap=False)  # it has what we lack
                 return
-            self._skip_gap(now)
+            self._skip_to(min(self._held), now)
         if self._held:
             self._ask(now, overlap=request.first_seq is None)
         elif has_advanced and not self._newest_live:
@@ -300,12 +300,12 @@ class Stream(Generic[Cache]):
         if in_doubt or self._is_in_doubt():
             self._start_over(now)
         self._drain(now)
-        while self._held:
-            self._skip_gap(now)
+        for seq in sorted(self._held):
+            if seq in self._held:
+                self._skip_to(seq, now)
         self.request = None
 
-    def _skip_gap(self, now: float) -> None:
-        resume_at = min(self._held)
+    def _skip_to(self, resume_at: int, now: float) -> None:
         missing = f"batches {self._due} to {resume_at - 1}"
         self._warn("events were lost, so hits will be missed for a while", now, missing)
         self._lost = True

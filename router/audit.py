@@ -1,7 +1,7 @@
 """One target's replies, held against what the index said of it. No I/O and no clock."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ class Case(NamedTuple):
     predicted: int | None  # None if the reply's figure would not be comparable
     sent: list[Sent]
     arrivals: int
+    api: str | None
 
 
 class Audit:
@@ -36,7 +37,8 @@ class Audit:
         self._counts: Counter[str] = Counter()
         self._unheard: set[int] = set()  # hashes of the long prompts that no message has followed
         self._unheard_since = 0  # the stream's `arrivals`, when those began
-        self._reported: set[bool] = set()  # of each `cached_tokens` so far: is it above zero?
+        # Of each `cached_tokens` so far: is it above zero? By API, as each has rules of its own.
+        self._reported: dict[str | None, set[bool]] = defaultdict(set)
         self._reported_in = 0  # the stream's `restarts`, when those began
 
     def describe(self) -> dict[str, Any]:
@@ -48,10 +50,15 @@ class Audit:
         return {**history, "checks": counts | {"checked": checked, "checked_share": share}}
 
     def open(
-        self, body: bytes, prompts: Sequence[Prompt], prompt_tokens: int, predicted: int | None
+        self,
+        body: bytes,
+        prompts: Sequence[Prompt],
+        prompt_tokens: int,
+        predicted: int | None,
+        api: str | None = None,
     ) -> Case:
         sent = [self._stream.cache.expect(prompt) for prompt in prompts] if self._stream else []
-        return Case(body, prompt_tokens, predicted, sent, self._arrivals())
+        return Case(body, prompt_tokens, predicted, sent, self._arrivals(), api)
 
     def close(self, case: Case, usage: Usage | None, now: float) -> int | None:
         """Every case is closed once. With no `usage`, the pod did not serve it.
@@ -64,7 +71,7 @@ class Audit:
         if usage is None:
             return None
         self._counts["requests"] += 1
-        cached = self._cached_tokens(usage)
+        cached = self._cached_tokens(usage, case.api)
         if case.predicted is not None and cached is not None:
             self._compare(case, case.predicted, cached, usage)
         length = usage.prompt_tokens or case.prompt_tokens
@@ -74,14 +81,14 @@ class Audit:
     def _arrivals(self) -> int:
         return self._stream.arrivals if self._stream else 0
 
-    def _cached_tokens(self, usage: Usage) -> int | None:
+    def _cached_tokens(self, usage: Usage, api: str | None) -> int | None:
         """SGLang, and vLLM up to 0.23, leave out a zero: if they report at all, that is one."""
         life = self._stream.restarts if self._stream else 0
         if life != self._reported_in:  # it may have come back with other flags
-            self._reported, self._reported_in = set(), life
+            self._reported, self._reported_in = defaultdict(set), life
         if usage.cached_tokens is not None:
-            self._reported.add(usage.cached_tokens > 0)
-        elif usage.prompt_tokens and self._reported == {True}:
+            self._reported[api].add(usage.cached_tokens > 0)
+        elif usage.prompt_tokens and self._reported[api] == {True}:
             return 0
         return usage.cached_tokens
 

@@ -16,6 +16,7 @@ from .reserved import cut_reserved, has_reserved
 INLINE_BYTES = 256 << 10  # this much takes a few milliseconds to parse, at worst
 INLINE_ID_BYTES = 4 << 20  # and so does this much, if it is token ids
 MOST_VALUES = 500_000  # strings, arrays and objects; a chat of 10,000 tool calls has half of that
+MOST_ITEMS = 3 << 20  # of any kind; more token ids than a request may have
 
 # The standard library's parser is vLLM's, so we refuse nothing that it would take.
 _PARSER = json.JSONDecoder()
@@ -101,16 +102,18 @@ def _parse(raw: bytes, parser: json.JSONDecoder) -> Body:
 
 
 def _check_values(text: str) -> None:
-    """Millions of tiny arrays or strings would keep the GIL for seconds, and take gigabytes."""
-    if len(text) <= MOST_VALUES or sum(map(text.count, '"[{')) <= MOST_VALUES:
+    """Millions of tiny values would keep the GIL for seconds, and take gigabytes."""
+    is_small = len(text) <= MOST_VALUES
+    if is_small or (sum(map(text.count, '"[{')) <= MOST_VALUES and text.count(",") < MOST_ITEMS):
         return
     unescaped = text.replace("\\\\", "").replace('\\"', "")
-    count = unescaped.count('"') // 2
-    if count <= MOST_VALUES:
-        count += sum(map("".join(unescaped.split('"')[::2]).count, "[{"))
-    if count > MOST_VALUES:
+    strings = unescaped.count('"') // 2
+    outside = "".join(unescaped.split('"')[::2]) if strings <= MOST_VALUES else ""
+    if strings + sum(map(outside.count, "[{")) > MOST_VALUES:
         excess = f"has over {MOST_VALUES} strings, arrays and objects"
         raise ApiError(400, f"the body is nested too deeply, or {excess}")
+    if outside.count(",") >= MOST_ITEMS:
+        raise ApiError(400, f"the body has over {MOST_ITEMS} values")
 
 
 async def read_bytes(request: Request, limit: int) -> bytes:

@@ -12,13 +12,32 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 
 from .upstream import Headers
 
+MOST_HEAD_BYTES = 256 << 10  # uvicorn would gather a header of any length
 _CONNECTION = "kvfold_connection"  # in a scope's `state`
 
 
 class ClientConnection(HttpToolsProtocol):
-    """uvicorn's own, but its requests can find it."""
+    """uvicorn's own, but its requests can find it, and their heads have a limit."""
 
     on_leave: Callable[[], None] | None = None
+
+    _framing = 0  # bytes in a row that are not of a body
+
+    def data_received(self, data: bytes) -> None:
+        self._framing += len(data)
+        super().data_received(data)
+        if self._framing > MOST_HEAD_BYTES and not self.transport.is_closing():
+            if self.cycle is None or self.cycle.response_complete:
+                self.send_400_response(f"The request's head is over {MOST_HEAD_BYTES} bytes.")
+            self.transport.close()
+
+    def on_body(self, body: bytes) -> None:
+        self._framing = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._framing = 0
+        super().on_message_complete()
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)

@@ -186,7 +186,8 @@ def endpoints_by_rank(
     config: PodConfig, reported: Mapping[int, Endpoints]
 ) -> dict[int, Endpoints | None]:
     """What is configured overrules what the pod reported. None is a rank with no known events."""
-    ranks = range(config.dp_size) if config.dp_size else list(reported) or [0]
+    first = min(reported, default=0)
+    ranks = range(first, first + config.dp_size) if config.dp_size else list(reported) or [0]
     if config.events is None:
         return {rank: reported.get(rank) for rank in ranks}
     events, replay = reachable(config.url or "", config.events, config.replay)

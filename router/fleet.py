@@ -154,9 +154,9 @@ class Fleet:
         if len(models) > 1:
             raise ApiError(400, f"`model` is needed, as there are several: {', '.join(models)}")
         name = name or next(iter(models), "")
-        if not (roster := self.roster(name)).pods:
+        if not (roster := self._known_as(name)).pods:
             await self._ask_for_adapters()
-            roster = self.roster(name)
+            roster = self._known_as(name)
         if roster.pods:
             return roster
         is_awaited = time.monotonic() < self.awaited.get(name, 0)
@@ -165,6 +165,14 @@ class Fleet:
         unknown = sum(pod.model is None for pod in self.pods.values())
         note = f"; {unknown} of the pods have yet to say what they serve" if unknown else ""
         raise ApiError(404, f"no pod serves the model {name[:200]!r}{note}", "model_not_found")
+
+    def _known_as(self, name: str) -> Candidates:
+        """SGLang lists an adapter by its name, and is asked for it as `base:name`."""
+        if (roster := self.roster(name)).pods or ":" not in name:
+            return roster
+        base, _, adapter = name.partition(":")
+        adapted = self.roster(adapter)
+        return adapted if adapted.pods and adapted.pods[0].cards[adapter].parent == base else roster
 
     def _start(self, config: PodConfig) -> Pod:
         shared = self._index, self.subscriber, self.tiers, self._keeper

@@ -93,6 +93,7 @@ class Gateway:
         job.priority = _priority(header(request, b"x-vllm-priority"), body.fields)
         job.reports_hit = _reports_hit(body.fields)
         job.rendering = await self.renderer.render(body, api, candidates, authorization)
+        job.skips_cache = not job.reports_hit and _skips_cache(body.fields, api)
         if candidates.prefillers:
             job.may_hand_over = _may_hand_over(job, body.fields)
         if api == "responses":
@@ -145,7 +146,15 @@ def _priority(in_header: str | None, fields: Mapping[str, Any]) -> int:
 def _reports_hit(fields: Mapping[str, Any]) -> bool:
     """To score a prompt's tokens the engine computes them all, and a beam search reports no hit."""
     unusual = fields.get("echo") or fields.get("use_beam_search")
-    return not unusual and fields.get("prompt_logprobs") is None
+    is_kept_apart = fields.get("extra_key") or fields.get("lora_path")  # by SGLang
+    return not (unusual or is_kept_apart) and fields.get("prompt_logprobs") is None
+
+
+def _skips_cache(fields: Mapping[str, Any], api: Api) -> bool:
+    """It asks for the prompt's logprobs, as a chat's `echo` does by default."""
+    echoed = fields.get("top_logprobs", 0) if api == "chat" else fields.get("logprobs")
+    is_asked = fields.get("prompt_logprobs") is not None
+    return is_asked or (bool(fields.get("echo")) and echoed is not None)
 
 
 def _may_hand_over(job: Job, fields: Mapping[str, Any]) -> bool:

@@ -19,7 +19,7 @@ _FIGURES = {
 }
 # A page has some 600 lines, of which a full parser would spend milliseconds on the other 595.
 _SAMPLE = re.compile(rb"\n(%b)(?:\{(.*)\})?[ \t]+(\S+)" % b"|".join(_FIGURES))
-_NUMBER_LABEL = re.compile(rb'(?:^|,) ?(\w+)="(\d{1,12})"')
+_NUMBER_LABEL = re.compile(rb'(?:^|,) ?(\w+)="(-?\d{1,12})"')
 _LARGEST = 1e12
 
 
@@ -33,7 +33,8 @@ def loads_by_rank(page: bytes, ranks: int) -> dict[int, Load]:
             blocks = labels.get(b"num_gpu_blocks", 0) // ranks  # the one label that sums the ranks
             by_blocks = blocks * labels.get(b"block_size", 0)
             figure, value = "capacity", labels.get(b"kv_cache_size_tokens", by_blocks)
-        if 0 <= value < _LARGEST:
+        is_total = b"priority" not in labels  # SGLang follows it with one for each priority
+        if is_total and 0 <= value < _LARGEST:
             figures[labels.get(b"engine", labels.get(b"dp_rank", 0))][figure] = value
     return {
         rank: Load(

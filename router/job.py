@@ -18,6 +18,7 @@ class Job:
     priority: int = 0
     streams: bool = False
     reports_hit: bool = False  # its reply's `cached_tokens` can be held against the prediction
+    skips_cache: bool = False
     home: Home | None = None  # the only pod that can serve it
     chosen_id: object = None  # for its response
     may_hand_over: bool = False  # there are prefill pods, and it is of a kind that they can take

@@ -62,6 +62,10 @@ class Pod:
     def healthy(self) -> bool:
         return self.health.is_up
 
+    def rank_header(self, rank: int) -> int | None:
+        """What pins a request there. Events count a whole engine's ranks, and it only the pod's."""
+        return rank - min(self._sources, default=0) if len(self.targets) > 1 else None
+
     def describe(self) -> list[dict[str, Any]]:
         """Its entries in GET /kv/v1/pods, one a rank."""
         return [

@@ -7,6 +7,7 @@ from urllib.parse import quote
 from starlette.types import Scope, Send
 
 from .client import answer_at_once, chunk_writer
+from .reserved import RESERVED
 from .upstream import Connection, Headers
 
 RANK_HEADER = b"x-data-parallel-rank"
@@ -15,7 +16,9 @@ _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade".split()
 )
-_NOT_TO_THE_POD = _HOP_BY_HOP | {b"host", b"content-length", b"expect", RANK_HEADER}
+# With these, SGLang can be told what reserved.py cuts from a body.
+OVERRIDES = {b"x-override-" + name.replace("_", "-").encode() for name in RESERVED}
+_NOT_TO_THE_POD = _HOP_BY_HOP | OVERRIDES | {b"host", b"content-length", b"expect", RANK_HEADER}
 _OURS = {b"x-kvfold-" + name for name in (b"pod", b"prefill-pod", b"hit-tokens", b"request-id")}
 _NOT_TO_THE_CLIENT = _HOP_BY_HOP | {b"date", b"server"} | _OURS
 

@@ -48,10 +48,13 @@ class Routing:
         job = self.job
         if job.handed_over:
             return Ticket((), self.targets, self.decision.prompt_tokens, may_wait=False)
+        prompts, length = job.rendering.prompts, job.guessed_tokens
+        if job.skips_cache and prompts:
+            prompts, length = (), sum(len(prompt.tokens) for prompt in prompts)
         return Ticket(
-            job.rendering.prompts,
+            prompts,
             targets or self.targets,
-            guessed_tokens=job.guessed_tokens,
+            guessed_tokens=length,
             conversation=job.rendering.conversation,
             priority=job.priority,
             streams=job.streams,

@@ -37,7 +37,7 @@ class Witness:
         self._health = self._pod.health
         self.source: _Source = _NO_REPLY
         self.usage = UsageReader()
-        self.rank_header = target.dp_rank if len(self._pod.targets) > 1 else None
+        self.rank_header = self._pod.rank_header(target.dp_rank)
         self._is_routine = False  # only its usage is still looked for
         self._watch_for_id: Callable[[bytes], bool] | None = None
         if job.api == "responses" and not self._pod.only_prefills:
@@ -48,8 +48,10 @@ class Witness:
         self._reports_hit = job.reports_hit and not job.handed_over
         hit = offer.hit_tokens if len(prompts) == 1 and not job.handed_over else None
         self._audit = (self._pod.audits.get(target.dp_rank) if job.api else None) or Audit("")
-        predicted = hit if self._reports_hit else None
-        self._case = self._audit.open(job.body, prompts, ticket.prompt_tokens, predicted)
+        # Earlier releases of vLLM choose the rank of a response themselves.
+        may_stray = job.api == "responses" and self.rank_header is not None
+        predicted = hit if self._reports_hit and not may_stray else None
+        self._case = self._audit.open(job.body, prompts, ticket.prompt_tokens, predicted, job.api)
         self._query_ids: list[str] = []
         if gateway.monitor.recorder:
             about = self._decision.id, target.model, prompts

@@ -72,7 +72,7 @@ class Lookup(_Message):
 class PrepareStore(_Message):
     parent: Hash | None
     keys: Annotated[list[Key], Meta(max_length=MAX_CHUNKS)]  # of chunks that follow one another
-    contents: list[Content]
+    contents: Annotated[list[Content], Meta(max_length=MAX_CHUNKS)]
 
 
 class PrepareRetrieve(_Message):

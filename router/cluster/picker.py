@@ -24,7 +24,7 @@ from ..gateway import Gateway
 from ..handover import prefill_elsewhere
 from ..job import Job
 from ..pod import Pod
-from ..proxy import RANK_HEADER
+from ..proxy import OVERRIDES, RANK_HEADER
 from ..routing import Routing
 from ..upstream import Headers
 from ..witness import Status, Witness
@@ -129,6 +129,7 @@ class Pick:
         chosen, rank = address.encode(), witness.rank_header
         headers = [(DESTINATION, chosen)] + ([] if rank is None else [(RANK_HEADER, b"%d" % rank)])
         remove = [b"content-length"] * self._has_body + [RANK_HEADER] * (rank is None)
+        remove += OVERRIDES
         common = {"header_mutation": extproc.mutation(headers, remove), "reroute": True}
         metadata = extproc.struct({BALANCER: {DESTINATION: chosen}})
         await self._write(request_headers={"response": common}, dynamic_metadata=metadata)

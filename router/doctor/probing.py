@@ -160,7 +160,7 @@ async def _follow_a_probe(
     async def send() -> int | None:
         assert evidence.card
         body = {"model": evidence.card.id, "prompt": ids, "max_tokens": 1}
-        pinned = rank.dp_rank if len(evidence.ranks) > 1 else None
+        pinned = rank.dp_rank - evidence.ranks[0].dp_rank if len(evidence.ranks) > 1 else None
         reply = await _complete(inquiry, "/v1/completions", body, pinned)
         return (reply.usage.prompt_tokens_details or _Details()).cached_tokens
 

@@ -27,6 +27,7 @@ PAUSE_S = 10.0  # in which a pod that overran that is not asked about such reque
 MEDIA_OVERRUNS = 3  # in a row, before that pause: it may be one image's host that is slow
 LACKING_S = 300.0  # in which a route that a pod lacks is not tried there; it takes a restart to add
 MAX_REPLY_BYTES = 8 << 20  # a million ids
+MAX_MEDIA_REPLY_BYTES = 64 << 20  # before vLLM 0.32, the tensors come too
 MAX_PLAIN_BYTES = 2 << 20  # more is mostly media
 SMALL_BYTES = 1 << 16  # larger bodies are alike if their sizes are within a factor of about 4
 _LACKING = (403, 404, 405)  # vLLM 0.35 answers 403 without --enable-scale-out
@@ -128,9 +129,11 @@ class Asker:
         if record.overruns[kind] >= patience:  # only this request finds out if it has recovered
             record.avoid_until[kind] = time.monotonic() + BUDGET_S
         url = f"{pod.config.url}{route}"
+        most = MAX_MEDIA_REPLY_BYTES if kind[0] else MAX_REPLY_BYTES
         try:
             async with asyncio.timeout_at(deadline):
-                prompts = _read(url, await self._post(pod, route, data, question.authorization))
+                page = await self._post(pod, route, data, question.authorization, most)
+            prompts = _read(url, page)
             if not all(prompt.tokens for prompt in prompts):
                 raise PodError(f"{url} gave an empty prompt")
         except NoSuchRoute:
@@ -155,10 +158,12 @@ class Asker:
                     return pod, record
         raise NoSuchRoute("no pod can be asked now; see vLLM's --enable-scale-out")
 
-    async def _post(self, pod: Pod, route: str, data: bytes, authorization: str | None) -> bytes:
+    async def _post(
+        self, pod: Pod, route: str, data: bytes, authorization: str | None, most: int
+    ) -> bytes:
         url = pod.config.url or ""
         try:
-            status, page = await self._pool.fetch(url, route, authorization, MAX_REPLY_BYTES, data)
+            status, page = await self._pool.fetch(url, route, authorization, most, data)
         except HttpError as error:
             raise PodError(f"{url}{route}: {error}") from None
         if status != 200:

@@ -74,6 +74,15 @@ def chat_text(
     return _run(template, variables, hurried)
 
 
+def implied_arguments(body: Mapping[str, Any]) -> Json:
+    """The template's variables that other fields than `chat_template_kwargs` set."""
+    implied = {key: body.get(key) for key in ("documents", "reasoning_effort")}
+    effort, own = implied["reasoning_effort"], field(body, "chat_template_kwargs", dict, {})
+    if effort is not None and "enable_thinking" not in own:
+        implied["enable_thinking"] = effort != "none"
+    return {key: value for key, value in implied.items() if value not in UNSET}
+
+
 def _arguments(body: Mapping[str, Any]) -> Json:
     """The template's variables. Later sources win, and null and "auto" mean "not set"."""
     own = field(body, "chat_template_kwargs", dict, {})
@@ -82,11 +91,8 @@ def _arguments(body: Mapping[str, Any]) -> Json:
     standard = {
         "add_generation_prompt": field(body, "add_generation_prompt", bool, True),
         "continue_final_message": field(body, "continue_final_message", bool, False),
-        "documents": body.get("documents"),
-        "reasoning_effort": (effort := body.get("reasoning_effort")),
+        **implied_arguments(body),
     }
-    if effort is not None and "enable_thinking" not in own:
-        standard["enable_thinking"] = effort != "none"
     arguments: Json = {"tools": None, "documents": None}
     if body.get("tools") is not None:
         arguments["tools"] = [_tool(tool) for tool in field(body, "tools", list, [])]

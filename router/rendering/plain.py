@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import RenderError
-from .chat import BILLING_LINE, Json, is_all_text
+from .chat import BILLING_LINE, Json, implied_arguments, is_all_text
 from .prompt import Api, as_chat
 
 
@@ -14,6 +14,9 @@ def as_plain_text(body: Json, api: Api) -> Mapping[str, Any] | None:
         return body if body.get("prompt_embeds") is None else None
     try:
         chat = as_chat(body, api, None)  # with no template, as this may run on the event loop
+        if implied := implied_arguments(chat):  # before vLLM 0.35, /tokenize lacks those fields
+            own = chat.get("chat_template_kwargs") or {}
+            chat = {**chat, "chat_template_kwargs": own | implied}
     except RenderError:
         return None
     if not is_all_text(chat):

@@ -133,7 +133,7 @@ def test_what_the_events_cannot_say_is_asked_for(doctor, a, kind, short_by, chec
 
 
 def test_each_rank_gets_a_probe_of_its_own(a, start_publisher):
-    a.pages["/kv_event_sources"]["1"] = source_of(start_publisher())
-    assert "events arriving, rank 1" in run_kvfold("doctor", "--pod", a.url).stdout
+    a.pages["/kv_event_sources"] = {"2": source_of(a.publisher), "3": source_of(start_publisher())}
+    assert "events arriving, rank 3" in run_kvfold("doctor", "--pod", a.url).stdout
     ranks = [request.headers.get("x-data-parallel-rank") for request, _ in a.requests]
     assert sorted(filter(None, ranks)) == list("0011")

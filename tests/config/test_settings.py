@@ -127,3 +127,10 @@ def test_a_mistake_is_named_in_one_line(tmp_path, text, message):
 )
 def test_a_bound_endpoint_is_reached_on_the_pods_host(url, bound, reached):
     assert addresses.on_host_of(url, bound) == reached
+
+
+def test_a_key_that_unfolds_to_billions_of_items_is_refused(tmp_path):
+    levels = [f"- &a{n + 1} [{f'*a{n},' * 9}]" for n in range(12)]
+    (tmp_path / "file").write_text("\n".join(["pods:", "- &a0 x", *levels, "? *a12", ": 1"]))
+    with pytest.raises(ConfigError, match="unhashable key"):
+        load_settings(tmp_path / "file")

@@ -102,3 +102,17 @@ def test_a_batch_is_of_the_recorded_rank_or_else_of_its_own():
     assert BatchRecord("a", 0, batch(dp_rank=2)).rank() == 2
     assert BatchRecord("a", 0, batch(dp_rank=2), dp_rank=1).rank() == 1
     assert BatchRecord("a", 0, b"junk").rank() is None
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr("kvfold.decoder.lines.MOST_LINE_BYTES", len(BATCH))
+    assert read(tmp_path, CLEAN.decode().encode(encoding)) == RECORDS
+    with pytest.raises(LogError, match=f"line 4: it is over {len(BATCH)} bytes"):
+        read(tmp_path, (CLEAN + b" " + BATCH).decode().encode(encoding))
+
+
+def test_a_log_that_has_lost_its_line_ends_is_read_but_not_one_of_endless_cuts(tmp_path):
+    assert read(tmp_path, CLEAN.replace(b"\n", b"\r") * 500) == RECORDS * 500
+    with pytest.raises(LogError, match="line 1"):
+        read(tmp_path, POD[:20] * 500)

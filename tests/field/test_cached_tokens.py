@@ -127,7 +127,13 @@ def test_a_stream_that_ends_early_has_not_left_out_a_zero(gateway, a):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"prompt_logprobs": 0}, {"echo": True, "logprobs": 1}, {"use_beam_search": True}],
+    [
+        {"prompt_logprobs": 0},
+        {"echo": True, "logprobs": 1},
+        {"use_beam_search": True},
+        {"extra_key": "k"},
+        {"lora_path": "sql"},
+    ],
     ids=str,
 )
 def test_a_request_that_skips_the_cache_is_not_checked(gateway, a, fields):
@@ -154,3 +160,21 @@ def test_a_contradiction_spares_the_blocks_stored_since_its_request(gateway, a, 
         reply.read()
     assert (verdicts(gateway, 1), lasting_hits(gateway, a)) == ({"over": 1}, {"a": 64})
     assert a.tell(gateway, removed([1, 2, 3, 4]))["blocks"] == {}
+
+
+def test_one_apis_figures_do_not_make_anothers_silence_a_zero(gateway, a):
+    a.pages["/v1/responses/render"] = {"token_ids": prompt(4)}
+    answer(a, whole(usage={"input_tokens": 65, "input_tokens_details": {"cached_tokens": 64}}))
+    gateway.post("/v1/responses", json={"input": "Hi"})
+    a.report(None)
+    gateway.complete(prompt(4))
+    assert (verdicts(gateway, 2), lasting_hits(gateway, a)) == ({"agreed": 1}, {"a": 64})
+
+
+@pytest.mark.parametrize(
+    ("fields", "hit"),
+    [({"prompt_logprobs": 0}, 0), ({"echo": True, "logprobs": 0}, 0), ({"echo": True}, 64)],
+    ids=str,
+)
+def test_no_hit_is_predicted_where_the_engine_must_compute_every_token(gateway, fields, hit):
+    assert gateway.complete(prompt(4), **fields) == ("a", hit)

@@ -1,8 +1,9 @@
 """What is cached of one prompt is never credited to another."""
 
 import pytest
+from aiohttp import web
 
-from tests.scripted import source_of
+from tests.scripted import source_of, usage
 from tests.servers import wait_until
 from tests.wire import batch, group, prompt, removed, stored, tokens
 
@@ -85,3 +86,35 @@ def test_ranks_are_kept_apart_and_a_hit_on_one_is_steered_there(start_gateway, s
     assert [pod["dp_rank"] for pod in gateway.score(prompt(1))["pods"]] == [1]
     assert [gateway.complete(prompt(1)) for _ in range(2)] == [("a", 16)] * 2
     assert [request.headers["x-data-parallel-rank"] for request, _ in a.requests] == ["1", "1"]
+
+
+@pytest.mark.parametrize("declared", [{}, {"dp_size": 2}], ids=str)
+def test_a_pod_with_an_engines_later_ranks_is_told_its_own_numbers(
+    start_gateway, start_publisher, a, declared
+):
+    last = start_publisher()
+    a.pages["/kv_event_sources"] = {"2": source_of(a.publisher), "3": source_of(last)}
+    last.publish(batch(stored([1], tokens(1)), dp_rank=3))
+    gateway = start_gateway(a.config | declared)
+    wait_until(lambda: {p["dp_rank"]: p["last_seq"] for p in gateway.pods()} == {2: None, 3: 0})
+    assert gateway.complete(prompt(1)) == ("a", 16)
+    assert a.requests[0][0].headers["x-data-parallel-rank"] == "1"
+
+
+def test_a_response_that_another_rank_may_have_served_is_not_checked(
+    start_gateway, start_publisher, a
+):
+    a.pages["/kv_event_sources"]["1"] = source_of(start_publisher())
+    a.pages["/v1/responses/render"] = {"token_ids": prompt(1)}
+    gateway = start_gateway(a.config)
+    a.publisher.wait_for_subscriber()
+    a.cache(gateway, 1)
+
+    async def missed(request):
+        return web.json_response({"usage": usage(17, 0)})
+
+    a.reply = missed
+    assert (
+        gateway.post("/v1/responses", json={"input": "Hi"}).headers["x-kvfold-hit-tokens"] == "16"
+    )
+    assert gateway.checks("a", 1)["checked"] == 0

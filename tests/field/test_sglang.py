@@ -82,3 +82,13 @@ def test_with_its_events_off_it_is_served_and_says_what_to_do(start_gateway, a):
     gateway = start_gateway(a.config)
     assert "--kv-events-config" in gateway.pod("a")["problem"]
     assert gateway.complete(prompt(1)) == ("a", 0)
+
+
+def test_an_adapter_is_asked_for_after_its_base(start_gateway, a):
+    become_sglang(a, a.publisher)
+    a.pages["/v1/models"] = {"data": [{"id": "m"}, {"id": "sql", "parent": "m"}]}
+    gateway = start_gateway(a.config)
+    a.publisher.wait_for_subscriber()
+    a.tell(gateway, stored(PAGES, tokens(3), lora_name="sql"))
+    assert [gateway.complete(prompt(3), model=name)[1] for name in ("m:sql", "m")] == [48, 0]
+    assert gateway.post("/v1/completions", json={"model": "other:sql"}).status_code == 404

@@ -187,3 +187,16 @@ def test_one_odd_client_among_others_changes_nothing_and_alone_not_for_long():
         lengths.note(shape, agreed=False, now=0)
     assert lengths.doubts(shape, now=1)
     assert not lengths.doubts(shape, now=agreement.DOUBT_LASTS_S)
+
+
+def test_tokenize_is_told_what_fields_that_it_may_not_know_imply(gateway, a):
+    calls = answer(a, "/tokenize", {"tokens": [5]})
+    fields = {"reasoning_effort": "none", "documents": [{"text": "Hi"}]}
+    assert ids(gateway, CHAT | fields | {"chat_template_kwargs": {"own": 1}}) == [[5]]
+    assert calls[0][1]["chat_template_kwargs"] == {"own": 1, "enable_thinking": False, **fields}
+
+
+def test_an_image_gets_its_ids_from_a_release_that_sends_the_tensors_too(gateway, a, monkeypatch):
+    monkeypatch.setattr(asking, "BUDGET_S", 30)
+    answer(a, RENDER, {"token_ids": [7], "kwargs_data": "A" * 2 * asking.MAX_REPLY_BYTES})
+    assert (ids(gateway, IMAGE), ids(gateway, CHAT)) == ([[7]], [])

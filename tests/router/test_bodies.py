@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from starlette.requests import Request
 
-from kvfold.router.bodies import read_body
+from kvfold.router.bodies import MOST_ITEMS, read_body
 from kvfold.router.errors import ApiError
 
 KEYS = st.sampled_from(["tokens", 'a"tokens', "model"])
@@ -55,3 +55,15 @@ def test_a_reserved_member_is_cut_from_beside_ids():
 def test_broken_json_around_ids_is_refused(raw):
     with pytest.raises(ApiError, match="not JSON"):
         read(raw)
+
+
+def test_numbers_have_a_limit_that_commas_in_text_do_not_count_towards():
+    def fields_of(body):
+        message = {"type": "http.request", "body": body}
+        request = Request({"type": "http", "headers": []}, lambda: asyncio.sleep(0, message))
+        return asyncio.run(read_body(request, len(body), "prompt")).fields
+
+    many = b"1," * MOST_ITEMS + b"1"
+    assert fields_of(b'{"prompt":"%b"}' % many) == {"prompt": many.decode()}
+    with pytest.raises(ApiError, match=f"over {MOST_ITEMS} values"):
+        fields_of(b'{"prompt":[%b]}' % many)

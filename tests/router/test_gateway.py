@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import socket
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ from aiohttp import web
 
 from kvfold.replay.vocabulary import write_tokenizer
 from kvfold.router import visits
+from kvfold.router.client import MOST_HEAD_BYTES
 from kvfold.router.rendering import renderer
 from kvfold.router.rendering.prompt import render
 from kvfold.router.rendering.tokenizer import Tokenizer
@@ -90,12 +92,13 @@ def test_the_pod_gets_the_clients_query_and_headers(start_gateway, a):
         "x-data-parallel-rank": "3",
         "connection": "x-hop",
         "x-hop": "1",
+        "x-override-bootstrap-host": "elsewhere",
     }
     start_gateway(a.config).post("/v1/completions?q=%2F", content=raw, headers=headers)
     ((request, body),) = a.requests
     assert (body, request.raw_path) == (raw, "/v1/completions?q=%2F")
     assert request.headers["authorization"] == "Bearer secret"
-    assert not {"x-data-parallel-rank", "x-hop"} & {name.lower() for name in request.headers}
+    assert not [name for name in request.headers if name.lower().startswith("x-")]
 
 
 def test_the_client_gets_the_pods_exact_reply_even_an_error(start_gateway, a):
@@ -242,3 +245,12 @@ def test_a_body_of_millions_of_tiny_values_is_refused(start_gateway, a, item):
 def test_brackets_and_quotes_in_text_are_only_text(start_gateway, a):
     body = {"a": "\\", "input": '[{"\\' * 2**20}
     assert routed(start_gateway(a.config).post("/v1/embeddings", json=body)) == ("a", 0)
+
+
+def test_a_head_has_a_limit_that_bodies_and_earlier_requests_do_not_count_towards(gateway):
+    padding = {"x-padding": "x" * 50_000}
+    assert [gateway.get("/health", headers=padding).status_code for _ in range(12)] == [200] * 12
+    assert gateway.complete("word " * 200_000)[1] == 0
+    with socket.create_connection(("127.0.0.1", gateway.base_url.port), 15) as client:
+        client.sendall(b"GET /health HTTP/1.1\r\nx: ".ljust(MOST_HEAD_BYTES + 1, b"x"))
+        assert b"head is over" in client.makefile("rb").read()

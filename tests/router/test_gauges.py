@@ -35,3 +35,9 @@ def test_a_sample_needs_no_labels():
 @pytest.mark.parametrize("value", [b"NaN", b"+Inf", b"-1", b"1e300", b"many", b"\xff"])
 def test_a_senseless_sample_is_passed_over(value):
     assert loads_by_rank(b"<html>\nvllm:num_requests_running{} " + value, 1) == {}
+
+
+def test_sglangs_total_is_not_replaced_by_the_count_of_one_priority():
+    samples = [(b"", 40), (b"5", 30), (b"-1", 10)]
+    page = b"".join(b'sglang:num_running_reqs{priority="%b"} %d\n' % each for each in samples)
+    assert loads_by_rank(page, 1)[0].requests == 40
