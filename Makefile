@@ -4,9 +4,11 @@ BIN := .venv/bin
 export VLLM_NO_USAGE_STATS := 1
 export DO_NOT_TRACK := 1
 export VLLM_HOST_IP := 127.0.0.1
+# Or each of the tests' hundreds of processes would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build demo lint test test-dashboard test-engine test-tier test-cluster test-install
-.PHONY: test-sanitized fuzz soak limits bench bench-live bench-tier bench-cluster bench-routing clean
+.PHONY: test-sanitized fuzz fuzz-api soak limits bench bench-live bench-tier bench-cluster bench-routing clean
 
 build: .venv/.built
 
@@ -31,8 +33,11 @@ lint: build
 	PATH="$(BIN):$$PATH" cython-lint cext/*.pyx cext/*.pxd
 	$(BIN)/mypy
 
+# The tests mostly wait on sockets and timers, so there are more workers than a small machine has cores.
+WORKERS := -n 4 --dist worksteal
+
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(WORKERS) $(ARGS)
 
 test-dashboard: build
 	$(BIN)/pytest tests/dashboard -o addopts= $(ARGS)
@@ -64,10 +69,18 @@ test-install: build
 	$(BIN)/pytest tests/install -o addopts= $(ARGS)
 
 test-sanitized: build
-	tests/fuzz/sanitized -m pytest $(ARGS)
+	tests/fuzz/sanitized -m pytest $(WORKERS) $(ARGS)
 
 fuzz: build
 	tests/fuzz/sanitized -m tests.fuzz $(ARGS)
+
+.sanitized/schemathesis/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet schemathesis==4.32.5
+	touch $@
+
+fuzz-api: build .sanitized/schemathesis/.installed
+	$(BIN)/python -m tests.fuzz.openapi "$(CURDIR)/.sanitized/schemathesis/bin/schemathesis" $(ARGS)
 
 soak: build
 	$(BIN)/python -m benchmarks.soak $(ARGS)

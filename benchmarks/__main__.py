@@ -5,13 +5,12 @@ that has only loopback, since some peers listen on every interface.
 """
 
 import argparse
-import fcntl
 import importlib
 import os
 import resource
-import socket
-import struct
 import sys
+
+from tests.servers import keep_to_loopback
 
 from .measure import WrongAnswer
 
@@ -27,15 +26,6 @@ PARTS = (
     "limits",
     "scaling",
 )
-SET_INTERFACE_FLAGS, UP = 0x8914, 1  # SIOCSIFFLAGS and IFF_UP, of netdevice(7)
-
-
-def _keep_to_loopback() -> None:
-    if "KVFOLD_BENCH_UNSHARED" not in os.environ:
-        command = ["unshare", "--map-root-user", "--net", sys.executable, *sys.orig_argv[1:]]
-        os.execvpe(command[0], command, os.environ | {"KVFOLD_BENCH_UNSHARED": "1"})
-    with socket.socket() as any_socket:
-        fcntl.ioctl(any_socket, SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", UP))
 
 
 def main() -> None:
@@ -45,7 +35,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
-    _keep_to_loopback()
+    keep_to_loopback()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     print(f"Median (range) of {options.rounds} rounds, on {os.cpu_count()} cores", flush=True)

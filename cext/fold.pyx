@@ -10,6 +10,19 @@ from operator import index
 
 from kvfold.cext.bitmap cimport Bitmap
 
+__all__ = [
+    "Bitmap",
+    "TrimPolicy",
+    "fold",
+    "fold_unfold",
+    "fold_unfold_ranked",
+    "highest_set_bit",
+    "merge_bitmaps",
+    "select_retained",
+    "unfold",
+    "unfold_range",
+]
+
 
 class TrimPolicy(Enum):
     """Which of the chunks found are worth keeping."""

@@ -1,4 +1,4 @@
-# Prometheus alert rules for kvfold. docs/monitoring.md describes the metrics.
+# Prometheus alert rules for kvfold. docs/operations.md describes the metrics.
 groups:
   - name: kvfold
     rules:

@@ -50,7 +50,8 @@ class Routing:
             return Ticket((), self.targets, self.decision.prompt_tokens, may_wait=False)
         prompts, length = job.rendering.prompts, job.guessed_tokens
         if job.skips_cache and prompts:
-            prompts, length = (), sum(len(prompt.tokens) for prompt in prompts)
+            length = sum(len(prompt.tokens) for prompt in prompts)
+            prompts = ()
         return Ticket(
             prompts,
             targets or self.targets,

@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import pytest
 import zmq
@@ -53,6 +54,7 @@ def enter(stack, portal):
 def run_gateway(portal, monkeypatch):
     """A gateway for the length of a `with` block."""
     monkeypatch.setattr(fleet, "FIRST_PROBE_WAIT_S", 15)  # however busy the machine is
+    monkeypatch.setenv("SSL_CERT_FILE", os.devnull)  # loading the system's outlasts many a test
 
     @contextlib.contextmanager
     def run(*pods, **options):

@@ -1,8 +1,12 @@
 """Real servers on loopback, and waiting for them."""
 
 import contextlib
+import fcntl
+import os
 import re
 import socket
+import ssl
+import struct
 import subprocess
 import sys
 import time
@@ -11,14 +15,17 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 KVFOLD = [sys.executable, "-m", "kvfold.cli"]
+SET_INTERFACE_FLAGS, UP = 0x8914, 1  # SIOCSIFFLAGS and IFF_UP, of netdevice(7)
+NO_AUTHORITIES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading them outlasts many a test
 
 
 def wait_until(condition, timeout=15):
     """The condition's first true value."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {timeout} s"
-        time.sleep(0.002)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"still false after {timeout} s"
+        time.sleep(min(0.002 + waited / 10, 0.05))
     return value
 
 
@@ -30,6 +37,15 @@ def free_ports(count):
         return [each.getsockname()[1] for each in sockets]
 
 
+def keep_to_loopback():
+    """Starts this program again, in a network namespace of its own."""
+    if "KVFOLD_TEST_UNSHARED" not in os.environ:
+        command = ["unshare", "--map-root-user", "--net", sys.executable, *sys.orig_argv[1:]]
+        os.execvpe(command[0], command, os.environ | {"KVFOLD_TEST_UNSHARED": "1"})
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", UP))
+
+
 def run_kvfold(*arguments, **options):
     command = [*KVFOLD, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=100, **options)
@@ -39,6 +55,7 @@ class Client(httpx.Client):
     """A client of one gateway."""
 
     def __init__(self, url, **options):
+        options.setdefault("verify", NO_AUTHORITIES)
         super().__init__(base_url=url, timeout=30, trust_env=False, **options)
         self.url = url
 
