@@ -51,6 +51,11 @@ MAX_EVENTS, MAX_PAYLOAD_BYTES = most_events, most_bytes
 cdef int parse_batch(Batch *batch, const uint8_t *payload, size_t size) except -1 nogil:
     """Replace what the batch has, and say whether the payload was well formed."""
     batch.events.count = batch.hashes.count = batch.tokens.count = batch.marks.count = 0
+    # An event points into these even when they are empty, and C has no arithmetic on NULL.
+    append(&batch.events, 0, sizeof(Event))
+    append(&batch.hashes, 0, sizeof(uint64_t))
+    append(&batch.tokens, 0, sizeof(uint32_t))
+    append(&batch.marks, 0, sizeof(Mark))
     cdef Reader reader = Reader(payload, payload + size, False)
     cdef uint64_t fields = read_count(&reader, ARRAY)
     if fields < 2 or read_item(&reader).kind not in (FLOAT, UNSIGNED, NEGATIVE):
