@@ -24,8 +24,9 @@ from kvfold.router.bodies import read_body
 from kvfold.router.rendering.prompt import render
 from kvfold.router.rendering.tokenizer import Tokenizer
 from kvfold.router.usage import UsageReader
-from kvfold.tier import Content, protocol
+from kvfold.tier import protocol
 from kvfold.tier.announcer import Announcer
+from kvfold.tier.protocol import Content
 from kvfold.tier.service import Service
 from tests.tier.rig import FULL, namespace, registration
 from tests.wire import batch, removed, stored, tokens

@@ -17,7 +17,10 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 
-from kvfold.tier import Client, Content, Group, HostPages, Layout, Namespace, Piece, Region
+from kvfold.tier.client import Client, Piece
+from kvfold.tier.layout import Group, Layout, Namespace
+from kvfold.tier.pages import HostPages, Region
+from kvfold.tier.protocol import Content
 from kvfold.tier.service import TOKEN_BYTES
 from tests.servers import KVFOLD, free_ports, run_kvfold
 

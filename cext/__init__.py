@@ -1,1 +1,1 @@
-"""The native core, free of I/O: payload reader, prefix names, tables and the fold."""
+"""The native core: payload reader, prefix names, tables and the fold. Only `frames` does I/O."""

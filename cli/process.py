@@ -40,7 +40,7 @@ def allow_many_files() -> None:
 
 def check_files(settings: Settings) -> None:
     """What is on this disk can be refused now. A Hugging Face name loads in the background."""
-    from ..router.rendering.tokenizer import TokenizerError, load_template
+    from ..router.rendering.tokenizer import TokenizerError, load_template, local_file
 
     for model in settings.model_configs():
         try:
@@ -48,11 +48,7 @@ def check_files(settings: Settings) -> None:
                 load_template(model.chat_template)
         except TokenizerError as error:
             raise ConfigError(str(error)) from None
-        if not model.tokenizer:
-            continue
-        path = Path(model.tokenizer).expanduser()
-        is_local = path.exists() or model.tokenizer.startswith(("/", ".", "~"))
-        if is_local and not (path.is_file() or (path / "tokenizer.json").is_file()):
+        if model.tokenizer and (file := local_file(model.tokenizer)) and not file.is_file():
             raise ConfigError(f"tokenizer: there is no tokenizer.json in {model.tokenizer}")
 
 

@@ -8,6 +8,7 @@ from pydantic import ByteSize, TypeAdapter
 from typer import BadParameter, Context, Option, Typer
 
 from ..config import ConfigError, addresses
+from ..config.settings import Size
 from .process import allow_many_files
 
 if TYPE_CHECKING:
@@ -101,7 +102,7 @@ def _size(text: str | None) -> int:
     if text is None:
         raise ConfigError("--size is needed, such as --size 8GiB")
     try:
-        size = int(TypeAdapter(ByteSize).validate_python(text + "B" * text.endswith("i")))
+        size = int(TypeAdapter(Size).validate_python(text))
     except (ValueError, OverflowError):
         size = 0
     if size < LEAST_SIZE:

@@ -41,6 +41,10 @@ def bindable(text: str) -> str:
     return zmq_endpoint(text)
 
 
+def join(host: str, port: object) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 def host_and_port(address: str) -> str:
     parts = urlsplit(address)
     return parts.netloc or parts.path
@@ -67,7 +71,7 @@ def on_host_of(url: str, endpoint: str) -> str:
     host = (parts.hostname or "").removeprefix("::ffff:")
     if names_no_host(endpoint):
         host = urlsplit(url).hostname or ""
-    return f"tcp://[{host}]:{parts.port}" if ":" in host else f"tcp://{host}:{parts.port}"
+    return f"tcp://{join(host, parts.port)}"
 
 
 def for_rank(endpoint: str, dp_rank: int) -> str:

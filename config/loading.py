@@ -15,17 +15,18 @@ from .settings import Settings, nearest
 log = logging.getLogger(__name__)
 
 _STRUCTURED = ("pods", "models", "medium_weights")  # their variables hold YAML or JSON
-_KUBERNETES = re.compile("KVFOLD_(SERVICE_|PORT_|PORT=tcp://)")  # set for a Service named kvfold
+# What Kubernetes sets for a Service named kvfold, or kvfold-picker and the like.
+_KUBERNETES = re.compile(r"KVFOLD_(\w+_)?(SERVICE_|PORT_|PORT=tcp://)")
 
 
 class ConfigError(ValueError):
     """The settings cannot be used. The message is one line that names the key and the cause."""
 
 
-def load_settings(path: Path | None = None, **flags: object) -> Settings:
+def load_settings(path: str | Path | None = None, **flags: object) -> Settings:
     """Merge the three sources. A flag that is None was not given."""
     given = {key: value for key, value in flags.items() if value is not None}
-    from_file, variables = _read_file(path) if path else {}, _read_variables()
+    from_file, variables = _read_file(Path(path)) if path else {}, _read_variables()
     try:
         return Settings.model_validate(from_file | variables | given)
     except ValidationError as error:

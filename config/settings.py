@@ -13,6 +13,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    StringConstraints,
     model_validator,
 )
 
@@ -26,7 +27,11 @@ Bindable = Annotated[str, AfterValidator(addresses.bindable)]
 Url = Annotated[str, AfterValidator(addresses.pod_url)]
 Port = Annotated[int, Field(ge=0, le=addresses.MAX_PORT)]
 Seconds = Annotated[float, Field(ge=0, le=86_400)]
+Size = Annotated[  # 8Gi, as Kubernetes spells it, is 8GiB
+    ByteSize, Field(ge=1), BeforeValidator(lambda v: f"{v}B" if str(v).endswith("i") else v)
+]
 Key = Annotated[str, Field(pattern=r"^[ -~]+$")]  # fit for a header
+Secret = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]  # as a header is
 GroupKind = Literal[
     "full_attention",
     "mla_attention",
@@ -39,6 +44,8 @@ GroupKind = Literal[
 MAX_GROUPS = 64  # of one pod; published models have at most about a dozen
 MAX_DP_SIZE = 1024
 MAX_BLOCKS_PER_POD = 2_000_000  # 32 million tokens in blocks of 16, and about 150 MB of index
+MAX_HOLD_S = 30.0  # met only in overload, and half of a common proxy timeout
+MAX_HELD = 1024  # bounds the memory of their bodies, and the cost of a dispatch
 _ONE_OR_MORE = BeforeValidator(lambda v: v.replace(",", " ").split() if isinstance(v, str) else v)
 
 
@@ -162,21 +169,21 @@ class Settings(_Section):
     chat_template: File | None = None
     models: dict[str, ModelConfig] = {}
     medium_weights: MediumWeights = MediumWeights()
-    admin_key: Name | None = Field(default=None, repr=False)
+    admin_key: Secret | None = Field(default=None, repr=False)
     pod_api_key: Key | None = Field(default=None, repr=False)
     pod_ca: File | None = None
     tls_cert: File | None = None
     tls_key: File | None = None
-    max_hold_s: Seconds = 30.0
-    max_held_requests: Annotated[int, Field(ge=0)] = 1024
+    max_hold_s: Seconds = MAX_HOLD_S
+    max_held_requests: Annotated[int, Field(ge=0)] = MAX_HELD
     reply_timeout_s: Annotated[Seconds, Field(gt=0)] = 1800.0
     drain_s: Seconds = 30.0
-    max_body_bytes: Annotated[int, Field(ge=1)] = 64 << 20
+    max_body_bytes: Size = ByteSize(64 << 20)
     max_blocks_per_pod: Annotated[int, Field(ge=1, lt=2**32)] = MAX_BLOCKS_PER_POD
     state_dir: File | None = None
     snapshot_interval_s: Annotated[Seconds, Field(gt=0)] = 10.0
     record: File | None = None
-    record_max_bytes: Annotated[ByteSize, Field(ge=1)] = ByteSize(1 << 30)
+    record_max_bytes: Size = ByteSize(1 << 30)
     record_keep: Annotated[int, Field(ge=0)] | None = None
     log_format: Literal["text", "json"] = "text"
     log_requests: bool = False

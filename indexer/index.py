@@ -70,13 +70,14 @@ class PrefixIndex:
         self._membership = threading.Lock()
 
     def set_weights(self, medium_weights: MediumWeights) -> None:
-        self._weights = [getattr(medium_weights, medium) for medium in Medium]
+        weights = MediumWeights.model_validate(medium_weights)
+        self._weights = [getattr(weights, medium) for medium in Medium]
 
     def add_pod(
         self, name: str, model: str, *, dp_rank: int = 0, groups: Sequence[GroupConfig] = ()
     ) -> PodCache:
         """Start an empty cache. `groups` declares what the pod's events will not say."""
-        return self._seat(name, model, dp_rank, groups)
+        return self._seat(name, model, dp_rank, [GroupConfig.model_validate(g) for g in groups])
 
     def add_lender(self, name: str, model: str, plan: Plan, borrowers: Borrowers) -> PodCache:
         """A cache whose hits count as those of other pods. `remove_pod` ends it."""

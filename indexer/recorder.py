@@ -1,4 +1,4 @@
-"""Records wait in memory for a thread that writes them, so that no caller ever waits for a disk.
+"""Records wait in memory for a thread that writes them, so that routing never waits for a disk.
 
 A log is faithful from each opening (a `start`, then every publisher's state) up to a `lost`. So
 once a record cannot be kept none is, until the disk has room and a new opening has been made.

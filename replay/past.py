@@ -34,5 +34,5 @@ class PastGateway(Gateway):
     def history(self) -> dict[str, Any]:
         return self.monitor.activity.history(self._now)
 
-    def check_may_change(self) -> None:
+    def check_is_live(self) -> None:
         raise ApiError(409, "this is the replay of a log, which only answers questions", "replay")

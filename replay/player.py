@@ -6,6 +6,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from ..config import Settings
 from ..decoder import records
 from ..decoder.log import LogError
@@ -34,6 +36,7 @@ class _Awaited(NamedTuple):
     decision: Decision
     is_routed: bool
     best: Reply
+    observed: dict[str, Observed]  # in the query; its result may say the same again
     case: tuple[Audit, Case] | None  # if it was sent to a pod that the log has
 
 
@@ -134,7 +137,8 @@ class Player:
         decision = self._decision(query, predictions)
         case = self._send(query, prompt, decision.predicted_tokens)
         best = next(iter(reply["pods"]), {"hit_tokens": 0, "score": 0.0})
-        awaited = _Awaited(predictions, decision, query.routed is not None, best, case)
+        is_routed = query.routed is not None
+        awaited = _Awaited(predictions, decision, is_routed, best, query.observed or {}, case)
         if query.routed or not self._is_recorded:
             self.activity.decisions.append(decision)
         if not query.routed:  # else only once it is known to have been served
@@ -203,9 +207,13 @@ class Player:
                 break
             if name not in self.publishers.seen:
                 raise undeclared("pod", name)
+            if isinstance(record, ResultRecord) and awaited.observed.get(name) == observed:
+                continue
             what = f"{place}: query {record.id!r}, pod {name!r}"
             self._count(what, _prediction(awaited.predictions, name, observed.dp_rank), observed)
-        if decision.pod in answers:
+        if decision.delivered_tokens is not None:  # and counted
+            decision = replace(decision, delivered_tokens=None)
+        elif decision.pod in answers:
             decision.delivered_tokens = answers[decision.pod].hit_tokens
         self.activity.add_outcome(decision, decision.t)
 

@@ -1,66 +1,45 @@
-"""The routes under /kv/v1: scores and pods."""
+"""The routes under /kv/v1."""
 
-import json
 import time
 from array import array
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
-import msgspec
-from fastapi import APIRouter, Depends, Request, Response
-from pydantic import BaseModel, ValidationError
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
 
 from ..config import PodConfig
-from ..config.loading import describe_errors
 from ..indexer import Prompt, snapshot
 from .bodies import read_body
-from .client import answer_at_once
 from .errors import ApiError
 from .fleet import Candidates, await_first_probes
-from .gateway import Gateway
-from .guard import check_access
 from .rendering.prompt import Api
-from .scores import ScoreRequest, blocks_reply, score_reply
+from .rest import Guarded, Json, guarded, json_body, validated
+from .scores import blocks_reply, score_reply
 
-_Model = TypeVar("_Model", bound=BaseModel)
-
-
-class Json(Response):
-    def __init__(self, content: object, status: int = 200) -> None:
-        try:
-            self.body = msgspec.json.encode(content)
-        except UnicodeEncodeError:  # a lone surrogate
-            self.body = json.dumps(content).encode()
-        self.status_code, self.background = status, None
-        self.raw_headers = [
-            (b"content-length", b"%d" % len(self.body)),
-            (b"content-type", b"application/json"),
-        ]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self.status_code != 200 or not answer_at_once(send, self.raw_headers, bytes(self.body)):
-            await super().__call__(scope, receive, send)
+_Unsigned = Annotated[int, Field(ge=0, lt=2**32)]
 
 
-def gateway_of(request: Request) -> Gateway:
-    gateway: Gateway = request.scope["app"].state.gateway
-    return gateway
+class Image(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    hash: str = Field(description="The identifier that the engine gives the item")
+    offset: _Unsigned = Field(description="The position of its first placeholder token")
+    length: _Unsigned | None = None
 
 
-async def _guarded(request: Request) -> Gateway:
-    gateway = gateway_of(request)
-    check_access(gateway.settings, request)
-    return gateway
+class ScoreRequest(BaseModel):
+    """Token ids to score. The body of a chat or completions request may be sent instead."""
+
+    model_config = ConfigDict(strict=True)
+
+    model: str | None = None
+    tokens: list[_Unsigned] = Field(fail_fast=True)
+    lora_name: str | None = None
+    cache_salt: str | None = None
+    mm: list[Image] | None = None
 
 
-def json_body(example: dict[str, Any]) -> dict[str, Any]:
-    """The OpenAPI entry of a route that reads its own body."""
-    content = {"application/json": {"schema": {"type": "object"}, "example": example}}
-    return {"requestBody": {"required": True, "content": content}}
-
-
-Guarded = Annotated[Gateway, Depends(_guarded)]
 routes = APIRouter(prefix="/kv/v1")
 
 
@@ -79,8 +58,8 @@ async def score(
     if "tokens" in body.fields and api is None:
         prompts = [_prompt_from_tokens(body.fields, candidates)]
     else:
-        api, key = api or _api_of(body.fields), gateway.fleet.authorization_for(candidates.pods[0])
-        rendering = await gateway.renderer.render(body, api, candidates, key)
+        api, keys = api or _api_of(body.fields), gateway.fleet.authorization_for
+        rendering = await gateway.renderer.render(body, api, candidates, keys)
         if rendering.error and rendering.error.reason == "invalid":
             raise ApiError(400, str(rendering.error))
         prompts = list(rendering.prompts)
@@ -88,7 +67,12 @@ async def score(
 
     targets = gateway.fleet.roster(candidates.name).targets
     quote = gateway.policy.quote(targets, prompts, time.monotonic())
-    reply = score_reply(quote, lambda target: target.owner.healthy, prompts if explain else None)
+    all_prefill = all(pod.only_prefills for pod in candidates.pods)
+    reply = score_reply(
+        quote,
+        lambda target: target.owner.healthy and (all_prefill or not target.owner.only_prefills),
+        prompts if explain else None,
+    )
     if blocks:
         reply["blocks"] = blocks_reply(gateway.index, quote)
     gateway.monitor.record_queries("score", candidates.pods[0].model or "", prompts)
@@ -97,7 +81,7 @@ async def score(
 
 async def plain_score(request: Request) -> Response:
     """`score`, for a request with no query."""
-    return await score(request, await _guarded(request))
+    return await score(request, await guarded(request))
 
 
 @routes.get("/status")
@@ -137,7 +121,7 @@ async def list_pods(gateway: Guarded) -> Response:
 @routes.post("/pods", status_code=201, openapi_extra=json_body({"url": "http://127.0.0.1:8001"}))
 async def add_pod(request: Request, gateway: Guarded) -> Response:
     """Add a pod, given as in the settings."""
-    gateway.check_may_change()
+    gateway.check_is_live()
     body = await read_body(request, gateway.settings.max_body_bytes)
     pod = gateway.fleet.add(validated(PodConfig, body.fields))
     await await_first_probes([pod])
@@ -147,7 +131,7 @@ async def add_pod(request: Request, gateway: Guarded) -> Response:
 @routes.delete("/pods/{name:path}", status_code=204)
 async def remove_pod(name: str, gateway: Guarded) -> None:
     """Remove a pod and free its name. Its open streams finish."""
-    gateway.check_may_change()
+    gateway.check_is_live()
     gateway.fleet.remove(name)
 
 
@@ -169,10 +153,3 @@ def _api_of(body: dict[str, Any]) -> Api:
     if "prompt" in body:
         return "completions"
     raise ApiError(400, "the body needs `tokens`, `prompt`, `messages` or `input`")
-
-
-def validated(model: type[_Model], body: dict[str, Any]) -> _Model:
-    try:
-        return model.model_validate(body)
-    except ValidationError as error:
-        raise ApiError(400, describe_errors(error.errors())) from None

@@ -20,6 +20,7 @@ from .cluster import compat
 from .errors import ApiError
 from .fleet import await_first_probes
 from .gateway import Gateway
+from .rest import gateway_of
 from .upstream import Pool
 
 routes = APIRouter()
@@ -84,7 +85,7 @@ def create_app(
 @routes.get("/v1/models")
 async def models(request: Request) -> dict[str, Any]:
     """The models and adapters of all pods that take traffic."""
-    return api.gateway_of(request).fleet.models()
+    return gateway_of(request).fleet.models()
 
 
 @routes.get("/health")
@@ -96,7 +97,7 @@ async def health() -> dict[str, str]:
 @routes.get("/ready")
 async def ready(request: Request, needs_pod: bool = True) -> dict[str, str]:
     """A pod is usable, and any tokenizer that the settings name is loaded. Else 503."""
-    gateway = api.gateway_of(request)
+    gateway = gateway_of(request)
     pods = gateway.fleet.pods.values()
     if needs_pod and not any(pod.healthy and not pod.only_prefills for pod in pods):
         raise ApiError(503, "no pod is healthy; GET /kv/v1/pods says why", "not_ready")

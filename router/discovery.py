@@ -167,11 +167,10 @@ class Inquiry:
 
 
 def _sglang_sources(base: _SglangSource) -> dict[int, _Source | None]:
-    bare = base.endpoint_host.strip("[]")
-    host = f"[{bare}]" if ":" in bare else bare
+    host = base.endpoint_host.strip("[]")
 
     def endpoint(port: int | None, rank: int) -> str | None:
-        return None if port is None else f"tcp://{host}:{port + rank}"
+        return None if port is None else f"tcp://{addresses.join(host, port + rank)}"
 
     return {
         rank: _Source(
@@ -191,10 +190,13 @@ def endpoints_by_rank(
     if config.events is None:
         return {rank: reported.get(rank) for rank in ranks}
     events, replay = reachable(config.url or "", config.events, config.replay)
-    return {
-        rank: Endpoints(addresses.for_rank(events, i), replay and addresses.for_rank(replay, i))
-        for i, rank in enumerate(ranks)
-    }
+    try:
+        return {
+            rank: Endpoints(addresses.for_rank(events, i), replay and addresses.for_rank(replay, i))
+            for i, rank in enumerate(ranks)
+        }
+    except ValueError as error:
+        raise PodError(str(error)) from None
 
 
 def reachable(url: str, events: str, replay: str | None) -> Endpoints:

@@ -32,7 +32,7 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         gateway = self._gateway
-        gateway.check_may_change()
+        gateway.check_is_live()
         try:
             with Routing(gateway, gateway.monitor.begin(scope)) as routing:
                 routing.job = await self._prepare()

@@ -7,13 +7,14 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from .api import gateway_of, json_body
+from . import intake
 from .bodies import read_body, read_form
 from .errors import ApiError
 from .exchange import Exchange
 from .gateway import Gateway
 from .job import Job
 from .rendering.prompt import Api
+from .rest import gateway_of, json_body
 
 _HELLO = [{"role": "user", "content": "Hi"}]
 BY_PREFIX: dict[Api, tuple[str, dict[str, Any]]] = {
@@ -39,6 +40,7 @@ BY_LOAD = (
 UPLOADS = ("/v1/audio/transcriptions", "/v1/audio/translations")
 
 APIS = {path: api for api, (path, _) in BY_PREFIX.items()}
+# Envoy passes a path on as it came, so the picker takes only ids that nothing reads as more.
 _STORED = re.compile(r"GET /v1/responses/([\w-][\w.-]*)|POST /v1/responses/([\w-][\w.-]*)/cancel")
 
 routes = APIRouter(tags=["forwarded"])
@@ -49,11 +51,13 @@ def job_maker(gateway: Gateway, request: Request) -> Callable[[], Awaitable[Job]
     method, path = request.scope["method"], request.scope["path"]
     path = path.removeprefix(request.scope.get("root_path", ""))
     if method == "POST" and path in APIS:
-        return partial(gateway.job_by_prefix, request, APIS[path])
+        return partial(intake.by_prefix, gateway, request, APIS[path])
     if method == "POST" and path in (*BY_LOAD, *UPLOADS):
-        return partial(gateway.job_by_load, request, read_form if path in UPLOADS else read_body)
+        return partial(
+            intake.by_load, gateway, request, read_form if path in UPLOADS else read_body
+        )
     if stored := _STORED.fullmatch(f"{method} {path}"):
-        return partial(gateway.job_for_home, request, stored[1] or stored[2])
+        return partial(intake.for_home, gateway, request, stored[1] or stored[2])
     raise ApiError(404, f"Not Found: {method} {path[:200]}")
 
 
@@ -80,4 +84,4 @@ async def stored_response(request: Request, response_id: str) -> Response:
     if not response_id.strip("."):  # a proxy before the pod would take it for a step up the path
         raise ApiError(404, "there is no such response")
     gateway = gateway_of(request)
-    return Exchange(gateway, partial(gateway.job_for_home, request, response_id))
+    return Exchange(gateway, partial(intake.for_home, gateway, request, response_id))

@@ -11,13 +11,12 @@ from typing import NamedTuple
 
 from ..cext.prices import Prices
 from ..cext.target import Prefill, Target, work
+from ..config.settings import MAX_HELD, MAX_HOLD_S
 from ..indexer import PrefixIndex, Prompt
 from .costs import Cost, Demand, Offer, Pricer
 
 __all__ = ["Cost", "Load", "Offer", "Policy", "QueueFull", "Quote", "Target", "Ticket"]
 
-MAX_HOLD_S = 30.0  # met only in overload, and half of a common proxy timeout
-MAX_HELD = 1024  # bounds the memory of their bodies, and the cost of a dispatch
 TICK_S = 0.05  # between calls of `dispatch`, while anything is held
 READING_LIFE_S = 5.0  # several polls; after that, a reading says nothing
 

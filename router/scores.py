@@ -1,36 +1,13 @@
-"""The score request and reply, shared by the REST API and by replay."""
+"""The reply to a score request, shared by the REST API and by replay."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any
-
-from pydantic import BaseModel, ConfigDict, Field
+from typing import Any
 
 from ..indexer import PrefixIndex, Prompt
 from .costs import NO_HIT, Cost
 from .policy import Quote, Target
 
-_Unsigned = Annotated[int, Field(ge=0, lt=2**32)]
 MOST_MAPPED = 64  # pods in `blocks`; each takes a pass over the prompt for every group
-
-
-class Image(BaseModel):
-    model_config = ConfigDict(strict=True)
-
-    hash: str = Field(description="The identifier that the engine gives the item")
-    offset: _Unsigned = Field(description="The position of its first placeholder token")
-    length: _Unsigned | None = None
-
-
-class ScoreRequest(BaseModel):
-    """Token ids to score. The body of a chat or completions request may be sent instead."""
-
-    model_config = ConfigDict(strict=True)
-
-    model: str | None = None
-    tokens: list[_Unsigned] = Field(fail_fast=True)
-    lora_name: str | None = None
-    cache_salt: str | None = None
-    mm: list[Image] | None = None
 
 
 def score_reply(

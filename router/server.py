@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Iterator
 import uvicorn
 from fastapi import FastAPI
 
-from ..config import ConfigError, Settings
+from ..config import ConfigError, Settings, addresses
 from . import tls
 from .app import create_app
 from .client import ClientConnection
@@ -81,8 +81,8 @@ async def serving(settings: Settings, app: FastAPI | None = None) -> AsyncIterat
     config.load()
     config.ssl = tls.for_clients(settings)
     with _listen(settings.host, settings.port) as listener:
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        url = f"{'https' if config.ssl else 'http'}://{host}:{listener.getsockname()[1]}"
+        address = addresses.join(settings.host, listener.getsockname()[1])
+        url = f"{'https' if config.ssl else 'http'}://{address}"
         server = _Server(config, settings.drain_s)
         async with app.router.lifespan_context(app):
             running = asyncio.create_task(server.serve([listener]))

@@ -1,25 +1,33 @@
 """All that kvfold promises, a line for each thing. `python -m tests.public` prints it."""
 
+import asyncio
 import enum
 import importlib
 import inspect
 import json
+import re
 
+import httpx
 import typer
+from prometheus_client import generate_latest
 
 from kvfold import cli
 from kvfold.config import GroupConfig, MediumWeights, ModelConfig, PodConfig, Settings
+from kvfold.indexer import PrefixIndex
 from kvfold.router.app import create_app
+from kvfold.router.server import serving
+from kvfold.tier.metrics import TierCollector
+from kvfold.tier.protocol import Counters, Status
 
-MODULES = ("decoder", "indexer", "config", "cext.fold", "tier")
+MODULES = ("decoder", "indexer", "config", "cext.fold")
 SETTINGS = (Settings, PodConfig, GroupConfig, ModelConfig, MediumWeights)
 MEMBERS = {  # beyond its constructor's arguments
     "PrefixIndex": "add_pod remove_pod score set_weights",
-    "PodCache": "apply clear blocks",
+    "PodCache": "apply clear blocks name model dp_rank",
     "Hit": "pod hit_tokens by_medium score",
-    "Bitmap": "set test count_leading_ones __len__ __and__ __or__",
-    "Client": "look_up store retrieve clear close",
+    "Bitmap": "set test count_leading_ones __len__ __eq__ __and__ __or__",
 }
+POD = PrefixIndex().add_pod("a", "m")
 MADE_BY_KVFOLD = ("PodCache", "Hit")
 
 
@@ -61,6 +69,17 @@ def _arguments(function):
     return str(inspect.Signature(bare)).replace("Ellipsis", "...")
 
 
+async def metrics():
+    pod = {"model": "m", "events": "ipc://unused", "tier": "ipc://unused-tier"}
+    async with (
+        serving(Settings(port=0, pods=[pod])) as url,
+        httpx.AsyncClient(trust_env=False) as http,
+    ):
+        page = (await http.get(f"{url}/metrics")).text
+    page += generate_latest(TierCollector(lambda: Status(0, 0, 0, [], Counters()))).decode()
+    return re.findall(r"^# TYPE (.*)", page, re.MULTILINE)
+
+
 def lines():
     for module, name, thing in names():
         is_enum = isinstance(thing, enum.EnumType)
@@ -69,7 +88,7 @@ def lines():
         if is_enum:
             yield from (f"python {module}.{name}.{member.name}" for member in thing)
         for member in MEMBERS.get(name, "").split():
-            arguments = _arguments(getattr(thing, member))
+            arguments = _arguments(getattr(POD if name == "PodCache" else thing, member))
             yield f"python {module}.{name}.{member}{'' if '__' in member else arguments}"
     for words, command in commands():
         yield from (f"command {words} {flag}".strip() for flag in ("", *flags(command)))
@@ -77,6 +96,7 @@ def lines():
         yield f"route {method} {path}"
         queries = [each["name"] for each in entry.get("parameters", ()) if each["in"] == "query"]
         yield from (f"route {method} {path} ?{name}" for name in queries)
+    yield from (f"metric {each}" for each in asyncio.run(metrics()))
     for model in SETTINGS:
         for key, field in model.model_fields.items():
             default = field.get_default(call_default_factory=True)

@@ -1,4 +1,4 @@
-"""The optional parts for more than one machine. Each is imported only if the settings ask."""
+"""The optional parts for more than one machine. Those here are imported only if settings ask."""
 
 import asyncio
 import contextlib

@@ -14,11 +14,11 @@ from pydantic import BaseModel, Field
 from ...config import PodConfig
 from ...config.settings import MAX_DP_SIZE, Endpoint, Name
 from ...indexer import Hit, Prompt
-from ..api import Guarded, Json, json_body, validated
 from ..bodies import read_body
 from ..errors import ApiError
 from ..gateway import Gateway
 from ..pod import Pod
+from ..rest import Guarded, Json, json_body, validated
 
 DEFAULT_GROUP = "default"
 _Label = Annotated[str, Field(pattern=r"^[ -?A-~]{1,200}$")]
@@ -67,7 +67,7 @@ def _with_plain_errors(route: _Route) -> _Route:
 @_with_plain_errors
 async def register(request: Request, gateway: Guarded) -> Response:
     """Follow one rank of an instance. Its block size is learned, so `block_size` is not needed."""
-    gateway.check_may_change()
+    gateway.check_is_live()
     body = await read_body(request, gateway.settings.max_body_bytes)
     asked = validated(_Registration, body.fields)
     name, rank = _name(asked.instance_id, asked.routing_group), asked.dp_rank or 0
@@ -87,7 +87,7 @@ async def register(request: Request, gateway: Guarded) -> Response:
 @_with_plain_errors
 async def unregister(request: Request, gateway: Guarded) -> Response:
     """With no `dp_rank`, all its ranks; with no `routing_group`, from every group."""
-    gateway.check_may_change()
+    gateway.check_is_live()
     body = await read_body(request, gateway.settings.max_body_bytes)
     asked = validated(_Instance, body.fields)
     pods = [

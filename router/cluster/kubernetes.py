@@ -18,7 +18,7 @@ from urllib.parse import quote
 import aiohttp
 import msgspec
 
-from ...config import ConfigError, Settings
+from ...config import ConfigError, Settings, addresses
 from ..fleet import Fleet
 from .kubernetes_pods import Described, Members, Metadata
 
@@ -167,4 +167,4 @@ def _in_cluster_url() -> str:
     if not (host := os.environ.get("KUBERNETES_SERVICE_HOST")):
         raise ConfigError("outside a cluster, `k8s_selector` needs `k8s_api_url`")
     port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
-    return f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+    return f"https://{addresses.join(host, port)}"

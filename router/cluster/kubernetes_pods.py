@@ -3,12 +3,13 @@
 import logging
 import time
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import msgspec
 from pydantic import ValidationError
 
-from ...config import PodConfig
+from ...config import PodConfig, addresses
 from ...config.loading import describe_errors
 from ..fleet import Fleet
 from ..pod import Pod
@@ -64,16 +65,16 @@ def config_of(described: Described, default_port: int) -> PodConfig:
     said = {key.removeprefix(PREFIX): v for key, v in annotations if key.startswith(PREFIX)}
     if unknown := sorted(said.keys() - _KNOWN):
         raise ValueError(f"{PREFIX}{unknown[0]} is none of {', '.join(sorted(_KNOWN))}")
-    host, node = (f"[{ip}]" if ":" in ip else ip for ip in (status.pod_ip, status.host_ip))
+    host, node = (partial(addresses.join, ip) for ip in (status.pod_ip, status.host_ip))
     role = (metadata.labels or {}).get("llm-d.ai/role")
     fields: dict[str, Any] = {
         "name": metadata.name,
-        "url": f"{said.get('scheme', 'http')}://{host}:{said.get('port', default_port)}",
+        "url": f"{said.get('scheme', 'http')}://{host(said.get('port', default_port))}",
         "role": role if role in ("prefill", "decode") else None,
         "groups": msgspec.yaml.decode(said["groups"]) if "groups" in said else None,
         **{key: said[name] for name, key in _PLAIN.items() if name in said},
-        **{key: f"{host}:{said[name]}" for name, key in _OWN_PORTS.items() if name in said},
-        **{key: f"{node}:{said[name]}" for name, key in _NODE_PORTS.items() if name in said},
+        **{key: host(said[name]) for name, key in _OWN_PORTS.items() if name in said},
+        **{key: node(said[name]) for name, key in _NODE_PORTS.items() if name in said},
     }
     try:
         return PodConfig.model_validate(fields)

@@ -18,6 +18,7 @@ from starlette.requests import Request
 from starlette.types import Message, Scope
 from yarl import URL
 
+from ...config import addresses
 from ..errors import ApiError
 from ..forwarded import job_maker
 from ..gateway import Gateway
@@ -62,7 +63,7 @@ async def _resolve(url: URL) -> str | None:
         except OSError:
             return None
         host = str(min(found)[4][0])  # IPv4 first
-    return f"[{host}]:{url.port}" if ":" in host else f"{host}:{url.port}"
+    return addresses.join(host, url.port)
 
 
 class Pick:

@@ -9,6 +9,7 @@ from typing import Any
 import grpc
 
 from ...config import ConfigError
+from ...config.addresses import join
 from ..gateway import Gateway
 from . import extproc
 from .picker import Addresses, Pick
@@ -51,13 +52,13 @@ async def picking(gateway: Gateway) -> AsyncIterator[int]:
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(*service) for service in services.items()]
     )
-    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    address = join(settings.host, settings.picker_port)
     try:
-        port = server.add_insecure_port(f"{host}:{settings.picker_port}")
+        port = server.add_insecure_port(address)
     except RuntimeError:
-        raise ConfigError(f"picker_port: cannot listen on {host}:{settings.picker_port}") from None
+        raise ConfigError(f"picker_port: cannot listen on {address}") from None
     await server.start()
-    log.info("the endpoint picker is on %s:%d", host, port)
+    log.info("the endpoint picker is on %s", join(settings.host, port))
     try:
         yield port
     finally:

@@ -106,8 +106,12 @@ async def examine(
         sources = {rank: reachable(inquiry.url, *found) for rank, found in reported.items()}
     except PodError as error:
         sources, evidence.sources_error = {}, str(error)
+    try:
+        by_rank = endpoints_by_rank(config, sources)
+    except PodError as error:
+        by_rank, evidence.sources_error = dict.fromkeys(sources or [0]), str(error)
     index = PrefixIndex()
-    for dp_rank, endpoints in endpoints_by_rank(config, sources).items():
+    for dp_rank, endpoints in by_rank.items():
         own = reported[dp_rank].events if dp_rank in reported else None
         cache = index.add_pod(config.name, f"rank {dp_rank}", groups=config.groups)
         evidence.ranks.append(RankEvidence(dp_rank, endpoints, own, cache))

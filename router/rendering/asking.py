@@ -6,7 +6,7 @@ import random
 import time
 from array import array
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -58,12 +58,14 @@ _RENDERED = msgspec.json.Decoder(
     _Rendered | Annotated[list[_Rendered], msgspec.Meta(min_length=1, max_length=MAX_PROMPTS)]
 )
 
+Authorization = Callable[[Pod], str | None]  # the header for a call to that pod
+
 
 class Question(NamedTuple):
     body: Body
     api: Api
     candidates: Candidates
-    authorization: str | None
+    authorization: Authorization
     context: int | None  # the pods' `max_model_len`, if it is known and needed
 
 
@@ -132,7 +134,7 @@ class Asker:
         most = MAX_MEDIA_REPLY_BYTES if kind[0] else MAX_REPLY_BYTES
         try:
             async with asyncio.timeout_at(deadline):
-                page = await self._post(pod, route, data, question.authorization, most)
+                page = await self._post(pod, route, data, question.authorization(pod), most)
             prompts = _read(url, page)
             if not all(prompt.tokens for prompt in prompts):
                 raise PodError(f"{url} gave an empty prompt")

@@ -18,7 +18,7 @@ from ..fleet import Candidates
 from ..pod import Pod
 from ..upstream import Pool
 from .agreement import Agreement, Shape
-from .asking import Asker, Question
+from .asking import Asker, Authorization, Question
 from .conversation import conversation_of
 from .loader import Loader
 from .prompt import Api, has_text, render, salt_of
@@ -96,9 +96,9 @@ class Renderer:
             self._agreement.note(shape, length == prompt_tokens, time.monotonic())
 
     async def render(
-        self, body: Body, api: Api, candidates: Candidates, authorization: str | None = None
+        self, body: Body, api: Api, candidates: Candidates, authorization: Authorization
     ) -> Rendering:
-        """Never raises. `authorization` is the header for any call to a pod."""
+        """Never raises."""
         context = _context_length(candidates.pods) if _may_fill_context(body) else None
         question = Question(body, api, candidates, authorization, context)
         rendering = await self._locally(question)

@@ -100,13 +100,19 @@ def _one_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
-def _locate(source: str) -> Path:
-    """The tokenizer.json of `source`, with the model's other small files beside it."""
+def local_file(source: str) -> Path | None:
+    """Where its tokenizer.json should be, unless it is a Hugging Face name."""
     path = Path(source).expanduser()
     if path.is_dir():
         return path / "tokenizer.json"
-    if path.exists() or source.startswith(("/", ".", "~")) or path.suffix == ".json":
-        return path
+    is_local = path.exists() or source.startswith(("/", ".", "~")) or path.suffix == ".json"
+    return path if is_local else None
+
+
+def _locate(source: str) -> Path:
+    """The tokenizer.json of `source`, with the model's other small files beside it."""
+    if file := local_file(source):
+        return file
     file = Path(hf_hub_download(source, "tokenizer.json"))
     for name in _SIDE_FILES:
         try:  # the cache names the folder after the commit, which keeps the files together

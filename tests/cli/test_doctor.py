@@ -137,3 +137,10 @@ def test_each_rank_gets_a_probe_of_its_own(a, start_publisher):
     assert "events arriving, rank 3" in run_kvfold("doctor", "--pod", a.url).stdout
     ranks = [request.headers.get("x-data-parallel-rank") for request, _ in a.requests]
     assert sorted(filter(None, ranks)) == list("0011")
+
+
+def test_one_ipc_endpoint_for_two_ranks_is_named(doctor, a, tmp_path):
+    a.pages["/kv_event_sources"]["1"] = source_of(a.publisher)
+    found = doctor(a.config | {"events": f"ipc://{tmp_path}/e"})
+    assert found["publisher_listening"]["status"] == "fail"
+    assert "no TCP port for data-parallel rank 1" in found["publisher_listening"]["detail"]

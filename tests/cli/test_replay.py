@@ -189,3 +189,14 @@ def test_a_recording_out_of_order_or_cut_inside_its_snapshot_gets_a_warning():
     result = replay(start | {"t": 100}, POD, start | {"t": 1}, POD, piece)
     assert "line 3: this recording is older" in result.stderr
     assert "ends inside the snapshot" in result.stderr
+
+
+def test_an_answer_that_query_and_result_both_give_counts_once(tmp_path):
+    asked = query(hit_tokens=48)
+    outcome = {"kind": "result", "id": "q", "observed": asked["observed"]}
+    (log := tmp_path / "log").write_text("\n".join(map(json.dumps, [POD, STORE, asked, outcome])))
+    once = replay(POD, STORE, asked, flags=["--check"])
+    assert run_kvfold("replay", log, "--check").stdout == once.stdout
+    with gateway_process(tmp_path / "out", log, "--serve", command="replay") as (gateway, _):
+        points = gateway.get("/kv/v1/history").json()["points"]
+    assert sum(point["delivered_tokens"] for point in points) == 48

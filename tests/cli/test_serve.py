@@ -28,6 +28,7 @@ def test_it_serves_the_pods_of_a_file_until_told_to_stop(tmp_path, start_publish
         ("serve --pod http://", "not an address"),
         ("serve --config missing.yaml", "cannot read missing.yaml"),
         ("serve --tokenizer ./missing", "no tokenizer.json in ./missing"),
+        ("serve --tokenizer missing/tokenizer.json", "no tokenizer.json in missing"),
         ("serve --tokenizer .", "no tokenizer.json in ."),
         ("serve --chat-template missing", "cannot load the chat template 'missing'"),
         ("serve --port eighty", "--port"),

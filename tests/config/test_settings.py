@@ -36,7 +36,10 @@ def test_pods_can_come_from_a_variable(monkeypatch, value):
 def test_a_variable_is_named_when_it_is_wrong_or_misspelled(monkeypatch, caplog):
     monkeypatch.setenv("KVFOLD_ADMINKEY", "x")
     monkeypatch.setenv("KVFOLD_PORT", "tcp://127.0.0.1:80")  # as Kubernetes sets it for a Service
-    assert load_settings().port == 8080
+    monkeypatch.setenv("KVFOLD_PICKER_PORT", "tcp://127.0.0.1:81")
+    monkeypatch.setenv("KVFOLD_PICKER_SERVICE_PORT", "81")
+    settings = load_settings()
+    assert (settings.port, settings.picker_port) == (8080, None)
     assert caplog.messages == ["KVFOLD_ADMINKEY is not a setting; did you mean KVFOLD_ADMIN_KEY?"]
     monkeypatch.setenv("KVFOLD_PORT", "eighty")
     with pytest.raises(ConfigError, match=r"^KVFOLD_PORT"):
@@ -134,3 +137,10 @@ def test_a_key_that_unfolds_to_billions_of_items_is_refused(tmp_path):
     (tmp_path / "file").write_text("\n".join(["pods:", "- &a0 x", *levels, "? *a12", ": 1"]))
     with pytest.raises(ConfigError, match="unhashable key"):
         load_settings(tmp_path / "file")
+
+
+@pytest.mark.parametrize(("text", "size"), [("7", 7), ("2MB", 2 * 10**6), ("1Gi", 1 << 30)])
+def test_sizes_take_units(tmp_path, text, size):
+    (tmp_path / "file").write_text(f"max_body_bytes: {text}\nrecord_max_bytes: {text}")
+    settings = load_settings(str(tmp_path / "file"))
+    assert (settings.max_body_bytes, settings.record_max_bytes) == (size, size)

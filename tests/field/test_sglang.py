@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from kvfold.config import addresses
-from kvfold.tier import TierError
+from kvfold.tier.protocol import TierError
 from tests.scripted import port_of
 from tests.servers import wait_until
 from tests.wire import batch, prompt, removed, stored, tokens

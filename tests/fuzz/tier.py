@@ -4,10 +4,10 @@ import contextlib
 
 from kvfold.indexer import PrefixIndex
 from kvfold.indexer.tier import TierCache
-from kvfold.tier import HostPages, Region, TierError
 from kvfold.tier import protocol as p
 from kvfold.tier.announcer import Announcer
-from kvfold.tier.pages import Move
+from kvfold.tier.pages import HostPages, Move, Region
+from kvfold.tier.protocol import TierError
 from kvfold.tier.service import SILENCE_S, Service
 from kvfold.tier.space import GRAIN
 from tests.tier.rig import FULL, MAMBA, namespace, registration, text

@@ -283,3 +283,10 @@ def test_scores_see_whole_batches_while_another_thread_applies_without_the_gil(i
         sys.setswitchinterval(interval)
         enough.set()
         writer.join()
+
+
+def test_weights_and_groups_may_be_plain_mappings():
+    index = PrefixIndex({"gpu": 0.5})
+    pod = index.add_pod("a", "m", groups=[{"drop_last_block": True}])
+    pod.apply(batch(stored([1, 2, 3], tokens(3))))
+    assert [(hit.hit_tokens, hit.score) for hit in index.score("m", prompt(3))] == [(32, 16)]

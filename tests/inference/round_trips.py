@@ -13,7 +13,8 @@ import torch
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from kvfold.tier import Client, Group, Layout, Namespace, Piece
+from kvfold.tier.client import Client, Piece
+from kvfold.tier.layout import Group, Layout, Namespace
 from kvfold.tier.pages import Move
 from kvfold.tier.vllm import tensors
 from tests.tier.rig import running_tier, text

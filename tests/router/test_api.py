@@ -32,6 +32,14 @@ def test_a_miss_goes_by_name_and_books_no_load(gateway, b):
         }
 
 
+def test_a_prefill_pod_is_best_only_among_its_kind(start_gateway, a, b):
+    gateway = start_gateway(a.config | {"role": "prefill"}, b.config | {"role": "decode"})
+    a.cache(gateway, 2)
+    assert [pod["pod"] for pod in gateway.score(prompt(2))["pods"]] == ["b", "a"]
+    gateway.delete("/kv/v1/pods/b")
+    assert gateway.score(prompt(2))["best"] == "a"
+
+
 def test_the_weights_are_a_setting(start_gateway, a):
     gateway = start_gateway(a.config, medium_weights={"cpu": 0.25})
     a.cache(gateway, 2, medium="cpu")

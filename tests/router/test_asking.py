@@ -200,3 +200,11 @@ def test_an_image_gets_its_ids_from_a_release_that_sends_the_tensors_too(gateway
     monkeypatch.setattr(asking, "BUDGET_S", 30)
     answer(a, RENDER, {"token_ids": [7], "kwargs_data": "A" * 2 * asking.MAX_REPLY_BYTES})
     assert (ids(gateway, IMAGE), ids(gateway, CHAT)) == ([[7]], [])
+
+
+def test_a_score_shows_each_pod_its_own_key_and_no_other(start_gateway, a, b):
+    calls = {pod.name: answer(pod, RENDER, {"token_ids": [1]}) for pod in (a, b)}
+    gateway = start_gateway(*(pod.config | {"api_key": pod.name} for pod in (a, b)))
+    wait_until(lambda: ids(gateway, CHAT) and all(calls.values()))
+    for name, made in calls.items():
+        assert {request.headers["authorization"] for request, _ in made} == {f"Bearer {name}"}

@@ -6,8 +6,9 @@ from kvfold.router.errors import ApiError
 from kvfold.router.guard import check_access
 
 
-def test_the_key_guards_every_kv_route_and_no_other(start_gateway, a):
-    gateway = start_gateway(a.config, admin_key="key")
+@pytest.mark.parametrize("key", ["key", "key\n"])
+def test_the_key_guards_every_kv_route_and_no_other(start_gateway, a, key):
+    gateway = start_gateway(a.config, admin_key=key)
     routes = [("GET", "pods"), ("POST", "pods"), ("POST", "score"), ("DELETE", "pods/a")]
     for headers in ({}, {"authorization": "Bearer wrong"}, {"authorization": b"Bearer \xff"}):
         for method, route in routes:

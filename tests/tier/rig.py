@@ -8,18 +8,12 @@ from array import array
 
 import msgspec
 
-from kvfold.tier import (
-    Client,
-    Content,
-    Group,
-    HostPages,
-    Layout,
-    Namespace,
-    Piece,
-    Region,
-    protocol,
-)
+from kvfold.tier import protocol
+from kvfold.tier.client import Client, Piece
 from kvfold.tier.connection import Connection
+from kvfold.tier.layout import Group, Layout, Namespace
+from kvfold.tier.pages import HostPages, Region
+from kvfold.tier.protocol import Content
 from kvfold.tier.space import GRAIN
 from tests.servers import KVFOLD, free_ports, wait_until
 

@@ -3,10 +3,13 @@
 import msgspec
 import pytest
 
-from kvfold.tier import Client, Group, TierError, protocol
+from kvfold.tier import protocol
+from kvfold.tier.client import Client
 from kvfold.tier.connection import Connection
+from kvfold.tier.layout import Group
 from kvfold.tier.mover import Mover
 from kvfold.tier.planner import Planner, Progress, State, Store
+from kvfold.tier.protocol import TierError
 from tests.servers import wait_until
 from tests.tier.rig import FULL, MAMBA, PAGE, WINDOW, Memory, kv, namespace, registration, text
 

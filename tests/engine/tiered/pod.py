@@ -8,7 +8,7 @@ from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import RequestStatus
 from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 
-from kvfold.tier import Piece
+from kvfold.tier.client import Piece
 
 from ..truth.pod import Pod
 from .engine import sent
