@@ -22,7 +22,11 @@ from .serve import serve
 from .simulate import simulate
 from .tier import tier
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 for command in (serve, demo, doctor, record, replay, inspect, simulate):
     app.command()(command)
 app.add_typer(tier, name="tier")

@@ -71,6 +71,8 @@ def replay(
     from ..replay.player import Player
     from ..replay.summary import summary
 
+    if not serve and (host or port is not None):
+        raise ConfigError("--host and --port need --serve")
     load = partial(load_settings, config, host=host, port=port)
     settings = load(tokenizer=tokenizer, chat_template=chat_template)
     if weight:
@@ -87,7 +89,8 @@ def replay(
 
     names, tally = ", ".join(map(str, logs)), player.tally
     if not (player.publishers.seen or player.counts["queries"]):
-        raise LogError(f"{names}: it has no pods, batches or queries{' by then' if until else ''}")
+        hint = " by then; a span from its start is written as +90s" if until else ""
+        raise LogError(f"{names}: it has no pods, batches or queries{hint}")
     for line in summary(player):
         print(printable(line), file=sys.stderr if as_json else sys.stdout, flush=True)
     if check and not tally.answers:

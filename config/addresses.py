@@ -28,6 +28,8 @@ def zmq_endpoint(text: str) -> str:
         if not (text.isprintable() and 0 < len(text.encode()) - len("ipc://") <= MAX_SOCKET_PATH):
             raise ValueError(f"{text!r} needs a socket's path, of up to {MAX_SOCKET_PATH} bytes")
         return text
+    if text.startswith("/"):
+        raise ValueError(f"{text!r} is a path; write it as ipc://PATH")
     parts = _split(text, default_scheme="tcp")
     if parts.scheme != "tcp" or not parts.port or parts.path.strip("/"):
         raise ValueError(f"{text!r} is not a ZMQ endpoint; write tcp://HOST:PORT or ipc://PATH")
@@ -88,6 +90,8 @@ def _split(text: str, default_scheme: str) -> SplitResult:
     text = text.strip()
     if "@" in text:  # not quoted, as it may hold a password
         raise ValueError("an address cannot have a user name or password")
+    if "," in text:
+        raise ValueError(f"{text!r} has a comma; give each address on its own")
     try:
         parts = urlsplit(text if "://" in text else f"{default_scheme}://{text}")
         usable = parts.hostname and not parts.hostname.isdigit() and parts.port != 0

@@ -65,7 +65,9 @@ def _read_variables() -> dict[str, object]:
         ):
             continue
         if key is None:
-            if near := nearest(variable.removeprefix("KVFOLD_"), Settings.model_fields):
+            if variable == "KVFOLD_CONFIG":
+                log.warning("KVFOLD_CONFIG is not a setting; name the file with --config")
+            elif near := nearest(variable.removeprefix("KVFOLD_"), Settings.model_fields):
                 log.warning("%s is not a setting; did you mean KVFOLD_%s?", variable, near.upper())
             continue
         if key == "pods" and not text.startswith(("[", "-")):

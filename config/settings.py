@@ -1,6 +1,7 @@
 """The settings, as validated models. docs/configuration.md describes each key."""
 
 import difflib
+import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -27,9 +28,6 @@ Bindable = Annotated[str, AfterValidator(addresses.bindable)]
 Url = Annotated[str, AfterValidator(addresses.pod_url)]
 Port = Annotated[int, Field(ge=0, le=addresses.MAX_PORT)]
 Seconds = Annotated[float, Field(ge=0, le=86_400)]
-Size = Annotated[  # 8Gi, as Kubernetes spells it, is 8GiB
-    ByteSize, Field(ge=1), BeforeValidator(lambda v: f"{v}B" if str(v).endswith("i") else v)
-]
 Key = Annotated[str, Field(pattern=r"^[ -~]+$")]  # fit for a header
 Secret = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]  # as a header is
 GroupKind = Literal[
@@ -56,6 +54,15 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
     return spellings[near[0]] if near else None
 
 
+def _check_size(size: object) -> object:
+    """Pydantic would pass over what follows the unit, and refuse Kubernetes' 8Gi."""
+    if not isinstance(size, str):
+        return size
+    if not re.fullmatch(r"\s*[\d.]+\s*[a-zA-Z]*\s*", size):
+        raise ValueError(f"{size!r} is not a size, such as 500MB or 8GiB")
+    return size + "B" * size.endswith("i")
+
+
 def _check_home(path: str) -> str:
     try:
         Path(path).expanduser()
@@ -64,6 +71,7 @@ def _check_home(path: str) -> str:
     return path
 
 
+Size = Annotated[ByteSize, Field(ge=1), BeforeValidator(_check_size)]
 Source = Annotated[Name, AfterValidator(_check_home)]
 File = Annotated[Path, AfterValidator(lambda path: Path(_check_home(str(path))).expanduser())]
 
@@ -156,6 +164,8 @@ class MediumWeights(_Section):
     @model_validator(mode="before")
     @classmethod
     def _ignore_case(cls, data: Any) -> Any:
+        if isinstance(data, str):
+            raise ValueError(f"{data!r} is not a mapping, such as {{CPU: 0.5}}")
         return {str(k).upper(): v for k, v in data.items()} if isinstance(data, dict) else data
 
 

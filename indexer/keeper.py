@@ -104,6 +104,8 @@ def _progress(feed: Feed) -> object:
 
 
 def _prepare(folder: Path) -> None:
+    if folder.is_file():
+        raise ValueError("it is not a folder")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=folder).close()
     for leftover in folder.glob(f"{FILE_NAME}.*{UNFINISHED}"):

@@ -1,5 +1,6 @@
 """The routes under /kv/v1."""
 
+import logging
 import time
 from array import array
 from typing import Annotated, Any
@@ -16,6 +17,8 @@ from .fleet import Candidates, await_first_probes
 from .rendering.prompt import Api
 from .rest import Guarded, Json, guarded, json_body, validated
 from .scores import blocks_reply, score_reply
+
+log = logging.getLogger(__name__)
 
 _Unsigned = Annotated[int, Field(ge=0, lt=2**32)]
 
@@ -133,6 +136,7 @@ async def remove_pod(name: str, gateway: Guarded) -> None:
     """Remove a pod and free its name. Its open streams finish."""
     gateway.check_is_live()
     gateway.fleet.remove(name)
+    log.info("pod %s: removed", name)
 
 
 def _prompt_from_tokens(body: dict[str, Any], candidates: Candidates) -> Prompt:

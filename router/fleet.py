@@ -164,7 +164,8 @@ class Fleet:
             raise no_healthy_pod()
         unknown = sum(pod.model is None for pod in self.pods.values())
         note = f"; {unknown} of the pods have yet to say what they serve" if unknown else ""
-        raise ApiError(404, f"no pod serves the model {name[:200]!r}{note}", "model_not_found")
+        said = f"no pod serves the model {name[:200]!r}{note or '; GET /v1/models lists theirs'}"
+        raise ApiError(404, said, "model_not_found")
 
     def _known_as(self, name: str) -> Candidates:
         """SGLang lists an adapter by its name, and is asked for it as `base:name`."""

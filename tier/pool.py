@@ -7,6 +7,7 @@ of that connection tells either side that the other is gone, and not merely slow
 
 import contextlib
 import fcntl
+import logging
 import mmap
 import os
 import re
@@ -16,6 +17,8 @@ import sys
 from pathlib import Path
 
 from .protocol import TierError
+
+log = logging.getLogger(__name__)
 
 TICKET_BYTES = 16
 DOOR_SUFFIX = ".pool"
@@ -29,6 +32,8 @@ class Pool:
         if size > (available := available_bytes()):
             sizes = f"{size / 2**30:.1f} GiB of shared memory, and {available / 2**30:.1f} GiB"
             raise TierError(f"--size asks for {sizes} is available; give a smaller one")
+        if size >= 1 << 30:
+            log.info("reserving %.1f GiB, which may take some seconds", size / 2**30)
         self._file = os.memfd_create("kvfold-tier", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         try:
             os.fchmod(self._file, 0o600)

@@ -98,12 +98,12 @@ def publisher_listening(pod: Evidence, rank: RankEvidence) -> Verdict:
     if rank.live is not None:
         return Verdict("ok", "it accepts subscribers")
     own = rank.own_endpoint
-    if own and not ("*" in own or "::" in own or own.startswith("ipc://")):
-        cause = f"the publisher connects to {own} rather than listening, as that has no *"
-        return Verdict("fail", cause, _flag(rank))
     if own and _port(own) != _port(_events(rank)):
         fix = "correct the pod's `events`, or leave it out so that the pod is asked"
         return Verdict("fail", f"no publisher answers there; the pod has {own}", fix)
+    if own and not ("*" in own or "::" in own or own.startswith("ipc://")):
+        cause = f"the publisher connects to {own} rather than listening, as that has no *"
+        return Verdict("fail", cause, _flag(rank))
     cause = (
         "the port is closed" if own else "the port is closed, or it connects rather than listens"
     )
@@ -116,7 +116,7 @@ def events_arriving(pod: Evidence, rank: RankEvidence, stores: bool) -> Verdict:
     if rank.probe_is_live:
         return Verdict("ok", "the probe's blocks were announced")
     if rank.live and (rank.malformed or not rank.was_probed):
-        return Verdict("ok", f"{len(rank.live)} batches came")
+        return Verdict("ok", f"batches came: {len(rank.live)}")
     if not (rank.was_probed and stores):
         return Verdict("unknown", "nothing came, but nothing was known to be stored")
     what = "batches came, but none of the probe" if rank.live else "no event followed the probe"
@@ -142,7 +142,7 @@ def replay_works(pod: Evidence, rank: RankEvidence) -> Verdict:
             "use the `replay_endpoint` in its own --kv-events-config, with `buffer_steps` of 10000"
         )
         return Verdict("fail", "the replay socket does not repeat the publisher's batches", fix)
-    return Verdict("ok", f"it gave {len(rank.replayed)} batches")
+    return Verdict("ok", f"batches replayed: {len(rank.replayed)}")
 
 
 def layout_understood(rank: RankEvidence) -> Verdict:

@@ -144,3 +144,8 @@ def test_one_ipc_endpoint_for_two_ranks_is_named(doctor, a, tmp_path):
     found = doctor(a.config | {"events": f"ipc://{tmp_path}/e"})
     assert found["publisher_listening"]["status"] == "fail"
     assert "no TCP port for data-parallel rank 1" in found["publisher_listening"]["detail"]
+
+
+def test_a_wrong_port_in_the_settings_is_not_blamed_on_the_pod(doctor, start_simulated):
+    found = doctor({"url": start_simulated().url, "events": f"127.0.0.1:{free_ports(1)[0]}"})
+    assert "correct the pod's `events`" in found["publisher_listening"]["fix"]

@@ -1,5 +1,6 @@
 import signal
 import socket
+import sys
 
 import pytest
 
@@ -31,6 +32,11 @@ def test_it_serves_the_pods_of_a_file_until_told_to_stop(tmp_path, start_publish
         ("serve --tokenizer missing/tokenizer.json", "no tokenizer.json in missing"),
         ("serve --tokenizer .", "no tokenizer.json in ."),
         ("serve --chat-template missing", "cannot load the chat template 'missing'"),
+        ("serve --pod http://a:1,http://b:2", "give each address on its own"),
+        ("tier status --listen /run/tier", "write it as ipc://PATH"),
+        ("tier --size 16MiB/", "is not a size"),
+        ("replay - --port 1", "need --serve"),
+        (f"serve --state-dir {sys.executable}", "not a folder"),
         ("serve --port eighty", "--port"),
         ("serve --pods x", "--pods"),
         ("replay missing.jsonl", "missing.jsonl: No such file"),
@@ -49,3 +55,11 @@ def test_a_port_in_use_is_named():
         result = run_kvfold("serve", "--port", port)
     assert result.returncode == 2
     assert f"cannot listen on 127.0.0.1:{port}" in result.stderr
+
+
+def test_h_is_help():
+    assert (
+        run_kvfold("tier", "status", "-h").stdout
+        == run_kvfold("tier", "status", "--help").stdout
+        != ""
+    )

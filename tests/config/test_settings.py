@@ -144,3 +144,11 @@ def test_sizes_take_units(tmp_path, text, size):
     (tmp_path / "file").write_text(f"max_body_bytes: {text}\nrecord_max_bytes: {text}")
     settings = load_settings(str(tmp_path / "file"))
     assert (settings.max_body_bytes, settings.record_max_bytes) == (size, size)
+
+
+def test_variables_that_cannot_work_say_what_would(monkeypatch, caplog):
+    monkeypatch.setenv("KVFOLD_CONFIG", "kvfold.yaml")
+    monkeypatch.setenv("KVFOLD_MEDIUM_WEIGHTS", "CPU=0.5")
+    with pytest.raises(ConfigError, match=r"such as \{CPU: 0.5\}"):
+        load_settings()
+    assert "--config" in caplog.text

@@ -9,17 +9,18 @@ from functools import partial
 import msgspec
 import zmq
 
-from kvfold import tier
 from kvfold.config import GroupConfig
 from kvfold.indexer import PrefixIndex, Prompt
 from kvfold.indexer.tier import TierCache
+from kvfold.tier.client import Client
+from kvfold.tier.layout import Group, Layout, Namespace
 
 from ..truth.traffic import Traffic
 from .engine import paged_cache, running_engine, settings_of
 from .pod import TieredPod
 
 ROUNDS, REQUESTS, QUERIES = 10, 16, 20  # the last two in each round
-MARKER = tier.Layout("marker", (tier.Group("full_attention", 1),), ((1,),))
+MARKER = Layout("marker", (Group("full_attention", 1),), ((1,),))
 
 
 class Router:
@@ -42,7 +43,7 @@ class Router:
     def catch_up(self, patience_ms=30_000):
         """The tier announces a new namespace after all that it had to say of the older ones."""
         name = f"marker {next(self.marks)}"
-        with tier.Client(self.address, name, tier.Namespace(name, MARKER, 1)):
+        with Client(self.address, name, Namespace(name, MARKER, 1)):
             while self.events.poll(patience_ms):
                 topic, _, payload = self.events.recv_multipart()
                 if topic.endswith(name.encode()):
