@@ -7,11 +7,12 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["kvfold"]):
+with atheris.instrument_imports(include=["kvfold"]) if "--here" in sys.argv else nullcontext():
     from tests.fuzz.targets import TARGETS, inputs
 
 FOLDER = Path("fuzzing")  # what it has reached stays here, for the next run
