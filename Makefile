@@ -68,8 +68,9 @@ test-cluster: build .cluster/.installed
 test-install: build
 	$(BIN)/pytest tests/install -o addopts= $(ARGS)
 
+# Everything is about five times as slow there.
 test-sanitized: build
-	tests/fuzz/sanitized -m pytest $(WORKERS) $(ARGS)
+	tests/fuzz/sanitized -m pytest $(WORKERS) --timeout=600 $(ARGS)
 
 fuzz: build
 	tests/fuzz/sanitized -m tests.fuzz $(ARGS)

@@ -7,6 +7,7 @@ A broken promise gives exit status 1.
 import argparse
 import asyncio
 import contextlib
+import logging
 import os
 import random
 import sys
@@ -190,6 +191,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     random.seed(options.seed)
+    logging.getLogger("aiohttp.server").disabled = True  # the pods', which complain when killed
     with TemporaryDirectory() as folder:
         faults = uvloop.run(soak(Path(folder), 60 * options.minutes))
     print(*faults[:20], f"{len(faults)} faults", sep="\n")

@@ -99,8 +99,8 @@ def test_each_rotated_file_replays_alone_and_all_of_them_together(run_gateway, a
         for turn in range(4):
             hashes = range(1 + 3000 * turn, 3001 + 3000 * turn)
             kinds = group(0), group(1, "mamba")
-            a.tell(gateway, *(stored(hashes, tokens(3000, turn), **kind) for kind in kinds))
             before = len(list(log.parent.iterdir()))
+            a.tell(gateway, *(stored(hashes, tokens(3000, turn), **kind) for kind in kinds))
             wait_until(lambda: len(list(log.parent.iterdir())) > before)  # noqa: B023
             live += [gateway.score(prompt(4, earlier)) for earlier in range(4)]
     files = sorted(log.parent.glob("events*"))
