@@ -48,13 +48,17 @@ def plan(layout: Layout) -> Plan:
             tiers.append(own_chunks_serve_every_group(layout, layout.alone[medium]))
         elif all(medium in group.chunks for group in groups):
             tiers.append(offload_tier(layout, medium))
-    return Plan(layout.lookahead, tuple(tiers))
+    return Plan(layout.lookahead, tuple(filter(its_blocks_fit_a_prompt, tiers)))
 
 
 def a_full_group_is_yet_to_show(groups: Sequence[Group]) -> bool:
     """Window or mamba groups make a model by themselves only if their numbers leave no gap."""
     has_gap = any(group.idx >= len(groups) for group in groups)
     return has_gap and not any(group.is_full for group in groups)
+
+
+def its_blocks_fit_a_prompt(tier: Tier) -> bool:
+    return all(0 < rule.size < ANY for rule in tier.rules)
 
 
 # On the GPU

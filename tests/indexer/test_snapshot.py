@@ -8,8 +8,10 @@ from kvfold.config import GroupConfig
 from kvfold.decoder.log import read_log
 from kvfold.decoder.records import BatchRecord, PodRecord
 from kvfold.indexer import PrefixIndex, Prompt, snapshot
+from kvfold.indexer.layout import SPARSE_KINDS, Lane
 from kvfold.indexer.recovery import Stream
 from kvfold.indexer.snapshot import SnapshotError
+from tests.fuzz.events import check
 from tests.samples import DATA, LOGS
 from tests.wire import CLEARED, batch, group, offloaded, prompt, removed, stored, tokens
 
@@ -113,3 +115,37 @@ def test_nonsense_under_a_right_checksum_does_no_harm():
         stream.cache.clear()
         assert (stream.cache.blocks, index.score("m", KEYED)) == ({}, [])
     assert outcomes >= {None, 2}
+
+
+@pytest.mark.parametrize("odd", [{"stands_alone": True}, {"chunk": 2**31}], ids=str)
+def test_a_tier_whose_chunks_fit_no_prompt_serves_none_and_hides_no_other_hit(odd):
+    index = PrefixIndex()
+    pods = [index.add_pod(name, "m") for name in ("odd", "sound")]
+    for pod in pods:
+        pod.apply(batch(stored([1, 2, 3, 4], tokens(4)), offloaded([2, 4]), removed([3, 4])))
+    saved = pods[0].save()
+    saved.lanes[1] = msgspec.structs.replace(saved.lanes[1], **odd)
+    pods[0].load(saved)
+    found = {hit.pod.name: hit.by_medium for hit in index.score("m", Prompt(prompt(4)))}
+    assert found == {"odd": {"GPU": 32}, "sound": {"GPU": 32, "CPU": 32}}
+
+
+def test_lanes_with_extreme_facts_are_refused_or_can_be_scored():
+    dice, outcomes = random.Random(0), set()
+    seed, (saved,) = snapshot.decode(VERSION_1.read_bytes())
+    numbers = [0, 1, 2, 16, 24, 65536, 2**31 - 1, 2**31, 2**32 - 1]
+    values = {int: numbers, bool: [False, True], str: ["", "full_attention", *SPARSE_KINDS]}
+    for _ in range(3000):
+        lanes = [msgspec.structs.asdict(lane) for lane in saved.blocks.lanes]
+        for lane in dice.choices(lanes, k=dice.randint(1, 6)):
+            fact = dice.choice(list(lane))
+            lane[fact] = dice.choice(values[type(lane[fact])])
+        index = PrefixIndex(seed=seed)
+        pod = index.add_pod("p", "m")
+        try:
+            pod.load(msgspec.structs.replace(saved.blocks, lanes=[Lane(**each) for each in lanes]))
+        except ValueError:
+            assert not pod.blocks
+        outcomes.add(bool(pod.blocks))
+        check(index, pod, [KEYED])
+    assert outcomes == {False, True}
