@@ -148,7 +148,7 @@ cdef int _read(Entries *entries, Columns saved) except -1 nogil:
             copies = saved.copies[row * entries.lanes.count + lane]
             if copies & MOST_COPIES:
                 add_copies(entries, entry, lane, copies & MOST_COPIES)
-                counts(entry)[lane] = copies
+                counts(entry)[lane] |= copies & ~MOST_COPIES
                 entries.has_presumed |= copies > MOST_COPIES
         entry.stamp = entries.now - saved.ages[row]
         retire_if_unheld(entries, entry)

@@ -1,5 +1,6 @@
 import hashlib
 import random
+import struct
 
 import msgspec
 import pytest
@@ -149,3 +150,20 @@ def test_lanes_with_extreme_facts_are_refused_or_can_be_scored():
         outcomes.add(bool(pod.blocks))
         check(index, pod, [KEYED])
     assert outcomes == {False, True}
+
+
+def test_rows_and_links_that_contradict_each_other_keep_the_counts_right():
+    dice = random.Random(0)
+    seed, (saved,) = snapshot.decode(VERSION_1.read_bytes())
+    codes = {"hashes": "Q", "names": "Q", "ends": "I", "ages": "H", "copies": "H", "links": "Q"}
+    for _ in range(2000):
+        columns = {name: memoryview(bytearray(getattr(saved.blocks, name))) for name in codes}
+        for name in dice.choices(list(codes), k=dice.randint(1, 8)):
+            column, top = columns[name].cast(codes[name]), 256 ** struct.calcsize(codes[name])
+            column[dice.randrange(len(column))] = dice.choice([*column, 0, 1, top // 2, top - 1])
+        index = PrefixIndex(max_blocks_per_pod=16, seed=seed)
+        pod = index.add_pod("p", "m")
+        pod.load(msgspec.structs.replace(saved.blocks, **columns))
+        for payload in dice.choices([*history(), batch(removed([2, 14, 15], group_idx=1))], k=3):
+            pod.apply(payload)
+        check(index, pod, [KEYED, Prompt(HEALED)])
