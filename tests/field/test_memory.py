@@ -1,5 +1,6 @@
 """Memory follows what is cached now, however much has passed through."""
 
+import os
 import subprocess
 
 import pytest
@@ -9,6 +10,12 @@ from tests.wire import batch, offloaded, prompt, removed, stored, tokens
 
 MIB = 1 << 20
 BLANK = 0xA5A5A5A5  # in hashes and tokens; rewriting it is far quicker than encoding a batch anew
+
+
+@pytest.fixture(autouse=True)
+def no_quarantine(monkeypatch):
+    """AddressSanitizer holds freed memory back, which would count as a gateway's growth."""
+    monkeypatch.setenv("ASAN_OPTIONS", os.getenv("ASAN_OPTIONS", "") + ":quarantine_size_mb=0")
 
 
 def resident_bytes(process):
