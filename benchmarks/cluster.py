@@ -12,7 +12,7 @@ from itertools import chain, pairwise
 
 from kvfold.cli.process import allow_many_files
 from tests.cluster.parts import envoy, valkey_server
-from tests.servers import free_ports
+from tests.ports import free_ports
 
 from .gateway import LOADS, PODS, SMALL, Bench
 from .measure import Row, WrongAnswer, cpu_seconds, resident_bytes

@@ -17,7 +17,8 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from kvfold.router.rendering.tokenizer import Tokenizer
 from kvfold.tier.publisher import Publisher
 from tests.captures import write_smollm2
-from tests.servers import KVFOLD, free_ports
+from tests.ports import free_ports
+from tests.servers import KVFOLD
 
 from .chats import Chats
 from .measure import PEERS, Row, WrongAnswer, cpu_seconds, interleaved, running

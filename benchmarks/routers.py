@@ -12,7 +12,8 @@ from benchmarks.measure import PEERS
 from kvfold.replay.traffic import TrafficError
 from tests.engine.chats import catch_up, pod_flags
 from tests.engine.pods import EnginePod
-from tests.servers import free_ports, gateway_process, wait_until
+from tests.ports import free_ports
+from tests.servers import gateway_process, wait_until
 
 MODEL = "smol"
 START_TIMEOUT_S = 60

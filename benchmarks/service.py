@@ -17,7 +17,8 @@ from typing import Any
 import zmq
 from msgspec.json import encode
 
-from tests.servers import KVFOLD, free_ports
+from tests.ports import free_ports
+from tests.servers import KVFOLD
 
 from .churn import (
     BLOCK_SIZE,

@@ -25,7 +25,8 @@ from kvfold.replay.engine import Layout, Request
 from kvfold.replay.player import Player
 from kvfold.replay.pod import SimulatedPod
 from kvfold.replay.vocabulary import write_tokenizer
-from tests.servers import Client, free_ports, gateway_process, wait_until
+from tests.ports import free_ports
+from tests.servers import Client, gateway_process, wait_until
 
 from .measure import resident_bytes
 

@@ -22,7 +22,8 @@ from kvfold.tier.layout import Group, Layout, Namespace
 from kvfold.tier.pages import HostPages, Region
 from kvfold.tier.protocol import Content
 from kvfold.tier.service import TOKEN_BYTES
-from tests.servers import KVFOLD, free_ports, run_kvfold
+from tests.ports import free_ports
+from tests.servers import KVFOLD, run_kvfold
 
 from .measure import PEERS, Row, WrongAnswer, interleaved, running
 from .tier_engine import BLOCK, CHUNK, Engine, Memory, Shape

@@ -10,6 +10,7 @@ from kvfold.config import Settings
 from kvfold.router import fleet
 from kvfold.router.server import serving
 from kvfold.tier.publisher import Publisher
+from tests.ports import free_ports
 from tests.scripted import ScriptedPod
 from tests.servers import Client
 
@@ -72,7 +73,11 @@ def start_gateway(stack, run_gateway):
 
 @pytest.fixture
 def start_publisher(stack):
-    return lambda **options: stack.enter_context(Publisher(**options))
+    def start(**options):
+        events, replay = (f"tcp://127.0.0.1:{port}" for port in free_ports(2))
+        return stack.enter_context(Publisher(**{"events": events, "replay": replay} | options))
+
+    return start
 
 
 @pytest.fixture

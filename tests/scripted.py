@@ -8,6 +8,7 @@ from aiohttp import web
 
 from kvfold.router.forwarded import BY_LOAD
 from kvfold.tier.publisher import Publisher
+from tests.ports import free_ports
 from tests.wire import batch, stored, tokens
 
 
@@ -77,7 +78,7 @@ class ScriptedPod:
         app.router.add_route("*", "/{page:.*}", self._page)
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
+        await web.TCPSite(runner, "127.0.0.1", *free_ports(1), ssl_context=tls).start()
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{runner.addresses[0][1]}"
         loop = asyncio.get_running_loop()
         self.call_soon = loop.call_soon_threadsafe

@@ -29,14 +29,6 @@ def wait_until(condition, timeout=15):
     return value
 
 
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
-
-
 def keep_to_loopback():
     """Starts this program again, in a network namespace of its own."""
     if "KVFOLD_TEST_UNSHARED" not in os.environ:

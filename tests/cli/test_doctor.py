@@ -8,9 +8,10 @@ from aiohttp import web
 
 from kvfold.replay.pod import SimulatedPod
 from kvfold.replay.vocabulary import write_tokenizer
+from tests.ports import free_ports
 from tests.router.tiny_model import write_model
 from tests.scripted import source_of, usage
-from tests.servers import free_ports, run_kvfold
+from tests.servers import run_kvfold
 from tests.wire import group, stored
 
 CHECKS = [

@@ -13,7 +13,8 @@ import httpx
 import trustme
 import yaml
 
-from tests.servers import free_ports, wait_until
+from tests.ports import free_ports
+from tests.servers import wait_until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 DESTINATION = "x-gateway-destination-endpoint"

@@ -12,7 +12,8 @@ import httpx
 import pytest
 import zmq
 
-from tests.servers import free_ports, wait_until
+from tests.ports import free_ports
+from tests.servers import wait_until
 
 START_TIMEOUT_S = 600
 

@@ -8,8 +8,9 @@ import zmq
 from aiohttp import web
 
 from kvfold.router.cluster import kubernetes, senders
+from tests.ports import free_ports
 from tests.scripted import port_of
-from tests.servers import free_ports, run_kvfold, wait_until
+from tests.servers import run_kvfold, wait_until
 from tests.wire import batch, prompt, stored, tokens
 
 

@@ -12,7 +12,8 @@ from anyio.from_thread import start_blocking_portal
 
 from kvfold.replay.pod import SimulatedPod
 from kvfold.replay.vocabulary import write_tokenizer
-from tests.servers import free_ports, gateway_process, keep_to_loopback
+from tests.ports import free_ports
+from tests.servers import gateway_process, keep_to_loopback
 
 keep_to_loopback()
 with TemporaryDirectory() as folder, start_blocking_portal() as portal:

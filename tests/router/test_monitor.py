@@ -12,7 +12,8 @@ from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvfold.router.activity import MOST_POINTS, Activity, Decision
-from tests.servers import free_ports, gateway_process, wait_until
+from tests.ports import free_ports
+from tests.servers import gateway_process, wait_until
 from tests.wire import group, offloaded, prompt, removed, stored, tokens
 
 DEPLOY = Path(__file__).parents[2] / "deploy"

@@ -11,7 +11,7 @@ import uvloop
 
 from kvfold.router import upstream
 from kvfold.router.upstream import BrokenReply, NoReply, Pool, Unreachable
-from tests.servers import free_ports
+from tests.ports import free_ports
 
 OK = b"HTTP/1.1 200 OK\r\n"
 SIZED = OK + b"content-length: 2\r\n\r\nab"

@@ -15,7 +15,8 @@ from kvfold.tier.layout import Group, Layout, Namespace
 from kvfold.tier.pages import HostPages, Region
 from kvfold.tier.protocol import Content
 from kvfold.tier.space import GRAIN
-from tests.servers import KVFOLD, free_ports, wait_until
+from tests.ports import free_ports
+from tests.servers import KVFOLD, wait_until
 
 CHUNK = 32
 FULL, MAMBA = Group("full_attention", 16), Group("mamba", 32)

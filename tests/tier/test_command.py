@@ -11,7 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvfold.tier import protocol
 from kvfold.tier.pool import available_bytes
-from tests.servers import free_ports, run_kvfold
+from tests.ports import free_ports
+from tests.servers import run_kvfold
 from tests.tier.rig import Tier, text
 
 
