@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import resource
 import signal
+import sys
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import quote
 
 from typer import Argument, Option
 
@@ -50,6 +52,13 @@ def check_files(settings: Settings) -> None:
             raise ConfigError(str(error)) from None
         if model.tokenizer and (file := local_file(model.tokenizer)) and not file.is_file():
             raise ConfigError(f"tokenizer: there is no tokenizer.json in {model.tokenizer}")
+
+
+def show_dashboard_link(url: str, settings: Settings, admin_key: str) -> None:
+    """Only a key that kvfold made, and only on a terminal, where no log keeps it."""
+    terminal = next((each for each in (sys.stdout, sys.stderr) if each and each.isatty()), None)
+    if terminal and settings.admin_key is None:
+        print(f"The dashboard is at {url}/#key={quote(admin_key)}", file=terminal, flush=True)
 
 
 def stop_event() -> asyncio.Event:

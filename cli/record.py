@@ -76,7 +76,7 @@ async def _record(settings: Settings) -> bool:
                     await asyncio.wait_for(stop.wait(), LOOK_S)
         finally:
             await fleet.close()
-    for entry in (entry for pod in fleet.pods.values() for entry in pod.describe()):
+    for entry in fleet.describe():
         said = f"pod {entry['name']} rank {entry['dp_rank']}"
         if entry["last_seq"] is None:
             log.warning("%s: no event came; `kvfold doctor` finds out why", said)

@@ -24,6 +24,7 @@ from .process import (
     Port,
     Tokenizer,
     check_files,
+    show_dashboard_link,
     stop_event,
 )
 
@@ -40,6 +41,7 @@ SERVING = (
     "chat_template",
     "models",
     "admin_key",
+    "client_timeout_s",
     "tls_cert",
     "tls_key",
 )
@@ -138,4 +140,5 @@ async def _serve(settings: Settings, player: "Player") -> None:
     app, stop = create_app(settings, partial(PastGateway, settings, player)), stop_event()
     async with serving(settings, app) as url:
         log.info("listening on %s", url)
+        show_dashboard_link(url, settings, app.state.gateway.admin_key)
         await stop.wait()

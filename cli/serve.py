@@ -21,6 +21,7 @@ from .process import (
     Tokenizer,
     allow_many_files,
     check_files,
+    show_dashboard_link,
     stop_event,
 )
 
@@ -121,6 +122,7 @@ async def _serve(load: Callable[[], Settings]) -> None:
     gc.set_threshold(YOUNG_OBJECTS)
     async with serving(settings, app) as url:
         log.info("listening on %s", url)
+        show_dashboard_link(url, settings, app.state.gateway.admin_key)
         if not (settings.pods or settings.k8s_selector or settings.events_listen):
             log.warning("there are no pods yet; give --pod URL, or POST one to /kv/v1/pods")
         reloading = asyncio.create_task(_reload_on(hangup, load, app.state.gateway))

@@ -187,8 +187,10 @@ class Settings(_Section):
     max_hold_s: Seconds = MAX_HOLD_S
     max_held_requests: Annotated[int, Field(ge=0)] = MAX_HELD
     reply_timeout_s: Annotated[Seconds, Field(gt=0)] = 1800.0
+    client_timeout_s: Annotated[Seconds, Field(gt=0)] = 60.0
     drain_s: Seconds = 30.0
     max_body_bytes: Size = ByteSize(64 << 20)
+    max_buffered_bytes: Size = ByteSize(256 << 20)
     max_blocks_per_pod: Annotated[int, Field(ge=1, lt=2**32)] = MAX_BLOCKS_PER_POD
     state_dir: File | None = None
     snapshot_interval_s: Annotated[Seconds, Field(gt=0)] = 10.0

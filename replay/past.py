@@ -1,5 +1,6 @@
 """A gateway that stands still at the moment where a replay stopped."""
 
+import math
 from typing import Any
 
 from ..config import PodConfig, Settings
@@ -12,8 +13,8 @@ from .player import Player
 
 
 class PastGateway(Gateway):
-    def __init__(self, settings: Settings, player: Player, pool: Pool) -> None:
-        super().__init__(settings, pool, index=player.publishers.index)
+    def __init__(self, settings: Settings, player: Player, pool: Pool, admin_key: str) -> None:
+        super().__init__(settings, pool, admin_key, index=player.publishers.index)
         self.monitor.activity, self._now = player.activity, player.now
         for name, logged in player.publishers.pods.items():
             if not logged.ranks:
@@ -27,6 +28,8 @@ class PastGateway(Gateway):
                 pod.targets[dp_rank] = Target(name, dp_rank, logged.model, rank.stream.cache, pod)
                 pod.audits[dp_rank] = rank.audit
                 pod.feeds[dp_rank] = Feed("the log", None, rank.stream)
+                pod.engines[dp_rank].connected_at = math.inf  # no time passes here
+            pod.on_change()
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"replay": {"t": self._now}}

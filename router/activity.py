@@ -10,6 +10,11 @@ from .costs import Cost
 KEPT_DECISIONS = 200
 MOST_POINTS = 300
 LIVE_STEP_S = 2.0
+_FAILED_AS: dict[str | None, int] = {
+    "broke_off": 502,
+    "failed_in_stream": 502,
+    "refused_in_stream": 400,
+}
 
 Why = Literal["cached", "no_hit", "load", "copy", "retry", "conversation", "no_tokens", "home"]
 
@@ -37,6 +42,10 @@ class Decision(msgspec.Struct):
     routing_s: float | None = None
     hold_s: float = 0.0
     ttft_s: float | None = None
+
+    def outcome(self) -> int | None:
+        """Its status, or if its reply began as a success and failed, the one that it deserved."""
+        return _FAILED_AS.get(self.error, self.status)
 
     def reason_by_hits(self) -> Why:
         if self.predicted_tokens >= self.available_tokens:

@@ -13,9 +13,10 @@ from ..config import PodConfig
 from ..indexer import Prompt, snapshot
 from .bodies import read_body
 from .errors import ApiError
-from .fleet import Candidates, await_first_probes
+from .fleet import Candidates, await_first_probes, scored
+from .intake import context_of
 from .rendering.prompt import Api
-from .rest import Guarded, Json, guarded, json_body, validated
+from .rest import Admin, Guarded, Json, guarded, json_body, validated
 from .scores import blocks_reply, score_reply
 
 log = logging.getLogger(__name__)
@@ -68,14 +69,11 @@ async def score(
         prompts = list(rendering.prompts)
         unscored = {"unscored": str(rendering.error)} if rendering.error else {}
 
-    targets = gateway.fleet.roster(candidates.name).targets
-    quote = gateway.policy.quote(targets, prompts, time.monotonic())
-    all_prefill = all(pod.only_prefills for pod in candidates.pods)
-    reply = score_reply(
-        quote,
-        lambda target: target.owner.healthy and (all_prefill or not target.owner.only_prefills),
-        prompts if explain else None,
-    )
+    roster, now = gateway.fleet.roster(candidates.name), time.monotonic()
+    quote = gateway.policy.quote(roster.targets, prompts, now)
+    context = context_of(prompts, body.fields)
+    usable = roster.scored if context <= roster.least_context else scored(roster.pods, now, context)
+    reply = score_reply(quote, usable.__contains__, prompts if explain else None)
     if blocks:
         reply["blocks"] = blocks_reply(gateway.index, quote)
     gateway.monitor.record_queries("score", candidates.pods[0].model or "", prompts)
@@ -107,7 +105,7 @@ async def history(gateway: Guarded) -> Response:
 
 
 @routes.get("/snapshot")
-async def index_snapshot(gateway: Guarded) -> Response:
+async def index_snapshot(gateway: Admin) -> Response:
     """The whole index, for a replica that starts with `--peer`."""
     pieces = snapshot.encode(gateway.index.seed, gateway.fleet.subscriber.saved_pods())
     return StreamingResponse(pieces, media_type="application/octet-stream")
@@ -116,23 +114,21 @@ async def index_snapshot(gateway: Guarded) -> Response:
 @routes.get("/pods")
 async def list_pods(gateway: Guarded) -> Response:
     """Every pod, once for each data-parallel rank."""
-    return Json(
-        {"pods": [entry for pod in gateway.fleet.pods.values() for entry in pod.describe()]}
-    )
+    return Json({"pods": gateway.fleet.describe()})
 
 
 @routes.post("/pods", status_code=201, openapi_extra=json_body({"url": "http://127.0.0.1:8001"}))
-async def add_pod(request: Request, gateway: Guarded) -> Response:
+async def add_pod(request: Request, gateway: Admin) -> Response:
     """Add a pod, given as in the settings."""
     gateway.check_is_live()
     body = await read_body(request, gateway.settings.max_body_bytes)
     pod = gateway.fleet.add(validated(PodConfig, body.fields))
     await await_first_probes([pod])
-    return Json({"pods": pod.describe()}, 201)
+    return Json({"pods": gateway.fleet.describe([pod])}, 201)
 
 
 @routes.delete("/pods/{name:path}", status_code=204)
-async def remove_pod(name: str, gateway: Guarded) -> None:
+async def remove_pod(name: str, gateway: Admin) -> None:
     """Remove a pod and free its name. Its open streams finish."""
     gateway.check_is_live()
     gateway.fleet.remove(name)

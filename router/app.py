@@ -1,9 +1,9 @@
 """The FastAPI application, and its routes that answer for the whole fleet."""
 
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from importlib.metadata import version
-from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -15,8 +15,11 @@ from ..config.loading import describe_errors
 from ..decoder.log_file import LogFile
 from ..indexer.keeper import Keeper
 from ..indexer.recorder import Recorder
-from . import api, cluster, forwarded, tls, watching
+from . import api, cluster, forwarded, models, tls, watching
+from .admin_key import admin_key_for
+from .buffers import ROOM, Room
 from .cluster import compat
+from .eligibility import eligible
 from .errors import ApiError
 from .fleet import await_first_probes
 from .gateway import Gateway
@@ -31,6 +34,12 @@ class _App(FastAPI):
     """The hot routes skip FastAPI's layers, which cost more than they do, unless one was added."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await super().__call__(scope, receive, send)
+        with Room(self.state.gateway.buffers) as scope[ROOM]:
+            return await self._answer(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_plain = scope.get("method") == "POST" and not scope["query_string"]
         endpoint = _HOT.get(scope["path"]) if is_plain and not self.user_middleware else None
         if endpoint is None:
@@ -40,7 +49,7 @@ class _App(FastAPI):
         try:
             return await (await endpoint(request))(scope, receive, send)
         except ApiError as error:
-            return await error.response()(scope, receive, send)
+            return await error.response(scope["path"])(scope, receive, send)
         except Exception as error:
             with suppress(RuntimeError):  # the server's refusal, if a reply has begun
                 await (await _answer_error(request, error))(scope, receive, send)
@@ -48,44 +57,41 @@ class _App(FastAPI):
 
 
 def create_app(
-    settings: Settings, make_gateway: Callable[[Pool], Gateway] | None = None
+    settings: Settings, make_gateway: Callable[[Pool, str], Gateway] | None = None
 ) -> FastAPI:
     trust, folder = tls.for_pods(settings), settings.state_dir
     keeper = Keeper(folder, settings.snapshot_interval_s) if folder or settings.peer else None
 
-    def live_gateway(pool: Pool) -> Gateway:
+    def live_gateway(pool: Pool, admin_key: str) -> Gateway:
         """Only once the port is ours, since opening a recording moves the last one aside."""
         file = LogFile(settings.record, settings.record_keep) if settings.record else None
         recorder = Recorder(file, settings.record_max_bytes) if file else None
-        return Gateway(settings, pool, keeper, recorder)
+        return Gateway(settings, pool, admin_key, keeper, recorder)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        admin_key = admin_key_for(settings)
         if keeper and settings.peer:
             from .cluster.peers import fetch_snapshot
 
-            keeper.start_from(await fetch_snapshot(settings, trust))
+            keeper.start_from(await fetch_snapshot(settings, admin_key, trust))
         with closing(Pool(trust)) as pool:
-            gateway = app.state.gateway = (make_gateway or live_gateway)(pool)
+            gateway = app.state.gateway = (make_gateway or live_gateway)(pool, admin_key)
             try:
                 await await_first_probes([gateway.fleet.add(pod) for pod in settings.pods])
                 async with cluster.joined(gateway):
                     yield
             finally:
+                gateway.client_keys.close()
                 await gateway.fleet.close()
 
     app = _App(title="kvfold", version=version("kvfold"), lifespan=lifespan, redoc_url=None)
-    for each in (forwarded.routes, routes, api.routes, compat.routes, watching.routes):
-        app.include_router(each)
+    app.include_router(routes)
+    for each in (forwarded, models, api, compat, watching):
+        app.include_router(each.routes)
     for kind in (ApiError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _answer_error)
     return app
-
-
-@routes.get("/v1/models")
-async def models(request: Request) -> dict[str, Any]:
-    """The models and adapters of all pods that take traffic."""
-    return gateway_of(request).fleet.models()
 
 
 @routes.get("/health")
@@ -98,8 +104,8 @@ async def health() -> dict[str, str]:
 async def ready(request: Request, needs_pod: bool = True) -> dict[str, str]:
     """A pod is usable, and any tokenizer that the settings name is loaded. Else 503."""
     gateway = gateway_of(request)
-    pods = gateway.fleet.pods.values()
-    if needs_pod and not any(pod.healthy and not pod.only_prefills for pod in pods):
+    pods = (pod for pod in gateway.fleet.pods.values() if not pod.only_prefills)
+    if needs_pod and not eligible(pods, time.monotonic()):
         raise ApiError(503, "no pod is healthy; GET /kv/v1/pods says why", "not_ready")
     if reason := gateway.not_started():
         raise ApiError(503, reason, "not_ready")
@@ -107,13 +113,14 @@ async def ready(request: Request, needs_pod: bool = True) -> dict[str, str]:
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
     if isinstance(error, ApiError):
-        return error.response()
+        return error.response(path)
     if isinstance(error, RequestValidationError):
-        return ApiError(400, describe_errors(error.errors())).response()
+        return ApiError(400, describe_errors(error.errors())).response(path)
     if not isinstance(error, HTTPException):
-        return ApiError(500, "kvfold has failed; its log says how").response()
-    message = f"{error.detail}: {request.method} {request.scope['path']}"
-    response = ApiError(error.status_code, message).response()
+        return ApiError(500, "kvfold has failed; its log says how").response(path)
+    message = f"{error.detail}: {request.method} {path}"
+    response = ApiError(error.status_code, message).response(path)
     response.headers.update(error.headers or {})
     return response

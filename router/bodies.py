@@ -4,12 +4,15 @@ import asyncio
 import json
 import re
 import secrets
+import time
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 from starlette.requests import Request
 
 from ..cext.token_ids import read_ids
+from .buffers import FREE_BYTES, ROOM, Room
 from .errors import ApiError
 from .reserved import cut_reserved, has_reserved
 
@@ -28,7 +31,7 @@ _YIELDING_PARSER = json.JSONDecoder(
 )
 _START_OF_IDS = {
     name: re.compile(rb'"%b"[ \t\n\r]*:[ \t\n\r]*\[' % name.encode())
-    for name in ("tokens", "token_ids", "prompt")
+    for name in ("tokens", "token_ids", "input_ids", "prompt")
 }
 _STAND_IN = secrets.token_hex()  # for the ids; if it turns up as that member, they were that member
 _MODEL_IN_FORM = re.compile(
@@ -117,16 +120,51 @@ def _check_values(text: str) -> None:
 
 
 async def read_bytes(request: Request, limit: int) -> bytes:
-    chunks, size, has_more = [], 0, True
     stated = int(header(request, b"content-length") or 0)
-    while has_more and max(size, stated) <= limit:
-        message = await request.receive()
-        if message["type"] != "http.request":
-            raise ApiError(400, "the client left before its body was complete")
-        chunks.append(chunk := message.get("body", b""))
-        size, has_more = size + len(chunk), message.get("more_body", False)
-    if max(size, stated) > limit:
-        raise ApiError(413, f"the body is over {limit} bytes; see the setting `max_body_bytes`")
-    if not size and "upgrade" in request.headers:  # uvicorn's parser stops at that header
-        raise ApiError(400, "the body is lost after an `Upgrade` header; use plain HTTP/1.1")
+    _check_size(stated, limit)
+    chunks, size, has_more = [], 0, True
+    room: Room | None = request.scope.get(ROOM)
+    while has_more and (size <= FREE_BYTES or room is None):
+        chunk, has_more = await _next_chunk(request)
+        chunks.append(chunk)
+        _check_size(size := size + len(chunk), limit)
+    if room is None or size <= FREE_BYTES:
+        return b"".join(chunks)
+    try:
+        async with asyncio.timeout(None) as deadline:
+            room.give_up = partial(_expire, deadline)
+            await room.reserve(max(stated, size))
+            counted = size
+            while has_more:
+                chunk, has_more = await _next_chunk(request)
+                chunks.append(chunk)
+                _check_size(size := size + len(chunk), limit)
+                if size > room.size:  # it has stated no length
+                    await room.reserve(min(2 * size, limit))
+                if size >= counted + FREE_BYTES:
+                    counted, room.grew_at = size, time.monotonic()
+    except TimeoutError:
+        cause = "there is no room for this body now; see the setting `max_buffered_bytes`"
+        raise ApiError(503, cause, "overloaded") from None
+    finally:
+        room.complete(size)
     return b"".join(chunks)
+
+
+async def _next_chunk(request: Request) -> tuple[bytes, bool]:
+    """And whether more follow."""
+    message = await request.receive()
+    if message["type"] != "http.request":
+        raise ApiError(400, "the client left, or took too long, before its body was complete")
+    return message.get("body", b""), message.get("more_body", False)
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(413, f"the body is over {limit} bytes; see the setting `max_body_bytes`")
+
+
+def _expire(deadline: asyncio.Timeout) -> bool:
+    if not deadline.expired():
+        deadline.reschedule(0)
+    return True

@@ -1,43 +1,96 @@
-"""The client's end of a request: noticing that it has left, and writing to it.
+"""The client's end of a request: its deadlines, noticing that it has left, and writing to it.
 
-Each has a way through ASGI, and a cheaper one for when nothing stands between kvfold and uvicorn.
+The last two each have a way through ASGI, and a cheaper one for when nothing stands between kvfold
+and uvicorn.
 """
 
 import asyncio
 from collections.abc import Callable
 from typing import Any
 
+import httptools
 from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from .errors import ApiError
 from .upstream import Headers
 
 MOST_HEAD_BYTES = 256 << 10  # uvicorn would gather a header of any length
+LEAST_UPLOAD_RATE = 1000  # bytes a second, over each `client_timeout_s`
 _CONNECTION = "kvfold_connection"  # in a scope's `state`
 
 
 class ClientConnection(HttpToolsProtocol):
-    """uvicorn's own, but its requests can find it, and their heads have a limit."""
+    """uvicorn's own, but its requests can find it, have limits, and may offer an upgrade."""
 
     on_leave: Callable[[], None] | None = None
 
     _framing = 0  # bytes in a row that are not of a body
 
+    _uploaded = 0  # bytes of bodies
+    _plain_head = b""  # of a request that offers an upgrade, without the offer
+    _awaited: object = None  # what the client has yet to send, as of the last check
+    _awaited_since = 0.0
+
+    def check_deadline(self, now: float, limit_s: float) -> None:
+        """Close the connection if the client has taken that long over a head or a piece of body."""
+        cycle = self.cycle
+        awaited: object = None
+        is_between = cycle is None or cycle.response_complete
+        if is_between and self.timeout_keep_alive_task is None:
+            awaited = "a head", cycle  # however it trickles
+        elif not is_between and cycle.more_body and not self.flow.read_paused:
+            awaited = self._uploaded // (LEAST_UPLOAD_RATE * limit_s), cycle
+        if awaited is None or awaited != self._awaited:
+            self._awaited, self._awaited_since = awaited, now
+        elif now >= self._awaited_since + limit_s and not self.transport.is_closing():
+            if not (is_between or cycle.response_started):
+                self._write_timeout(limit_s)
+            self.transport.close()
+
+    def _write_timeout(self, limit_s: float) -> None:
+        cause = f"the body stalled for {limit_s:g} s; see the setting `client_timeout_s`"
+        refusal = ApiError(408, cause).response(self.cycle.scope["path"])
+        headers = b"\r\n".join(map(b": ".join, [*refusal.raw_headers, (b"connection", b"close")]))
+        self.transport.write(b"HTTP/1.1 408 Request Timeout\r\n%b\r\n\r\n" % headers + refusal.body)
+
     def data_received(self, data: bytes) -> None:
         self._framing += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        while data:
+            try:
+                self.parser.feed_data(data)
+                break
+            except httptools.HttpParserError:
+                return self.send_400_response("Invalid HTTP request received.")
+            except httptools.HttpParserUpgrade as upgrade:
+                # The parser has passed over the body, so it gets the request again with no offer.
+                if not self._plain_head:
+                    return self.send_400_response("CONNECT is not supported.")
+                data, self._plain_head = self._plain_head + data[upgrade.args[0] :], b""
+                self.parser = httptools.HttpRequestParser(self)
         if self._framing > MOST_HEAD_BYTES and not self.transport.is_closing():
             if self.cycle is None or self.cycle.response_complete:
                 self.send_400_response(f"The request's head is over {MOST_HEAD_BYTES} bytes.")
             self.transport.close()
+        return None
+
+    def on_headers_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+        elif (method := self.parser.get_method()) != b"CONNECT":
+            first = b"%b %b HTTP/%b" % (method, self.url, self.parser.get_http_version().encode())
+            lines = (b": ".join(header) for header in self.headers if header[0] != b"upgrade")
+            self._plain_head = b"\r\n".join([first, *lines, b"", b""])
 
     def on_body(self, body: bytes) -> None:
-        self._framing = 0
+        self._framing, self._uploaded = 0, self._uploaded + len(body)
         super().on_body(body)
 
     def on_message_complete(self) -> None:
         self._framing = 0
-        super().on_message_complete()
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)

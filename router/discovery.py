@@ -1,8 +1,9 @@
 """Asking a pod about itself over HTTP."""
 
 import asyncio
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Annotated, NamedTuple, TypeVar
 from urllib.parse import quote
 
@@ -12,10 +13,11 @@ from ..config import PodConfig, addresses
 from ..config.loading import describe_errors
 from ..config.settings import MAX_DP_SIZE
 from .proxy import RANK_HEADER
-from .upstream import Headers, HttpError, Pool
+from .upstream import Headers, HttpError, OutOfResources, Pool
 
 TIMEOUT_S = 5.0
 MOST_BYTES = 64 << 20
+_KEY_REFUSED = (401, 403)
 
 _T = TypeVar("_T")
 
@@ -30,6 +32,14 @@ class NoSuchRoute(PodError):
 
 class NoAnswer(PodError):
     """Not even a refusal came in time."""
+
+
+class KeyRefused(PodError):
+    pass
+
+
+class OwnTrouble(PodError):
+    """kvfold could not ask, through no fault of the pod's."""
 
 
 class Endpoints(NamedTuple):
@@ -78,7 +88,7 @@ class Inquiry:
     def __init__(self, pool: Pool, url: str, authorization: str | None) -> None:
         self.url = url
         self._pool = pool
-        self._authorization = authorization
+        self.authorization = authorization
 
     async def check_health(self) -> None:
         """vLLM answers 503 once its engine has died. A 4xx still shows a live server."""
@@ -88,6 +98,29 @@ class Inquiry:
 
     async def models(self) -> list[ModelCard]:
         return (await self._fetch("/v1/models", _MODEL_LIST)).data
+
+    async def takes_key(self, key: Headers) -> bool:
+        """Whether the pod lets in a client that sends those headers."""
+        async with self._in_time("/v1/models"):
+            status, _ = await self._pool.fetch(self.url, "/v1/models", None, MOST_BYTES, b"", key)
+        if status >= 500 or status == 429:
+            raise PodError(f"{self.url}/v1/models answered {status}")
+        return status not in _KEY_REFUSED
+
+    async def makes_a_token(self, model: str, dp_rank: int | None, timeout_s: float) -> bool:
+        """False if it refuses. The prompt is shorter than any block, so nothing is cached."""
+        body = json.dumps({"model": model, "prompt": "Hi", "max_tokens": 1, "stream": True})
+        headers = [] if dp_rank is None else [(RANK_HEADER, b"%d" % dp_rank)]
+        return (await self._call("/v1/completions", body.encode(), headers, timeout_s))[0] == 200
+
+    async def health_generate(self, timeout_s: float) -> int:
+        """The status of the engine's own test that it can run its model."""
+        return (await self._call("/health_generate", timeout_s=timeout_s))[0]
+
+    async def preflight(self, origin: bytes) -> Headers:
+        asked = [(b"origin", origin), (b"access-control-request-method", b"GET")]
+        async with self._in_time("/v1/models"):
+            return await self._pool.options(self.url, "/v1/models", asked)
 
     async def metrics(self) -> bytes:
         status, page = await self._call("/metrics")
@@ -142,10 +175,17 @@ class Inquiry:
         headers: Headers | None = None,
         timeout_s: float | None = None,
     ) -> tuple[int, bytes]:
+        async with self._in_time(path, timeout_s):
+            key = self.authorization
+            return await self._pool.fetch(self.url, path, key, MOST_BYTES, body, headers)
+
+    @contextlib.asynccontextmanager
+    async def _in_time(self, path: str, timeout_s: float | None = None) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(timeout_s or TIMEOUT_S):
-                key = self._authorization
-                return await self._pool.fetch(self.url, path, key, MOST_BYTES, body, headers)
+                yield
+        except OutOfResources as error:
+            raise OwnTrouble(str(error)) from None
         except TimeoutError:
             raise NoAnswer(f"{self.url}{path}: no answer in time") from None
         except HttpError as error:
@@ -158,7 +198,7 @@ class Inquiry:
         url = self.url + path
         if status != 200:
             failure = NoSuchRoute if status in (404, 405, 501) else PodError
-            raise failure(f"{url} answered {status}")
+            raise (KeyRefused if status in _KEY_REFUSED else failure)(f"{url} answered {status}")
         try:
             return shape.validate_json(body)
         except ValidationError as error:

@@ -4,11 +4,12 @@ import asyncio
 import time
 
 from .errors import ApiError
-from .policy import TICK_S, Offer, Policy, QueueFull, Ticket
+from .policy import LONG_QUEUE, TICK_S, Offer, Policy, QueueFull, Ticket
 
 FIRST_RECHECK_S = 0.02
 RECHECK_BACKOFF = 1.5  # so a long reply costs only a few lookups
 LONGEST_RECHECK_S = 1.0
+GATHER_S = 0.005  # with a long queue, all that happens in this time shares one dispatch
 
 
 class Dispatcher:
@@ -18,6 +19,7 @@ class Dispatcher:
         self._waiting: dict[Ticket, asyncio.Event] = {}
         self._rechecks: dict[Ticket, asyncio.TimerHandle] = {}
         self._tick: asyncio.TimerHandle | None = None
+        self._gathering: asyncio.TimerHandle | None = None
 
     async def book(self, ticket: Ticket) -> Offer | None:
         """With no target left, None. However this ends, `finish` must follow."""
@@ -41,8 +43,10 @@ class Dispatcher:
         self._waiting.pop(ticket, None)
         if timer := self._rechecks.pop(ticket, None):
             timer.cancel()
+        was_refused = ticket.offer is None and ticket not in self._policy.held
         self._policy.finish(ticket, time.monotonic())
-        self._dispatch()
+        if not was_refused:
+            self._dispatch()
 
     def first_token(self, ticket: Ticket) -> None:
         self._policy.first_token(ticket, time.monotonic())
@@ -62,6 +66,16 @@ class Dispatcher:
             self._dispatch()
 
     def _dispatch(self) -> None:
+        if len(self._policy.held) <= LONG_QUEUE:
+            self._dispatch_now()
+        elif self._gathering is None:
+            self._gathering = self._loop.call_later(GATHER_S, self._on_gathered)
+
+    def _on_gathered(self) -> None:
+        self._gathering = None
+        self._dispatch_now()
+
+    def _dispatch_now(self) -> None:
         if self._policy.held:
             self._wake(self._policy.dispatch(time.monotonic()))
 

@@ -6,6 +6,14 @@ from typing import Literal
 from starlette.responses import Response
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 Reason = Literal[
     "disagrees",
     "internal",
@@ -34,7 +42,7 @@ def not_quick() -> RenderError:
 
 
 class ApiError(Exception):
-    """A refusal by kvfold itself, answered in OpenAI's shape."""
+    """A refusal by kvfold itself."""
 
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
@@ -42,11 +50,21 @@ class ApiError(Exception):
         self.code = code
         self.request_id: str | None = None
 
-    def response(self) -> Response:
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
-        kind = "rate_limit_error" if self.status == 429 else kind
-        error = {"message": str(self), "type": kind, "param": None, "code": self.code}
+    def response(self, path: str = "") -> Response:
+        """In OpenAI's shape, or on Anthropic's routes in theirs."""
+        is_anthropic = path.endswith(("/v1/messages", "/v1/messages/count_tokens"))
+        body = self._as_anthropic() if is_anthropic else self._as_openai()
         headers = dict(_HEADERS.get(self.status, {}))
         if self.request_id:
             headers["x-kvfold-request-id"] = self.request_id
-        return Response(json.dumps({"error": error}), self.status, headers, "application/json")
+        return Response(json.dumps(body), self.status, headers, "application/json")
+
+    def _as_openai(self) -> object:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
+        return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
+
+    def _as_anthropic(self) -> object:
+        usual = "invalid_request_error" if self.status < 500 else "api_error"
+        error = {"type": _ANTHROPIC_TYPES.get(self.status, usual), "message": str(self)}
+        return {"type": "error", "error": error}

@@ -1,6 +1,6 @@
-"""One request's attempts: wait for a pod, relay, and try another if no byte came back."""
+"""One request's attempts: wait for a pod, relay, and try another until the client has a byte."""
 
-import time
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
@@ -9,17 +9,17 @@ from starlette.types import Receive, Scope, Send
 
 from .client import UnlessClientLeaves
 from .errors import ApiError
+from .failures import Failure
+from .fleet import no_healthy_pod
 from .handover import prefill_elsewhere
 from .job import Job
 from .monitor import warn
 from .reply import Reply
 from .routing import Routing
-from .upstream import NoReply, Unreachable
+from .upstream import OutOfResources, Unreachable
 
 if TYPE_CHECKING:
     from .gateway import Gateway
-
-ATTEMPTS = 3  # that reach a pod; few, in case it is the request that brings pods down
 
 
 class Exchange(Response):
@@ -42,7 +42,7 @@ class Exchange(Response):
                     while not await _attempt(routing, scope, send):
                         pass
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            await (await gateway.refusal(error, scope))(scope, receive, send)
 
 
 async def _attempt(routing: Routing, scope: Scope, send: Send) -> bool:
@@ -52,25 +52,24 @@ async def _attempt(routing: Routing, scope: Scope, send: Send) -> bool:
         offer = await routing.book(ticket)
         pod, reply = offer.target.owner, Reply(routing, ticket, offer)
         try:
-            kept = None if routing.silent else pool.kept(pod.config.url)
+            kept = None if routing.attempts.tried else pool.kept(pod.config.url)
             connection = kept or await pool.connect(pod.config.url)
             try:
-                await reply.relay(connection, scope, send)
+                return await reply.relay(connection, scope, send)
             finally:
                 pool.release(connection)
-            return True
+        except asyncio.CancelledError:
+            reply.was_abandoned = True
+            raise
         except Unreachable as error:
-            pod.health.request_failed(time.monotonic())
             pod.eject(str(error))
-            routing.unreachable.append(pod)
-        except NoReply as error:
-            warn(routing.decision, last := f"pod {pod.name}: a request got no reply ({error})")
-            routing.silent.append(pod)
-            if len(routing.silent) == ATTEMPTS:
-                raise ApiError(502, f"{ATTEMPTS} attempts have failed; {last}") from None
-            routing.job.handed_over = None  # that pod may have taken the blocks
+            if not routing.retry(offer.target, Failure("unreachable", str(error))):
+                raise no_healthy_pod() from None
+            return False
+        except OutOfResources as error:
+            warn(routing.decision, str(error))
+            raise ApiError(503, str(error), "overloaded") from None
         finally:
             reply.close()
-        return False
     finally:
         routing.finish(ticket)

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -15,12 +17,17 @@ from ..indexer.keeper import Keeper
 from ..indexer.recorder import Recorder
 from ..indexer.subscriber import Subscriber
 from .discovery import Inquiry
+from .eligibility import eligible, engine_of
 from .errors import ApiError
+from .failures import Failure
+from .outliers import Outcomes
 from .pod import Pod
 from .policy import Policy, Target
 from .tiers import Tiers
 from .upstream import Pool
 from .visits import Visits, keep_ticking
+
+log = logging.getLogger(__name__)
 
 FIRST_PROBE_WAIT_S = 1.0
 ADAPTER_WAIT_S = 1.0  # for pods to say whether they have just loaded an unknown `model`
@@ -34,9 +41,19 @@ class Candidates(NamedTuple):
     lora_name: str | None
     name: str
     targets: list[Target]  # in the order of ties in a score, which is then quick to sort
-    preferred: list[Target]  # those that take a request's first attempt
-    prefillers: list[Target]
-    until: float  # when a pod that is being avoided is due for another try
+    eligible: list[Target]  # for the first attempt of a request that fits `least_context`
+    prefillers: list[Pod]
+    scored: frozenset[Target]  # those that a score may name as the best, on the same terms
+    least_context: int
+    until: float  # when an ejection ends
+
+
+class Keys(NamedTuple):
+    """One base model's pods, by whether they ask their clients for a key."""
+
+    keyed: list[Pod]
+    keyless: list[Pod]
+    key: bytes | None  # kvfold's own `Authorization`, if most of them take it
 
 
 class Fleet:
@@ -62,6 +79,8 @@ class Fleet:
         if keeper:
             keeper.start(self.subscriber)
         self._rosters: dict[str, Candidates] = {}  # until any pod changes
+        self._has_keys = False
+        self._keys: dict[str | None, Keys] | None = None  # the same
         self._visits: dict[Pod, Visits] = {}  # a removed pod's too, while it has requests
         self._ticking = asyncio.create_task(keep_ticking(self._visits.values()))
         self._rounds: set[asyncio.Task[None]] = set()  # of asking for adapters
@@ -72,7 +91,7 @@ class Fleet:
         if config.name in self.pods:
             raise ApiError(409, f"there is already a pod named {config.name!r}; delete it first")
         pod = self.pods[config.name] = self._start(config)
-        self._rosters.clear()
+        self._forget()
         return pod
 
     def remove(self, name: str) -> None:
@@ -80,7 +99,7 @@ class Fleet:
         if name not in self.pods:
             raise ApiError(404, f"there is no pod named {name!r}")
         pod = self.pods.pop(name)
-        self._rosters.clear()
+        self._forget()
         pod.close()
         self._visits[pod].see_out().add_done_callback(lambda _: self._visits.pop(pod))
 
@@ -99,7 +118,7 @@ class Fleet:
         for name in (gone | {pod.name for pod in started}) & self.pods.keys():
             self.remove(name)
         self.pods |= {pod.name: pod for pod in started}
-        self._rosters.clear()
+        self._forget()
 
     async def close(self) -> None:
         tasks = [self._ticking, *self._rounds]
@@ -115,9 +134,52 @@ class Fleet:
         key = pod.config.api_key or self.api_key
         return f"Bearer {key}" if key else None
 
-    def models(self) -> dict[str, Any]:
-        """The reply to GET /v1/models."""
+    def by_model(self) -> dict[str | None, Keys]:
+        """Empty if no pod needs a key. None stands for the pods that have yet to name a model."""
+        if self._keys is None:
+            groups: dict[str | None, list[Pod]] = {}
+            for pod in self.pods.values():
+                # Of a pod that is down, only that it once needed a key is worth knowing.
+                if pod.needs_key or (pod.config.url and pod.healthy):
+                    groups.setdefault(pod.model, []).append(pod)
+            self._keys = {model: _keys_of(pods) for model, pods in groups.items()}
+            self._has_keys = any(pod.config.api_key or pod.needs_key for pod in self.pods.values())
+            if not any(keys.keyed for keys in self._keys.values()):
+                self._keys = {}
+        return self._keys
+
+    def has_keys(self) -> bool:
+        """Whether any pod has a key, by the settings or by its own word."""
+        self.by_model()
+        return self._has_keys or self.api_key is not None
+
+    def describe(self, pods: Iterable[Pod] | None = None) -> list[dict[str, Any]]:
+        """The entries of GET /kv/v1/pods, for those pods or for all."""
+        groups: dict[object, list[Pod]] = {}
+        for pod in self.pods.values():
+            groups.setdefault(_peer_group(pod), []).append(pod)
+        now = time.monotonic()
+        chosen = {target for peers in groups.values() for target in eligible(peers, now)}
+        return [entry for pod in pods or self.pods.values() for entry in pod.describe(chosen)]
+
+    def blame(self, target: Target, failure: Failure) -> None:
+        """Count a failure towards the target's ejection."""
+        now, outcomes = time.monotonic(), engine_of(target).outcomes
+        group = _peer_group(target.owner)
+        pods = (pod for pod in self.pods.values() if pod.healthy and _peer_group(pod) == group)
+        engines = (engine_of(peer) for peer in targets_of(pods) if peer is not target)
+        peers = [e.outcomes for e in engines if e.is_present and not e.progress.is_stalled]
+        if target.owner.only_prefills:  # its peers include doing without one, which never fails
+            peers.append(Outcomes())
+        if outcomes.count(peers, now):
+            pause_s = outcomes.ejected_until - now
+            log.warning("pod %s: ejected for %g s; %s", target.name, pause_s, failure.cause)
+            self._forget()
+
+    def models(self, bases: Container[str | None] | None = None) -> dict[str, Any]:
+        """The reply to GET /v1/models, for a client that may use those base models, or all."""
         pods = (pod for pod in self.pods.values() if pod.config.url)
+        pods = (pod for pod in pods if bases is None or pod.model in bases)
         cards = {name: card for pod in pods for name, card in pod.cards.items()}
         defaults = {"object": "model", "created": 0, "owned_by": "kvfold"}
         return {"object": "list", "data": [defaults | card.model_dump() for card in cards.values()]}
@@ -131,16 +193,18 @@ class Fleet:
         roster, now = self._rosters.get(name), time.monotonic()
         if roster is None or now >= roster.until:
             pods = [pod for pod in self.pods.values() if name in pod.cards]
-            usable = self.usable(name)
-            avoided = (pod.health.avoid_until for pod in usable if pod.health.is_failing(now))
+            usable, targets = self.usable(name), targets_of(pods)
+            ends = (engine_of(target).outcomes.ejected_until for target in targets)
             roster = Candidates(
                 pods,
                 name if pods and pods[0].cards[name].parent else None,
                 name,
-                sorted(targets_of(pods), key=attrgetter("name", "dp_rank")),
-                preferred_targets([pod for pod in usable if not pod.only_prefills], now),
-                targets_of(p for p in usable if p.only_prefills and not p.health.is_failing(now)),
-                min(avoided, default=math.inf),
+                sorted(targets, key=attrgetter("name", "dp_rank")),
+                eligible((pod for pod in usable if not pod.only_prefills), now),
+                [pod for pod in usable if pod.only_prefills],
+                scored(pods, now),
+                min((pod.max_model_len for pod in pods), default=0),
+                min((end for end in ends if end > now), default=math.inf),
             )
             if pods:
                 self._rosters[name] = roster
@@ -152,7 +216,8 @@ class Fleet:
             raise ApiError(400, "`model` must be a string")
         models = sorted({pod.model for pod in self.pods.values() if pod.model}) if not name else []
         if len(models) > 1:
-            raise ApiError(400, f"`model` is needed, as there are several: {', '.join(models)}")
+            named = "GET /v1/models lists them" if self.by_model() else ", ".join(models)
+            raise ApiError(400, f"`model` is needed, as there are several: {named}")
         name = name or next(iter(models), "")
         if not (roster := self._known_as(name)).pods:
             await self._ask_for_adapters()
@@ -175,11 +240,15 @@ class Fleet:
         adapted = self.roster(adapter)
         return adapted if adapted.pods and adapted.pods[0].cards[adapter].parent == base else roster
 
+    def _forget(self) -> None:
+        self._rosters.clear()
+        self._keys = None
+
     def _start(self, config: PodConfig) -> Pod:
         shared = self._index, self.subscriber, self.tiers, self._keeper
-        pod = Pod(config, *shared, self._rosters.clear)
+        pod = Pod(config, *shared, self._forget)
         inquiry = partial(self._inquiry, pod)
-        self._visits[pod] = Visits(pod, inquiry, self._policy, self._on_described)
+        self._visits[pod] = Visits(pod, inquiry, self._policy, self._on_described, self.blame)
         return pod
 
     def _inquiry(self, pod: Pod) -> Inquiry:
@@ -208,8 +277,22 @@ def targets_of(pods: Iterable[Pod]) -> list[Target]:
     return [target for pod in pods for target in pod.targets.values()]
 
 
-def preferred_targets(pods: list[Pod], now: float) -> list[Target]:
-    return targets_of([pod for pod in pods if not pod.health.is_failing(now)] or pods)
+def scored(pods: list[Pod], now: float, context: int = 0) -> frozenset[Target]:
+    """A score names a prefill pod only if the model has no other kind."""
+    return frozenset(eligible([pod for pod in pods if not pod.only_prefills] or pods, now, context))
+
+
+def _peer_group(pod: Pod) -> tuple[object, ...]:
+    """Pods that can stand in for one another have the same."""
+    return pod.model, pod.only_prefills, pod.config.url is None
+
+
+def _keys_of(pods: list[Pod]) -> Keys:
+    keyed = [pod for pod in pods if pod.needs_key]
+    ((key, taking),) = Counter(pod.accepted_key for pod in pods).most_common(1)
+    is_usual = 2 * taking >= len(pods)
+    keyless = [pod for pod in pods if not pod.needs_key]
+    return Keys(keyed, keyless, key.encode() if key and is_usual else None)
 
 
 async def await_first_probes(pods: Iterable[Pod]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from . import intake
+from . import intake, native
 from .bodies import read_body, read_form
 from .errors import ApiError
 from .exchange import Exchange
@@ -36,12 +36,21 @@ BY_LOAD = (
     "/v1/chat/completions/batch",
     "/v1/messages/count_tokens",
     "/cohere/v2/chat",
+    "/tokenize",
+    "/detokenize",
 )
 UPLOADS = ("/v1/audio/transcriptions", "/v1/audio/translations")
 
+NATIVE: dict[str, dict[str, Any]] = {
+    native.VLLM: {"token_ids": [1, 2, 3], "sampling_params": {}},
+    native.SGLANG: {"text": "Once"},
+}
+
 APIS = {path: api for api, (path, _) in BY_PREFIX.items()}
+APIS |= dict.fromkeys(NATIVE, "completions")
 # Envoy passes a path on as it came, so the picker takes only ids that nothing reads as more.
 _STORED = re.compile(r"GET /v1/responses/([\w-][\w.-]*)|POST /v1/responses/([\w-][\w.-]*)/cancel")
+_BROWSED = re.compile(r"/v1/models(/[\w-][\w.:@-]*)*|/v1/responses/[\w-][\w.-]*(/cancel)?")
 
 routes = APIRouter(tags=["forwarded"])
 
@@ -51,11 +60,12 @@ def job_maker(gateway: Gateway, request: Request) -> Callable[[], Awaitable[Job]
     method, path = request.scope["method"], request.scope["path"]
     path = path.removeprefix(request.scope.get("root_path", ""))
     if method == "POST" and path in APIS:
-        return partial(intake.by_prefix, gateway, request, APIS[path])
+        return partial(intake.by_prefix, gateway, request, APIS[path], path)
     if method == "POST" and path in (*BY_LOAD, *UPLOADS):
-        return partial(
-            intake.by_load, gateway, request, read_form if path in UPLOADS else read_body
-        )
+        read = read_form if path in UPLOADS else read_body
+        return partial(intake.by_load, gateway, request, read, path)
+    if method == "OPTIONS" and (path in (*APIS, *BY_LOAD, *UPLOADS) or _BROWSED.fullmatch(path)):
+        return partial(intake.preflight, gateway, request)
     if stored := _STORED.fullmatch(f"{method} {path}"):
         return partial(intake.for_home, gateway, request, stored[1] or stored[2])
     raise ApiError(404, f"Not Found: {method} {path[:200]}")
@@ -68,13 +78,15 @@ async def forward(request: Request) -> Response:
 
 _BY_PREFIX = "Forwarded to the pod where it will start soonest"
 _BY_LOAD = "Forwarded to the least loaded pod of its model"
-for _path, _example in BY_PREFIX.values():
+for _path, _example in (*BY_PREFIX.values(), *NATIVE.items()):
     _body = json_body({"model": "m", **_example})
     routes.post(_path, summary=_BY_PREFIX, openapi_extra=_body)(forward)
 for _path in BY_LOAD:
     routes.post(_path, summary=_BY_LOAD, openapi_extra=json_body({"model": "m"}))(forward)
 for _path in UPLOADS:
     routes.post(_path, summary=_BY_LOAD)(forward)
+for _path in (*APIS, *BY_LOAD, *UPLOADS, "/v1/models{rest:path}", "/v1/responses/{rest:path}"):
+    routes.options(_path, include_in_schema=False)(forward)
 
 
 @routes.get("/v1/responses/{response_id}")

@@ -5,11 +5,18 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from starlette.responses import Response
+from starlette.types import Scope
+
 from ..config import ConfigError, Settings
 from ..indexer import PrefixIndex
 from ..indexer.keeper import Keeper
 from ..indexer.recorder import Recorder
+from .buffers import Buffers
+from .client_keys import ClientKeys
+from .cors import Cors
 from .dispatcher import Dispatcher
+from .errors import ApiError
 from .fleet import Fleet
 from .homes import Homes
 from .monitor import Monitor
@@ -27,12 +34,16 @@ class Gateway:
         self,
         settings: Settings,
         pool: Pool,
+        admin_key: str,
         keeper: Keeper | None = None,
         recorder: Recorder | None = None,
         index: PrefixIndex | None = None,
     ) -> None:
         self.settings = settings
         self.pool = pool
+        self.admin_key = admin_key
+        most_bytes = max(settings.max_buffered_bytes, settings.max_body_bytes)
+        self.buffers = Buffers(most_bytes, settings.client_timeout_s)
         self.index = index or PrefixIndex(
             settings.medium_weights,
             max_blocks_per_pod=settings.max_blocks_per_pod,
@@ -49,6 +60,8 @@ class Gateway:
         )
         self.fleet.api_key = settings.pod_api_key
         self.homes = Homes(self.fleet.pods, pool)
+        self.client_keys = ClientKeys(self.fleet, pool)
+        self.cors = Cors(self.fleet, pool)
         self.parts: dict[str, Callable[[], Any]] = {}  # the status of those in cluster/ that run
 
     def describe(self) -> dict[str, Any]:
@@ -60,6 +73,12 @@ class Gateway:
             "recording": recorder.describe() if recorder else None,
             **{name: describe() for name, describe in self.parts.items()},
         }
+
+    async def refusal(self, error: ApiError, scope: Scope) -> Response:
+        """kvfold's own error on a route of the pods', in that API's shape."""
+        response = error.response(scope["path"])
+        response.raw_headers += await self.cors.headers_for(scope)
+        return response
 
     def not_started(self) -> str | None:
         """What it is still waiting for, short of a healthy pod."""

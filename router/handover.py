@@ -12,14 +12,15 @@ from starlette.types import Scope
 
 from . import proxy
 from .bodies import INLINE_BYTES
+from .eligibility import eligible
 from .errors import ApiError
+from .failures import Failure, failure_of
 from .job import Job
 from .monitor import warn
-from .pod import Pod
 from .policy import Target
 from .routing import Routing
-from .upstream import HttpError, LateReply, Unreachable
-from .witness import Status, Witness
+from .upstream import HttpError, OutOfResources, Unreachable
+from .witness import Witness
 
 MOST_REPLY_BYTES = 64 << 20  # it may list the prompt's tokens
 _NOT_IN_A_PREFILL = ("stream_options", "min_tokens", "max_completion_tokens", "background")
@@ -34,7 +35,8 @@ async def prefill_elsewhere(routing: Routing, scope: Scope) -> None:
     job, decision, fleet = routing.job, routing.decision, routing.gateway.fleet
 
     def prefillers() -> list[Target]:
-        return fleet.roster(job.model or "").prefillers
+        pods = fleet.roster(job.model or "").prefillers
+        return eligible((pod for pod in pods if pod.max_model_len >= job.context), time.monotonic())
 
     if not _is_worth_it(routing):
         return
@@ -47,15 +49,21 @@ async def prefill_elsewhere(routing: Routing, scope: Scope) -> None:
     ticket.streams = True  # as a first token would, its reply marks the prefill's end
     try:
         offer = await routing.book(ticket)
-        pod, witness = offer.target.owner, Witness(routing, ticket, offer)
-        decision.prefill_pod = pod.name
+        prefill, decision.prefill_pod = _Prefill(routing, ticket, offer), offer.target.name
         try:
-            params = await _call(routing, pod, witness, scope, body)
+            result = await prefill.call(scope, body)
+        except asyncio.CancelledError:
+            prefill.was_abandoned = True
+            raise
         finally:
-            witness.close()
+            prefill.close()
             decision.status = None
+        if isinstance(result, Failure):
+            routing.attempts.add(offer.target, result, is_retried=False)
+            raise HttpError(result.cause)
         routing.gateway.dispatcher.first_token(ticket)
-        job.handed_over = _with_params(job.body, params)
+        job.handed_over = _with_params(job.body, result)
+        routing.attempts.prefilled_on = offer.target
     except ApiError as error:
         if error.status != 503:  # which says that the last prefill pod has just gone
             raise
@@ -86,41 +94,52 @@ def _prefill_body(job: Job) -> bytes:
     return json.dumps(fields).encode()
 
 
-async def _call(routing: Routing, pod: Pod, witness: Witness, scope: Scope, body: bytes) -> bytes:
-    """The pod's `kv_transfer_params`, as it spelled them."""
-    own = (b"content-type", b"accept-encoding")
-    headers = [h for h in proxy.headers_for_pod(scope, witness.rank_header) if h[0] not in own]
-    request = pod.config.url or "", scope["path"], None, MOST_REPLY_BYTES, body, headers
+class _Prefill(Witness):
+    _deadline: asyncio.Timeout | None = None
+    _ended_for = Failure("timeout", "it did not answer")
 
-    def give_up() -> None:
-        if not deadline.expired():
-            deadline.reschedule(0)
+    async def call(self, scope: Scope, body: bytes) -> bytes | Failure:
+        """The pod's `kv_transfer_params`, as it spelled them."""
+        own = (b"content-type", b"accept-encoding")
+        headers = [h for h in proxy.headers_for_pod(scope, self.rank_header) if h[0] not in own]
+        request = self._pod.config.url or "", scope["path"], None, MOST_REPLY_BYTES, body, headers
+        try:
+            async with asyncio.timeout(self._gateway.settings.reply_timeout_s) as self._deadline:
+                self._health.give_ups.add(self._give_up)
+                status, page = await self._gateway.pool.fetch(*request)
+        except TimeoutError:
+            return self._ended_for
+        except Unreachable as error:
+            self._pod.eject(str(error))
+            return Failure("unreachable", str(error))
+        except OutOfResources:
+            raise
+        except HttpError as error:
+            return Failure("no_reply", str(error))
+        finally:
+            self._deadline = None
+            self._health.give_ups.discard(self._give_up)
+        if status != 200:
+            return failure_of(status) or Failure("bad_request", f"it answered {status}")
+        try:
+            params = bytes(msgspec.json.decode(page, type=_Prefilled).kv_transfer_params)
+        except (msgspec.DecodeError, RecursionError):
+            params = b""
+        if not params.startswith(b"{"):
+            lack = "it gave no kv_transfer_params; does it have a --kv-transfer-config?"
+            return Failure("handover", lack)
+        self.begin(status)
+        self.on_chunk(page)
+        self.usage.end()
+        return params
 
-    try:
-        async with asyncio.timeout(routing.gateway.settings.reply_timeout_s) as deadline:
-            pod.health.give_ups.add(give_up)
-            status, page = await routing.gateway.pool.fetch(*request)
-    except (HttpError, TimeoutError) as error:
-        pod.health.request_failed(time.monotonic())
-        if isinstance(error, Unreachable):
-            pod.eject(str(error))
-        raise error if isinstance(error, HttpError) else LateReply("it did not answer") from None
-    finally:
-        pod.health.give_ups.discard(give_up)
-    witness.source = Status(status)
-    witness.on_chunk(page)
-    witness.usage.end()
-    if status != 200:
-        pod.note_status(status)
-        raise HttpError(f"it answered {status}")
-    try:
-        params = bytes(msgspec.json.decode(page, type=_Prefilled).kv_transfer_params)
-    except (msgspec.DecodeError, RecursionError):
-        params = b""
-    pod.note_status(status if params.startswith(b"{") else 502)
-    if not params.startswith(b"{"):
-        raise HttpError("it gave no kv_transfer_params; does it have a --kv-transfer-config?")
-    return params
+    def move(self, failure: Failure) -> None:
+        self._ended_for = failure
+        self._give_up()
+
+    def _give_up(self) -> None:
+        if self._deadline and not self._deadline.expired():
+            self._deadline.reschedule(0)
 
 
 def _with_params(body: bytes, params: bytes) -> bytes:

@@ -1,60 +1,108 @@
 """How each kind of forwarded request becomes a `Job`."""
 
 import contextlib
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from starlette.requests import Request
 
+from ..indexer import Prompt
+from . import native
 from .bodies import Body, header, read_body, read_bytes
+from .buffers import FREE_BYTES
+from .fleet import Candidates
 from .gateway import Gateway
 from .job import Job
+from .rendering.asking import media_in
 from .rendering.prompt import Api
 
 BYTES_PER_TOKEN = 4  # to weigh a request that could not be tokenized
 MOST_GUESSED_TOKENS = 8192  # a larger body is mostly images
+WITHOUT_ENGINE = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
 Reader = Callable[[Request, int], Awaitable[Body]]
 
 
-async def by_prefix(gateway: Gateway, request: Request, api: Api) -> Job:
-    ids_in = "prompt" if api == "completions" else None
-    body = await read_body(request, gateway.settings.max_body_bytes, ids_in)
-    job = _job(body)
-    candidates = await gateway.fleet.serving(body.fields.get("model"))
+async def by_prefix(gateway: Gateway, request: Request, api: Api, path: str) -> Job:
+    is_native = path in native.IDS_IN
+    ids_in = native.IDS_IN.get(path, "prompt" if api == "completions" else None)
+    job, body, candidates = await _read(gateway, request, partial(read_body, ids_in=ids_in), path)
     # Never kvfold's own key: a pod fetches a prompt's images for whoever it lets in.
     authorization = header(request, b"authorization")
-    job.model, job.api = candidates.name, api
+    job.api = api
     job.priority = _priority(header(request, b"x-vllm-priority"), body.fields)
     job.reports_hit = _reports_hit(body.fields)
-    job.rendering = await gateway.renderer.render(body, api, candidates, lambda _: authorization)
+    if not is_native or "prompt" in body.fields:
+        job.rendering = await gateway.renderer.render(
+            body, api, candidates, lambda _: authorization
+        )
+    if is_native and (features := body.fields.get("features")):
+        media = media_in(features)
+        prompts = [] if media is None else [p._replace(mm=media) for p in job.rendering.prompts]
+        job.rendering = job.rendering._replace(prompts=prompts)
+    job.context = context_of(job.rendering.prompts, body.fields)
     job.skips_cache = not job.reports_hit and _skips_cache(body.fields, api)
-    if candidates.prefillers:
+    if candidates.prefillers and not is_native:
         job.may_hand_over = _may_hand_over(job, body.fields)
     if api == "responses":
         job.chosen_id = body.fields.get("request_id")
+        job.uses_engine = not body.fields.get("background") or job.streams
         if isinstance(previous := body.fields.get("previous_response_id"), str):
             home = await gateway.homes.find(previous, authorization)
             job.home = home if home and home.pod in (p.name for p in candidates.pods) else None
     return job
 
 
-async def by_load(gateway: Gateway, request: Request, read: Reader) -> Job:
-    body = await read(request, gateway.settings.max_body_bytes)
-    job = _job(body)
-    job.model = (await gateway.fleet.serving(body.fields.get("model"))).name
+async def by_load(gateway: Gateway, request: Request, read: Reader, path: str) -> Job:
+    job, _, _ = await _read(gateway, request, read, path)
+    job.uses_engine = path not in WITHOUT_ENGINE
     return job
 
 
 async def for_home(gateway: Gateway, request: Request, response_id: str) -> Job:
     """If no pod has that response, any of them will say so."""
+    job = Job(uses_engine=False)
+    if gateway.fleet.by_model():
+        models = await gateway.client_keys.models_for(request.scope)
+        job.pods = frozenset(pod for pod in gateway.fleet.pods.values() if pod.model in models)
     await read_bytes(request, gateway.settings.max_body_bytes)  # a body means nothing here
-    home = await gateway.homes.find(response_id, header(request, b"authorization"))
-    return Job(home=home)
+    job.home = await gateway.homes.find(response_id, header(request, b"authorization"))
+    return job
 
 
-def _job(body: Body) -> Job:
+async def preflight(gateway: Gateway, request: Request) -> Job:
+    """A browser's question, which carries no key. Any pod can answer it."""
+    await read_bytes(request, FREE_BYTES)
+    return Job(uses_engine=False, is_preflight=True)
+
+
+def context_of(prompts: Sequence[Prompt], fields: Mapping[str, Any]) -> int:
+    """The `max_model_len` that a request needs, or 0 if its tokens are unknown."""
+    if not prompts:
+        return 0
+    limit = fields.get("max_completion_tokens") or fields.get("max_tokens")
+    limit = limit or fields.get("max_output_tokens")
+    return max([len(prompt.tokens) for prompt in prompts]) + (limit if type(limit) is int else 1)
+
+
+async def _read(
+    gateway: Gateway, request: Request, read: Reader, path: str
+) -> tuple[Job, Body, Candidates]:
+    """A client whose key the pods would refuse is turned away before its body is read."""
+    if gateway.fleet.by_model():
+        await gateway.client_keys.admit(request.scope)
+    body = await read(request, gateway.settings.max_body_bytes)
     guess = min(len(body.raw) // BYTES_PER_TOKEN, MOST_GUESSED_TOKENS)
-    return Job(body.raw, guessed_tokens=guess, streams=body.fields.get("stream") is True)
+    job = Job(body.raw, path=path, guessed_tokens=guess, streams=body.fields.get("stream") is True)
+    if path in native.IDS_IN:
+        body = native.as_completion(body, path)
+    candidates = await gateway.fleet.serving(body.fields.get("model"))
+    job.model = candidates.name
+    job.may_be_lacked = candidates.lora_name is not None or path in native.IDS_IN
+    if gateway.fleet.by_model():
+        verdict = await gateway.client_keys.check(request.scope, candidates.pods[0].model)
+        job.pods, job.is_key_checked = verdict.only, True
+    return job, body, candidates
 
 
 def _priority(in_header: str | None, fields: Mapping[str, Any]) -> int:

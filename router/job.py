@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from .homes import Home
+from .pod import Pod
 from .rendering.prompt import Api
 from .rendering.renderer import Rendering
 
@@ -13,6 +14,13 @@ class Job:
     body: bytes = b""
     model: str | None = None  # None if any pod will do
     api: Api | None = None  # None if it goes by load alone
+    path: str = ""
+    uses_engine: bool = True  # else the pod's HTTP server answers it alone
+    is_preflight: bool = False
+    context: int = 0  # the tokens that its prompt and reply may take, as far as they are known
+    pods: frozenset[Pod] | None = None  # the only ones that take its key
+    is_key_checked: bool = False
+    may_be_lacked: bool = False  # it needs an adapter or a route that only some pods may have
     rendering: Rendering = field(default_factory=Rendering)
     guessed_tokens: int = 0
     priority: int = 0
@@ -23,4 +31,9 @@ class Job:
     chosen_id: object = None  # for its response
     may_hand_over: bool = False  # there are prefill pods, and it is of a kind that they can take
     handed_over: bytes | None = None  # after their prefill: the body for a decode pod
+    is_body_dropped: bool = False
     received_at: float = field(default_factory=time.monotonic)
+
+    def drop_body(self) -> None:
+        """Free its memory, and do without a retry."""
+        self.body, self.handed_over, self.is_body_dropped = b"", None, True

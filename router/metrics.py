@@ -15,6 +15,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from ..indexer.recovery import History
 from .activity import Decision
 from .errors import Reason
+from .failures import Kind
+from .pod import Pod
 
 if TYPE_CHECKING:
     from .gateway import Gateway
@@ -74,10 +76,11 @@ class Metrics:
     def __init__(self) -> None:
         self._requests: Counter[tuple[object, ...]] = Counter()
         self._prefills = Counter(handed_over=0, failed=0)
+        self.retries = Counter(dict.fromkeys(get_args(Kind), 0))
         self._served: dict[str, _Served] = defaultdict(_Served)
 
     def count(self, decision: Decision) -> None:
-        self._requests[decision.model or "", decision.status, decision.reason or "refused"] += 1
+        self._requests[decision.model or "", decision.outcome(), decision.reason or "refused"] += 1
         if decision.prefill_pod:
             self._prefills["failed" if decision.error == "prefill_failed" else "handed_over"] += 1
         if decision.model is not None:
@@ -94,14 +97,23 @@ class Metrics:
         sums[3] += decision.delivered_tokens or 0
 
     def families(self, gateway: "Gateway") -> list[Metric]:
-        pods = [entry for pod in gateway.fleet.pods.values() for entry in pod.describe()]
+        pods = gateway.fleet.describe()
         for model in {pod["model"] for pod in pods if pod["model"]} - self._served.keys():
             self._served[model] = _Served()  # so that a rate starts from zero
-        return [*self._of_requests(), *_of_status(gateway.describe()), *_of_pods(pods)]
+        text = "Room that the bodies of requests take"
+        return [
+            *self._of_requests(),
+            GaugeMetricFamily("kvfold_buffered_bytes", text, gateway.buffers.used),
+            *_of_status(gateway.describe()),
+            *_of_pods(pods),
+            *_of_failures(gateway.fleet.pods.values()),
+        ]
 
     def _of_requests(self) -> Iterator[Metric]:
         text = "Requests on forwarded routes; 499 is a client that left before any reply"
         yield _counter("requests", text, ["model", "status", "reason"], self._requests.items())
+        retries = (([kind], count) for kind, count in self.retries.items())
+        yield _counter("retries", "Attempts that followed a failed one", ["kind"], retries)
         prefills = (([outcome], count) for outcome, count in self._prefills.items())
         yield _counter("remote_prefills", "Requests sent to a prefill pod", ["outcome"], prefills)
         for place, (name, text) in enumerate(_TOKENS.items()):
@@ -175,6 +187,19 @@ def _of_pods(entries: list[dict[str, Any]]) -> Iterator[Metric]:
         [*labels, "verdict"],
         (((*key, v), pod["checks"][v]) for key, pod in pods for v in ("agreed", "over", "under")),
     )
+
+
+def _of_failures(pods: Iterable[Pod]) -> Iterator[Metric]:
+    each = [((p.name, rank), p.engines[rank].outcomes) for p in pods for rank in p.targets]
+    labels = ["pod", "dp_rank"]
+    ejections = ((key, outcomes.ejections) for key, outcomes in each)
+    yield _counter("pod_ejections", "Times that it was ejected as an outlier", labels, ejections)
+    failures = (
+        ((*key, kind), count)
+        for key, outcomes in each
+        for kind, count in {"error": 0, **outcomes.failures}.items()
+    )
+    yield _counter("pod_failures", "Attempts that failed there", [*labels, "kind"], failures)
 
 
 def _counter(name: str, text: str, labels: list[str], samples: _Samples) -> Metric:

@@ -46,7 +46,7 @@ class Monitor:
         """Only a request that `could_hit`, and was served, counts towards hit rates."""
         self.activity.decisions.append(decision)
         self.metrics.count(decision)
-        if could_hit and decision.status is not None and decision.status < 300:
+        if could_hit and (decision.outcome() or 0) // 100 == 2:
             self.metrics.count_tokens(decision)
             self.activity.add_prediction(decision, now := time.time())
             self.activity.add_outcome(decision, now)

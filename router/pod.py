@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
@@ -15,12 +16,16 @@ from ..indexer.recovery import History
 from ..indexer.subscriber import Feed, Subscriber
 from . import discovery
 from .audit import Audit
-from .discovery import Endpoints, Inquiry, ModelCard, PodError
+from .discovery import Endpoints, Inquiry, KeyRefused, ModelCard, OwnTrouble, PodError
+from .engine import Engine
 from .health import Health
 from .policy import Target
 from .tiers import Tiers, address_of
 
 log = logging.getLogger(__name__)
+
+ANY_LENGTH = 2**63  # the `max_model_len` of a pod that states none
+GONE_S = 5.0  # without its publisher, after which a pod with no `url` is taken to be down
 
 
 class Pod:
@@ -33,7 +38,7 @@ class Pod:
         keeper: Keeper | None,
         on_change: Callable[[], None],
     ) -> None:
-        """`on_change` is told when its cards, its targets or its health change."""
+        """`on_change` is told when anything changes that decides which requests it may get."""
         self.config = config
         self.name = config.name
         self.model = config.model
@@ -42,6 +47,10 @@ class Pod:
         self.problem: str | None = None  # why it is unhealthy, or has no events
         self.cards: dict[str, ModelCard] = {}  # by the name that a request gives as `model`
         self.targets: dict[int, Target] = {}  # by data-parallel rank
+        self.engines: dict[int, Engine] = defaultdict(Engine)  # by rank
+        self.max_model_len = ANY_LENGTH
+        self.needs_key = False
+        self.accepted_key: str | None = None  # kvfold's `Authorization`, if the pod takes it
         self.audits: dict[int, Audit] = {}  # one for each target
         self.feeds: dict[int, Feed] = {}  # for those that have events
         self.pinned: dict[int, Endpoints] = {}  # by rank; these overrule all others
@@ -51,7 +60,7 @@ class Pod:
         self._subscriber = subscriber
         self._tiers = tiers
         self._keeper = keeper
-        self._on_change = on_change
+        self.on_change = on_change
         self._stand_ins: dict[int, PodCache] = {}  # empty; they take a tier's credit for no feed
         self._barred_for: str | None = None
         self._sources: dict[int, Endpoints] = {}
@@ -66,7 +75,7 @@ class Pod:
         """What pins a request there. Events count a whole engine's ranks, and it only the pod's."""
         return rank - min(self._sources, default=0) if len(self.targets) > 1 else None
 
-    def describe(self) -> list[dict[str, Any]]:
+    def describe(self, eligible: Container[Target]) -> list[dict[str, Any]]:
         """Its entries in GET /kv/v1/pods, one a rank."""
         return [
             {
@@ -75,7 +84,7 @@ class Pod:
                 "url": self.config.url,
                 "model": self.model,
                 "role": self.config.role,
-                "healthy": self.healthy,
+                "healthy": self.targets.get(rank) in eligible,
                 "problem": self._problem_of(rank),
                 "in_flight": self.targets[rank].in_flight if self.targets else 0,
                 "shared_in_flight": self.targets[rank].shared_requests if self.targets else 0,
@@ -87,8 +96,8 @@ class Pod:
         ]
 
     def _problem_of(self, rank: int) -> str | None:
-        if self.healthy and self.health.is_failing(time.monotonic()):
-            return "its last requests failed, so it is passed over while another pod will do"
+        if self.healthy and (problem := self.engines[rank].problem(time.monotonic())):
+            return problem
         if self._barred_for or self.problem:
             return self._barred_for or self.problem
         feed = self.feeds.get(rank)
@@ -118,14 +127,19 @@ class Pod:
         if self.healthy:
             self.report(None)
 
-    def note_status(self, status: int) -> None:
-        """Of a whole reply. A 4xx is the client's doing, and says nothing of the pod's health."""
-        if status >= 500:
-            self.health.request_failed(time.monotonic())
-        elif status < 400:
-            self.health.request_served()
-        elif status == 404:  # perhaps for an adapter that it has unloaded
-            self.described_at = float("-inf")
+    def describe_again(self) -> None:
+        """At its next health check."""
+        self.described_at = float("-inf")
+
+    def check_publishers(self, now: float) -> None:
+        """For a pod with no `url`, they are the only sign of life."""
+        for rank, feed in self.feeds.items():
+            engine = self.engines[rank]
+            if feed.stream.is_connected or engine.connected_at is None:
+                engine.connected_at = now
+            if (is_gone := now > engine.connected_at + GONE_S) != engine.is_gone:
+                engine.is_gone = is_gone
+                self.on_change()
 
     def close(self) -> None:
         for feed in self.feeds.values():
@@ -138,13 +152,20 @@ class Pod:
         with contextlib.suppress(PodError):
             cards = await inquiry.models()
             self.cards |= {card.id: card for card in cards if card.parent}
-            self._on_change()
+            self.on_change()
 
     async def ask_what_it_is(self, inquiry: Inquiry) -> None:
         """Whatever the pod fails to say now stays as it last said, or as configured."""
         try:
-            self._take_cards(await inquiry.models())
+            cards = await inquiry.models()
+            needs_key = bool(inquiry.authorization) and not await inquiry.takes_key([])
+            self._note_key(needs_key, inquiry.authorization)
+            self._take_cards(cards)
+        except OwnTrouble:
+            raise
         except PodError as error:
+            if isinstance(error, KeyRefused):
+                self._note_key(True, None)
             if self.model is None:
                 raise PodError(f"{error}; set `pod_api_key`, or this pod's `model`") from None
         if self.model is None:
@@ -160,14 +181,23 @@ class Pod:
         self.described_at = time.monotonic()
         self.report(None if self.feeds else f"routed by load alone: {problem}")
 
+    def _note_key(self, needs_key: bool, accepted: str | None) -> None:
+        if (needs_key, accepted) != (self.needs_key, self.accepted_key):
+            self.needs_key, self.accepted_key = needs_key, accepted
+            self.on_change()
+
     def _take_cards(self, cards: list[ModelCard]) -> None:
         bases = (card.id for card in cards if card.parent is None)
         self.model = self.config.model or next(bases, self.model)
         known, self.cards = self.cards, {card.id: card for card in cards}
         if self.model is not None:
             self.cards.setdefault(self.model, ModelCard(id=self.model))
-        if _parents(known) != _parents(self.cards):
-            self._on_change()
+        stated = getattr(self.cards.get(self.model or ""), "max_model_len", None)
+        length, self.max_model_len = self.max_model_len, ANY_LENGTH
+        if type(stated) is int and stated > 0:
+            self.max_model_len = stated
+        if _parents(known) != _parents(self.cards) or length != self.max_model_len:
+            self.on_change()
 
     def _follow(self) -> None:
         """Have a target for each rank, subscribed to where that rank now publishes."""
@@ -192,7 +222,7 @@ class Pod:
             for rank in wanted
         }
         if self.targets != known:
-            self._on_change()
+            self.on_change()
         self.audits = {rank: self.audits.get(rank) or Audit(self.name) for rank in wanted}
         for rank, endpoints in wanted.items():
             self.targets[rank].model = self.model

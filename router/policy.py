@@ -24,6 +24,7 @@ STEP_WORK = 8192  # what an engine prefills in one step; within it, order makes 
 AGEING = 0.1  # seconds of prefill that a held request is forgiven for each second it waits
 REPRICED = 32  # held requests that one dispatch prices anew, so that its cost is bounded
 PLAN_LIFE_S = 0.1  # after which one of them is priced anew, though its target is still busy
+LONG_QUEUE = 32  # held requests; beyond this, an arrival does not set off a dispatch
 DEEP_QUEUE = 8  # held requests a target; from here on, full steps matter more than their order
 
 
@@ -38,6 +39,8 @@ class Load(NamedTuple):
     waiting: int
     used_share: float | None = None  # of the KV cache, by running requests
     capacity_tokens: int | None = None
+    generated_tokens: float | None = None  # so far
+    is_asleep: bool = False
 
 
 class Quote(NamedTuple):
@@ -87,6 +90,11 @@ class Ticket(Demand):
         backlog = target.watched_backlog(now) - self._lead
         return backlog <= 0 or backlog + work <= STEP_WORK
 
+    def _add_to(self, planned: dict[Target, float]) -> None:
+        if self._plan:
+            target, work = self._plan
+            planned[target] = planned.get(target, 0.0) + work
+
     def _advance(self, left: float, now: float, *, timed: bool) -> None:
         if self.offer and self._prefill:
             self.offer.target.advance(self._prefill, left, now, timed=timed)
@@ -102,6 +110,7 @@ class Policy:
         self._max_hold_s = max_hold_s
         self._max_held = max_held
         self._pricer = Pricer()
+        self._planned: dict[Target, float] = {}  # by the last dispatch, and by arrivals since
         self._bookings = 0
 
     def quote(
@@ -117,27 +126,31 @@ class Policy:
         ticket._is_open = True
         ticket._deadline = now + self._max_hold_s if ticket.may_wait else now
         ticket.prefixes.add_to(self._pricer.unfinished)
-        if self._try(ticket, {}, now, queues=bool(self.held)):
+        is_long = len(self.held) > LONG_QUEUE
+        planned = self._planned if is_long else {}
+        if self._try(ticket, planned, now, queues=bool(self.held) and not is_long):
             return [ticket]
         self.held[ticket] = None
-        released = self.dispatch(now) if len(self.held) > 1 else []
+        released = self.dispatch(now) if len(self.held) > 1 and not is_long else []
         if len(self.held) > self._max_held:
             self.finish(ticket, now)
             raise QueueFull
+        if is_long:
+            ticket._reprice_at = now  # it may pass those that it was priced behind
+            ticket._add_to(planned)
         return released
 
     def dispatch(self, now: float) -> list[Ticket]:
         """Release what can go: booked, or with no offer if it has no targets left."""
-        planned: dict[Target, float] = {}  # work that is held for each target, ahead in the order
+        planned = self._planned = {}  # work that is held for each target, ahead in the order
         released: list[Ticket] = []
         for place, ticket in enumerate(sorted(self.held, key=attrgetter("_rank"))):
             stale = now >= ticket._reprice_at and place - len(released) < REPRICED
             if (stale or ticket._may_go(planned, now)) and self._try(ticket, planned, now):
                 del self.held[ticket]
                 released.append(ticket)
-            elif ticket._plan:
-                target, work = ticket._plan
-                planned[target] = planned.get(target, 0.0) + work
+            else:
+                ticket._add_to(planned)
         return released
 
     def first_token(self, ticket: Ticket, now: float) -> None:

@@ -7,7 +7,6 @@ from urllib.parse import quote
 from starlette.types import Scope, Send
 
 from .client import answer_at_once, chunk_writer
-from .reserved import RESERVED
 from .upstream import Connection, Headers
 
 RANK_HEADER = b"x-data-parallel-rank"
@@ -16,15 +15,15 @@ _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade".split()
 )
-# With these, SGLang can be told what reserved.py cuts from a body.
-OVERRIDES = {b"x-override-" + name.replace("_", "-").encode() for name in RESERVED}
-_NOT_TO_THE_POD = _HOP_BY_HOP | OVERRIDES | {b"host", b"content-length", b"expect", RANK_HEADER}
+OVERRIDE = b"x-override-"  # SGLang takes these for its own router's, and they overrule the body
+_NOT_TO_THE_POD = _HOP_BY_HOP | {b"host", b"content-length", b"expect", RANK_HEADER}
 _OURS = {b"x-kvfold-" + name for name in (b"pod", b"prefill-pod", b"hit-tokens", b"request-id")}
 _NOT_TO_THE_CLIENT = _HOP_BY_HOP | {b"date", b"server"} | _OURS
 
 
 def headers_for_pod(scope: Scope, dp_rank: int | None) -> Headers:
     headers = _without(scope["headers"], _NOT_TO_THE_POD)
+    headers = [header for header in headers if not header[0].startswith(OVERRIDE)]
     if dp_rank is not None:
         headers.append((RANK_HEADER, b"%d" % dp_rank))
     return headers
@@ -39,13 +38,18 @@ def send_request(pod: Connection, scope: Scope, body: bytes, dp_rank: int | None
 
 
 async def relay_reply(
-    pod: Connection, send: Send, more_headers: Headers, on_chunk: Callable[[bytes], None]
+    pod: Connection,
+    chunk: bytes,
+    send: Send,
+    more_headers: Headers,
+    on_chunk: Callable[[bytes], None],
 ) -> None:
-    """`on_chunk` sees each before the client does. Raises `upstream.HttpError`."""
-    while not pod.status:
-        await pod.more()
+    """`chunk` is what has been taken of the body. `on_chunk` sees each before the client does.
+
+    Raises `upstream.HttpError`.
+    """
     headers = _without(pod.headers, _NOT_TO_THE_CLIENT) + more_headers
-    chunk, is_whole = pod.take(), pod.is_whole
+    is_whole = pod.is_whole
     if chunk:
         on_chunk(chunk)
     if is_whole and pod.status == 200 and answer_at_once(send, headers, chunk):

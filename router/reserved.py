@@ -10,9 +10,15 @@ RESERVED = frozenset(
         # These name hosts for the engine to connect to, and can replace the prompt.
         "kv_transfer_params",
         "ec_transfer_params",
-        "bootstrap_host",  # SGLang's, as are the next four
+        "bootstrap_host",  # SGLang's, as are the rest of these
         "bootstrap_port",
         "bootstrap_room",
+        "bootstrap_pair_key",
+        "disagg_prefill_dp_rank",
+        "encoder_urls",
+        "encoder_handoff",
+        "http_worker_ipc",
+        "kv_hints",
         # These would take the request to another rank than the one that was scored.
         "data_parallel_rank",
         "routed_dp_rank",
@@ -20,18 +26,23 @@ RESERVED = frozenset(
         "kv_cache_report_mode",
     }
 )
-EXTRAS = "vllm_xargs"  # vLLM reads the same names from this object
+EXTRAS = "vllm_xargs"
+# vLLM reads the same names from these objects, and /inference/v1/generate from the inner one.
+_Nested = Mapping[str, "_Nested"]
+NESTED: _Nested = {EXTRAS: {}, "sampling_params": {"extra_args": {}}}
 
 _SPACE = re.compile(r"[ \t\n\r]*")
 _BETWEEN = re.compile(r"[ \t\n\r,:]*")
 
 
-def has_reserved(fields: Mapping[str, Any]) -> bool:
-    extras = fields.get(EXTRAS)
-    return not RESERVED.isdisjoint([*fields, *extras] if isinstance(extras, dict) else fields)
+def has_reserved(fields: Mapping[str, Any], nested: _Nested = NESTED) -> bool:
+    for name, within in nested.items():
+        if isinstance(inner := fields.get(name), dict) and has_reserved(inner, within):
+            return True
+    return not RESERVED.isdisjoint(fields)
 
 
-def cut_reserved(text: str, parser: json.JSONDecoder, *, is_outermost: bool = True) -> str:
+def cut_reserved(text: str, parser: json.JSONDecoder, nested: _Nested = NESTED) -> str:
     """`text` is a valid JSON object. All else in it keeps its spelling and its order."""
     first = end = at = _skip(_SPACE, text, text.index("{") + 1)
     kept: list[str] = []  # each member, then what parted it from the next
@@ -40,8 +51,8 @@ def cut_reserved(text: str, parser: json.JSONDecoder, *, is_outermost: bool = Tr
         start = _skip(_BETWEEN, text, after_name)
         end = parser.raw_decode(text, start)[1]
         value, following = text[start:end], _skip(_BETWEEN, text, end)
-        if is_outermost and name == EXTRAS and value.startswith("{"):
-            value = cut_reserved(value, parser, is_outermost=False)
+        if name in nested and value.startswith("{"):
+            value = cut_reserved(value, parser, nested[name])
         if name not in RESERVED:
             kept += text[at:start] + value, text[end:following]
         at = following

@@ -41,7 +41,13 @@ def gateway_of(request: Request) -> Gateway:
 
 async def guarded(request: Request) -> Gateway:
     gateway = gateway_of(request)
-    check_access(gateway.settings, request)
+    check_access(gateway, request)
+    return gateway
+
+
+async def _administered(request: Request) -> Gateway:
+    gateway = gateway_of(request)
+    check_access(gateway, request, always_needs_key=True)
     return gateway
 
 
@@ -52,6 +58,7 @@ def json_body(example: dict[str, Any]) -> dict[str, Any]:
 
 
 Guarded = Annotated[Gateway, Depends(guarded)]
+Admin = Annotated[Gateway, Depends(_administered)]  # for changes, and for the whole index
 
 
 def validated(model: type[_Model], body: dict[str, Any]) -> _Model:

@@ -5,9 +5,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from .activity import Decision, Why
+from .attempts import Attempts
+from .eligibility import eligible
 from .errors import ApiError
-from .fleet import no_healthy_pod, preferred_targets
+from .failures import Failure
+from .fleet import no_healthy_pod
 from .job import Job
+from .monitor import warn
 from .pod import Pod
 from .policy import Offer, Target, Ticket
 
@@ -23,8 +27,7 @@ class Routing:
     def __init__(self, gateway: "Gateway", decision: Decision) -> None:
         self.gateway, self.decision = gateway, decision
         self.job = Job()
-        self.silent: list[Pod] = []
-        self.unreachable: list[Pod] = []
+        self.attempts = Attempts(gateway.fleet.blame)
         self.is_allowed: Callable[[Pod], bool] | None = None
 
     def __enter__(self) -> "Routing":
@@ -37,6 +40,8 @@ class Routing:
             error.request_id = decision.id
         elif isinstance(error, Exception):
             decision.status, decision.error = 500, "internal"
+        if self.attempts.failed and decision.status:
+            self.attempts.none_served()
         decision.status = decision.status or CLIENT_LEFT
         if decision.model is None and self.job.model:  # it may have been held, to no avail
             pods = self.gateway.fleet.roster(self.job.model).pods
@@ -59,7 +64,7 @@ class Routing:
             conversation=job.rendering.conversation,
             priority=job.priority,
             streams=job.streams,
-            may_wait=job.api is not None and not (self.silent or self.unreachable),
+            may_wait=job.api is not None and not self.attempts.tried,
         )
 
     async def book(self, ticket: Ticket) -> Offer:
@@ -79,20 +84,62 @@ class Routing:
         self.gateway.dispatcher.finish(ticket)
 
     def targets(self) -> list[Target]:
-        model, home, fleet = self.job.model, self.job.home, self.gateway.fleet
-        if model is not None and not (home or self.silent or self.unreachable or self.is_allowed):
-            return fleet.roster(model).preferred
+        job, tried = self.job, self.attempts.tried
+        if job.model is not None and not (job.home or tried or job.pods or self.is_allowed):
+            roster = self.gateway.fleet.roster(job.model)
+            if job.context <= roster.least_context:
+                return roster.eligible
+        return self._targets_after(tried)
+
+    def may_retry(self, target: Target, failure: Failure) -> bool:
+        """Whether the request would get another attempt if it failed there like that."""
+        if self.job.is_body_dropped or not self.attempts.may_retry(target, failure):
+            return False
+        if failure.kind == "not_found" and not self.job.may_be_lacked:
+            return False
+        return bool(self._targets_after([*self.attempts.tried, (target, failure)]))
+
+    def retry(self, target: Target, failure: Failure) -> bool:
+        """Note a failure that the client has yet to see. True if another attempt follows."""
+        if failure.kind in ("error", "aborted") and self.job.handed_over:
+            failure = Failure("handover", f"after a hand-over, {failure.cause}")
+        is_retried = self.may_retry(target, failure)
+        self.attempts.add(target, failure, is_retried=is_retried)
+        if is_retried:
+            if failure.kind == "not_found":
+                target.owner.describe_again()
+            self.gateway.monitor.metrics.retries[failure.kind] += 1
+            if failure.kind in ("no_reply", "stalled"):  # these leave no line in the pod's own log
+                warn(self.decision, f"pod {target.name}: {failure.cause}; trying again")
+            if failure.kind not in ("unreachable", "busy"):  # that pod may have taken the blocks
+                self.job.handed_over = None
+        return is_retried
+
+    def _targets_after(self, tried: list[tuple[Target, Failure]]) -> list[Target]:
+        job, home = self.job, self.job.home
         pods = [
             pod
-            for pod in filter(self.is_allowed, fleet.usable(model))
-            if pod not in self.unreachable and (home is None or pod.name == home.pod)
-            if not pod.only_prefills
+            for pod in filter(self.is_allowed, self.gateway.fleet.usable(job.model))
+            if not pod.only_prefills and (home is None or pod.name == home.pod)
+            if job.pods is None or pod in job.pods
         ]
-        # A silent pod again, if need be: it may only have closed an idle connection.
-        pods = [pod for pod in pods if pod not in self.silent] or pods
-        targets = preferred_targets(pods, time.monotonic())
-        at_home = [target for target in targets if target.dp_rank == home.dp_rank] if home else []
-        return at_home or targets
+        for target, failure in tried:
+            if failure.kind == "bad_request":
+                pods = [pod for pod in pods if pod.max_model_len > target.owner.max_model_len]
+        now, context = time.monotonic(), job.context
+        if not tried:
+            targets = eligible(pods, now, context)
+            at_home = [each for each in targets if each.dp_rank == home.dp_rank] if home else []
+            return at_home or targets
+        # The same pod again, if need be: it may only have closed an idle connection.
+        failed = {target.owner for target, failure in tried if failure.kind != "handover"}
+        barred = {target for target, why in tried if why.kind not in ("no_reply", "handover")}
+        context = min(context, max((pod.max_model_len for pod in pods), default=0))
+        for some in ([pod for pod in pods if pod not in failed], pods):
+            targets = eligible(some, now, context, is_retry=True)
+            if left := [t for t in targets if t not in barred and t.owner.max_model_len >= context]:
+                return left
+        return []
 
     def _explain(self, ticket: Ticket, offer: Offer) -> None:
         decision, job = self.decision, self.job
@@ -109,7 +156,7 @@ class Routing:
         decision.fallback = job.rendering.error.reason if job.rendering.error else None
 
     def _reason(self) -> Why:
-        if self.silent or self.unreachable:
+        if self.attempts.tried:
             return "retry"
         if self.job.home:
             return "home"

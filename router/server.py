@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import socket
+import time
 from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
@@ -22,11 +23,11 @@ KEEPALIVE_S = 75  # longer than clients and load balancers keep an idle connecti
 
 
 class _Server(uvicorn.Server):
-    """A server that leaves signals to its caller, and says when it is up."""
+    """A server that leaves signals to its caller, says when it is up, and drops stalled clients."""
 
-    def __init__(self, config: uvicorn.Config, drain_s: float) -> None:
+    def __init__(self, config: uvicorn.Config, settings: Settings) -> None:
         super().__init__(config)
-        self._drain_s = drain_s
+        self._drain_s, self._client_timeout_s = settings.drain_s, settings.client_timeout_s
         self.up = asyncio.get_running_loop().create_future()
 
     @contextlib.contextmanager
@@ -36,6 +37,15 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self.up.set_result(None)
+
+    async def on_tick(self, counter: int) -> bool:
+        """uvicorn calls this ten times a second."""
+        if counter % 10 == 0:
+            now = time.monotonic()
+            for connection in list(self.server_state.connections):
+                if isinstance(connection, ClientConnection):
+                    connection.check_deadline(now, self._client_timeout_s)
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         loop = asyncio.get_running_loop()
@@ -80,10 +90,10 @@ async def serving(settings: Settings, app: FastAPI | None = None) -> AsyncIterat
     )
     config.load()
     config.ssl = tls.for_clients(settings)
-    with _listen(settings.host, settings.port) as listener:
+    with _listen(settings.host, settings.port, settings.client_timeout_s) as listener:
         address = addresses.join(settings.host, listener.getsockname()[1])
         url = f"{'https' if config.ssl else 'http'}://{address}"
-        server = _Server(config, settings.drain_s)
+        server = _Server(config, settings)
         async with app.router.lifespan_context(app):
             running = asyncio.create_task(server.serve([listener]))
             try:
@@ -96,11 +106,16 @@ async def serving(settings: Settings, app: FastAPI | None = None) -> AsyncIterat
                 await running
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, client_timeout_s: float) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
     except (OSError, TypeError, ValueError) as error:
         raise ConfigError(f"cannot listen on {host}:{port}: {error}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    # Connections inherit these. Only the kernel sees that a client has stopped reading, since its
+    # buffers take minutes of a stream.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        milliseconds = max(1, int(1000 * client_timeout_s))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
     return listener

@@ -5,6 +5,7 @@ a request or a reply. What goes into a request must already be valid HTTP.
 """
 
 import asyncio
+import errno
 import socket
 import ssl
 from collections.abc import Callable
@@ -19,6 +20,7 @@ KEEPALIVE_S = 4.0  # vLLM closes an idle connection after 5 s
 TCP_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 MOST_FRAMING = 256 << 10  # bytes in a row that are not of the body
 MOST_UNREAD = 64 << 10  # beyond this the pod is held back
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -33,6 +35,10 @@ class NoReply(HttpError):
 
 class Unreachable(NoReply):
     """The request never got there."""
+
+
+class OutOfResources(HttpError):
+    """kvfold itself could make no connection, which says nothing of the pod."""
 
 
 class BrokenReply(HttpError):
@@ -203,6 +209,8 @@ class Pool:
         except TimeoutError:
             raise Unreachable(f"no connection within {CONNECT_TIMEOUT_S:g} s") from None
         except (OSError, ValueError) as error:
+            if own := _own_trouble(error):
+                raise OutOfResources(f"kvfold cannot open a connection: {own.strerror}") from None
             raise Unreachable(f"cannot connect: {str(error) or type(error).__name__}") from None
         return connection
 
@@ -237,6 +245,17 @@ class Pool:
                     raise
         return await self._fetch(await self.connect(base_url), path, headers, most_bytes, json)
 
+    async def options(self, base_url: str, path: str, headers: Headers) -> Headers:
+        """The headers of the reply to an OPTIONS request."""
+        reply = await self.connect(base_url)
+        try:
+            reply.request(b"OPTIONS", path.encode(), headers, b"")
+            while not reply.status:
+                await reply.more()
+            return reply.headers
+        finally:
+            self.release(reply)
+
     async def _fetch(
         self, reply: Connection, path: str, headers: Headers, most_bytes: int, json: bytes
     ) -> tuple[int, bytes]:
@@ -269,3 +288,16 @@ class Pool:
             idle[:] = [connection for connection in idle if connection.idle_until > now]
             if not idle:
                 del self._idle[base_url]
+
+
+def _own_trouble(error: Exception) -> OSError | None:
+    if isinstance(error, OSError) and error.errno in _EXHAUSTED:
+        return error
+    try:
+        # Lacking a descriptor, a name lookup fails with some other error. Lacking ports, so does
+        # a connection, with one that a pod's wrong address gives too.
+        with socket.socket() as trial:
+            trial.bind(("127.0.0.1", 0))
+    except OSError as own:
+        return own if own.errno in (*_EXHAUSTED, errno.EADDRINUSE) else None
+    return None

@@ -12,7 +12,7 @@ from kvfold.router.server import serving
 from kvfold.tier.publisher import Publisher
 from tests.ports import free_ports
 from tests.scripted import ScriptedPod
-from tests.servers import Client
+from tests.servers import Client, key_in
 
 settings.register_profile(
     "seeded",
@@ -23,6 +23,14 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def key_file(tmp_path_factory):
+    """Where gateways keep the admin key that they make."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(home := tmp_path_factory.mktemp("state")))
+        yield home / "kvfold/admin.key"
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +60,7 @@ def enter(stack, portal):
 
 
 @pytest.fixture
-def run_gateway(portal, monkeypatch):
+def run_gateway(portal, monkeypatch, key_file):
     """A gateway for the length of a `with` block."""
     monkeypatch.setattr(fleet, "FIRST_PROBE_WAIT_S", 15)  # however busy the machine is
     monkeypatch.setenv("SSL_CERT_FILE", os.devnull)  # loading the system's outlasts many a test
@@ -61,6 +69,8 @@ def run_gateway(portal, monkeypatch):
     def run(*pods, **options):
         server = serving(Settings(pods=list(pods), port=0, **options))
         with portal.wrap_async_context_manager(server) as url, Client(url) as client:
+            if "admin_key" not in options and key_file.exists():
+                client.admin_key = key_in(key_file)
             yield client
 
     return run

@@ -61,7 +61,7 @@ class ScriptedPod:
             return await page(request)
         return web.Response(status=page) if isinstance(page, int) else web.json_response(page)
 
-    async def _generate(self, request):
+    async def generate(self, request):
         self.requests.append((request, await request.read()))
         self.running += 1
         try:
@@ -72,9 +72,9 @@ class ScriptedPod:
     @contextlib.asynccontextmanager
     async def serving(self, tls=None):
         app = web.Application(client_max_size=1 << 30)
-        app.router.add_post("/v1/{route:(?!.*/render$).*}", self._generate)
-        for route in BY_LOAD:
-            app.router.add_post(route, self._generate)
+        app.router.add_post("/v1/{route:(?!.*/render$).*}", self.generate)
+        for route in {*BY_LOAD, "/generate", "/inference/v1/generate"} - {"/tokenize"}:
+            app.router.add_post(route, self.generate)
         app.router.add_route("*", "/{page:.*}", self._page)
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()

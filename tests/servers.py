@@ -10,6 +10,7 @@ import struct
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -29,6 +30,10 @@ def wait_until(condition, timeout=15):
     return value
 
 
+def key_in(file):
+    return Path(file).read_text().strip()
+
+
 def keep_to_loopback():
     """Starts this program again, in a network namespace of its own."""
     if "KVFOLD_TEST_UNSHARED" not in os.environ:
@@ -44,12 +49,18 @@ def run_kvfold(*arguments, **options):
 
 
 class Client(httpx.Client):
-    """A client of one gateway."""
+    """A client of one gateway. With `admin_key`, it sends that to /kv/ unless told otherwise."""
 
-    def __init__(self, url, **options):
+    def __init__(self, url, admin_key=None, **options):
         options.setdefault("verify", NO_AUTHORITIES)
         super().__init__(base_url=url, timeout=30, trust_env=False, **options)
-        self.url = url
+        self.url, self.admin_key = url, admin_key
+
+    def build_request(self, *arguments, **options):
+        request = super().build_request(*arguments, **options)
+        if self.admin_key and request.url.path.startswith("/kv/"):
+            request.headers.setdefault("authorization", f"Bearer {self.admin_key}")
+        return request
 
     def pods(self):
         return self.get("/kv/v1/pods").json()["pods"]
@@ -106,7 +117,8 @@ def gateway_process(log, *arguments, command="serve", **client_options):
         process = subprocess.Popen([*KVFOLD, command, "--port", "0", *arguments], stderr=stderr)
     try:
         listening = wait_until(lambda: re.search(r'listening on (\S+?)["\n]', log.read_text()), 60)
-        with Client(listening[1], **client_options) as client:
+        kept = re.search(r'the admin key is in (.+?)["\n]', log.read_text())
+        with Client(listening[1], kept and key_in(kept[1]), **client_options) as client:
             wait_until(lambda: all(pod["healthy"] for pod in client.pods()))
             yield client, process
     finally:

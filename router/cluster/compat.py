@@ -18,7 +18,7 @@ from ..bodies import read_body
 from ..errors import ApiError
 from ..gateway import Gateway
 from ..pod import Pod
-from ..rest import Guarded, Json, json_body, validated
+from ..rest import Admin, Guarded, Json, gateway_of, guarded, json_body, validated
 
 DEFAULT_GROUP = "default"
 _Label = Annotated[str, Field(pattern=r"^[ -?A-~]{1,200}$")]
@@ -65,7 +65,7 @@ def _with_plain_errors(route: _Route) -> _Route:
     openapi_extra=json_body({"instance_id": 1, "model_name": "m", "endpoint": "127.0.0.1:5557"}),
 )
 @_with_plain_errors
-async def register(request: Request, gateway: Guarded) -> Response:
+async def register(request: Request, gateway: Admin) -> Response:
     """Follow one rank of an instance. Its block size is learned, so `block_size` is not needed."""
     gateway.check_is_live()
     body = await read_body(request, gateway.settings.max_body_bytes)
@@ -85,7 +85,7 @@ async def register(request: Request, gateway: Guarded) -> Response:
 
 @routes.post("/unregister", openapi_extra=json_body({"instance_id": 1, "model_name": "m"}))
 @_with_plain_errors
-async def unregister(request: Request, gateway: Guarded) -> Response:
+async def unregister(request: Request, gateway: Admin) -> Response:
     """With no `dp_rank`, all its ranks; with no `routing_group`, from every group."""
     gateway.check_is_live()
     body = await read_body(request, gateway.settings.max_body_bytes)
@@ -135,7 +135,9 @@ async def workers(gateway: Guarded) -> Response:
 
 
 @routes.get("/health")
-async def health() -> Response:
+async def health(request: Request) -> Response:
+    if gateway_of(request).fleet.has_keys():
+        await guarded(request)
     return Response()
 
 

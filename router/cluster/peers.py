@@ -14,9 +14,11 @@ log = logging.getLogger(__name__)
 CONNECT_S, SILENCE_S, WHOLE_S = 3.0, 10.0, 120.0
 
 
-async def fetch_snapshot(settings: Settings, trust: ssl.SSLContext) -> snapshot.Snapshot | None:
+async def fetch_snapshot(
+    settings: Settings, admin_key: str, trust: ssl.SSLContext
+) -> snapshot.Snapshot | None:
     """From the first peer that gives one. The first replica to start finds none, and goes on."""
-    headers = {"Authorization": f"Bearer {settings.admin_key}"} if settings.admin_key else {}
+    headers = {"Authorization": f"Bearer {admin_key}"}
     timeout = aiohttp.ClientTimeout(WHOLE_S, connect=CONNECT_S, sock_read=SILENCE_S)
     async with aiohttp.ClientSession(headers=headers, timeout=timeout) as http:
         for peer in settings.peer:

@@ -7,28 +7,31 @@ as long as the response lasts, and that is how long the request counts as load.
 import asyncio
 import contextlib
 import ipaddress
-import json
 import socket
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Message, Scope
 from yarl import URL
 
 from ...config import addresses
+from .. import models
+from ..buffers import ROOM, Room
 from ..errors import ApiError
+from ..failures import MAYBE_THE_CLIENTS, Failure, failure_of
 from ..forwarded import job_maker
 from ..gateway import Gateway
 from ..handover import prefill_elsewhere
 from ..job import Job
 from ..pod import Pod
-from ..proxy import OVERRIDES, RANK_HEADER
+from ..proxy import OVERRIDE, RANK_HEADER
 from ..routing import Routing
-from ..upstream import Headers
-from ..witness import Status, Witness
+from ..witness import Witness
 from . import extproc
 
 DESTINATION = b"x-gateway-destination-endpoint"
@@ -79,14 +82,15 @@ class Pick:
         scope, self._has_body = _scope(first), not first.request_headers.end_of_stream
         try:
             self._check_modes(first)
-            if (scope["method"], scope["path"]) == ("GET", "/v1/models"):
-                page = json.dumps(self._gateway.fleet.models()).encode()
-                await self._answer(200, [(b"content-type", b"application/json")], page)
+            request = Request(scope, self._receive)
+            if scope["method"] == "GET" and f"{scope['path']}/".startswith(f"{models.PATH}/"):
+                model = unquote(scope["path"][len(models.PATH) + 1 :])
+                await self._answer(await models.answer(self._gateway, request, model))
             else:
-                await self._route(scope, job_maker(self._gateway, Request(scope, self._receive)))
+                with Room(self._gateway.buffers) as scope[ROOM]:
+                    await self._route(scope, job_maker(self._gateway, request))
         except ApiError as error:
-            refusal = error.response()
-            await self._answer(error.status, refusal.raw_headers, bytes(refusal.body))
+            await self._answer(await self._gateway.refusal(error, scope))
 
     def _check_modes(self, first: Any) -> None:
         if first.HasField("protocol_config"):
@@ -112,8 +116,11 @@ class Pick:
                     pod = offer.target.owner
                     if not (address := (await self._addresses.of([pod]))[pod]):
                         raise ApiError(503, f"pod {pod.name}: its host has no address")
-                    await self._send_request(address, witness, job.handed_over or job.body)
-                    await self._follow_response(address, witness, pod)
+                    await self._send_request(address, witness, job, scope)
+                    job.drop_body()  # the proxy has it now
+                    scope[ROOM].complete(0)
+                    witness.was_abandoned = True  # unless its response comes to an end
+                    await self._follow_response(address, witness, job)
             finally:
                 routing.finish(ticket)
 
@@ -126,20 +133,21 @@ class Pick:
         }
         return {pod for pod, names in hosts.items() if names & listed}.__contains__
 
-    async def _send_request(self, address: str, witness: Witness, body: bytes) -> None:
+    async def _send_request(self, address: str, witness: Witness, job: Job, scope: Scope) -> None:
         chosen, rank = address.encode(), witness.rank_header
         headers = [(DESTINATION, chosen)] + ([] if rank is None else [(RANK_HEADER, b"%d" % rank)])
         remove = [b"content-length"] * self._has_body + [RANK_HEADER] * (rank is None)
-        remove += OVERRIDES
+        remove += [name for name, _ in scope["headers"] if name.startswith(OVERRIDE)]
         common = {"header_mutation": extproc.mutation(headers, remove), "reroute": True}
         metadata = extproc.struct({BALANCER: {DESTINATION: chosen}})
         await self._write(request_headers={"response": common}, dynamic_metadata=metadata)
         if self._has_body:
+            body = job.handed_over or job.body
             await self._send_body("request_body", body, ends=not self._has_trailers)
         if self._has_trailers:
             await self._write(request_trailers={})
 
-    async def _follow_response(self, address: str, witness: Witness, pod: Pod) -> None:
+    async def _follow_response(self, address: str, witness: Witness, job: Job) -> None:
         is_ours = True  # a proxy may fall back on another pod, which then says nothing of this one
         while message := await self._read():
             if message.HasField("response_body"):
@@ -148,15 +156,15 @@ class Pick:
                     witness.on_chunk(chunk)
                 if ends:
                     witness.usage.end()
+                    witness.was_abandoned = False
                 await self._send_body("response_body", chunk, ends=ends)
             elif message.HasField("response_headers"):
                 served = extproc.strings_in(message, BALANCER, DESTINATION + b"-served")
                 is_ours = not served or served == [address]
-                status = dict(extproc.headers_in(message.response_headers)).get(b":status", b"")
-                witness.source = Status(int(status) if status.isdigit() else 502)
-                pod.note_status(witness.source.status if is_ours else 502)
-                if is_ours:
-                    witness.usage.feed(witness.source.status, b"")
+                headers = dict(extproc.headers_in(message.response_headers))
+                _begin(witness, job, headers, is_ours=is_ours)
+                if is_ours and not self._echoes:  # nothing more will be seen of it
+                    witness.was_abandoned, witness.has_token = False, True
                 added = extproc.mutation(witness.headers() if is_ours else ())
                 await self._write(response_headers={"response": {"header_mutation": added}})
             elif message.HasField("response_trailers"):
@@ -189,7 +197,8 @@ class Pick:
                 **{kind: {"response": {"body_mutation": {"streamed_response": piece}}}}
             )
 
-    async def _answer(self, status: int, headers: Headers, body: bytes) -> None:
+    async def _answer(self, response: Response) -> None:
+        status, headers, body = response.status_code, response.raw_headers, bytes(response.body)
         added = extproc.mutation(each for each in headers if each[0] != b"content-length")
         await self._write(
             immediate_response={"status": {"code": status}, "headers": added, "body": body}
@@ -200,6 +209,19 @@ class Pick:
             await self._stream.write(extproc.Response(**fields))
         except grpc.aio.BaseError:  # the client has left, and the stream's end is yet to be read
             raise asyncio.CancelledError from None
+
+
+def _begin(witness: Witness, job: Job, headers: dict[bytes, bytes], *, is_ours: bool) -> None:
+    """The picker cannot retry, so a failure counts at once, unless it may be the client's."""
+    text = headers.get(b":status", b"")
+    witness.begin(status := int(text) if text.isdigit() else 502)
+    witness.is_stream = headers.get(b"content-type", b"").startswith(b"text/event-stream")
+    failure = failure_of(status) if is_ours else Failure("no_reply", "the proxy used another pod")
+    if is_ours:
+        witness.usage.feed(status, b"")
+    is_odd_key = status in (401, 403) and job.is_key_checked
+    if failure and (is_odd_key or failure.kind not in MAYBE_THE_CLIENTS):
+        witness.fail(failure)
 
 
 def _scope(first: Any) -> Scope:

@@ -76,4 +76,10 @@ byId("ask").addEventListener("submit", (event) => {
   event.preventDefault();
   lookUp(call);
 });
+// The link that kvfold prints has the key in its fragment, which a browser sends to nobody.
+const linked = new URLSearchParams(location.hash.slice(1)).get("key");
+if (linked) {
+  sessionStorage.setItem("key", linked);
+  history.replaceState(null, "", location.pathname);
+}
 refresh();

@@ -5,6 +5,7 @@ import { NONE, count, duration, html, moment, note, podName, show, span } from "
 const MOST_PODS = 200;
 const MOST_DECISIONS = 50;
 const STATES = { complete: "good", recovering: "warn", partial: "warn", silent: "bad" };
+const FAILED_LATE = ["broke_off", "failed_in_stream", "refused_in_stream"];
 const REASONS = {
   cached: () => "has the longest hit",
   no_hit: () => "no pod has a hit; by load",
@@ -54,7 +55,7 @@ export function showPods(pods) {
   const columns = [
     ["Pod", (pod) => podName(pod.name, pod.dp_rank)],
     ["Model", (pod) => `${pod.model ?? NONE}${pod.role === "both" ? "" : ` (${pod.role})`}`],
-    ["Health", (pod) => (!pod.url ? span("faint", "watched") : pod.healthy ? span("good", "up") : span("bad", "down"))],
+    ["Health", (pod) => (!pod.healthy ? span("bad", "down") : pod.url ? span("good", "up") : span("faint", "watched"))],
     ["Index", indexState],
     ["Blocks", tiers],
     ["In flight", (pod) => count(pod.in_flight + pod.shared_in_flight), true],
@@ -70,7 +71,8 @@ export function showPods(pods) {
 function why(decision) {
   const prefill = decision.prefill_pod && `prefill on ${decision.prefill_pod}`;
   const words = [prefill, REASONS[decision.reason]?.(decision), decision.error].filter(Boolean).join("; ");
-  return decision.status >= 400 ? span("bad", `${decision.status} ${words}`) : words || NONE;
+  const hasFailed = decision.status >= 400 || FAILED_LATE.includes(decision.error);
+  return hasFailed ? span("bad", `${decision.status} ${words}`) : words || NONE;
 }
 
 function delivered({ delivered_tokens, predicted_tokens }) {

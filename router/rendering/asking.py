@@ -192,11 +192,22 @@ def _read(url: str, answer: bytes) -> list[Prompt]:
         raise NoSuchRoute(f"{url} gave an odd answer") from None
 
 
+def media_in(features: object) -> list[tuple[str, int]] | None:
+    """The images and the like of a request that was rendered elsewhere. None if they are odd."""
+    try:
+        return _media(msgspec.convert(features, _Features))
+    except (msgspec.ValidationError, KeyError, ValueError):
+        return None
+
+
 def _prompt(rendered: _Rendered) -> Prompt:
-    features = rendered.features or _Features({}, {})
+    return Prompt(array("I", rendered.token_ids), mm=_media(rendered.features or _Features({}, {})))
+
+
+def _media(features: _Features) -> list[tuple[str, int]]:
     media = [
         (name, place.offset)
         for modality, places in features.mm_placeholders.items()
         for name, place in zip(features.mm_hashes[modality], places, strict=True)
     ]
-    return Prompt(array("I", rendered.token_ids), mm=sorted(media, key=lambda item: item[1]))
+    return sorted(media, key=lambda item: item[1])

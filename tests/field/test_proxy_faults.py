@@ -7,7 +7,7 @@ import httpx
 import pytest
 from aiohttp import web
 
-from kvfold.router import discovery, health, visits
+from kvfold.router import discovery, visits
 from tests.proxying import (
     COMPLETION,
     answer,
@@ -45,7 +45,7 @@ def test_a_client_that_leaves_cancels_the_pods_work(start_gateway, stack, a, str
     wait_until(lambda: a.running == in_flight(gateway) == 0)
 
 
-@pytest.mark.parametrize("status", [400, 401, 404, 429])
+@pytest.mark.parametrize("status", [400, 404, 413, 422])
 def test_a_pods_4xx_is_passed_on_and_not_held_against_it(gateway, a, b, status):
     a.cache(gateway, 4)
     a.reply = answer(status, b'{"error":  "too long"}')
@@ -54,17 +54,6 @@ def test_a_pods_4xx_is_passed_on_and_not_held_against_it(gateway, a, b, status):
         assert (reply.status_code, reply.content) == (status, b'{"error":  "too long"}')
     assert (len(a.requests), len(b.requests)) == (20, 0)
     assert (gateway.pod("a")["healthy"], gateway.pod("a")["problem"]) == (True, None)
-
-
-def test_a_pod_that_keeps_failing_is_passed_over_until_it_works(gateway, a, b, monkeypatch):
-    monkeypatch.setattr(health, "AVOID_S", 3)
-    a.cache(gateway, 4)
-    a.reply = answer(500)
-    assert [complete(gateway).status_code for _ in range(5)] == [500, 500, 500, 200, 200]
-    assert "failed" in gateway.pod("a")["problem"]
-    a.reply = a.say_ok
-    wait_until(lambda: routed(complete(gateway)) == ("a", 64))
-    assert gateway.pod("a")["problem"] is None
 
 
 def test_a_request_that_fails_everywhere_stops_no_other(gateway, a, b):
@@ -178,11 +167,12 @@ def test_a_stream_that_its_client_leaves_still_shows_that_the_pod_works(start_ga
     for _ in range(5):
         a.reply = answer(500)
         complete(gateway)
-        assert gateway.pod("a")["problem"] is None
+        assert "500" in gateway.pod("a")["problem"]
         pause_streams(a)
         with gateway.stream("POST", "/v1/completions", json=COMPLETION) as reply:
             next(reply.iter_raw())
         wait_until(lambda: in_flight(gateway) == 0)
+        assert gateway.pod("a")["problem"] is None
 
 
 @pytest.mark.usefixtures("quick_probes")
@@ -279,4 +269,4 @@ def test_a_pod_that_sends_nothing_back_is_passed_over(gateway, a, b):
     assert routed(complete(gateway)) == ("b", 0)
     b.reply = hang_up
     assert (refusal(complete(gateway)), in_flight(gateway)) == (502, 0)
-    assert len(a.requests + b.requests) == 2 + 3
+    assert len(a.requests + b.requests) == 2 + 2

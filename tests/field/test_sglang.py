@@ -1,11 +1,8 @@
 """SGLang pods, found through /server_info."""
 
-import contextlib
-
 import pytest
 
-from kvfold.config import addresses
-from kvfold.tier.protocol import TierError
+from tests.ports import free_ports
 from tests.scripted import port_of
 from tests.servers import wait_until
 from tests.wire import batch, prompt, removed, stored, tokens
@@ -16,11 +13,10 @@ PAGES = [-(2**62), 2**62, -3]  # its hashes are signed
 @pytest.fixture
 def two_ranks(start_publisher):
     """Publishers on neighbouring ports."""
-    while True:
-        first = start_publisher()
-        with contextlib.suppress(TierError):
-            events, replay = (addresses.for_rank(each, 1) for each in (first.events, first.replay))
-            return first, start_publisher(events=events, replay=replay)
+    ports = free_ports(20)
+    pairs = [port for port in ports[::2] if port + 1 in ports]
+    ends = [[f"tcp://127.0.0.1:{port + rank}" for port in pairs[:2]] for rank in (0, 1)]
+    return [start_publisher(events=events, replay=replay) for events, replay in ends]
 
 
 def become_sglang(pod, publisher, **fields):

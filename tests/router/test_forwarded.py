@@ -18,9 +18,10 @@ def two_models(start_gateway, a, b):
 
 
 def test_other_inference_goes_to_a_pod_of_its_model(two_models, b):
+    b.pages["/tokenize"] = b.generate
     for route in BY_LOAD:
         assert routed(two_models.post(route, json={"model": "other", "input": "x"})) == ("b", 0)
-        assert refusal(two_models.post(route, json={"model": "nope"})) == 404
+        assert two_models.post(route, json={"model": "nope"}).status_code == 404
     assert [request.path for request, _ in b.requests] == list(BY_LOAD)
 
 
@@ -45,7 +46,7 @@ def test_no_other_route_reaches_a_pod(start_gateway, a, method):
     gateway = start_gateway(a.config)
     for route in (
         "/invocations",
-        "/tokenize",
+        "/tokenizer_info",
         "/reset_prefix_cache",
         "/scale_elastic_ep",
         "/kv_event_sources",

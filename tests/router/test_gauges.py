@@ -1,6 +1,7 @@
 import pytest
 
-from kvfold.router.gauges import loads_by_rank
+from kvfold.router.gauges import loads_by_rank, total_of
+from kvfold.router.policy import Load
 
 VLLM = b"""\
 vllm:num_requests_running{engine="0",model_name="m"} 3.0
@@ -21,11 +22,30 @@ sglang:token_usage{dp_rank="1"} 0.5
 
 
 def test_each_rank_has_its_own_load_and_its_share_of_the_blocks():
-    assert loads_by_rank(VLLM, 2) == {0: (5, 2, 0.25, 1600), 1: (1, 0, None, 900)}
+    assert loads_by_rank(VLLM, 2) == {0: Load(5, 2, 0.25, 1600), 1: Load(1, 0, None, 900)}
+
+
+def test_engines_that_are_one_target_add_up():
+    assert total_of(loads_by_rank(VLLM, 1).values()) == Load(6, 2, 0.25, 2500)
+
+
+def test_sleep_and_generated_tokens_are_read_for_each_engine():
+    page = b"""\
+vllm:engine_sleep_state{engine="0",sleep_state="awake"} 1.0
+vllm:engine_sleep_state{engine="0",sleep_state="discard_all"} 0.0
+vllm:engine_sleep_state{engine="1",sleep_state="awake"} 0.0
+vllm:engine_sleep_state{engine="1",sleep_state="discard_all"} 1.0
+vllm:generation_tokens_total{engine="0"} 2e13
+"""
+    loads = loads_by_rank(page, 2).values()
+    assert [(each.is_asleep, each.generated_tokens) for each in loads] == [
+        (False, 2e13),
+        (True, None),
+    ]
 
 
 def test_sglang_is_read_too():
-    assert loads_by_rank(SGLANG, 2) == {1: (5, 1, 0.5, None)}
+    assert loads_by_rank(SGLANG, 2) == {1: Load(5, 1, 0.5, None)}
 
 
 def test_a_sample_needs_no_labels():

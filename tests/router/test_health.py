@@ -22,15 +22,3 @@ def test_a_pod_that_still_sends_replies_is_slow_and_not_frozen():
     for expected in ([], [], [True], [True]):
         health.probe_timed_out()
         assert given_up == expected
-
-
-def test_a_failing_pod_is_avoided_for_longer_each_time():
-    health, now, pauses = Health(is_up=True), 0, []
-    for _ in range(9):
-        health.request_failed(now)
-        pauses.append(next(pause for pause in range(99) if not health.is_failing(now + pause)))
-        now += pauses[-1]
-    assert pauses == [0, 0, 2, 4, 8, 16, 32, 32, 32]
-    health.request_served()
-    health.request_failed(now)
-    assert not health.is_failing(now)

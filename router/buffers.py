@@ -1,0 +1,98 @@
+"""The bound on the sum of the request bodies in memory.
+
+A body reserves its room before it is read. While some wait for room, it is taken from uploads that
+have all but stopped, and then from requests that a pod already has, which need their bodies only
+for a retry.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from operator import attrgetter
+
+FREE_BYTES = 64 << 10  # a body this small is not counted: its connection's buffers are as large
+LAGGING_S = 1.0  # an upload that takes longer than this for FREE_BYTES may lose its room
+CHECK_S = 0.05
+ROOM = "kvfold_room"  # in a request's scope
+
+
+class Room:
+    """One request's share, for the length of a `with` block."""
+
+    __slots__ = ("_buffers", "give_up", "grew_at", "size")
+
+    def __init__(self, buffers: "Buffers") -> None:
+        self._buffers = buffers
+        self.size = 0
+        self.grew_at: float | None = None  # None once the body is whole
+        self.give_up: Callable[[], bool] | None = None  # drops the body, and says if it did
+
+    def __enter__(self) -> "Room":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.give_up = None
+        if self.size:
+            self._buffers.resize(self, 0)
+
+    async def reserve(self, size: int) -> None:
+        """Raises `TimeoutError` if there is no room for as long as a client may be kept waiting."""
+        await self._buffers.reserve(self, size)
+        self.grew_at = time.monotonic()
+
+    def complete(self, size: int) -> None:
+        self.grew_at = self.give_up = None
+        self._buffers.resize(self, min(size, self.size))
+
+
+class Buffers:
+    def __init__(self, limit: int, patience_s: float) -> None:
+        self.used = 0
+        self._limit, self._patience_s = limit, patience_s
+        self._rooms: set[Room] = set()
+        self._waiting: dict[Room, tuple[int, asyncio.Event]] = {}
+        self._check: asyncio.TimerHandle | None = None
+
+    def resize(self, room: Room, size: int) -> None:
+        self.used += size - room.size
+        room.size = size
+        (self._rooms.add if size else self._rooms.discard)(room)
+
+    async def reserve(self, room: Room, size: int) -> None:
+        if not self._waiting and self.used + size - room.size <= self._limit:
+            return self.resize(room, size)
+        _, turn = self._waiting[room] = size, asyncio.Event()
+        self._check_soon()
+        try:
+            async with asyncio.timeout(self._patience_s):
+                await turn.wait()
+        finally:
+            self._waiting.pop(room, None)
+
+    def _check_soon(self) -> None:
+        if self._waiting and self._check is None:
+            self._check = asyncio.get_running_loop().call_later(CHECK_S, self._admit)
+
+    def _admit(self) -> None:
+        """The smallest go first, so that a crowd which announces huge bodies delays only itself."""
+        self._check, spare = None, self._spare_rooms()
+        for room, (size, turn) in sorted(self._waiting.items(), key=lambda each: each[1][0]):
+            while spare and self.used + size - room.size > self._limit:
+                other = spare.pop()
+                if other is not room and other.give_up and other.give_up():
+                    self.resize(other, 0)
+                    self._waiting.pop(other, None)
+            if self.used + size - room.size > self._limit:
+                break
+            if self._waiting.pop(room, None):
+                self.resize(room, size)
+                spare = [other for other in spare if other is not room] if room.grew_at else spare
+                turn.set()
+        self._check_soon()
+
+    def _spare_rooms(self) -> list[Room]:
+        """The first to be given up comes last."""
+        rooms = sorted(self._rooms, key=attrgetter("size"))
+        lagging_since = time.monotonic() - LAGGING_S
+        sent = [room for room in rooms if room.grew_at is None and room.give_up]
+        return sent + [room for room in rooms if room.grew_at and room.grew_at < lagging_since]
