@@ -40,6 +40,14 @@ class Room:
         await self._buffers.reserve(self, size)
         self.grew_at = time.monotonic()
 
+    async def grow(self, size: int, most: int) -> None:
+        """For a body of unknown length. Where room is short it takes all that it could need.
+
+        Or such bodies could fill the room between them, and each wait for the others to finish.
+        """
+        is_ample = self._buffers.used + 2 * size + most <= self._buffers.limit
+        await self.reserve(min(2 * size, most) if is_ample else most)
+
     def complete(self, size: int) -> None:
         self.grew_at = self.give_up = None
         self._buffers.resize(self, min(size, self.size))
@@ -48,7 +56,7 @@ class Room:
 class Buffers:
     def __init__(self, limit: int, patience_s: float) -> None:
         self.used = 0
-        self._limit, self._patience_s = limit, patience_s
+        self.limit, self._patience_s = limit, patience_s
         self._rooms: set[Room] = set()
         self._waiting: dict[Room, tuple[int, asyncio.Event]] = {}
         self._check: asyncio.TimerHandle | None = None
@@ -59,7 +67,7 @@ class Buffers:
         (self._rooms.add if size else self._rooms.discard)(room)
 
     async def reserve(self, room: Room, size: int) -> None:
-        if not self._waiting and self.used + size - room.size <= self._limit:
+        if not self._waiting and self.used + size - room.size <= self.limit:
             return self.resize(room, size)
         _, turn = self._waiting[room] = size, asyncio.Event()
         self._check_soon()
@@ -77,22 +85,20 @@ class Buffers:
         """The smallest go first, so that a crowd which announces huge bodies delays only itself."""
         self._check, spare = None, self._spare_rooms()
         for room, (size, turn) in sorted(self._waiting.items(), key=lambda each: each[1][0]):
-            while spare and self.used + size - room.size > self._limit:
+            while spare and self.used + size - room.size > self.limit:
                 other = spare.pop()
-                if other is not room and other.give_up and other.give_up():
+                if other.give_up and other.give_up():
                     self.resize(other, 0)
-                    self._waiting.pop(other, None)
-            if self.used + size - room.size > self._limit:
+            if self.used + size - room.size > self.limit:
                 break
-            if self._waiting.pop(room, None):
-                self.resize(room, size)
-                spare = [other for other in spare if other is not room] if room.grew_at else spare
-                turn.set()
+            self.resize(room, size)
+            del self._waiting[room]
+            turn.set()
         self._check_soon()
 
     def _spare_rooms(self) -> list[Room]:
         """The first to be given up comes last."""
-        rooms = sorted(self._rooms, key=attrgetter("size"))
+        rooms = sorted(self._rooms - self._waiting.keys(), key=attrgetter("size"))
         lagging_since = time.monotonic() - LAGGING_S
         sent = [room for room in rooms if room.grew_at is None and room.give_up]
         return sent + [room for room in rooms if room.grew_at and room.grew_at < lagging_since]

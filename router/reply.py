@@ -56,12 +56,12 @@ class Reply(Witness):
         while not reply.status:
             await reply.more()
         headers = dict(reply.headers)
-        self.is_stream = headers.get(b"content-type", b"").startswith(b"text/event-stream")
-        if reply.status == 200 and (self.is_stream or b"content-length" in headers):
+        is_stream = headers.get(b"content-type", b"").startswith(b"text/event-stream")
+        if reply.status == 200 and (is_stream or b"content-length" in headers):
             while not reply.has_news():
                 await reply.more()
         start = reply.take()
-        if self.is_stream and not reply.is_whole and reply.status == 200 and is_preamble(start):
+        if is_stream and not reply.is_whole and reply.status == 200 and is_preamble(start):
             return await self._past_preamble(reply, start)
         return start
 
@@ -79,7 +79,7 @@ class Reply(Witness):
     def _failure_at(self, status: int, start: bytes) -> Failure | None:
         if status != 200:
             return failure_of(status)
-        return failure_in(start, is_stream=self.is_stream) if self._job.uses_engine else None
+        return failure_in(start, is_stream=self._job.streams) if self._job.uses_engine else None
 
     def _on_body(self) -> None:
         self._deadline.cancel()

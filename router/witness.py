@@ -30,7 +30,6 @@ class Witness:
         self._routing, self._ticket, self._target, self._pod = routing, ticket, target, target.owner
         self._health, self._engine = self._pod.health, engine_of(target)
         self.status = 0  # until the reply begins for the client
-        self.is_stream = False
         self.was_abandoned = False  # by its client
         self.usage = UsageReader()
         self.rank_header = self._pod.rank_header(target.dp_rank)
@@ -149,7 +148,7 @@ class Witness:
         self._progress.open.discard(self)
         if self._has_failed or self.status >= 300 or not self._job.uses_engine:
             return
-        if failure := failure_in(b"".join(self._last_chunks), is_stream=self.is_stream):
+        if failure := failure_in(b"".join(self._last_chunks), is_stream=self._job.streams):
             if failure.kind in MAYBE_THE_CLIENTS:
                 self._has_failed, self._decision.error = True, _error_in_stream(failure)
             else:

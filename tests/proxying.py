@@ -102,6 +102,51 @@ def pause_streams(pod):
     return lambda: pod.call_soon(go_on.set)
 
 
+def events(*parts):
+    """A stream of those. A number among them is a pause, and an exception cuts the connection."""
+
+    async def reply(request):
+        stream = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await stream.prepare(request)
+        for part in parts:
+            if part is ConnectionError:
+                request.transport.close()
+            elif isinstance(part, bytes):
+                await stream.write(part)
+            else:
+                await asyncio.sleep(part)
+        return stream
+
+    return reply
+
+
+def need_key(pod, *keys):
+    """As with vLLM's --api-key."""
+
+    def guarded(handler):
+        async def reply(request):
+            if request.headers.get("authorization") in [f"Bearer {key}" for key in keys]:
+                return await handler(request)
+            return web.json_response({"error": "Unauthorized"}, status=401)
+
+        return reply
+
+    cards = pod.pages["/v1/models"]
+    pod.pages["/v1/models"] = guarded(answer(200, json.dumps(cards).encode()))
+    pod.reply = guarded(pod.reply)
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
+def text_page(text):
+    async def page(request):
+        return web.Response(text=text)
+
+    return page
+
+
 async def never_answer(request):
     await asyncio.Event().wait()
 

@@ -215,7 +215,6 @@ def _begin(witness: Witness, job: Job, headers: dict[bytes, bytes], *, is_ours: 
     """The picker cannot retry, so a failure counts at once, unless it may be the client's."""
     text = headers.get(b":status", b"")
     witness.begin(status := int(text) if text.isdigit() else 502)
-    witness.is_stream = headers.get(b"content-type", b"").startswith(b"text/event-stream")
     failure = failure_of(status) if is_ours else Failure("no_reply", "the proxy used another pod")
     if is_ours:
         witness.usage.feed(status, b"")

@@ -15,6 +15,7 @@ from kvfold.replay.vocabulary import write_tokenizer
 from tests.cluster import parts
 from tests.cluster.parts import DESTINATION
 from tests.handover import handover_pods
+from tests.proxying import answer, bearer, events, need_key
 from tests.scripted import usage
 from tests.servers import Client, gateway_process, wait_until
 from tests.wire import prompt
@@ -195,6 +196,30 @@ def test_prefill_is_handed_over_behind_envoy_too(enter, start_gateway, start_env
     reply = envoy.post("/v1/completions", json={"prompt": [5] * 500})
     assert (reply.status_code, reply.headers["x-kvfold-prefill-pod"]) == (200, prefill.name)
     assert (decode.transfers, decode.computed_alone) == (1, 0)
+
+
+def test_a_key_that_the_pods_would_refuse_learns_nothing(start_gateway, start_envoy, a):
+    need_key(a, "right")
+    envoy = start_envoy(start_gateway(a.config, picker_port=0, drain_s=1, pod_api_key="right"))
+    for headers in ({}, bearer("wrong")):
+        reply = envoy.post("/v1/completions", json={"prompt": [1]}, headers=headers)
+        assert (reply.status_code, "x-kvfold-hit-tokens" in reply.headers) == (401, False)
+        assert envoy.get("/v1/models", headers=headers).status_code == 401
+    assert a.requests == []
+    assert envoy.get("/v1/models/m", headers=bearer("right")).json()["id"] == "m"
+    assert served_by(envoy, [1], headers=bearer("right") | {"x-override-rid": "1"}) == "a"
+    assert "x-override-rid" not in a.requests[0][0].headers
+
+
+@pytest.mark.parametrize("reply", [answer(429), events(b'data: {"error": {"code": 500}}\n\n')])
+def test_a_failing_pod_is_ejected_behind_envoy_too(gateway, start_envoy, a, b, reply):
+    envoy, a.reply = start_envoy(gateway, response_body_mode="FULL_DUPLEX_STREAMED"), reply
+    a.publisher.wait_for_subscriber()
+    a.cache(gateway, 4)
+    for done in range(1, 5):
+        envoy.post("/v1/completions", json={"prompt": prompt(4), "stream": True})
+        gateway.decisions(done)
+    assert (len(a.requests), len(b.requests)) == (3, 1)
 
 
 def test_the_health_check_knows_the_protocols_names(gateway):

@@ -82,6 +82,13 @@ def test_it_asks_for_the_admin_key(page, start_gateway, a):
     assert page.texts("#login") == []
 
 
+def test_the_printed_link_opens_it_and_leaves_no_key_in_the_address(page, start_gateway, a):
+    gateway = start_gateway(a.config, pod_api_key="of the pods")
+    page.open(f"{gateway.url}/#key={gateway.admin_key}")
+    assert row(page, "pods")[0] == "a"
+    assert page.browser.current_url == f"{gateway.url}/"
+
+
 def test_names_from_pods_and_users_stay_text(page, start_gateway, a):
     a.pages["/v1/models"] = {"data": [{"id": HOSTILE}]}
     gateway, request_id = start_gateway(a.config | {"name": HOSTILE}), "<b>x</b>"

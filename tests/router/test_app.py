@@ -27,8 +27,8 @@ def test_the_hot_routes_are_in_the_openapi_document(gateway):
 
 @pytest.mark.parametrize("route", ["/kv/v1/score", "/kv/v1/score?explain=false"])
 def test_a_score_is_guarded_and_its_faults_have_the_usual_shape(gateway, route, monkeypatch):
-    body = {"tokens": [1]}
-    assert refusal(gateway.post(route, json=body, headers={"origin": "http://other"})) == 403
+    body, foreign = {"tokens": [1]}, {"origin": "http://other", "authorization": "none"}
+    assert refusal(gateway.post(route, json=body, headers=foreign)) == 403
     monkeypatch.setattr(api, "score_reply", None)
     assert refusal(gateway.post(route, json=body)) == 500
 

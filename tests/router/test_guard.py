@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 from starlette.requests import Request
 
 from kvfold.config import Settings
 from kvfold.router.errors import ApiError
 from kvfold.router.guard import check_access
+from tests.servers import Client
 
 
 @pytest.mark.parametrize("key", ["key", "key\n"])
@@ -24,14 +27,19 @@ def test_the_key_guards_every_kv_route_and_no_other(start_gateway, a, key):
         ({"host": "[::1]:1"}, 200),
         ({"origin": "http://pages.example"}, 403),
         ({"origin": "null"}, 403),
-        ({"host": "pages.example", "origin": "http://pages.example"}, 403),
+        ({"host": "pages.example", "origin": "http://pages.example"}, 401),
+        ({"x-forwarded-for": "10.0.0.1"}, 401),
     ],
 )
-def test_no_other_sites_page_can_call_it(start_gateway, headers, status):
-    assert start_gateway().get("/kv/v1/pods", headers=headers).status_code == status
+def test_with_no_key_only_a_local_caller_may_read(start_gateway, headers, status):
+    with Client(start_gateway().url) as keyless:
+        assert keyless.get("/kv/v1/pods", headers=headers).status_code == status
 
 
 def test_beyond_loopback_it_is_closed_without_a_key():
     request = Request({"type": "http", "headers": [(b"host", b"127.0.0.1")]})
+    fleet = SimpleNamespace(has_keys=lambda: False)
+    check_access(SimpleNamespace(settings=Settings(), admin_key="key", fleet=fleet), request)
+    gateway = SimpleNamespace(settings=Settings(host="0.0.0.0"), admin_key="key", fleet=fleet)
     with pytest.raises(ApiError, match="admin_key"):
-        check_access(Settings(host="0.0.0.0"), request)
+        check_access(gateway, request)

@@ -204,3 +204,27 @@ def test_tickets_that_end_at_any_stage_leave_nothing_behind():
     for target in fleet.targets:
         assert target.burden(3.0, 0) == {"backlog": 0, "requests": 0, "context": 0}
         assert (target.prefixes, target.prefills) == ({}, [])
+
+
+def test_an_arrival_at_a_long_queue_looks_at_no_other_request(monkeypatch):
+    fleet, looked_at = Fleet(max_held=500), []
+    running, queued = fleet.submit(LONG), [fleet.submit(600) for _ in range(100)]
+    may_go = Ticket._may_go
+    monkeypatch.setattr(Ticket, "_may_go", lambda *each: looked_at.append(1) or may_go(*each))
+    queued += [fleet.submit(600) for _ in range(399)]
+    short = fleet.submit(520)
+    for _ in range(100):
+        with pytest.raises(QueueFull):
+            fleet.submit(600)
+    assert len(looked_at) == 500
+    order = fleet.order(running)
+    assert (order[0], set(order[1:])) == (short, set(queued))
+
+
+def test_a_full_queue_does_not_keep_a_request_from_an_idle_pod():
+    fleet = Fleet(max_held=50)
+    for _ in range(51):
+        fleet.submit(LONG)
+    idle = Target("b", 0, "other")
+    ticket = Ticket([Prompt(prompt(4))], lambda: [idle])
+    assert fleet.policy.submit(ticket, 0.0) == [ticket]

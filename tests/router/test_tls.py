@@ -78,6 +78,10 @@ def test_kvfolds_own_calls_carry_the_pods_key_and_no_client_gets_its_use(start_g
     guard(b, "its own")
     assert "pod_api_key" in start_gateway(a.config).pod("a")["problem"]
     gateway = start_gateway(a.config, b.config | {"api_key": "its own"}, pod_api_key="common")
+    assert [pod["healthy"] for pod in gateway.pods()] == [True, True]
+    assert (complete(gateway).status_code, a.requests + b.requests) == (401, [])
+    gateway.headers["authorization"] = "Bearer common"
     assert {routed(complete(gateway, prompt=[n]))[0] for n in range(2)} == {"a", "b"}
-    assert not any("authorization" in request.headers for request, _ in a.requests + b.requests)
+    sent = [request.headers["authorization"] for request, _ in a.requests + b.requests]
+    assert sent == ["Bearer common"] * 2
     assert "its own" not in gateway.get("/kv/v1/pods").text
