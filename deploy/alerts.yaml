@@ -16,6 +16,12 @@ groups:
         annotations:
           summary: "Pod {{ $labels.pod }} gets no traffic."
 
+      - alert: KvfoldPodFailing
+        expr: increase(kvfold_pod_ejections_total[10m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: "Pod {{ $labels.pod }} keeps being ejected. kvfold_pod_failures_total says how it fails."
+
       - alert: KvfoldNoEvents
         expr: |
           (kvfold_pod_subscribed == 0 and kvfold_pod_healthy == 1)

@@ -10,7 +10,7 @@ from tests import public
 from tests.samples import DATA
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page.name: page for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))}
+PAGES = {page.name: page for page in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md"))}
 RELEASED = set((DATA / "public.txt").read_text().splitlines())
 each_page = pytest.mark.parametrize("page", sorted(PAGES))
 
@@ -96,4 +96,4 @@ def test_its_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", text("README.md"), re.MULTILINE)
-    assert {*listed, "README.md"} == set(PAGES)
+    assert {*listed, "README.md", "CHANGELOG.md"} == set(PAGES)
