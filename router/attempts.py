@@ -4,15 +4,18 @@ A failure counts against a pod once another pod has served the same request. So 
 fails everywhere, or a key that is wrong everywhere, ejects nothing.
 """
 
+import asyncio
+import random
 import time
 from collections.abc import Callable
 
 from .eligibility import engine_of
-from .failures import MAYBE_THE_CLIENTS, NOT_A_FAULT, REFUSALS, Failure
+from .failures import DISPLACING, MAYBE_THE_CLIENTS, NOT_A_FAULT, REFUSALS, Failure
 from .policy import Target
 
 MOST_ATTEMPTS = 3  # that reach a pod
 MOST_HARMFUL = 2  # of those, that a pod worked on: it may be the request that brings pods down
+BUSY_PAUSE_S = (0.2, 1.5)  # before a displaced request is offered to busy pods again
 
 
 class Attempts:
@@ -20,7 +23,9 @@ class Attempts:
         self.tried: list[tuple[Target, Failure]] = []  # those that were followed by another
         self.failed: list[tuple[Target, Failure]] = []  # all whose fault is still open
         self.prefilled_on: Target | None = None
+        self.pause_s = 0.0  # before the next attempt
         self._blame = blame
+        self._displaced_at = float("-inf")
 
     def may_retry(self, target: Target, failure: Failure) -> bool:
         if failure.kind == "unreachable":  # that pod is now down, so this cannot go on for long
@@ -36,9 +41,25 @@ class Attempts:
         self.failed.append((target, failure))
         if is_retried:
             self.tried.append((target, failure))
+            if failure.kind in DISPLACING:
+                self._displaced_at = time.monotonic()
         prefiller = self.prefilled_on
         if failure.kind == "handover" and prefiller and prefiller is not target:
             self.add(prefiller, failure, is_retried=False)  # either end may be at fault
+
+    def wait_for_room(self, most_s: float) -> bool:
+        """After the last busy pod: True if it was displaced that recently, and so tries again."""
+        if time.monotonic() >= self._displaced_at + most_s:
+            return False
+        self.tried = [each for each in self.tried if each[1].kind != "busy"]
+        self.failed = [each for each in self.failed if each[1].kind != "busy"]
+        self.pause_s = random.uniform(*BUSY_PAUSE_S)
+        return True
+
+    async def pause(self) -> None:
+        if pause_s := self.pause_s:
+            self.pause_s = 0.0
+            await asyncio.sleep(pause_s)
 
     def served_by(self, serving: Target) -> None:
         for target, failure in self.failed:

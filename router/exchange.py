@@ -40,7 +40,7 @@ class Exchange(Response):
                     if routing.job.may_hand_over:
                         await prefill_elsewhere(routing, scope)
                     while not await _attempt(routing, scope, send):
-                        pass
+                        await routing.attempts.pause()
         except ApiError as error:
             await (await gateway.refusal(error, scope))(scope, receive, send)
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 Kind = Literal[
     "unreachable",  # no connection could be made
@@ -21,6 +21,8 @@ Kind = Literal[
 ]
 # The pod did no work, so the request cannot have harmed it.
 REFUSALS = frozenset({"unreachable", "busy", "asleep", "key", "not_found", "bad_request"})
+# These befall all of an engine's requests together, and other pods may lack room for so many.
+DISPLACING = frozenset({"asleep", "aborted", "stalled"})
 # These are the client's own fault, unless another pod then serves the request.
 MAYBE_THE_CLIENTS = frozenset({"key", "not_found", "bad_request"})
 # These say what a pod offers, and nothing of how well it serves the rest.
@@ -42,9 +44,16 @@ _STATUS_BY_TYPE = {
     "rate_limit_error": 429,
     "overloaded_error": 503,
 }
-# Inside a JSON string, their quotes would be escaped.
-_ERROR = re.compile(rb'"error"\s*:\s*[{"]|"(?:type|object)"\s*:\s*"(?:error|response\.failed)"')
-_ABORT = re.compile(rb'"finish_reason"\s*:\s*(?:\{\s*"type"\s*:\s*)?"(?:abort|error)"')
+# Only a reply or an event that has one of these is parsed.
+_SIGNS = (
+    b'"abort"',
+    b'error"',
+    b'failed"',
+    b'"cancelled"',
+    b'"output_tokens":0',
+    b'"delta":{"stop_reason":null',
+    b'"type":"message","role"',
+)
 _PREAMBLE = re.compile(
     rb'"role"\s*:\s*"assistant"\s*(?:,\s*"content"\s*:\s*(?:""|null)|\})'
     rb'|"type"\s*:\s*"(?:message_start|response\.created|response\.in_progress)"'
@@ -63,31 +72,62 @@ def failure_of(status: int, how: str = "it answered") -> Failure | None:
 
 
 def failure_in(body: bytes, *, is_stream: bool) -> Failure | None:
-    """What went wrong in spite of the status 200, going by some part of the reply's body."""
-    if b'"abort"' not in body and b'error"' not in body and b'failed"' not in body:
+    """What went wrong in spite of the status 200, going by a whole body or some of a stream."""
+    if not _has_sign(body):
         return None
-    if _ABORT.search(body):
-        return Failure("aborted", "its engine aborted the request")
-    for line in body.splitlines() if is_stream else ():
-        if line.startswith(b"data:") and _ERROR.search(line) and (status := _status_in(line[5:])):
+    for text in filter(_has_sign, body.splitlines()) if is_stream else [body]:
+        try:
+            event = json.loads(text.removeprefix(b"data:"))
+            if _is_abort(event):
+                return Failure("aborted", "its engine aborted the request")
+        except (ValueError, RecursionError):
+            continue
+        if text.startswith(b"data:") and (status := _status_in(event)):
             how = "a stream ended in the error"
             return failure_of(status, how) or Failure("bad_request", f"{how} {status}")
     return None
 
 
 def is_preamble(stream: bytes) -> bool:
-    """Whether this start of a stream leaves open if a token or an error will follow."""
+    """Whether this start of a stream leaves open if a token or an error will follow.
+
+    A keep-alive comment ends a preamble, since it is of use only if the client gets it.
+    """
     if not stream.endswith((b"\n\n", b"\r\n\r\n")):
         return True
-    return bool(_PREAMBLE.search(stream, max(0, stream.rfind(b"\ndata:"))))
+    last = stream[max(0, stream.rfind(b"\ndata:")) :]
+    return bool(_PREAMBLE.search(last)) and b"\n:" not in last
 
 
-def _status_in(data: bytes) -> int | None:
-    try:
-        event: Any = json.loads(data)
-        error = event.get("error")
-    except (ValueError, AttributeError, RecursionError):
+def _has_sign(text: bytes) -> bool:
+    return any(map(text.__contains__, _SIGNS))
+
+
+def _is_abort(event: object) -> bool:
+    """vLLM gives an aborted message no stop reason, and calls an aborted response `completed`."""
+    match event:
+        case {"object": "response", "background": True}:  # which its client may cancel
+            return False
+        case {"choices": [*parts]} | [*parts]:
+            return any(map(_is_abort, parts))
+        case {"response": part} | {"meta_info": part}:
+            return _is_abort(part)
+        case {"type": "message", "usage": _, **rest}:
+            return rest.get("stop_reason") is None
+        case (
+            {"finish_reason": "abort" | "error" | {"type": "abort"}}
+            | {"type": "message_delta", "delta": {"stop_reason": None}}
+            | {"object": "response", "status": "cancelled"}
+            | {"object": "response", "status": "completed", "usage": {"output_tokens": 0}}
+        ):
+            return True
+    return False
+
+
+def _status_in(event: object) -> int | None:
+    if not isinstance(event, dict):
         return None
+    error = event.get("error")
     if not error and (event.get("type") or event.get("object")) not in ("error", "response.failed"):
         return None
     details = error if isinstance(error, dict) else event

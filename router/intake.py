@@ -47,6 +47,8 @@ async def by_prefix(gateway: Gateway, request: Request, api: Api, path: str) -> 
     if api == "responses":
         job.chosen_id = body.fields.get("request_id")
         job.uses_engine = not body.fields.get("background") or job.streams
+        # Its first events precede the prefill. A client in the background needs the id in them.
+        job.waits_for_token = len(candidates.targets) > 1 and not body.fields.get("background")
         if isinstance(previous := body.fields.get("previous_response_id"), str):
             home = await gateway.homes.find(previous, authorization)
             job.home = home if home and home.pod in (p.name for p in candidates.pods) else None

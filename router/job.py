@@ -25,6 +25,7 @@ class Job:
     guessed_tokens: int = 0
     priority: int = 0
     streams: bool = False
+    waits_for_token: bool = False  # its stream's opening events are kept from the client until then
     reports_hit: bool = False  # its reply's `cached_tokens` can be held against the prediction
     skips_cache: bool = False
     home: Home | None = None  # the only pod that can serve it

@@ -14,6 +14,8 @@ from .witness import Witness
 
 PREAMBLE_S = 0.25  # for which a stream's opening events wait to see if an error follows them
 MOST_PREAMBLE_BYTES = 256 << 10
+MOVE_GAP_S = 0.01  # between the requests that leave a pod together
+FROZEN = Failure("stalled", "it is frozen")
 
 
 class Reply(Witness):
@@ -67,7 +69,7 @@ class Reply(Witness):
 
     async def _past_preamble(self, reply: Connection, start: bytes) -> bytes:
         try:
-            async with asyncio.timeout(PREAMBLE_S):
+            async with asyncio.timeout(None if self._job.waits_for_token else PREAMBLE_S):
                 while not reply.is_whole and len(start) < MOST_PREAMBLE_BYTES:
                     await reply.more()
                     if not is_preamble(start := start + reply.take()):
@@ -92,7 +94,8 @@ class Reply(Witness):
 
     def _give_up(self) -> None:
         assert self._reply
-        self._reply.fail("the pod is frozen")
+        self._moved_for = FROZEN
+        self._reply.fail(FROZEN.cause)
 
     def _drop_body(self) -> bool:
         assert self._reply
@@ -111,6 +114,9 @@ class Reply(Witness):
         elif reply.status or isinstance(error, NoReply) or self._moved_for:
             failure = self._moved_for or Failure("no_reply", f"a request got no reply ({error})")
             if self._routing.retry(self._target, failure):
+                if self._moved_for:
+                    others = sum(not each.has_token for each in self._progress.open - {self})
+                    self._routing.attempts.pause_s = others * MOVE_GAP_S
                 return False
             warn(self._decision, f"pod {name}: {failure.cause}")
         else:

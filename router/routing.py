@@ -105,6 +105,8 @@ class Routing:
             failure = Failure("handover", f"after a hand-over, {failure.cause}")
         is_retried = self.may_retry(target, failure)
         self.attempts.add(target, failure, is_retried=is_retried)
+        if not is_retried and failure.kind == "busy" and not self.job.is_body_dropped:
+            is_retried = self.attempts.wait_for_room(self.gateway.settings.max_hold_s)
         if is_retried:
             if failure.kind == "not_found":
                 target.owner.describe_again()

@@ -97,6 +97,34 @@ class EnginePod:
                 newest = int.from_bytes(seq)
         return newest
 
+    @contextlib.contextmanager
+    def asleep(self, level=0):
+        """It aborts the requests that it has. This needs VLLM_SERVER_DEV_MODE=1."""
+        options = {"trust_env": False, "timeout": 60}
+        httpx.post(f"{self.url}/sleep?level={level}", **options).raise_for_status()
+        try:
+            yield
+        finally:
+            httpx.post(f"{self.url}/wake_up", **options).raise_for_status()
+
+    @contextlib.contextmanager
+    def frozen(self, *, only_engine=False):
+        """With only its engine's process stopped, it still answers /health."""
+        target = self._engine_pid() if only_engine else -self._process.pid
+        os.kill(target, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(target, signal.SIGCONT)
+
+    def _engine_pid(self):
+        for process in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                is_own = os.getpgid(int(process.name)) == self._process.pid
+                if is_own and b"EngineCore" in (process / "cmdline").read_bytes():
+                    return int(process.name)
+        raise AssertionError("the pod has no engine process")
+
     def kill(self):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)

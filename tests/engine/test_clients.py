@@ -261,10 +261,10 @@ def test_an_adapter_is_served_from_its_loading_to_its_unloading(
 
 
 @each_api
-def test_a_wrong_key_gets_the_pods_401_though_the_gateway_has_the_right_one(take_turn, dice, api):
+def test_a_wrong_key_gets_401_though_the_gateway_has_the_right_one(take_turn, dice, api):
     with pytest.raises(errors_of(api).AuthenticationError) as refusal:
         take_turn(new_chat(dice, api), key="wrong")
-    assert "x-kvfold-pod" in refusal.value.response.headers
+    assert "x-kvfold-pod" not in refusal.value.response.headers
 
 
 @each_api
@@ -322,7 +322,9 @@ def test_a_client_that_leaves_ends_the_pods_work(gateway, pods, ask_at_length, s
 
 def test_a_real_metrics_page_gives_load_and_capacity(pods, ask_at_length):
     def load():
-        return loads_by_rank(pods[0].metrics().encode(), ranks=1)[0]
+        found = loads_by_rank(pods[0].metrics().encode(), ranks=1)[0]
+        assert found.generated_tokens is not None
+        return found._replace(generated_tokens=None)
 
     idle = Load(requests=0, waiting=0, used_share=0, capacity_tokens=CACHE_TOKENS)
     assert load() == idle

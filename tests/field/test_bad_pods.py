@@ -34,6 +34,7 @@ from tests.wire import prompt, stored, tokens
 TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
 ROLE = b'data: {"choices":[{"delta":{"role":"assistant","content":""}}]}\n\n'
 ERROR = b'data: {"error": {"message": "x", "type": "InternalServerError", "code": 500}}\n\n'
+CREATED = b'event: response.created\ndata: {"type":"response.created"}\n\n'
 DONE = b"data: [DONE]\n\n"
 ASLEEP = 'vllm:engine_sleep_state{engine="0",sleep_state="awake"} 0.0\n'
 
@@ -56,6 +57,20 @@ BAD_REPLIES = {
         b'event: error\ndata: {"type":"error","error":{"type":"api_error"}}\n\n'
     ),
     "an abort": lambda: answer(200, b'{"choices": [{"finish_reason": "abort"}]}'),
+    "an aborted message": lambda: events(
+        b'event: message_start\ndata: {"type":"message_start","id":"aborted"}\n\n',
+        0.001,
+        b'event: message_delta\ndata: {"type":"message_delta","delta":{"stop_reason":null}}\n\n',
+    ),
+    "a whole aborted message": lambda: answer(
+        200, b'{"type":"message","role":"assistant","content":"aborted","usage":{}}'
+    ),
+    "an aborted response": lambda: events(
+        CREATED,
+        0.001,
+        b'data: {"type":"response.completed","response":{"object":"response",'
+        b'"status":"completed","usage":{"output_tokens":0},"id":"aborted"}}\n\n',
+    ),
     "a crash after the head": lambda: events(0.001, ConnectionError),
     "no reply": lambda: hang_up,
 }
@@ -139,6 +154,9 @@ def test_the_word_error_in_a_reply_is_no_failure(start_fleet, pods):
     chunks = [{"choices": [{"text": text}], "error": None} for text in ("error", ERROR.decode())]
     chunks.append({"choices": [{"logprobs": {"top_logprobs": [{"error": -1.0, "abort": -2.0}]}}]})
     chunks.append({"type": "response.completed", "response": {"metadata": {"error": "mine"}}})
+    echoed = {"object": "response", "metadata": {"finish_reason": "abort", "type": "error"}}
+    chunks.append({"type": "response.completed", "response": echoed})
+    chunks.append({"response": {"object": "response", "background": True, "status": "cancelled"}})
     pods[0].reply = events(*(b"data: %b\n\n" % json.dumps(each).encode() for each in chunks))
     gateway = start_fleet()
     assert {routed(complete(gateway, stream=True)) for _ in range(5)} == {("a", 64)}
@@ -310,6 +328,39 @@ def test_a_pod_that_falls_asleep_hands_its_requests_on_until_it_wakes(start_flee
     assert (gateway.pod("a")["problem"], best(gateway) == "a") == ("its engine is asleep", False)
     sleeper.pages["/metrics"], sleeper.reply = text_page(ASLEEP.replace("0.0", "1")), sleeper.say_ok
     wait_until(lambda: routed(complete(gateway)) == ("a", 64))
+
+
+@pytest.mark.parametrize("way", ["plain", "background", "keep-alive"])
+def test_a_response_can_still_move_during_its_prefill(start_gateway, a, b, way):
+    calls = itertools.count()
+    opening = [CREATED, 0.001, b": keep-alive\n\n"] if way == "keep-alive" else [CREATED]
+
+    async def reply(request):
+        return await (events(CREATED, TOKEN) if next(calls) else events(*opening, 1, ERROR))(
+            request
+        )
+
+    a.reply = b.reply = reply
+    body = {"input": "Hi", "stream": True, "background": way == "background"}
+    reply = start_gateway(a.config, b.config).post("/v1/responses", json=body)
+    assert reply.content.count(CREATED) == 1
+    assert reply.content.endswith(TOKEN if way == "plain" else ERROR)
+
+
+@pytest.mark.parametrize("max_hold_s", [30, 0])
+def test_requests_that_a_pod_displaces_wait_for_room_on_another(start_fleet, pods, max_hold_s):
+    sleeper, other = pods[:2]
+    sleeper.pages["/metrics"], sleeper.reply = text_page(""), never_answer
+    gateway = start_fleet(2, max_hold_s=max_hold_s)
+    other.reply = answer(503)
+    with ThreadPoolExecutor(1) as client:
+        has_failed = client.submit(fails, gateway, timeout=60)
+        wait_until(lambda: sleeper.running)
+        sleeper.pages["/metrics"] = text_page(ASLEEP)
+        wait_until(lambda: len(other.requests) > 2 or has_failed.done())
+        assert complete(gateway).status_code == 503  # a new request is told at once
+        other.reply = other.say_ok
+        assert has_failed.result() == (max_hold_s == 0)
 
 
 def test_a_fleet_that_is_asleep_is_not_ready(start_gateway, a):

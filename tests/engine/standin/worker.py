@@ -146,6 +146,12 @@ class StandInWorker(WorkerBase):
     def execute_dummy_batch(self) -> None:
         pass
 
+    def sleep(self, level: int = 1) -> None:
+        pass
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        pass
+
     def reset_encoder_cache(self) -> None:
         pass
 
