@@ -1,8 +1,8 @@
 """The bound on the sum of the request bodies in memory.
 
 A body reserves its room before it is read. While some wait for room, it is taken from uploads that
-have all but stopped, and then from requests that a pod already has, which need their bodies only
-for a retry.
+have all but stopped. If that is not enough, it is taken from requests that a pod already has, which
+need their bodies only for a retry.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ from operator import attrgetter
 
 FREE_BYTES = 64 << 10  # a body this small is not counted: its connection's buffers are as large
 LAGGING_S = 1.0  # an upload that takes longer than this for FREE_BYTES may lose its room
+LONG_WAIT_S = 2 * LAGGING_S  # for room, after which other requests give up their retries
 CHECK_S = 0.05
 ROOM = "kvfold_room"  # in a request's scope
 
@@ -58,7 +59,7 @@ class Buffers:
         self.used = 0
         self.limit, self._patience_s = limit, patience_s
         self._rooms: set[Room] = set()
-        self._waiting: dict[Room, tuple[int, asyncio.Event]] = {}
+        self._waiting: dict[Room, tuple[int, float, asyncio.Event]] = {}
         self._check: asyncio.TimerHandle | None = None
 
     def resize(self, room: Room, size: int) -> None:
@@ -69,7 +70,7 @@ class Buffers:
     async def reserve(self, room: Room, size: int) -> None:
         if not self._waiting and self.used + size - room.size <= self.limit:
             return self.resize(room, size)
-        _, turn = self._waiting[room] = size, asyncio.Event()
+        *_, turn = self._waiting[room] = size, time.monotonic(), asyncio.Event()
         self._check_soon()
         try:
             async with asyncio.timeout(self._patience_s):
@@ -83,22 +84,25 @@ class Buffers:
 
     def _admit(self) -> None:
         """The smallest go first, so that a crowd which announces huge bodies delays only itself."""
-        self._check, spare = None, self._spare_rooms()
-        for room, (size, turn) in sorted(self._waiting.items(), key=lambda each: each[1][0]):
-            while spare and self.used + size - room.size > self.limit:
-                other = spare.pop()
-                if other.give_up and other.give_up():
-                    self.resize(other, 0)
-            if self.used + size - room.size > self.limit:
+        self._check, now = None, time.monotonic()
+        rooms = sorted(self._rooms - self._waiting.keys(), key=attrgetter("size"))
+        lagging = [room for room in rooms if room.grew_at and room.grew_at < now - LAGGING_S]
+        sent = [room for room in rooms if room.grew_at is None]
+        for room, (size, since, turn) in sorted(self._waiting.items(), key=lambda each: each[1][0]):
+            most_used = self.limit - size + room.size
+            self._free(lagging, most_used)
+            if now > since + min(LONG_WAIT_S, self._patience_s / 2):
+                self._free(sent, most_used)
+            if self.used > most_used:
                 break
             self.resize(room, size)
             del self._waiting[room]
             turn.set()
         self._check_soon()
 
-    def _spare_rooms(self) -> list[Room]:
-        """The first to be given up comes last."""
-        rooms = sorted(self._rooms - self._waiting.keys(), key=attrgetter("size"))
-        lagging_since = time.monotonic() - LAGGING_S
-        sent = [room for room in rooms if room.grew_at is None and room.give_up]
-        return sent + [room for room in rooms if room.grew_at and room.grew_at < lagging_since]
+    def _free(self, rooms: list[Room], most_used: int) -> None:
+        """Takes from the end of `rooms`."""
+        while rooms and self.used > most_used:
+            room = rooms.pop()
+            if room.give_up and room.give_up():
+                self.resize(room, 0)

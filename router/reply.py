@@ -37,6 +37,8 @@ class Reply(Witness):
             if failure and self._routing.retry(self._target, failure):
                 return False
             self.begin(reply.status, failure)
+            if room and room.size and self._drop_body():
+                room.complete(0)
             await proxy.relay_reply(reply, start, send, self.headers(), self.on_chunk)
             self.usage.end()
         except HttpError as error:
@@ -49,7 +51,8 @@ class Reply(Witness):
         return True
 
     def move(self, failure: Failure) -> None:
-        if self._reply and not self._moved_for and self._routing.may_retry(self._target, failure):
+        """With no attempt left it fails, so that its client can try again."""
+        if self._reply and not self._moved_for and self._routing.has_other(self._target, failure):
             self._moved_for = failure
             self._reply.fail(failure.cause)
 

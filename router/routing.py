@@ -97,6 +97,10 @@ class Routing:
             return False
         if failure.kind == "not_found" and not self.job.may_be_lacked:
             return False
+        return self.has_other(target, failure)
+
+    def has_other(self, target: Target, failure: Failure) -> bool:
+        """Whether any target could take the request after that failure."""
         return bool(self._targets_after([*self.attempts.tried, (target, failure)]))
 
     def retry(self, target: Target, failure: Failure) -> bool:

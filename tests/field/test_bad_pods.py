@@ -363,6 +363,17 @@ def test_requests_that_a_pod_displaces_wait_for_room_on_another(start_fleet, pod
         assert has_failed.result() == (max_hold_s == 0)
 
 
+def test_a_request_with_no_attempt_left_does_not_hang_on_a_sleeping_pod(start_fleet, pods, stack):
+    replies = iter([answer(429), answer(429), never_answer])
+    for pod in pods:
+        pod.pages["/metrics"], pod.reply = text_page(""), lambda request: next(replies)(request)
+    client = send_and_stay(stack, start_fleet(), COMPLETION)
+    wait_until(lambda: len(reached(pods)) == 3)
+    sleeper = wait_until(lambda: next((pod for pod in pods if pod.running), None))
+    sleeper.pages["/metrics"] = text_page(ASLEEP)
+    assert (client.recv(12), len(reached(pods))) == (b"HTTP/1.1 502", 3)
+
+
 def test_a_fleet_that_is_asleep_is_not_ready(start_gateway, a):
     a.pages["/metrics"] = text_page(ASLEEP)
     gateway = start_gateway(a.config)

@@ -136,6 +136,32 @@ def test_stalled_uploads_keep_to_the_bound_and_give_way(start_gateway, connect, 
     wait_until(lambda: gateway.metric("buffered_bytes") == 0)
 
 
+def test_stalled_uploads_cost_no_request_its_retry(start_gateway, connect, a, b):
+    crowded = asyncio.Event()
+
+    async def fail_once(request):
+        if crowded.is_set():
+            return await a.say_ok(request)
+        await crowded.wait()
+        return web.Response(status=500)
+
+    a.reply = b.reply = fail_once
+    gateway, body = start_gateway(a.config, b.config, **SMALL), padded(MIB)
+    client = connect(gateway, HEAD % (b"/v1/completions", len(body)) + body)
+    wait_until(lambda: a.running or b.running)
+    upload = HEAD % (b"/v1/completions", 4 * MIB) + b" " * 100_000
+    stalled = [connect(gateway, upload) for _ in range(2)]
+    assert select.select(stalled, [], [], 15)[0][0].recv(12) == b"HTTP/1.1 503"
+    a.call_soon(crowded.set)
+    assert client.recv(12) == b"HTTP/1.1 200"
+
+
+def test_a_body_is_freed_once_its_reply_has_begun(start_gateway, stack, a):
+    gateway, a.reply = start_gateway(a.config), events(b"data: 1\n\n", 3600)
+    assert send_and_stay(stack, gateway, json.loads(padded(MIB))).recv(12) == b"HTTP/1.1 200"
+    assert (gateway.metric("buffered_bytes"), in_flight(gateway)) == (0, 1)
+
+
 @pytest.mark.parametrize("is_chunked", [False, True])
 def test_large_requests_wait_for_room_and_not_for_long_replies(start_gateway, a, is_chunked):
     everyone = asyncio.Barrier(8)
