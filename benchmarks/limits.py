@@ -25,7 +25,7 @@ from tests.servers import KVFOLD, Client, gateway_process, wait_until
 from tests.tier.rig import running_tier
 from tests.wire import batch, group, stored, tokens
 
-from .measure import Row, WrongAnswer
+from .measure import Row, WrongAnswer, key_kept_in
 
 MOST_BYTES, MOST_CPU_S = 1 << 30, 120  # for a process, over all its cases
 QUICK_S = 3
@@ -54,7 +54,8 @@ def _cap(pid: int = 0) -> None:
 
 def _gateway(folder: Path, stack: contextlib.ExitStack) -> Iterator[Case]:
     serving = gateway_process(folder / "stderr", "--tokenizer", write_tokenizer(folder))
-    gateway, process = stack.enter_context(serving)
+    with key_kept_in(folder):
+        gateway, process = stack.enter_context(serving)
     publisher = stack.enter_context(Publisher())
     gateway.post("/kv/v1/pods", json={"name": "a", "model": "m", "events": publisher.events})
     publisher.wait_for_subscriber()

@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import TypeVar
+from unittest.mock import patch
 
 T = TypeVar("T")
 
@@ -76,11 +77,17 @@ def resident_bytes(pid: int) -> int:
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+def key_kept_in(folder: Path | str) -> contextlib.AbstractContextManager[object]:
+    """A gateway started in this block keeps its admin key there, and not in the user's home."""
+    return patch.dict(os.environ, XDG_STATE_HOME=str(folder))
+
+
 @contextlib.contextmanager
 def running(command: Sequence[str | Path], is_up: Callable[[], bool]) -> Iterator[int]:
     """The id of a process, once `is_up` says so. That may raise OSError until then."""
-    with TemporaryFile() as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log)
+    with TemporaryFile() as log, TemporaryDirectory() as state:
+        with key_kept_in(state):
+            process = subprocess.Popen(command, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + START_TIMEOUT_S
             while process.poll() is None and time.monotonic() < deadline:

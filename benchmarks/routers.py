@@ -8,7 +8,7 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.measure import PEERS
+from benchmarks.measure import PEERS, key_kept_in
 from kvfold.replay.traffic import TrafficError
 from tests.engine.chats import catch_up, pod_flags
 from tests.engine.pods import EnginePod
@@ -21,7 +21,7 @@ START_TIMEOUT_S = 60
 
 @contextlib.contextmanager
 def kvfold(pods: Sequence[EnginePod], log: Path) -> Iterator[list[str]]:
-    with gateway_process(log, *pod_flags(pods)) as (gateway, _):
+    with key_kept_in(log.parent), gateway_process(log, *pod_flags(pods)) as (gateway, _):
         wait_until(lambda: "loaded the tokenizer" in log.read_text(), START_TIMEOUT_S)
         catch_up(gateway, pods)
         yield [gateway.url]

@@ -1,58 +1,61 @@
 """`kvfold serve`, recording and saving snapshots, under traffic and faults for a long while.
 
-Simulated pods are killed one at a time, and lose batches. Clients leave early, and read slowly.
-A broken promise gives exit status 1.
+Simulated pods lose batches, and one at a time is killed or cannot serve. Clients leave early, read
+slowly, and stall. A broken promise gives exit status 1.
 """
 
 import argparse
 import asyncio
 import contextlib
+import itertools
 import logging
 import os
 import random
+import re
 import sys
 import time
 from collections import Counter, deque
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import aiohttp
 import msgpack
 import uvloop
 
 from kvfold.decoder.log import read_log
-from kvfold.replay.engine import Layout, Request
+from kvfold.replay.engine import Layout
 from kvfold.replay.player import Player
-from kvfold.replay.pod import SimulatedPod
 from kvfold.replay.vocabulary import write_tokenizer
 from tests.ports import free_ports
 from tests.servers import Client, gateway_process, wait_until
 
-from .measure import resident_bytes
+from .measure import key_kept_in, resident_bytes
+from .soak_clients import BOUND_BYTES, STALLS, STATED_BYTES, TIMEOUT_S, Lost, Stall, is_dropped
+from .soak_pods import AILMENTS, Ailment, Pod
 
+FULL_MINUTES = 20
 LAYOUTS: list[Layout] = ["full", "full", "swa", "mamba"]
 CLIENTS, SYSTEMS = 12, 8
-LOST_SHARE = 0.02  # of batches
-LIFE_S, DOWN_S = (8, 20), (0.2, 4)  # between two kills, and of each
-SAMPLES = 120
-GROWTH = 1.1  # at most, from the run's second quarter to its last
+LARGE_SHARE, LARGE_BYTES = 0.1, 200_000  # of requests, whose bodies need room in the gateway
+BAD_S, DOWN_S = (8, 16), (0.2, 4)  # of a pod's ailment, and of its kill
+SETTLE_S = 2  # between the two
+RETURN_S = 60  # for a pod to get traffic again; the longest ejection is about half of that
+CALM_S = (8, 16)  # between two crowds of stalled clients
+SAMPLE_S = 0.25
+GROWTH = 0.1  # at most, from the run's second quarter to its last
+
+KILLED, LOST, FILLED = "pods killed", "batches lost", "samples with no room for an upload"
+STRUCK, DROPPED = "requests sent to a pod that {}", "drops of a client that {}"
+MUST_HAPPEN = [KILLED, LOST, FILLED, "large requests served"]
+MUST_HAPPEN += [STRUCK.format(ailment.label) for ailment in AILMENTS]
+MUST_HAPPEN += [DROPPED.format(stall.label) for stall in STALLS]
 
 
-class Pod(SimulatedPod):
-    lost = 0
-
-    def _publish(self) -> None:
-        if events := self.engine.take_events():
-            lose = random.random() < LOST_SHARE
-            Pod.lost += lose
-            self.publisher.publish(msgpack.packb([time.time(), events, 0]), lose=lose)
-
-    def copies(self) -> int:
-        return sum(map(len, self.engine._copies.values()))
-
-    def hit(self, prompt: list[int]) -> int:
-        self.engine._extend_hashes(request := Request(prompt, None, len(prompt)))
-        return self.engine._find_hit(request)[0] * self.engine.block_size
+class Sample(NamedTuple):
+    quarter: int
+    is_calm: bool  # no client is stalled
+    values: dict[str, int]
 
 
 class Soak:
@@ -64,27 +67,86 @@ class Soak:
         self.prompts: deque[list[int]] = deque(maxlen=500)
         self.systems = [random.choices(range(200), k=400) for _ in range(SYSTEMS)]
         self.kills: dict[str, float] = {}  # the last of each pod
-        self.until = 0.0
+        self.recovering: dict[str, float] = {}  # pods that have served nothing since then
+        self.samples: list[Sample] = []
+        self.ailment: Ailment | None = None
+        self.is_calm = True
+        self.began = self.until = 0.0
+
+    def fault(self, text: str) -> None:
+        during = f", while a pod {self.ailment.label}" if self.ailment else ""
+        self.faults.append(f"at {time.monotonic() - self.began:.0f} s{during}: {text}")
 
     async def start_pod(self, number: int) -> None:
         options = {"blocks": 1500, "decode_seconds_per_token": 0.004, "port": self.ports[number]}
         pod = Pod(self.tokenizer, layout=LAYOUTS[number], **options)
         self.pods[f"127.0.0.1:{self.ports[number]}"] = await pod.__aenter__()
 
-    async def kill_pods(self) -> None:
-        while time.monotonic() + LIFE_S[1] + DOWN_S[1] < self.until:
-            await asyncio.sleep(random.uniform(*LIFE_S))
-            name = f"127.0.0.1:{self.ports[(number := random.randrange(len(LAYOUTS)))]}"
-            self.kills[name] = float("inf")
-            await self.pods[name].__aexit__()
-            self.kills[name] = time.monotonic()
-            self.counts["pods killed"] += 1
-            await asyncio.sleep(random.uniform(*DOWN_S))
-            await self.start_pod(number)
+    async def trouble_pods(self) -> None:
+        for ailment in itertools.cycle(AILMENTS):
+            seconds = max(ailment.least_s, random.uniform(*BAD_S))
+            if time.monotonic() + seconds + 2 * SETTLE_S + DOWN_S[1] > self.until:
+                return
+            await asyncio.sleep(SETTLE_S)
+            if in_use := [name for name in self.pods if name not in self.recovering]:
+                await self.sicken(random.choice(in_use), ailment, seconds)
+            await asyncio.sleep(SETTLE_S)
+            await self.kill(random.randrange(len(LAYOUTS)))
+
+    async def sicken(self, name: str, ailment: Ailment, seconds: float) -> None:
+        pod, began, hanging = self.pods[name], time.monotonic(), 0
+        pod.sicken(ailment)
+        self.ailment = ailment
+        while (lasted := await asyncio.sleep(SAMPLE_S, time.monotonic() - began)) < seconds:
+            hanging = max(hanging, pod.hanging if lasted > ailment.patience_s else 0)
+        if hanging:
+            self.fault(f"{hanging} requests still hung on {name} after {ailment.patience_s} s")
+        pod.cure()
+        self.ailment, self.recovering[name] = None, time.monotonic()
+        self.counts["pods made bad"] += 1
+        self.counts[STRUCK.format(ailment.label)] += pod.struck
+
+    async def kill(self, number: int) -> None:
+        name = f"127.0.0.1:{self.ports[number]}"
+        self.kills[name] = float("inf")
+        await self.pods[name].__aexit__()
+        self.kills[name] = time.monotonic()
+        self.counts[KILLED] += 1
+        await asyncio.sleep(random.uniform(*DOWN_S))
+        await self.start_pod(number)
+        self.recovering.setdefault(name, time.monotonic())
+
+    async def watch_recoveries(self) -> None:
+        while self.is_on():
+            await asyncio.sleep(1)
+            for name, since in list(self.recovering.items()):
+                if time.monotonic() > since + RETURN_S:
+                    self.fault(f"pod {name} has served nothing in {RETURN_S} s since it recovered")
+                    del self.recovering[name]
+
+    def is_on(self) -> bool:
+        return time.monotonic() < self.until or bool(self.recovering)
+
+    async def stall_clients(self, port: int, pid: int) -> None:
+        async def stall_one(stall: Stall) -> None:
+            try:
+                if await is_dropped(stall, port, pid):
+                    self.counts[DROPPED.format(stall.label)] += 1
+                else:
+                    self.fault(f"a client that {stall.label} was held for {stall.deadline_s} s")
+            except Lost as error:
+                self.fault(f"a request was lost before its client stalled: {error}")
+
+        while time.monotonic() + CALM_S[1] < self.until:
+            await asyncio.sleep(random.uniform(*CALM_S))
+            self.is_calm = False
+            await asyncio.gather(*(stall_one(each) for each in STALLS for _ in range(each.clients)))
+            await asyncio.sleep(1)  # for the gateway to see the last of them leave
+            self.is_calm = True
 
     async def chat(self, http: aiohttp.ClientSession) -> None:
         prompt: list[int] = []
-        while time.monotonic() < self.until:
+        while self.is_on():
             is_new = not prompt or len(prompt) > 1500 or random.random() < 0.2
             prompt = random.choice(self.systems) if is_new else prompt
             prompt = prompt + random.choices(range(200), k=random.randint(10, 200))
@@ -94,6 +156,7 @@ class Soak:
     async def send(self, http: aiohttp.ClientSession, prompt: list[int], manner: str) -> None:
         body = {"prompt": prompt, "max_tokens": random.randint(1, 40), "stream": manner != "whole"}
         body |= {"stream_options": {"include_usage": True}} if body["stream"] else {}
+        body |= {"user": "x" * LARGE_BYTES} if (is_large := random.random() < LARGE_SHARE) else {}
         began, pod, text = time.monotonic(), None, b""
         try:
             async with (
@@ -111,30 +174,59 @@ class Soak:
             fault = repr(error)
         if fault is None:
             self.counts["requests served"] += 1
+            self.counts["large requests served"] += is_large
+            if pod in self.recovering and began > self.recovering[pod]:
+                del self.recovering[pod]
         elif manner == "abort" and fault == repr(TimeoutError()):
             self.counts["requests that their clients left"] += 1
         elif pod and self.kills.get(pod, 0) > began and "ClientPayloadError" in fault:
             self.counts["replies that a kill broke off"] += 1
         else:
-            self.faults.append(f"a request was lost ({manner}, pod {pod}): {fault[:200]}")
+            what = "a large request" if is_large else "a request"
+            self.fault(f"{what} was lost ({manner}, pod {pod}): {fault[:200]}")
 
-    async def measure(self, pid: int) -> None:
-        samples, pause_s = [], (self.until - time.monotonic()) / SAMPLES
-        for _ in range(SAMPLES):
-            await asyncio.sleep(pause_s)
+    async def measure(self, http: aiohttp.ClientSession, pid: int) -> None:
+        while (now := await asyncio.sleep(SAMPLE_S, time.monotonic())) < self.until:
             files = len(await asyncio.to_thread(os.listdir, f"/proc/{pid}/fd"))
-            samples.append((round(resident_bytes(pid) / 1e6), files))
-        for what, values in zip(("MB", "descriptors"), zip(*samples, strict=True), strict=True):
-            peaks = [max(values[at : at + SAMPLES // 4]) for at in range(0, SAMPLES, SAMPLES // 4)]
-            print(f"most {what}, by quarter: {peaks}")
-            if peaks[3] > GROWTH * peaks[1]:
-                self.faults.append(f"{what} did not level off")
+            values = {"MB": round(resident_bytes(pid) / 1e6), "descriptors": files}
+            quarter = int(4 * (now - self.began) / (self.until - self.began))
+            self.samples.append(Sample(quarter, self.is_calm, values))
+            async with http.get("/metrics") as reply:
+                buffered = _buffered_bytes(await reply.text()) or 0
+            self.counts[FILLED] += buffered > BOUND_BYTES - STATED_BYTES
+            if buffered > BOUND_BYTES:
+                self.fault(f"{buffered} bytes are buffered, and the bound is {BOUND_BYTES}")
 
-    async def run(self, url: str, pid: int, seconds: float) -> None:
-        self.until = time.monotonic() + seconds
-        async with aiohttp.ClientSession(url) as http:
-            chats = (self.chat(http) for _ in range(CLIENTS))
-            await asyncio.gather(self.kill_pods(), self.measure(pid), *chats)
+    def check_growth(self) -> None:
+        """What stalled clients take must not hide a leak, and the allocator keeps their memory."""
+        calm = [sample for sample in self.samples if sample.is_calm]
+        first = itertools.takewhile(lambda sample: sample.is_calm, self.samples)
+        own_mb = max((sample.values["MB"] for sample in first), default=0)
+        print(f"most MB before any client stalled: {own_mb}")
+        for what, when, samples in (
+            ("MB", "", self.samples),
+            ("descriptors", "", self.samples),
+            ("descriptors", " with no client stalled", calm),
+        ):
+            peaks = [
+                max((each.values[what] for each in samples if each.quarter == n), default=0)
+                for n in range(4)
+            ]
+            print(f"most {what}{when}, by quarter: {peaks}")
+            if peaks[3] - peaks[1] > GROWTH * (own_mb if what == "MB" else peaks[1]):
+                self.faults.append(f"{what}{when} did not level off")
+
+    async def run(self, gateway: Client, pid: int, seconds: float) -> None:
+        self.began = time.monotonic()
+        self.until = self.began + seconds
+        async with aiohttp.ClientSession(gateway.url) as http:
+            await asyncio.gather(
+                self.trouble_pods(),
+                self.watch_recoveries(),
+                self.stall_clients(gateway.base_url.port, pid),
+                self.measure(http, pid),
+                *(self.chat(http) for _ in range(CLIENTS)),
+            )
         await asyncio.sleep(1)
         for pod in self.pods.values():  # only a later batch shows that the last was lost
             pod.publisher.publish(msgpack.packb([time.time(), [], 0]))
@@ -148,6 +240,8 @@ class Soak:
                 self.faults.append(f"pod {name} has {held[name]} blocks, and we have {found}")
         if gateway.get("/kv/v1/status").json()["held"]:
             self.faults.append("requests are still held")
+        if (buffered := _buffered_bytes(gateway.get("/metrics").text)) != 0:
+            self.faults.append(f"kvfold_buffered_bytes ends as {buffered}, not 0")
         for prompt in self.prompts:
             true = {name: hit for name, pod in self.pods.items() if (hit := pod.hit(prompt))}
             self.counts["final hits compared"] += len(true)
@@ -162,6 +256,11 @@ class Soak:
             self.faults.append(f"the last recording ends with {replayed}, not {held}")
 
 
+def _buffered_bytes(metrics: str) -> int | None:
+    found = re.search(r"^kvfold_buffered_bytes (\S+)", metrics, re.MULTILINE)
+    return int(float(found[1])) if found else None
+
+
 async def soak(folder: Path, seconds: float) -> list[str]:
     test, stderr, log = Soak(folder), folder / "stderr", folder / "log.zst"
     for number in range(len(LAYOUTS)):
@@ -169,33 +268,44 @@ async def soak(folder: Path, seconds: float) -> list[str]:
     (folder / "config").write_text("{record_max_bytes: 5MB, record_keep: 2}")
     flags = [f"--pod={name}" for name in test.pods]
     flags += ["--config", folder / "config", "--record", log, "--state-dir", folder / "state"]
-    with contextlib.ExitStack() as stack:
+    os.environ["KVFOLD_CLIENT_TIMEOUT_S"] = str(TIMEOUT_S)
+    os.environ["KVFOLD_MAX_BUFFERED_BYTES"] = str(BOUND_BYTES)
+    with key_kept_in(folder), contextlib.ExitStack() as stack:
         serving = gateway_process(stderr, *flags)
         gateway, process = await asyncio.to_thread(stack.enter_context, serving)
-        await test.run(gateway.url, process.pid, seconds)
+        await test.run(gateway, process.pid, seconds)
         held = await asyncio.to_thread(test.compare, gateway)
         process.terminate()
         await asyncio.to_thread(wait_until, lambda: process.poll() is not None, 60)
+    test.check_growth()
     test.replay(log, held)
     for pod in test.pods.values():
         await pod.__aexit__()
     if process.returncode or "Traceback" in stderr.read_text():
         test.faults.append(f"the gateway failed:\n{stderr.read_text()[-3000:]}")
-    for what, count in [*test.counts.items(), ("batches lost", Pod.lost)]:
+    test.counts[LOST] = Pod.lost
+    for what, count in sorted(test.counts.items()):
         print(f"{what}: {count}")
+    if seconds >= 60 * FULL_MINUTES:
+        test.faults += [f"there were no {what}" for what in MUST_HAPPEN if not test.counts[what]]
     return test.faults
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("benchmarks.soak", description=__doc__)
-    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--minutes", type=float, default=FULL_MINUTES)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     random.seed(options.seed)
     logging.getLogger("aiohttp.server").disabled = True  # the pods', which complain when killed
     with TemporaryDirectory() as folder:
         faults = uvloop.run(soak(Path(folder), 60 * options.minutes))
-    print(*faults[:20], f"{len(faults)} faults", sep="\n")
+    kinds: dict[str, list[str]] = {}
+    for fault in faults:
+        kinds.setdefault(re.sub(r"\d+", "", fault.partition("(")[0])[:100], []).append(fault)
+    for first, *rest in list(kinds.values())[:40]:
+        print(first + (f" (and {len(rest)} like it)" if rest else ""))
+    print(f"{len(faults)} faults")
     sys.exit(bool(faults))
 
 

@@ -15,7 +15,8 @@ from yarl import URL
 from kvfold.replay.vocabulary import write_tokenizer
 from kvfold.router.bodies import read_body, read_form
 from kvfold.router.errors import ApiError, RenderError
-from kvfold.router.gauges import loads_by_rank
+from kvfold.router.failures import Kind, failure_in, is_preamble
+from kvfold.router.gauges import loads_by_rank, total_of
 from kvfold.router.rendering.conversation import conversation_of
 from kvfold.router.rendering.plain import as_plain_text, is_faithful
 from kvfold.router.rendering.prompt import Api, render
@@ -104,20 +105,37 @@ def reply_seeds():
     usage = b'data: {"usage":{"prompt_tokens":9,"prompt_tokens_details":{"cached_tokens":4}}}\n\n'
     gauges = b'vllm:num_requests_running{engine="0"} 2.0\nvllm:kv_cache_usage_perc 0.5\n'
     gauges += b'vllm:cache_config_info{block_size="16",num_gpu_blocks="9"} 1.0\n'
+    gauges += b'vllm:engine_sleep_state{engine="0",sleep_state="awake"} 0\n'
+    gauges += b'vllm:generation_tokens_total{engine="0"} 7.0\n'
+    events = [
+        b'{"choices":[{"delta":{"role":"assistant","content":""}}]}',
+        b'{"choices":[{"finish_reason":"abort"}]}',
+        b'{"error":{"message":"m","type":"InternalServerError","code":500}}',
+        b'{"type":"error","error":{"type":"overloaded_error"}}',
+        b'{"type":"response.failed","response":{"error":{"code":"server_error"}}}',
+        b'{"object":"error","code":400}',
+    ]
+    bodies = [usage, gauges, *(b"data: %b\n\n" % event for event in events)]
     hints = b"HTTP/1.1 103 Hints\r\nx: y\r\n\r\n"
-    return [SIZED, CHUNKED, hints + SIZED, OK + b"\r\n" + usage, OK + b"\r\n" + gauges]
+    return [SIZED, CHUNKED, hints + SIZED, *(OK + b"\r\n" + body for body in bodies)]
 
 
 def reply(data):
-    """How its bytes are cut up changes nothing."""
+    """How its bytes are cut up changes nothing, and looking for a failure in them never raises."""
 
     async def both_ways():
         return _receive([data]), _receive([data[at : at + 7] for at in range(0, len(data), 7)])
 
     at_once, in_pieces = _run(both_ways())
     assert at_once == in_pieces
-    for load in loads_by_rank(data, 2).values():
+    for load in (loads := loads_by_rank(data, 2)).values():
         assert 0 <= load.waiting <= load.requests
+    total_of(loads.values())
+    for body in (data, at_once[2] if at_once else b""):
+        is_preamble(body)
+        for is_stream in (False, True):
+            failure = failure_in(body, is_stream=is_stream)
+            assert failure is None or failure.kind in get_args(Kind)
 
 
 class _Transport:
