@@ -21,6 +21,7 @@ PARTS = (
     "tier",
     "service",
     "gateway",
+    "burst",
     "growth",
     "idle",
     "limits",
