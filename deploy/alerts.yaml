@@ -22,6 +22,12 @@ groups:
         annotations:
           summary: "Pod {{ $labels.pod }} keeps being ejected. kvfold_pod_failures_total says how it fails."
 
+      - alert: KvfoldPodStalled
+        expr: increase(kvfold_pod_failures_total{kind="stalled"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Pod {{ $labels.pod }} has taken requests and given no token."
+
       - alert: KvfoldNoEvents
         expr: |
           (kvfold_pod_subscribed == 0 and kvfold_pod_healthy == 1)

@@ -7,7 +7,6 @@ fails everywhere, or a key that is wrong everywhere, ejects nothing.
 import asyncio
 import random
 import time
-from collections.abc import Callable
 
 from .eligibility import engine_of
 from .failures import DISPLACING, MAYBE_THE_CLIENTS, NOT_A_FAULT, REFUSALS, Failure
@@ -19,12 +18,11 @@ BUSY_PAUSE_S = (0.2, 1.5)  # before a displaced request is offered to busy pods 
 
 
 class Attempts:
-    def __init__(self, blame: Callable[[Target, Failure], None]) -> None:
+    def __init__(self) -> None:
         self.tried: list[tuple[Target, Failure]] = []  # those that were followed by another
         self.failed: list[tuple[Target, Failure]] = []  # all whose fault is still open
         self.prefilled_on: Target | None = None
         self.pause_s = 0.0  # before the next attempt
-        self._blame = blame
         self._displaced_at = float("-inf")
 
     def may_retry(self, target: Target, failure: Failure) -> bool:
@@ -36,6 +34,7 @@ class Attempts:
         return has_attempts and engine_of(target).outcomes.may_retry(failure.kind)
 
     def add(self, target: Target, failure: Failure, *, is_retried: bool) -> None:
+        engine_of(target).outcomes.failed()
         if failure.kind not in MAYBE_THE_CLIENTS:
             engine_of(target).outcomes.note(failure, time.monotonic())
         self.failed.append((target, failure))
@@ -61,15 +60,21 @@ class Attempts:
             self.pause_s = 0.0
             await asyncio.sleep(pause_s)
 
-    def served_by(self, serving: Target) -> None:
-        for target, failure in self.failed:
+    def served_by(self, serving: Target) -> list[tuple[Target, Failure]]:
+        """Gives the failures that are now shown to be their pods' fault."""
+        failed, self.failed = self.failed, []
+        for target, failure in failed:
             if failure.kind in MAYBE_THE_CLIENTS:
                 engine_of(target).outcomes.note(failure, time.monotonic())
-            is_shown_up = target is not serving or failure.kind == "handover"
-            if is_shown_up and failure.kind not in NOT_A_FAULT:
-                self._blame(target, failure)
-        self.failed.clear()
+        return [
+            (target, failure)
+            for target, failure in failed
+            if target is not serving or failure.kind == "handover"
+            if failure.kind not in NOT_A_FAULT
+        ]
 
     def none_served(self) -> None:
+        """A client's invalid requests must not use up the retries of others."""
         for target, failure in self.tried:
-            engine_of(target).outcomes.wasted_retry(failure.kind)
+            if failure.kind not in NOT_A_FAULT:
+                engine_of(target).outcomes.wasted_retry(failure.kind)

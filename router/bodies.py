@@ -133,14 +133,15 @@ async def read_bytes(request: Request, limit: int) -> bytes:
     try:
         async with asyncio.timeout(None) as deadline:
             room.give_up = partial(_expire, deadline)
+            counted = room.received = size
             await (room.reserve(stated) if stated else room.grow(size, limit))
-            counted = size
             while has_more:
                 chunk, has_more = await _next_chunk(request)
                 chunks.append(chunk)
                 _check_size(size := size + len(chunk), limit)
-                if size > room.size:  # it has stated no length
-                    await room.grow(size, limit)
+                room.received = size
+                if size > room.size:  # it has stated no length, or has lent its room
+                    await (room.reserve(stated) if stated else room.grow(size, limit))
                 if size >= counted + FREE_BYTES:
                     counted, room.grew_at = size, time.monotonic()
     except TimeoutError:

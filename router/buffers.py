@@ -1,8 +1,8 @@
 """The bound on the sum of the request bodies in memory.
 
 A body reserves its room before it is read. While some wait for room, it is taken from uploads that
-have all but stopped. If that is not enough, it is taken from requests that a pod already has, which
-need their bodies only for a retry.
+have all but stopped, and lent by much larger ones that have yet to fill theirs. If that is not
+enough, it is taken from requests that a pod already has, which need their bodies only for a retry.
 """
 
 import asyncio
@@ -20,11 +20,11 @@ ROOM = "kvfold_room"  # in a request's scope
 class Room:
     """One request's share, for the length of a `with` block."""
 
-    __slots__ = ("_buffers", "give_up", "grew_at", "size")
+    __slots__ = ("_buffers", "give_up", "grew_at", "received", "size")
 
     def __init__(self, buffers: "Buffers") -> None:
         self._buffers = buffers
-        self.size = 0
+        self.size = self.received = 0
         self.grew_at: float | None = None  # None once the body is whole
         self.give_up: Callable[[], bool] | None = None  # drops the body, and says if it did
 
@@ -91,6 +91,9 @@ class Buffers:
         for room, (size, since, turn) in sorted(self._waiting.items(), key=lambda each: each[1][0]):
             most_used = self.limit - size + room.size
             self._free(lagging, most_used)
+            for other in rooms if self.used > most_used else ():
+                if self.used > most_used and other.grew_at and other.size > 2 * size:
+                    self.resize(other, min(other.size, other.received))
             if now > since + min(LONG_WAIT_S, self._patience_s / 2):
                 self._free(sent, most_used)
             if self.used > most_used:

@@ -31,6 +31,8 @@ MOST_REMEMBERED = 10_000  # of each sort, so that wrong keys cannot push out rig
 class Verdict(NamedTuple):
     is_taken: bool | None  # None if no pod answered
     only: frozenset[Pod] | None = None  # those that take a key which most pods refuse
+    refusing: set[Pod] | None = None  # requests add to it, if the key is not the fleet's own
+    taker: Pod | None = None  # to be asked again
     until: float = 0.0
 
 
@@ -82,7 +84,7 @@ class ClientKeys:
         if group is None or not group.keyed:
             return _TAKEN
         if not key:
-            return _tally(group.keyless, group.keyed)
+            return Verdict(True, frozenset(group.keyless)) if group.keyless else _REFUSED
         name, value = key[0]
         if name == b"authorization" and group.key and secrets.compare_digest(value, group.key):
             return _TAKEN
@@ -103,7 +105,7 @@ class ClientKeys:
 
     async def _ask(self, key: Headers, question: _Question) -> Verdict:
         async with self._turns:
-            verdict = await self._poll(key, question[1])
+            verdict = await self._poll(key, question[1], self._taken.get(question, _TAKEN).taker)
         if verdict.is_taken is None:
             verdict = self._taken.get(question, verdict)
         self._taken.pop(question, None)
@@ -114,12 +116,14 @@ class ClientKeys:
             kept.popitem(last=False)
         return verdict
 
-    async def _poll(self, key: Headers, model: str | None) -> Verdict:
+    async def _poll(self, key: Headers, model: str | None, taker: Pod | None) -> Verdict:
         group = self._fleet.by_model().get(model)
         if group is None:
             return Verdict(None)
         up = [pod for pod in group.keyed if pod.healthy or model is None]
         pods = random.sample(up, min(len(up), PODS_ASKED))
+        if taker in up and taker not in pods:
+            pods[0] = taker
         taking, refusing = list(group.keyless), list[Pod]()
 
         async def ask(pod: Pod) -> None:
@@ -139,10 +143,11 @@ class ClientKeys:
 
 
 def _tally(taking: list[Pod], refusing: list[Pod]) -> Verdict:
-    """Where only a few pods refuse a key, it is they that are odd, and outlier detection's job."""
+    """The pods that were not asked are taken to be like most of those that were."""
     if not taking:
         return _REFUSED if refusing else Verdict(None)
-    return Verdict(True, frozenset(taking)) if len(refusing) > len(taking) else _TAKEN
+    only = frozenset(taking) if len(refusing) > len(taking) else None
+    return Verdict(True, only, set(refusing), taking[-1])
 
 
 def _key_in(scope: Scope) -> Headers:

@@ -17,6 +17,11 @@ from .upstream import Headers, HttpError, OutOfResources, Pool
 
 TIMEOUT_S = 5.0
 MOST_BYTES = 64 << 20
+_LEAST_REQUESTS: dict[str, dict[str, object]] = {
+    "/v1/completions": {"prompt": "Hi", "max_tokens": 1, "stream": True},
+    "/v1/embeddings": {"input": "Hi"},
+    "/pooling": {"input": "Hi"},
+}
 _KEY_REFUSED = (401, 403)
 
 _T = TypeVar("_T")
@@ -107,11 +112,15 @@ class Inquiry:
             raise PodError(f"{self.url}/v1/models answered {status}")
         return status not in _KEY_REFUSED
 
-    async def makes_a_token(self, model: str, dp_rank: int | None, timeout_s: float) -> bool:
+    async def runs_its_model(self, model: str, dp_rank: int | None, timeout_s: float) -> bool:
         """False if it refuses. The prompt is shorter than any block, so nothing is cached."""
-        body = json.dumps({"model": model, "prompt": "Hi", "max_tokens": 1, "stream": True})
         headers = [] if dp_rank is None else [(RANK_HEADER, b"%d" % dp_rank)]
-        return (await self._call("/v1/completions", body.encode(), headers, timeout_s))[0] == 200
+        for path, fields in _LEAST_REQUESTS.items():
+            body = json.dumps({"model": model, **fields}).encode()
+            status, _ = await self._call(path, body, headers, timeout_s)
+            if status not in (400, 404, 501):  # as a model for another task answers
+                return status == 200
+        return False
 
     async def health_generate(self, timeout_s: float) -> int:
         """The status of the engine's own test that it can run its model."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from .engine import Engine
+from .outliers import RECENT_WEIGHT
 from .pod import Pod
 from .policy import Target
 
@@ -11,6 +12,23 @@ def eligible(
     pods: Iterable[Pod], now: float, context: int = 0, *, is_retry: bool = False
 ) -> list[Target]:
     """The targets of those pods for a request that takes `context` tokens, its reply included.
+
+    An engine that has fallen silent is the last choice, even if it may be in a long prefill. A
+    retry keeps away from engines that have failed lately, which look idle and would draw it.
+    """
+    targets = in_service(pods, now, context, is_retry=is_retry)
+    targets = [each for each in targets if not engine_of(each).progress.is_silent] or targets
+    if not (is_retry and targets):
+        return targets
+    rates = [engine_of(target).outcomes.recent_failures for target in targets]
+    most = 2 * min(rates) + RECENT_WEIGHT / 2
+    return [target for target, rate in zip(targets, rates, strict=True) if rate <= most]
+
+
+def in_service(
+    pods: Iterable[Pod], now: float, context: int = 0, *, is_retry: bool = False
+) -> list[Target]:
+    """The targets that `eligible` chooses from, which are shown as healthy.
 
     One that is down or asleep never is. One that is ejected or has stalled is only if no other is
     left, so that a wrong verdict cannot stop a model, and no retry goes to one that has stalled.

@@ -17,7 +17,7 @@ from ..indexer.keeper import Keeper
 from ..indexer.recorder import Recorder
 from ..indexer.subscriber import Subscriber
 from .discovery import Inquiry
-from .eligibility import eligible, engine_of
+from .eligibility import eligible, engine_of, in_service
 from .errors import ApiError
 from .failures import Failure
 from .outliers import Outcomes
@@ -159,11 +159,11 @@ class Fleet:
         for pod in self.pods.values():
             groups.setdefault(_peer_group(pod), []).append(pod)
         now = time.monotonic()
-        chosen = {target for peers in groups.values() for target in eligible(peers, now)}
+        chosen = {target for peers in groups.values() for target in in_service(peers, now)}
         return [entry for pod in pods or self.pods.values() for entry in pod.describe(chosen)]
 
-    def blame(self, target: Target, failure: Failure) -> None:
-        """Count a failure towards the target's ejection."""
+    def blame(self, target: Target, failure: Failure, *, is_proven: bool) -> None:
+        """Count a failure towards ejection. It `is_proven` if another pod served the request."""
         now, outcomes = time.monotonic(), engine_of(target).outcomes
         group = _peer_group(target.owner)
         pods = (pod for pod in self.pods.values() if pod.healthy and _peer_group(pod) == group)
@@ -171,7 +171,7 @@ class Fleet:
         peers = [e.outcomes for e in engines if e.is_present and not e.progress.is_stalled]
         if target.owner.only_prefills:  # its peers include doing without one, which never fails
             peers.append(Outcomes())
-        if outcomes.count(peers, now):
+        if outcomes.count(peers, now, is_proven=is_proven):
             pause_s = outcomes.ejected_until - now
             log.warning("pod %s: ejected for %g s; %s", target.name, pause_s, failure.cause)
             self._forget()
@@ -248,7 +248,7 @@ class Fleet:
         shared = self._index, self.subscriber, self.tiers, self._keeper
         pod = Pod(config, *shared, self._forget)
         inquiry = partial(self._inquiry, pod)
-        self._visits[pod] = Visits(pod, inquiry, self._policy, self._on_described, self.blame)
+        self._visits[pod] = Visits(pod, inquiry, self._policy, self._on_described)
         return pod
 
     def _inquiry(self, pod: Pod) -> Inquiry:

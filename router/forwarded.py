@@ -50,7 +50,7 @@ APIS = {path: api for api, (path, _) in BY_PREFIX.items()}
 APIS |= dict.fromkeys(NATIVE, "completions")
 # Envoy passes a path on as it came, so the picker takes only ids that nothing reads as more.
 _STORED = re.compile(r"GET /v1/responses/([\w-][\w.-]*)|POST /v1/responses/([\w-][\w.-]*)/cancel")
-_BROWSED = re.compile(r"/v1/models(/[\w-][\w.:@-]*)*|/v1/responses/[\w-][\w.-]*(/cancel)?")
+_BROWSED = re.compile(r"/v1/models(//?[\w-][\w.:@-]*)*|/v1/responses/[\w-][\w.-]*(/cancel)?")
 
 routes = APIRouter(tags=["forwarded"])
 

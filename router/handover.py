@@ -133,7 +133,7 @@ class _Prefill(Witness):
         self.usage.end()
         return params
 
-    def move(self, failure: Failure) -> None:
+    def move(self, failure: Failure, *, may_fail: bool = True) -> None:
         self._ended_for = failure
         self._give_up()
 

@@ -19,6 +19,8 @@ from .rendering.prompt import Api
 
 BYTES_PER_TOKEN = 4  # to weigh a request that could not be tokenized
 MOST_GUESSED_TOKENS = 8192  # a larger body is mostly images
+DEFAULT_COMPLETION_TOKENS = 16
+POOLING = ("/embeddings", "/embed", "/rerank", "/score", "/classify", "/pooling")  # ends of paths
 WITHOUT_ENGINE = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
 Reader = Callable[[Request, int], Awaitable[Body]]
 
@@ -41,6 +43,9 @@ async def by_prefix(gateway: Gateway, request: Request, api: Api, path: str) -> 
         prompts = [] if media is None else [p._replace(mm=media) for p in job.rendering.prompts]
         job.rendering = job.rendering._replace(prompts=prompts)
     job.context = context_of(job.rendering.prompts, body.fields)
+    job.reply_tokens = _reply_tokens(body.fields)
+    if path == "/v1/completions" and "max_tokens" not in body.fields:
+        job.reply_tokens = DEFAULT_COMPLETION_TOKENS
     job.skips_cache = not job.reports_hit and _skips_cache(body.fields, api)
     if candidates.prefillers and not is_native:
         job.may_hand_over = _may_hand_over(job, body.fields)
@@ -58,6 +63,7 @@ async def by_prefix(gateway: Gateway, request: Request, api: Api, path: str) -> 
 async def by_load(gateway: Gateway, request: Request, read: Reader, path: str) -> Job:
     job, _, _ = await _read(gateway, request, read, path)
     job.uses_engine = path not in WITHOUT_ENGINE
+    job.reply_tokens = 0 if path.endswith(POOLING) else None
     return job
 
 
@@ -82,9 +88,13 @@ def context_of(prompts: Sequence[Prompt], fields: Mapping[str, Any]) -> int:
     """The `max_model_len` that a request needs, or 0 if its tokens are unknown."""
     if not prompts:
         return 0
+    return max([len(prompt.tokens) for prompt in prompts]) + (_reply_tokens(fields) or 1)
+
+
+def _reply_tokens(fields: Mapping[str, Any]) -> int | None:
     limit = fields.get("max_completion_tokens") or fields.get("max_tokens")
     limit = limit or fields.get("max_output_tokens")
-    return max([len(prompt.tokens) for prompt in prompts]) + (limit if type(limit) is int else 1)
+    return min(limit, 2**31) if type(limit) is int and limit > 0 else None
 
 
 async def _read(
@@ -100,10 +110,9 @@ async def _read(
         body = native.as_completion(body, path)
     candidates = await gateway.fleet.serving(body.fields.get("model"))
     job.model = candidates.name
-    job.may_be_lacked = candidates.lora_name is not None or path in native.IDS_IN
     if gateway.fleet.by_model():
         verdict = await gateway.client_keys.check(request.scope, candidates.pods[0].model)
-        job.pods, job.is_key_checked = verdict.only, True
+        job.pods, job.refusing, job.is_key_checked = verdict.only, verdict.refusing, True
     return job, body, candidates
 
 

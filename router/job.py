@@ -20,9 +20,10 @@ class Job:
     context: int = 0  # the tokens that its prompt and reply may take, as far as they are known
     pods: frozenset[Pod] | None = None  # the only ones that take its key
     is_key_checked: bool = False
-    may_be_lacked: bool = False  # it needs an adapter or a route that only some pods may have
+    refusing: set[Pod] | None = None  # those known to refuse it; None if it is the fleet's own key
     rendering: Rendering = field(default_factory=Rendering)
     guessed_tokens: int = 0
+    reply_tokens: int | None = 0  # the most that it asks for; None if it sets no limit
     priority: int = 0
     streams: bool = False
     waits_for_token: bool = False  # its stream's opening events are kept from the client until then

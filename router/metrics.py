@@ -197,7 +197,7 @@ def _of_failures(pods: Iterable[Pod]) -> Iterator[Metric]:
     failures = (
         ((*key, kind), count)
         for key, outcomes in each
-        for kind, count in {"error": 0, **outcomes.failures}.items()
+        for kind, count in {"error": 0, "stalled": 0, **outcomes.failures}.items()
     )
     yield _counter("pod_failures", "Attempts that failed there", [*labels, "kind"], failures)
 

@@ -13,6 +13,7 @@ from .failures import Failure, Kind
 # exceed twice its peers' median. The first trips at three failures in a row, and the second finds
 # a pod that fails one request in ten.
 RATES = ((0.1, 0.25), (0.01, 0.05))
+RECENT_WEIGHT = 0.1
 MEMORY_S = 300.0  # with no failure, after which an engine starts afresh
 EJECTION_S = 2.0  # doubled each time
 MOST_DOUBLINGS = 4
@@ -27,6 +28,7 @@ class Outcomes:
     def __init__(self) -> None:
         self.ejected_until = float("-inf")
         self.ejections = 0
+        self.recent_failures = 0.0  # a moving average of its attempts, whoever was at fault
         self.failures: Counter[Kind] = Counter()
         self._rates = [0.0] * len(RATES)
         self._counted_at = float("-inf")
@@ -37,21 +39,29 @@ class Outcomes:
 
     def served(self) -> None:
         self._is_last_shown = False
+        self.recent_failures *= 1 - RECENT_WEIGHT
         if self._rates[-1]:
             self._add(0)
+
+    def failed(self) -> None:
+        self.recent_failures += RECENT_WEIGHT * (1 - self.recent_failures)
 
     def note(self, failure: Failure, now: float) -> None:
         """Show it in the metrics and in `problem`. Only `count` holds it against the engine."""
         self.failures[failure.kind] += 1
         self._last, self._is_last_shown = (failure, now), True
 
-    def count(self, peers: Sequence["Outcomes"], now: float) -> bool:
-        """Count a failure, and say whether it ejects the engine. It never ejects the last one."""
+    def count(self, peers: Sequence["Outcomes"], now: float, *, is_proven: bool = True) -> bool:
+        """Count a failure, and say whether it ejects the engine.
+
+        It never ejects the last one, nor more than half for what may be the requests' own fault.
+        """
         if now > self._counted_at + MEMORY_S:
             self._rates, self._doublings = [0.0] * len(RATES), 0
         self._counted_at = now
         self._add(1)
-        if self.is_ejected(now) or all(peer.is_ejected(now) for peer in peers):
+        most_ejected = len(peers) if is_proven else (len(peers) + 1) // 2
+        if self.is_ejected(now) or sum(peer.is_ejected(now) for peer in peers) >= most_ejected:
             return False
         theirs = zip(*(peer._rates_at(now) for peer in peers), strict=True)
         compared = zip(self._rates, theirs, RATES, strict=True)

@@ -50,9 +50,10 @@ class Reply(Witness):
                 room.give_up = None
         return True
 
-    def move(self, failure: Failure) -> None:
-        """With no attempt left it fails, so that its client can try again."""
-        if self._reply and not self._moved_for and self._routing.has_other(self._target, failure):
+    def move(self, failure: Failure, *, may_fail: bool = True) -> None:
+        may_move = self._routing.has_other if may_fail else self._routing.may_retry
+        is_free = may_fail or not self.status  # one that has begun would break off
+        if self._reply and is_free and not self._moved_for and may_move(self._target, failure):
             self._moved_for = failure
             self._reply.fail(failure.cause)
 
@@ -124,4 +125,5 @@ class Reply(Witness):
             warn(self._decision, f"pod {name}: {failure.cause}")
         else:
             self.fail(failure := Failure("broke_off", f"a reply cannot be passed on ({error})"))
-        raise ApiError(504 if is_late else 502, f"pod {name}: {failure.cause}")
+        said = "no pod answered" if self._job.is_preflight else f"pod {name}: {failure.cause}"
+        raise ApiError(504 if is_late else 502, said)

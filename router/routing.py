@@ -27,7 +27,7 @@ class Routing:
     def __init__(self, gateway: "Gateway", decision: Decision) -> None:
         self.gateway, self.decision = gateway, decision
         self.job = Job()
-        self.attempts = Attempts(gateway.fleet.blame)
+        self.attempts = Attempts()
         self.is_allowed: Callable[[Pod], bool] | None = None
 
     def __enter__(self) -> "Routing":
@@ -85,7 +85,8 @@ class Routing:
 
     def targets(self) -> list[Target]:
         job, tried = self.job, self.attempts.tried
-        if job.model is not None and not (job.home or tried or job.pods or self.is_allowed):
+        is_limited = job.home or tried or job.pods or job.refusing or self.is_allowed
+        if job.model is not None and not is_limited:
             roster = self.gateway.fleet.roster(job.model)
             if job.context <= roster.least_context:
                 return roster.eligible
@@ -95,7 +96,7 @@ class Routing:
         """Whether the request would get another attempt if it failed there like that."""
         if self.job.is_body_dropped or not self.attempts.may_retry(target, failure):
             return False
-        if failure.kind == "not_found" and not self.job.may_be_lacked:
+        if failure.kind == "not_found" and self.job.model is None:  # such as a stored response
             return False
         return self.has_other(target, failure)
 
@@ -121,6 +122,13 @@ class Routing:
                 self.job.handed_over = None
         return is_retried
 
+    def blame(self, target: Target, failure: Failure, *, is_proven: bool) -> None:
+        """A pod that refuses one client's key loses only the requests with that key."""
+        if failure.kind == "key" and self.job.refusing is not None:
+            self.job.refusing.add(target.owner)
+        else:
+            self.gateway.fleet.blame(target, failure, is_proven=is_proven)
+
     def _targets_after(self, tried: list[tuple[Target, Failure]]) -> list[Target]:
         job, home = self.job, self.job.home
         pods = [
@@ -129,6 +137,8 @@ class Routing:
             if not pod.only_prefills and (home is None or pod.name == home.pod)
             if job.pods is None or pod in job.pods
         ]
+        if job.refusing:
+            pods = [pod for pod in pods if pod not in job.refusing] or pods
         for target, failure in tried:
             if failure.kind == "bad_request":
                 pods = [pod for pod in pods if pod.max_model_len > target.owner.max_model_len]

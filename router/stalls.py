@@ -1,17 +1,15 @@
 """Testing an engine that has fallen silent, and acting on the result."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Callable
 
-from .discovery import Inquiry, NoAnswer, OwnTrouble, PodError
+from .discovery import Inquiry, NoAnswer, PodError
 from .eligibility import engine_of
 from .failures import Failure
 from .pod import Pod
 from .policy import Target
-from .progress import Test
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +18,10 @@ STALLED = Failure("stalled", "its engine made no progress")
 
 
 class Stalls:
-    """One pod's. `blame` counts a failure towards a target's ejection."""
+    """One pod's."""
 
-    def __init__(
-        self, pod: Pod, inquiry: Callable[[], Inquiry], blame: Callable[[Target, Failure], None]
-    ) -> None:
-        self._pod, self._inquiry, self._blame = pod, inquiry, blame
+    def __init__(self, pod: Pod, inquiry: Callable[[], Inquiry]) -> None:
+        self._pod, self._inquiry = pod, inquiry
         self.tests: dict[int, asyncio.Task[None]] = {}  # under way, by rank
 
     def tick(self, now: float) -> bool:
@@ -33,55 +29,48 @@ class Stalls:
         pod, is_in_doubt = self._pod, False
         for rank, target in pod.targets.items():
             engine = pod.engines[rank]
-            was_stalled = engine.progress.is_stalled
-            test = engine.progress.tick(now, target.speed)
-            is_in_doubt |= engine.progress.is_in_doubt(now)
-            if engine.progress.is_stalled:  # another pod may have come since the verdict
-                engine.progress.move_requests(STALLED)
-            elif was_stalled:
-                log.info("pod %s: its engine runs again", pod.name)
+            progress = engine.progress
+            was_silent, was_stalled = progress.is_silent, progress.is_stalled
+            is_due = progress.tick(now, target.speed)
+            is_in_doubt |= progress.is_in_doubt(now)
+            if (was_silent, was_stalled) != (progress.is_silent, progress.is_stalled):
                 pod.on_change()
-            if test and pod.healthy and not engine.is_asleep and rank not in self.tests:
-                self.tests[rank] = asyncio.create_task(self._test(target, test))
+            if progress.is_stalled and not was_stalled:
+                log.warning("pod %s: its engine has stalled", pod.name)
+                engine.outcomes.note(STALLED, now)
+            elif was_stalled and not progress.is_stalled:
+                log.info("pod %s: its engine runs again", pod.name)
+            if progress.is_stalled:  # another pod may have come since the verdict
+                progress.move_requests(STALLED, now)
+            elif progress.open:
+                progress.move_stuck_streams(now)
+            if is_due and pod.healthy and not engine.is_asleep and rank not in self.tests:
+                self.tests[rank] = asyncio.create_task(self._test(target))
         return is_in_doubt
 
-    async def _test(self, target: Target, test: Test) -> None:
+    async def _test(self, target: Target) -> None:
+        engine = engine_of(target)
         try:
-            with contextlib.suppress(OwnTrouble):
-                self._conclude(target, test, await self._passes(target, test))
+            if not await self._fails(target):
+                engine.progress.has_advanced = True
+            elif not engine.is_asleep:
+                engine.progress.fail_test(time.monotonic())
+                self._pod.on_change()
+        except PodError:  # its health checks will show that, unless it is kvfold's own trouble
+            pass
         finally:
             del self.tests[target.dp_rank]
 
-    async def _passes(self, target: Target, test: Test) -> bool | None:
-        """None if the pod cannot be tested, as when it refuses kvfold's key."""
+    async def _fails(self, target: Target) -> bool:
+        """False too if the pod cannot be tested, as when it refuses kvfold's key."""
         inquiry, rank = self._inquiry(), self._pod.rank_header(target.dp_rank)
         try:
-            if test == "one_token" and await inquiry.makes_a_token(target.model, rank, TEST_S):
-                return True
-            status = await inquiry.health_generate(TEST_S)
+            if await inquiry.runs_its_model(target.model, rank, TEST_S):
+                return False
+            has_hung = False
         except NoAnswer:
-            return False
-        except OwnTrouble:
-            raise
-        except PodError:  # its health checks will show that
-            return None
-        return {200: True, 503: False}.get(status)
-
-    def _conclude(self, target: Target, test: Test, passes: bool | None) -> None:
-        engine, now = engine_of(target), time.monotonic()
-        progress = engine.progress
-        if progress.has_advanced or not progress.is_in_doubt(now):
-            return
-        if passes is False:
-            if not (progress.is_stalled or engine.is_asleep):
-                log.warning("pod %s: its engine has stalled", self._pod.name)
-                progress.is_stalled = True
-                engine.outcomes.note(STALLED, now)
-                self._pod.on_change()
-        elif test == "health_generate":
-            progress.excuse(now)
-        else:
-            for _ in range(0 if passes else min(progress.abandoned, 10)):  # the only evidence
-                engine.outcomes.note(STALLED, now)
-                self._blame(target, STALLED)
-            progress.has_advanced = True
+            has_hung = True
+        try:  # unlike a request, this does not wait in the engine's queue
+            return {200: False, 503: True}.get(await inquiry.health_generate(TEST_S), has_hung)
+        except NoAnswer:
+            return True

@@ -10,7 +10,7 @@ from .discovery import Inquiry, NoAnswer, OwnTrouble, PodError
 from .failures import Failure
 from .gauges import loads_by_rank, total_of
 from .pod import Pod
-from .policy import Load, Policy, Target
+from .policy import Load, Policy
 from .stalls import Stalls
 
 log = logging.getLogger(__name__)
@@ -31,12 +31,11 @@ class Visits:
         inquiry: Callable[[], Inquiry],
         policy: Policy,
         on_described: Callable[[Pod], None],
-        blame: Callable[[Target, Failure], None],
     ) -> None:
         self._pod, self._inquiry, self._policy = pod, inquiry, policy
         self._on_described = on_described
         self._is_probe_due, self._is_load_due = asyncio.Event(), asyncio.Event()
-        self._stalls = Stalls(pod, inquiry, blame)
+        self._stalls = Stalls(pod, inquiry)
         self._pace, self._ticks_left = 1, 0
         self._tasks: list[asyncio.Task[None]] = []
         if pod.config.url:
@@ -115,8 +114,7 @@ class Visits:
                 page = await self._inquiry().metrics() if pod.healthy else b""
             except OwnTrouble:
                 continue
-            except PodError:
-                self._take_loads({})
+            except PodError:  # an engine that slept is taken to sleep on
                 await asyncio.sleep(DESCRIBE_INTERVAL_S if pod.healthy else 0)
                 continue
             self._take_loads(loads_by_rank(page, len(pod.targets) or 1))
@@ -129,14 +127,14 @@ class Visits:
             engine, load = pod.engines[rank], loads.get(rank)
             if load:
                 self._policy.observe(target, load, time.monotonic(), self._pace)
-                engine.progress.note_generated(load.generated_tokens)
+                engine.progress.note_load(load)
             if (is_asleep := bool(load and load.is_asleep)) != engine.is_asleep:
                 log.info("pod %s: its engine is %s", pod.name, "asleep" if is_asleep else "awake")
                 engine.is_asleep = is_asleep
                 engine.progress.reset()
                 pod.on_change()
             if is_asleep:
-                engine.progress.move_requests(ASLEEP)
+                engine.progress.move_requests(ASLEEP, time.monotonic())
 
 
 async def keep_ticking(visits: Collection[Visits]) -> None:

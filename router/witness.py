@@ -13,11 +13,13 @@ from .failures import MAYBE_THE_CLIENTS, Failure, failure_in
 from .homes import Home
 from .monitor import warn
 from .policy import Offer, Ticket
+from .progress import NO_PROGRESS, UNKNOWN_WORK, UNLIMITED_REPLY_TOKENS
 from .routing import Routing
 from .upstream import Headers
 from .usage import UsageReader, shows_a_token
 
 LAST_CHUNKS = 4  # only a usage and [DONE] follow the error that ends a stream
+OF_UNKNOWN_LENGTH = ("multimodal", "previous_response", "too_large", "unsupported")
 COMMENT = ord(":")  # starts a stream's keep-alive, which is no sign of progress
 
 
@@ -38,6 +40,11 @@ class Witness:
         self._last_chunks: deque[bytes] = deque(maxlen=LAST_CHUNKS)
 
         self.sent_at, self.work, self.has_token = time.monotonic(), offer.cost.prefill, False
+        if job.rendering.error and job.rendering.error.reason in OF_UNKNOWN_LENGTH:
+            self.work = UNKNOWN_WORK
+        tokens = UNLIMITED_REPLY_TOKENS if job.reply_tokens is None else job.reply_tokens
+        # A response's stream shows nothing of hidden reasoning, or of a tool call in the making.
+        self.unseen_tokens = 0 if job.streams and job.api not in (None, "responses") else tokens
         self._cached, self._progress = offer.hit_tokens, self._engine.progress
         self._engine.outcomes.attempted()
         if job.uses_engine:
@@ -72,7 +79,8 @@ class Witness:
         if failure and status < 300:
             self._decision.error = _error_in_stream(failure)
         elif status < 300 and self._routing.attempts.failed and not self._pod.only_prefills:
-            self._routing.attempts.served_by(self._target)
+            for target, earlier in self._routing.attempts.served_by(self._target):
+                self._routing.blame(target, earlier, is_proven=True)
 
     def fail(self, failure: Failure, error: str | None = None) -> None:
         """Count a failure for which no other pod can be tried. `error` is for the decision."""
@@ -81,7 +89,8 @@ class Witness:
             self._has_failed = True
             warn(self._decision, f"pod {self._pod.name}: {failure.cause}")
             self._engine.outcomes.note(failure, time.monotonic())
-            self._gateway.fleet.blame(self._target, failure)
+            self._engine.outcomes.failed()
+            self._routing.blame(self._target, failure, is_proven=False)
 
     def headers(self) -> Headers:
         """That kvfold adds to the reply. A refusal says nothing of what others have asked."""
@@ -126,7 +135,7 @@ class Witness:
             self._cached = max(before, ticket.hits[cache].hit_tokens if cache in ticket.hits else 0)
         return self._cached > before
 
-    def move(self, failure: Failure) -> None:
+    def move(self, failure: Failure, *, may_fail: bool = True) -> None:
         """Only the one who carries a request's bytes can move it."""
 
     def close(self) -> None:
@@ -155,8 +164,8 @@ class Witness:
                 self.fail(failure, _error_in_stream(failure))
         elif self.has_token:
             self._engine.outcomes.served()
-        elif self.was_abandoned:
-            self._progress.abandoned += 1
+        elif self.was_abandoned and self._progress.abandon(self, time.monotonic()):
+            self.fail(NO_PROGRESS)
 
     def _on_body(self) -> None:
         """Some of the body has come."""

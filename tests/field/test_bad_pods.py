@@ -98,6 +98,7 @@ def quick_stalls(monkeypatch):
         "visits.PROBE_INTERVAL_S": 0.05,
         "progress.QUIET_S": 0.6,
         "progress.DOUBT_S": 0.2,
+        "progress.OVERDUE_S": 0.4,
         "stalls.TEST_S": 1.5,
     }.items():
         monkeypatch.setattr(f"kvfold.router.{name}", value)
@@ -150,6 +151,19 @@ def test_a_pod_that_fails_after_a_token_is_ejected_and_not_logged_as_serving(
     assert gateway.pod("a")["problem"]
 
 
+@pytest.mark.parametrize("status", [404, 500, 503])
+def test_a_retry_is_not_drawn_to_another_bad_pod_that_looks_idle(start_fleet, pods, stack, status):
+    for pod in pods:
+        pod.reply = answer(status) if pod.name in "ab" else events(TOKEN, 3600)
+    gateway, statuses = start_fleet(), []
+    for number in range(60):
+        client = send_and_stay(stack, gateway, {"prompt": tokens(8, 1000 * number), "stream": True})
+        statuses.append(int(client.recv(12)[9:]))
+    assert statuses.count(200) >= 59  # only the first can meet both before either has failed
+    ejected = [gateway.metric("pod_ejections_total", pod=pod.name) > 0 for pod in pods]
+    assert ejected == [status != 404] * 2 + [False] * 2
+
+
 def test_the_word_error_in_a_reply_is_no_failure(start_fleet, pods):
     chunks = [{"choices": [{"text": text}], "error": None} for text in ("error", ERROR.decode())]
     chunks.append({"choices": [{"logprobs": {"top_logprobs": [{"error": -1.0, "abort": -2.0}]}}]})
@@ -192,13 +206,13 @@ def test_what_fails_everywhere_ejects_nothing_and_uses_up_its_retries(start_flee
     assert (gateway.pod("a")["problem"] is None) == (status == 401)
 
 
-def test_a_request_that_breaks_its_streams_anywhere_never_ejects_the_fleet(start_fleet, pods):
+def test_a_request_that_breaks_its_streams_anywhere_ejects_half_at_most(start_fleet, pods):
     gateway = start_fleet()
     for pod in pods:
         pod.reply = events(TOKEN, 0.01, ERROR)
     for _ in range(40):
         assert complete(gateway, stream=True).status_code == 200
-        assert any(entry["healthy"] for entry in gateway.pods())
+        assert sum(entry["healthy"] for entry in gateway.pods()) >= 2
 
 
 def test_a_clients_own_error_in_a_stream_is_nobody_elses(start_fleet, pods):
@@ -231,6 +245,32 @@ def test_a_pod_whose_key_differs_costs_no_request(start_gateway, pods):
     assert gateway.metric("pod_ejections_total", pod="a") > 0
 
 
+def test_a_key_that_half_the_pods_refuse_avoids_them_and_ejects_none(start_gateway, pods):
+    for pod in pods:
+        need_key(pod, "new", *["old"] * (pod.name in "cd"))
+    gateway = start_gateway(*(pod.config for pod in pods), pod_api_key="new")
+    assert sum(fails(gateway, headers=bearer("old")) for _ in range(30)) == 0
+    assert len(pods[0].requests) + len(pods[1].requests) < 10
+    assert gateway.metric("pod_ejections_total") == 0
+
+
+def test_requests_with_no_key_go_to_the_pod_that_needs_none(start_gateway, a, b):
+    need_key(a, "key")
+    gateway = start_gateway(a.config, b.config, pod_api_key="key")
+    assert ({routed(complete(gateway))[0] for _ in range(9)}, a.requests) == ({"b"}, [])
+
+
+def test_a_key_that_one_pod_of_many_takes_goes_on_working(start_gateway, start_pod, monkeypatch):
+    for name in ("TAKEN_S", "REFUSED_S"):
+        monkeypatch.setattr(f"kvfold.router.client_keys.{name}", 0)
+    pods = [start_pod(name) for name in "abcdefgh"]
+    for pod in pods:
+        need_key(pod, "old", *["new"] * (pod.name == "a"))
+    gateway = start_gateway(*(pod.config for pod in pods), pod_api_key="old")
+    wait_until(lambda: not fails(gateway, headers=bearer("new")))
+    assert sum(fails(gateway, headers=bearer("new")) for _ in range(30)) == 0
+
+
 def test_a_stalled_engine_loses_its_traffic_at_the_defaults_and_gets_it_back(start_fleet, pods):
     gateway, bad = start_fleet(), pods[0]
     bad.reply = events(3600)
@@ -239,8 +279,8 @@ def test_a_stalled_engine_loses_its_traffic_at_the_defaults_and_gets_it_back(sta
         abandoned = next(n for n in range(20) if not fails(gateway, timeout=5))
         assert abandoned <= 30 / 5
         assert not waiting.result()
-    entry = gateway.pod("a")
-    assert (entry["healthy"], "stalled" in entry["problem"]) == (False, True)
+    wait_until(lambda: "stalled" in gateway.pod("a")["problem"], 10)
+    assert not gateway.pod("a")["healthy"]
     assert gateway.metric("pod_failures_total", pod="a", kind="stalled") > 0
     bad.reply = bad.say_ok
     wait_until(lambda: routed(complete(gateway)) == ("a", 64), 30)
@@ -257,6 +297,14 @@ def test_a_stall_shows_though_every_client_leaves(start_fleet, pods, reply, stac
 
 
 @pytest.mark.usefixtures("quick_stalls")
+def test_a_stall_shows_though_its_only_stream_has_moved(start_fleet, pods, monkeypatch):
+    monkeypatch.setattr("kvfold.router.progress.STUCK_S", 1)
+    gateway, pods[0].reply = start_fleet(), never_answer
+    assert not fails(gateway)
+    wait_until(lambda: "stalled" in gateway.pod("a")["problem"])
+
+
+@pytest.mark.usefixtures("quick_stalls")
 def test_a_pod_that_cannot_be_tested_is_judged_by_the_clients_that_left(start_fleet, pods, stack):
     async def reply(request):
         is_ours = "authorization" not in request.headers
@@ -265,8 +313,9 @@ def test_a_pod_that_cannot_be_tested_is_judged_by_the_clients_that_left(start_fl
     gateway, pods[0].reply = start_fleet(), reply
 
     def leave():
-        with send_and_stay(stack, gateway, COMPLETION, headers=b"authorization: x\r\n"):
-            time.sleep(0.1)
+        body = COMPLETION | {"max_tokens": 1}
+        with send_and_stay(stack, gateway, body, headers=b"authorization: x\r\n"):
+            time.sleep(0.7)
         return gateway.metric("pod_ejections_total", pod="a")
 
     wait_until(leave)
@@ -313,6 +362,67 @@ def test_a_long_wait_is_no_stall(start_fleet, pods, stack, sign):
     wait_until(lambda: slow.running)
     count_calls(slow, "/health")(70)  # 3.5 s, where a stall takes 2.1
     assert (gateway.pod("a")["problem"], reached(pods)) == (None, ["a"])
+
+
+@pytest.mark.usefixtures("quick_stalls")
+def test_a_long_prompt_does_not_keep_new_requests_on_a_silent_engine(start_fleet, pods, stack):
+    gateway, pods[0].reply = start_fleet(), never_answer
+    send_and_stay(stack, gateway, {"prompt": prompt(2000), "stream": True})
+    wait_until(lambda: pods[0].running)
+    wait_until(lambda: "a" not in (best(gateway), best(gateway, prompt(2000))))
+    assert routed(complete(gateway, prompt=prompt(2000)))[0] != "a"
+    assert (gateway.pod("a")["in_flight"], gateway.pod("a")["problem"]) == (1, None)
+
+
+@pytest.mark.usefixtures("quick_stalls")
+@pytest.mark.parametrize("health_generate", [{}, 404], ids=["sglang", "vllm"])
+def test_a_full_pod_with_no_metrics_keeps_its_long_replies(start_fleet, pods, health_generate):
+    async def reply(request):
+        await asyncio.sleep(4)  # where a stall takes 2.1 s
+        return await pods[0].say_ok(request)
+
+    pods[0].pages["/health_generate"] = health_generate
+    gateway, pods[0].reply = start_fleet(), reply
+    assert routed(complete(gateway, max_tokens=500)) == ("a", 64)
+    assert (gateway.metric("pod_failures_total") == 0) == (health_generate == {})
+
+
+@pytest.mark.usefixtures("quick_stalls")
+def test_a_stalled_embedding_pod_hands_its_requests_on(start_gateway, a, b):
+    def embedding(reply):
+        return lambda request: (reply if "embeddings" in request.path else answer(404))(request)
+
+    a.reply, b.reply = embedding(never_answer), embedding(b.say_ok)
+    gateway = start_gateway(a.config, b.config)
+    for _ in range(2):
+        assert routed(gateway.post("/v1/embeddings", json={"input": "x"}))[0] == "b"
+    assert "stalled" in gateway.pod("a")["problem"]
+
+
+@pytest.mark.usefixtures("quick_stalls")
+@pytest.mark.parametrize("clients", ["wait", "give up", "are impatient", "give up in a queue"])
+def test_a_pod_that_hangs_only_some_requests(start_fleet, pods, stack, monkeypatch, clients):
+    """It passes every test, and counts tokens."""
+
+    async def reply(request):
+        return await (bad.say_ok if b'"Hi"' in await request.read() else never_answer)(request)
+
+    async def metrics(request):
+        page = f"vllm:num_requests_waiting {bad.running * ('queue' in clients)}\n"
+        return web.Response(text=f"{page}vllm:generation_tokens_total {next(counter)}\n")
+
+    bad, counter = pods[0], itertools.count()
+    bad.pages["/metrics"] = metrics
+    monkeypatch.setattr("kvfold.router.progress.STUCK_S", 0.5 if clients == "wait" else 60)
+    monkeypatch.setattr("kvfold.router.progress.DOUBT_S", 5)
+    if clients == "are impatient":
+        monkeypatch.setattr("kvfold.router.progress.OVERDUE_S", 60)
+    gateway, bad.reply = start_fleet(), reply
+    count_calls(bad, "/metrics")(2)
+    for _ in range(3):
+        assert fails(gateway, timeout=30 if clients == "wait" else 1) == (clients != "wait")
+    wait_until(lambda: not in_flight(gateway))
+    assert gateway.metric("pod_ejections_total") == (clients in ("wait", "give up"))
 
 
 def test_a_pod_that_falls_asleep_hands_its_requests_on_until_it_wakes(start_fleet, pods, stack):
@@ -381,6 +491,16 @@ def test_a_fleet_that_is_asleep_is_not_ready(start_gateway, a):
     assert (refusal(complete(gateway)), a.requests) == (503, [])
 
 
+def test_a_metrics_page_that_fails_does_not_wake_a_pod(start_gateway, a):
+    a.pages["/metrics"] = text_page(ASLEEP)
+    gateway = start_gateway(a.config)
+    wait_until(lambda: not gateway.pod("a")["healthy"])
+    a.pages["/metrics"] = answer(500)
+    count_calls(a, "/metrics")(1)
+    count_calls(a, "/health")(1)
+    assert gateway.pod("a")["problem"] == "its engine is asleep"
+
+
 def test_an_adapter_that_one_pod_has_unloaded_is_served_by_another(start_gateway, a, b):
     for pod in (a, b):
         pod.pages["/v1/models"] = {"data": [{"id": "m"}, {"id": "sql", "parent": "m"}]}
@@ -409,6 +529,14 @@ def test_text_of_unknown_length_gets_a_second_try_where_there_is_more_room(unequ
     a.reply = answer(400)
     assert {routed(complete(unequal, prompt=f"{n} word " * 2000))[0] for n in range(20)} == {"b"}
     assert (bool(a.requests), unequal.metric("pod_ejections_total")) == (True, 0)
+
+
+def test_a_clients_invalid_requests_use_up_nobodys_retries(unequal, a, b):
+    a.reply = b.reply = answer(400)
+    for number in range(60):
+        complete(unequal, prompt=f"{number} invalid")
+    b.reply = b.say_ok
+    assert {routed(complete(unequal, prompt=f"{n} word " * 2000))[0] for n in range(20)} == {"b"}
 
 
 def test_what_fits_nowhere_gets_the_roomiest_pods_own_refusal(unequal, a, b):

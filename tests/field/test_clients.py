@@ -156,6 +156,21 @@ def test_stalled_uploads_cost_no_request_its_retry(start_gateway, connect, a, b)
     assert client.recv(12) == b"HTTP/1.1 200"
 
 
+def test_large_uploads_lend_the_room_that_they_have_yet_to_fill(
+    start_gateway, connect, a, monkeypatch
+):
+    monkeypatch.setattr("kvfold.router.buffers.LAGGING_S", 3600)
+    gateway, body = start_gateway(a.config, **SMALL), padded(4 * MIB - 1000)
+    start = HEAD % (b"/v1/completions", len(body)) + body[:100_000]
+    uploads = [connect(gateway, start) for _ in range(2)]
+    wait_until(lambda: gateway.metric("buffered_bytes") == 2 * len(body))
+    assert gateway.post("/v1/completions", content=padded(MIB)).status_code == 200
+    for client in uploads:
+        client.sendall(body[100_000:])
+        assert client.recv(12) == b"HTTP/1.1 200"
+    assert [sent == body for _, sent in a.requests] == [False, True, True]
+
+
 def test_a_body_is_freed_once_its_reply_has_begun(start_gateway, stack, a):
     gateway, a.reply = start_gateway(a.config), events(b"data: 1\n\n", 3600)
     assert send_and_stay(stack, gateway, json.loads(padded(MIB))).recv(12) == b"HTTP/1.1 200"

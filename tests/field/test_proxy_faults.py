@@ -48,11 +48,11 @@ def test_a_client_that_leaves_cancels_the_pods_work(start_gateway, stack, a, str
 @pytest.mark.parametrize("status", [400, 404, 413, 422])
 def test_a_pods_4xx_is_passed_on_and_not_held_against_it(gateway, a, b, status):
     a.cache(gateway, 4)
-    a.reply = answer(status, b'{"error":  "too long"}')
+    a.reply = b.reply = answer(status, b'{"error":  "too long"}')
     for _ in range(20):
         reply = complete(gateway)
         assert (reply.status_code, reply.content) == (status, b'{"error":  "too long"}')
-    assert (len(a.requests), len(b.requests)) == (20, 0)
+    assert (len(a.requests), len(b.requests)) == (20, 20 if status == 404 else 0)
     assert (gateway.pod("a")["healthy"], gateway.pod("a")["problem"]) == (True, None)
 
 
