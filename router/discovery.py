@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Annotated, NamedTuple, TypeVar
 from urllib.parse import quote
 
@@ -228,6 +228,11 @@ def _sglang_sources(base: _SglangSource) -> dict[int, _Source | None]:
         )
         for rank in range(base.dp_size)
     }
+
+
+def first_rank(card: ModelCard | None, ranks: Iterable[int]) -> int:
+    """The rank of the events that is 0 in a request. vLLM's Rust front end counts as events do."""
+    return 0 if getattr(card, "owned_by", None) == "vllm-frontend-rs" else min(ranks, default=0)
 
 
 def endpoints_by_rank(

@@ -43,8 +43,12 @@ def diagnose(pod: Evidence) -> Iterator[Finding]:
     yield Finding("tokens", None, url, tokens_equal(pod))
     for rank in pod.ranks:
         yield Finding("prediction", rank.dp_rank, url, prediction_holds(rank, stores))
+    if pod.takes_images:
+        yield Finding("images", None, url, images_rendered(pod))
     if pod.tier:
-        yield Finding("tier", None, pod.tier, tier_listening(pod))
+        yield Finding("tier", None, pod.tier, tier_in_use(pod))
+    elif pod.has_connector:
+        yield Finding("tier", None, url, connector_known(pod))
 
 
 def reachable(pod: Evidence) -> Verdict:
@@ -130,6 +134,8 @@ def events_arriving(pod: Evidence, rank: RankEvidence, stores: bool) -> Verdict:
 def replay_works(pod: Evidence, rank: RankEvidence) -> Verdict:
     if not rank.endpoints:
         return Verdict("unknown", "no endpoint is known")
+    if not rank.endpoints.replay and rank.live is None:
+        return Verdict("unknown", "none is known, and its publisher does not answer")
     if not rank.endpoints.replay:
         fix = f"{_flag(rank)}{', and set its `replay`' if pod.config.events else ''}"
         return Verdict("fail", "it has no replay socket, so a lost batch empties its index", fix)
@@ -187,7 +193,20 @@ def tokens_equal(pod: Evidence) -> Verdict:
         return Verdict("unknown", f"a text has the engine's ids, but for a chat, {ours}", fix)
     if ours != its:
         return Verdict("fail", f"the chat template is wrong: {_parting(ours, its)}", fix)
-    return Verdict("ok", "a text and a chat have the engine's token ids")
+    ours, its = pod.our_ids["agent"], pod.its_ids["agent"]
+    if isinstance(ours, str) or isinstance(its, str):
+        return Verdict("ok", "a text and a chat have the engine's token ids; tools were not tried")
+    if ours != its:
+        cause = f"a chat with a system prompt and tools differs: {_parting(ours, its)}"
+        return Verdict("fail", cause, fix)
+    return Verdict("ok", "a text and a chat, with tools too, have the engine's token ids")
+
+
+def images_rendered(pod: Evidence) -> Verdict:
+    if pod.renders_images:
+        return Verdict("ok", "it tells kvfold the tokens and the hash of an image")
+    cause = "it takes images but renders no request, so those with images get no hits"
+    return Verdict("fail", cause, "start the pod with --enable-scale-out")
 
 
 def prediction_holds(rank: RankEvidence, stores: bool) -> Verdict:
@@ -208,11 +227,24 @@ def prediction_holds(rank: RankEvidence, stores: bool) -> Verdict:
     )
 
 
-def tier_listening(pod: Evidence) -> Verdict:
-    if pod.tier_listens:
-        return Verdict("ok", "it accepts subscribers")
-    fix = "set the pod's `tier` to the --events address of `kvfold tier`"
-    return Verdict("fail", "no publisher answers there", fix)
+def tier_in_use(pod: Evidence) -> Verdict:
+    fix = "set the pod's `tier` to the --events address of the `kvfold tier` that it uses"
+    if not pod.tier_listens:
+        return Verdict("fail", "no publisher answers there", fix)
+    if pod.tier_has_probe:
+        return Verdict("ok", "it announced the probe's blocks")
+    if not any(rank.was_probed for rank in pod.ranks):
+        return Verdict("unknown", "it accepts subscribers, but no probe was sent")
+    if not pod.has_connector:
+        fix = "start the pod with the tier's connector in --kv-transfer-config"
+    return Verdict("fail", "the pod is not connected to it: it did not store the probe", fix)
+
+
+def connector_known(pod: Evidence) -> Verdict:
+    if pod.config.role != "both" or any(rank.announces_offloads for rank in pod.ranks):
+        return Verdict("ok", "its KV connector needs no `tier`")
+    fix = "set the pod's `tier` to the --events address of `kvfold tier`, or else set its `role`"
+    return Verdict("fail", "it has a KV connector, whose blocks kvfold does not see", fix)
 
 
 def _events(rank: RankEvidence) -> str:

@@ -14,7 +14,15 @@ from pydantic import BaseModel, TypeAdapter
 from ...config import PodConfig, Settings
 from ...decoder import BlockStored, DecodeError, decode_batch
 from ...indexer import PodCache, PrefixIndex, tap
-from ..discovery import Endpoints, Inquiry, ModelCard, PodError, endpoints_by_rank, reachable
+from ..discovery import (
+    Endpoints,
+    Inquiry,
+    ModelCard,
+    PodError,
+    endpoints_by_rank,
+    first_rank,
+    reachable,
+)
 from ..errors import RenderError
 from ..rendering.prompt import Api, render
 from ..rendering.renderer import tokenizer_source
@@ -30,10 +38,21 @@ EVENTS_WITHIN_S, LOOK_S, SETTLE_S = 3.0, 0.05, 0.3
 TEXT = (
     "Prefix caching, 2048 tokens at 3.14 ms:\n\n\tdef  f(x): return x  # naïve café, 缓存 🙂 It's"
 )
-SAMPLES: dict[Api, dict[str, Any]] = {
-    "completions": {"prompt": TEXT},
-    "chat": {"messages": [{"role": "user", "content": TEXT}]},
+_ARGUMENTS = {"type": "object", "properties": {"city": {"type": "string", "description": "A name"}}}
+_FUNCTION = {"name": "weather", "description": "The forecast", "parameters": _ARGUMENTS}
+_SYSTEM, _USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": TEXT}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
+SAMPLES: dict[str, tuple[Api, dict[str, Any]]] = {
+    "completions": ("completions", {"prompt": TEXT}),
+    "chat": ("chat", {"messages": [_USER]}),
+    "agent": ("chat", {"messages": [_SYSTEM, _USER], "tools": _TOOLS}),
 }
+_PIXEL = (  # a PNG
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4//8/AAX+Av4N70a4AAAAAElFTkSuQmCC"
+)
+_IMAGE = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{_PIXEL}"}}
+WITH_IMAGE = {"messages": [{"role": "user", "content": [_IMAGE]}]}
+_CONNECTOR = re.compile(rb"^vllm:external_prefix_cache_queries_total\S* (\S+)", re.MULTILINE)
 _CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
 
 LoadTokenizer = Callable[[str, Path | None], Awaitable[Tokenizer]]
@@ -70,9 +89,11 @@ class RankEvidence:
     cache: PodCache
     live: tap.Batches | None = None
     replayed: tap.Batches | None = None
+    probe: list[int] = field(default_factory=list)
     was_probed: bool = False
     probe_error: str | None = None
     probe_is_live: bool = False  # a batch on the live socket has stored it
+    announces_offloads: bool = False  # its own events tell of another medium than the GPU
     malformed: str | None = None  # what was wrong with a batch
     predicted: int | None = None
     cached: int | None = None  # of the second probe, by the engine
@@ -88,11 +109,15 @@ class Evidence:
     ranks: list[RankEvidence] = field(default_factory=list)
     tier: str | None = None
     tier_listens: bool = False
+    tier_has_probe: bool = False
+    has_connector: bool = False  # it has looked outside its own cache for a prompt
+    takes_images: bool = False
+    renders_images: bool = False
     tokenizer: str | None = None
     tokenizer_is_named: bool = False  # by the settings
     tokenizer_error: str | None = None
-    our_ids: dict[Api, list[int] | str] = field(default_factory=dict)  # or why there are none
-    its_ids: dict[Api, list[int] | str] = field(default_factory=dict)
+    our_ids: dict[str, list[int] | str] = field(default_factory=dict)  # or why there are none
+    its_ids: dict[str, list[int] | str] = field(default_factory=dict)
     can_tokenize: bool = False
 
 
@@ -115,11 +140,14 @@ async def examine(
         own = reported[dp_rank].events if dp_rank in reported else None
         cache = index.add_pod(config.name, f"rank {dp_rank}", groups=config.groups)
         evidence.ranks.append(RankEvidence(dp_rank, endpoints, own, cache))
-    await asyncio.gather(
-        _compare_tokens(inquiry, evidence, settings, load),
-        _look_at_tier(evidence),
-        *(_follow_a_probe(inquiry, evidence, rank, index) for rank in evidence.ranks),
-    )
+    evidence.tier, _ = address_of(config) or (None, None)
+    async with tap.listening(evidence.tier) if evidence.tier else contextlib.nullcontext() as tiers:
+        await asyncio.gather(
+            _compare_tokens(inquiry, evidence, settings, load),
+            _try_an_image(inquiry, evidence),
+            *(_follow_a_probe(inquiry, evidence, rank, index) for rank in evidence.ranks),
+        )
+        await _look_at_tier(inquiry, evidence, tiers)
     return evidence
 
 
@@ -149,22 +177,40 @@ async def _ask_what_it_is(inquiry: Inquiry, evidence: Evidence) -> dict[int, End
         return {}
 
 
-async def _look_at_tier(evidence: Evidence) -> None:
-    if address := address_of(evidence.config):
-        async with tap.listening(address[0]) as batches:
-            evidence.tier, evidence.tier_listens = address[0], batches is not None
+async def _look_at_tier(inquiry: Inquiry, evidence: Evidence, batches: tap.Batches | None) -> None:
+    """After the probes, which a connector stores in its tier and counts in the pod's metrics."""
+    evidence.tier_listens = batches is not None
+    if not (probes := [rank.probe for rank in evidence.ranks if rank.was_probed]):
+        return
+    if batches is not None:
+        evidence.tier_has_probe = all([await _comes(probe, batches) for probe in probes])
+    with contextlib.suppress(PodError, ValueError):
+        evidence.has_connector = any(map(float, _CONNECTOR.findall(await inquiry.metrics())))
+
+
+async def _try_an_image(inquiry: Inquiry, evidence: Evidence) -> None:
+    """A model for text alone refuses it, even at /tokenize."""
+    if evidence.card:
+        body, tokens = {"model": evidence.card.id, **WITH_IMAGE}, TypeAdapter(_Tokens)
+        with contextlib.suppress(PodError):
+            await inquiry.post("/tokenize", body, tokens, timeout_s=PROBE_TIMEOUT_S)
+            evidence.takes_images = True
+            route = "/v1/chat/completions/render"
+            await inquiry.post(route, body, TypeAdapter(dict), timeout_s=PROBE_TIMEOUT_S)
+            evidence.renders_images = True
 
 
 async def _follow_a_probe(
     inquiry: Inquiry, evidence: Evidence, rank: RankEvidence, index: PrefixIndex
 ) -> None:
     """It is of token ids, so that a wrong tokenizer hides no other fault."""
-    ids = random.choices(PROBE_IDS, k=_probe_length(evidence))
+    ids = rank.probe = random.choices(PROBE_IDS, k=_probe_length(evidence))
 
     async def send() -> int | None:
         assert evidence.card
         body = {"model": evidence.card.id, "prompt": ids, "max_tokens": 1}
-        pinned = rank.dp_rank - evidence.ranks[0].dp_rank if len(evidence.ranks) > 1 else None
+        first = first_rank(evidence.card, (each.dp_rank for each in evidence.ranks))
+        pinned = rank.dp_rank - first if len(evidence.ranks) > 1 else None
         reply = await _complete(inquiry, "/v1/completions", body, pinned)
         return (reply.usage.prompt_tokens_details or _Details()).cached_tokens
 
@@ -185,6 +231,7 @@ async def _follow_a_probe(
     for payload in batches.values():
         if not rank.cache.try_apply(payload):
             rank.malformed = rank.malformed or str(rank.cache.fault_in(payload))
+    rank.announces_offloads = any(medium != "GPU" for medium in rank.cache.blocks)
     hit = sum(each.hit_tokens for each in index.score(rank.cache.model, ids))
     rank.predicted = hit if hit or rank.probe_is_live else None
     try:
@@ -235,16 +282,16 @@ async def _compare_tokens(
             tokenizer = await load(evidence.tokenizer, named.chat_template)
     except TokenizerError as error:
         evidence.tokenizer_error = str(error)
-    for api, sample in SAMPLES.items():
+    for name, (api, sample) in SAMPLES.items():
         body = {"model": card.id, **sample}
         try:
-            evidence.our_ids[api] = list(render(body, api, tokenizer)[0])
+            evidence.our_ids[name] = list(render(body, api, tokenizer)[0])
         except RenderError as error:
-            evidence.our_ids[api] = str(error)
+            evidence.our_ids[name] = str(error)
         try:
-            evidence.its_ids[api] = await _its_ids(inquiry, evidence, api, body)
+            evidence.its_ids[name] = await _its_ids(inquiry, evidence, api, body)
         except PodError as error:
-            evidence.its_ids[api] = str(error)
+            evidence.its_ids[name] = str(error)
 
 
 async def _its_ids(

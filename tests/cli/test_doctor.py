@@ -7,8 +7,9 @@ import yaml
 from aiohttp import web
 
 from kvfold.replay.pod import SimulatedPod
-from kvfold.replay.vocabulary import write_tokenizer
+from kvfold.replay.vocabulary import CHAT_TEMPLATE, write_tokenizer
 from tests.ports import free_ports
+from tests.proxying import text_page
 from tests.router.tiny_model import write_model
 from tests.scripted import source_of, usage
 from tests.servers import run_kvfold
@@ -150,3 +151,41 @@ def test_one_ipc_endpoint_for_two_ranks_is_named(doctor, a, tmp_path):
 def test_a_wrong_port_in_the_settings_is_not_blamed_on_the_pod(doctor, start_simulated):
     found = doctor({"url": start_simulated().url, "events": f"127.0.0.1:{free_ports(1)[0]}"})
     assert "correct the pod's `events`" in found["publisher_listening"]["fix"]
+    assert with_status("fail", found) == {"publisher_listening"}
+
+
+@pytest.mark.parametrize("stores_probe", [True, False])
+def test_a_tier_passes_only_if_the_pod_is_connected_to_it(doctor, a, b, stores_probe):
+    async def reply(request):
+        ids = (await request.json()).get("prompt")
+        if isinstance(ids, list):
+            b.publish(stored([1], ids[:16] if stores_probe else list(range(16)), medium="CPU"))
+        return web.json_response({})
+
+    a.reply = reply
+    tier = doctor(a.config | {"tier": b.publisher.events})["tier"]
+    assert tier["status"] == ("ok" if stores_probe else "fail")
+    assert stores_probe or "--kv-transfer-config" in tier["fix"]
+
+
+@pytest.mark.parametrize(
+    ("queries", "role", "status"), [(257, "both", "fail"), (257, "decode", "ok"), (0, "both", None)]
+)
+def test_a_connector_that_the_gateway_was_not_told_of_is_named(doctor, a, queries, role, status):
+    page = f'vllm:external_prefix_cache_queries_total{{engine="0"}} {queries}.0\n'
+    a.pages["/metrics"] = text_page(page)
+    assert doctor(a.config | {"role": role}).get("tier", {}).get("status") == status
+
+
+@pytest.mark.parametrize(("render", "status"), [({}, "ok"), (403, "fail")])
+def test_a_pod_that_takes_images_must_render_them(doctor, a, render, status):
+    a.pages["/tokenize"], a.pages["/v1/chat/completions/render"] = {"tokens": [1]}, render
+    images = doctor(a.url)["images"]
+    assert images["status"] == status
+    assert status == "ok" or "--enable-scale-out" in images["fix"]
+
+
+def test_a_template_that_differs_only_with_tools_is_noticed(doctor, start_simulated, tmp_path):
+    (template := tmp_path / "t.jinja").write_text("{% if tools %}!{% endif %}" + CHAT_TEMPLATE)
+    found = doctor(start_simulated().url, "--chat-template", template)
+    assert (with_status("fail", found), "tools" in found["tokens"]["detail"]) == ({"tokens"}, True)
