@@ -2,47 +2,22 @@
 
 import logging
 import time
-from array import array
-from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import StreamingResponse
 
 from ..config import PodConfig
-from ..indexer import Prompt, snapshot
+from ..indexer import snapshot
 from .bodies import read_body
 from .errors import ApiError
-from .fleet import Candidates, await_first_probes, scored
+from .fleet import await_first_probes, scored
 from .intake import context_of
 from .rendering.prompt import Api
 from .rest import Admin, Guarded, Json, guarded, json_body, validated
+from .score_body import adapter_beside_text, api_of, prompt_from_tokens
 from .scores import blocks_reply, score_reply
 
 log = logging.getLogger(__name__)
-
-_Unsigned = Annotated[int, Field(ge=0, lt=2**32)]
-
-
-class Image(BaseModel):
-    model_config = ConfigDict(strict=True)
-
-    hash: str = Field(description="The identifier that the engine gives the item")
-    offset: _Unsigned = Field(description="The position of its first placeholder token")
-    length: _Unsigned | None = None
-
-
-class ScoreRequest(BaseModel):
-    """Token ids to score. The body of a chat or completions request may be sent instead."""
-
-    model_config = ConfigDict(strict=True)
-
-    model: str | None = None
-    tokens: list[_Unsigned] = Field(fail_fast=True)
-    lora_name: str | None = None
-    cache_salt: str | None = None
-    mm: list[Image] | None = None
-
 
 routes = APIRouter(prefix="/kv/v1")
 
@@ -60,9 +35,11 @@ async def score(
     candidates = await gateway.fleet.serving(body.fields.get("model"))
     unscored = {}
     if "tokens" in body.fields and api is None:
-        prompts = [_prompt_from_tokens(body.fields, candidates)]
+        prompts = [prompt_from_tokens(body.fields, candidates.lora_name)]
     else:
-        api, keys = api or _api_of(body.fields), gateway.fleet.authorization_for
+        api, keys = api or api_of(body.fields), gateway.fleet.authorization_for
+        if lora_name := adapter_beside_text(body.fields):
+            candidates = candidates._replace(lora_name=lora_name)
         rendering = await gateway.renderer.render(body, api, candidates, keys)
         if rendering.error and rendering.error.reason == "invalid":
             raise ApiError(400, str(rendering.error))
@@ -133,23 +110,3 @@ async def remove_pod(name: str, gateway: Admin) -> None:
     gateway.check_is_live()
     gateway.fleet.remove(name)
     log.info("pod %s: removed", name)
-
-
-def _prompt_from_tokens(body: dict[str, Any], candidates: Candidates) -> Prompt:
-    is_read = isinstance(body["tokens"], array)
-    if is_read and body.keys() <= {"model", "tokens"}:
-        return Prompt(body["tokens"], candidates.lora_name)
-    asked = validated(ScoreRequest, body | {"tokens": []} if is_read else body)
-    tokens = body["tokens"] if is_read else asked.tokens
-    images = [(image.hash, image.offset) for image in asked.mm or ()]
-    return Prompt(tokens, asked.lora_name or candidates.lora_name, asked.cache_salt, images)
-
-
-def _api_of(body: dict[str, Any]) -> Api:
-    if "messages" in body:
-        return "messages" if "system" in body else "chat"
-    if "input" in body:
-        return "responses"
-    if "prompt" in body:
-        return "completions"
-    raise ApiError(400, "the body needs `tokens`, `prompt`, `messages` or `input`")

@@ -15,7 +15,7 @@ HOT_REQUESTS = 8  # a prefix with this many other unfinished requests is worth a
 COPY_DISCOUNT = 0.5  # of the prefill that makes such a copy
 FORKS_PER_COPY = 8  # so many new conversations on a prefix pay for a copy in full
 PAID_DISCOUNT = 1.01  # just over all, so that among idle pods the copy is made
-HOME_SHARE = 0.5  # of a prompt with no tokens, taken as cached at its conversation's home
+HOME_SHARE = 0.5  # of a prompt, taken as cached at its conversation's home
 TYPICAL_MEMORY = 0.99  # the weight that past prompts keep in the typical length
 
 
@@ -60,7 +60,7 @@ class Demand:
     ) -> None:
         self.prompts = prompts
         self.prompt_tokens = sum([len(prompt.tokens) for prompt in prompts]) or guessed_tokens
-        self.conversation = None if prompts else conversation
+        self.conversation = conversation
         self.prefixes = Prefixes(prompts[0] if prompts else Prompt(()))
         self.hits: dict[PodCache | None, Hit | _Sum] = {}
         self.longest_hit = 0
@@ -92,7 +92,8 @@ class Pricer:
         prices = Prices(targets, demand.prefixes, demand.hits)
         if demand.conversation is not None and targets:
             home = _home(demand.conversation, targets)
-            prices.assume_cached(home, HOME_SHARE * demand.prompt_tokens)
+            if not demand.prompts or home.cache is None:  # the index cannot tell
+                prices.assume_cached(home, HOME_SHARE * demand.prompt_tokens)
         hot, discount = self._hot(demand, prices)
         prices.settle(max(demand.prompt_tokens, 1), hot, discount, self._typical_tokens, now)
         return prices

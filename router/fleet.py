@@ -17,6 +17,7 @@ from ..indexer.keeper import Keeper
 from ..indexer.recorder import Recorder
 from ..indexer.subscriber import Subscriber
 from .discovery import Inquiry
+from .duplicates import name_duplicates
 from .eligibility import eligible, engine_of, in_service
 from .errors import ApiError
 from .failures import Failure
@@ -45,6 +46,7 @@ class Candidates(NamedTuple):
     prefillers: list[Pod]
     scored: frozenset[Target]  # those that a score may name as the best, on the same terms
     least_context: int
+    lacks_events: bool  # some pod does
     until: float  # when an ejection ends
 
 
@@ -160,7 +162,10 @@ class Fleet:
             groups.setdefault(_peer_group(pod), []).append(pod)
         now = time.monotonic()
         chosen = {target for peers in groups.values() for target in in_service(peers, now)}
-        return [entry for pod in pods or self.pods.values() for entry in pod.describe(chosen)]
+        entries = [entry for pod in self.pods.values() for entry in pod.describe(chosen)]
+        name_duplicates(entries)
+        names = self.pods if pods is None else {pod.name for pod in pods}
+        return [entry for entry in entries if entry["name"] in names]
 
     def blame(self, target: Target, failure: Failure, *, is_proven: bool) -> None:
         """Count a failure towards ejection. It `is_proven` if another pod served the request."""
@@ -204,6 +209,7 @@ class Fleet:
                 [pod for pod in usable if pod.only_prefills],
                 scored(pods, now),
                 min((pod.max_model_len for pod in pods), default=0),
+                any(target.cache is None for target in targets),
                 min((end for end in ends if end > now), default=math.inf),
             )
             if pods:

@@ -15,10 +15,12 @@ from .fleet import Candidates
 from .gateway import Gateway
 from .job import Job
 from .rendering.asking import media_in
+from .rendering.conversation import conversation_of
 from .rendering.prompt import Api
 
 BYTES_PER_TOKEN = 4  # to weigh a request that could not be tokenized
 MOST_GUESSED_TOKENS = 8192  # a larger body is mostly images
+LEADING_TOKENS = 64  # name the conversation of a prompt that came as token ids
 DEFAULT_COMPLETION_TOKENS = 16
 POOLING = ("/embeddings", "/embed", "/rerank", "/score", "/classify", "/pooling")  # ends of paths
 WITHOUT_ENGINE = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
@@ -43,6 +45,9 @@ async def by_prefix(gateway: Gateway, request: Request, api: Api, path: str) -> 
         prompts = [] if media is None else [p._replace(mm=media) for p in job.rendering.prompts]
         job.rendering = job.rendering._replace(prompts=prompts)
     job.context = context_of(job.rendering.prompts, body.fields)
+    job.conversation = job.rendering.conversation
+    if candidates.lacks_events and job.rendering.prompts:
+        job.conversation = _conversation(body.fields, job.rendering.prompts[0])
     job.reply_tokens = _reply_tokens(body.fields)
     if path == "/v1/completions" and "max_tokens" not in body.fields:
         job.reply_tokens = DEFAULT_COMPLETION_TOKENS
@@ -89,6 +94,12 @@ def context_of(prompts: Sequence[Prompt], fields: Mapping[str, Any]) -> int:
     if not prompts:
         return 0
     return max([len(prompt.tokens) for prompt in prompts]) + (_reply_tokens(fields) or 1)
+
+
+def _conversation(fields: Mapping[str, Any], prompt: Prompt) -> bytes:
+    scope = prompt.lora_name, prompt.cache_salt
+    named = conversation_of(fields, *scope)
+    return named or ascii((scope, list(prompt.tokens[:LEADING_TOKENS]))).encode()
 
 
 def _reply_tokens(fields: Mapping[str, Any]) -> int | None:

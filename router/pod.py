@@ -72,8 +72,10 @@ class Pod:
         return self.health.is_up
 
     def rank_header(self, rank: int) -> int | None:
-        """What pins a request there. Events count a whole engine's ranks, and it only the pod's."""
-        return rank - min(self._sources, default=0) if len(self.targets) > 1 else None
+        """What pins a request there. Events count the ranks of all of an engine's nodes."""
+        if len(self.targets) < 2:
+            return None
+        return rank - discovery.first_rank(self.cards.get(self.model or ""), self._sources)
 
     def describe(self, eligible: Container[Target]) -> list[dict[str, Any]]:
         """Its entries in GET /kv/v1/pods, one a rank."""

@@ -61,7 +61,7 @@ class Routing:
             prompts,
             targets or self.targets,
             guessed_tokens=length,
-            conversation=job.rendering.conversation,
+            conversation=job.conversation,
             priority=job.priority,
             streams=job.streams,
             may_wait=job.api is not None and not self.attempts.tried,
@@ -168,14 +168,16 @@ class Routing:
             hit = ticket.hits.get(target.cache)
             if hit and hit.hit_tokens > decision.available_tokens:
                 decision.available_tokens, decision.available_on = hit.hit_tokens, target.name
-        decision.reason = self._reason()
+        decision.reason = self._reason(offer)
         decision.fallback = job.rendering.error.reason if job.rendering.error else None
 
-    def _reason(self) -> Why:
+    def _reason(self, offer: Offer) -> Why:
         if self.attempts.tried:
             return "retry"
         if self.job.home:
             return "home"
         if not self.job.rendering.prompts:
-            return "conversation" if self.job.rendering.conversation else "no_tokens"
+            return "conversation" if self.job.conversation else "no_tokens"
+        if self.job.conversation and offer.target.cache is None:
+            return "conversation"
         return self.decision.reason_by_hits()
