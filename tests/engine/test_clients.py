@@ -45,7 +45,10 @@ def pods(tmp_path_factory, adapter_folder):
     with running_pods(
         ["full", "full"],
         tmp_path_factory.mktemp("pods"),
-        flags=["--api-key", KEY, "--enable-lora", "--max-num-seqs", str(MOST_RUNNING)],
+        flags=[
+            *("--api-key", KEY, "--enable-lora", "--enable-prompt-token-ids"),
+            *("--max-num-seqs", str(MOST_RUNNING)),
+        ],
         first_flags=["--lora-modules", f"{ADAPTER}={adapter_folder}"],
         environment={
             "VLLM_ENABLE_RESPONSES_API_STORE": "1",

@@ -45,8 +45,10 @@ def mamba(block):
 
 
 def sparse(r, *groups, **options):
-    """Groups of which some skip blocks, under any of the three kinds of retention."""
-    return Layout(list(groups), retention=r.choice([0, None, r.randint(2, 4)]), **options)
+    """Groups of which some skip blocks, under any kind of retention. Mamba allows no period."""
+    retention = r.choice([0, None, r.randint(2, 4)])
+    is_refused = retention and any(group.kind == "mamba" for group in groups)
+    return Layout(list(groups), retention=0 if is_refused else retention, **options)
 
 
 def vary(name, options):
@@ -85,7 +87,7 @@ LAYOUTS = {
     "window-only-sparse": lambda r, b, n: Layout([window(r, b)]),
     "window-only-dense": lambda r, b, n: Layout([window(r, b)], retention=None),
     "window-only-periodic": lambda r, b, n: Layout([window(r, b)], retention=r.randint(3, 9)),
-    "mamba-only": lambda r, b, n: Layout([mamba(b)], retention=[0, None, 3][n - 1]),
+    "mamba-only": lambda r, b, n: Layout([mamba(b)], retention=[0, None, 0][n - 1]),
 }
 LAYOUTS["partial-junctions"] = vary("partial-unknown", lambda r, n: {"junctions": True})
 for name in (

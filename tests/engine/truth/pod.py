@@ -54,7 +54,10 @@ def build_scheduler(model, layout, r):
     settings = configure(model, layout, r.randint(130, 400), tier if layout.cpu_chunk else None)
     groups = [{str(i): layer(group)} for i, group in enumerate(layout.groups)]
     tensors = [specs.KVCacheTensor(blocks * PAGE, ["0"], PAGE, PAGE)]
-    return start_scheduler(settings, cache_of(settings, layout, blocks, tensors, groups))
+    cache = cache_of(settings, layout, blocks, tensors, groups)
+    cache.global_kv_cache_groups = tuple(cache.kv_cache_groups)
+    cache.pipeline_stages = (specs.KVCacheStage(PAGE, frozenset().union(*groups)),)
+    return start_scheduler(settings, cache)
 
 
 def configure(model, layout, batch_tokens, connector, is_async=False, caching=True, **others):
