@@ -24,6 +24,7 @@ from kvfold.tier.protocol import Content
 from kvfold.tier.service import TOKEN_BYTES
 from tests.ports import free_ports
 from tests.servers import KVFOLD, run_kvfold
+from tests.tier.rig import SECRET, key_of
 
 from .measure import PEERS, Row, WrongAnswer, interleaved, running
 from .tier_engine import BLOCK, CHUNK, Engine, Memory, Shape
@@ -49,8 +50,8 @@ class Kvfold(Engine[Prompt]):
         regions = [Region(view, i * shape.blocks * page, page, page) for i in range(shape.layers)]
         layout = Layout("noise", (Group("full_attention", BLOCK),), ((shape.layers * page,),))
         pages = HostPages([regions], shape.blocks)
-        self._chunk = chunk
-        self.client = Client(address, "bench", Namespace("m", layout, chunk), pages)
+        self._chunk, space = chunk, Namespace("m", layout, chunk)
+        self.client = Client(address, "bench", space, pages, key=key_of(address))
 
     def key(self, tokens: bytes) -> Prompt:
         step, last = self._chunk * TOKEN_BYTES, b""
@@ -80,10 +81,12 @@ def _kvfold(memory: Memory, transport: str) -> Iterator[Callable[..., Kvfold]]:
     events, tcp = (f"tcp://127.0.0.1:{port}" for port in free_ports(2))
     with TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         address = f"ipc://{folder}/tier" if transport == "shm" else tcp
-        flags = ["--size", f"{POOL_GIB}GiB", "--listen", address, "--events", events]
+        Path(folder, "key").write_bytes(SECRET)
+        where = ["--listen", address, *(["--key-file", f"{folder}/key"] if address == tcp else [])]
+        flags = ["--size", f"{POOL_GIB}GiB", *where, "--events", events]
 
         def is_up() -> bool:
-            return run_kvfold("tier", "status", "--listen", address).returncode == 0
+            return run_kvfold("tier", "status", *where).returncode == 0
 
         def engine(shape: Shape, chunk: int = CHUNK) -> Kvfold:
             made = Kvfold(memory, shape, address, chunk)

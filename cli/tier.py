@@ -21,6 +21,7 @@ Listen = Annotated[
     str,
     Option(help="Where engines reach it. Over tcp://, no memory is shared and bytes go inline."),
 ]
+KeyFile = Annotated[str | None, Option(help="Holds the shared key, which tcp:// needs.")]
 
 
 @tier.callback(invoke_without_command=True)
@@ -28,6 +29,7 @@ def serve_tier(
     context: Context,
     size: Annotated[str | None, Option(help="Of the pool, such as 8GiB.")] = None,
     listen: Listen = addresses.DEFAULT_TIER,
+    key_file: KeyFile = None,
     events: Annotated[str | None, Option(help="Publish stores and evictions here.")] = None,
     replay: Annotated[str | None, Option(help="Answer requests for past events here.")] = None,
     metrics: Annotated[str | None, Option(help="Serve Prometheus on this HOST:PORT.")] = None,
@@ -36,7 +38,7 @@ def serve_tier(
 ) -> None:
     """Run the CPU cache that a node's pods share."""
     if context.invoked_subcommand:
-        context.obj = listen
+        context.obj = listen, key_file
         return
     from ..tier.protocol import TierError
     from ..tier.server import Server, ServerSettings
@@ -54,8 +56,8 @@ def serve_tier(
     if not 0 < lease_seconds < math.inf:
         raise BadParameter(f"{lease_seconds} is not above 0", param_hint="'--lease-seconds'")
     named = {flag.removeprefix("--"): address for flag, address in bound.items()}
-    mode = int(socket_mode, 8)
-    settings = ServerSettings(_size(size), **named, socket_mode=mode, lease_s=lease_seconds)  # type: ignore[arg-type]
+    others = {"key_file": key_file, "socket_mode": int(socket_mode, 8), "lease_s": lease_seconds}
+    settings = ServerSettings(_size(size), **named, **others)  # type: ignore[arg-type]
     allow_many_files()
     server = Server(settings)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -72,6 +74,7 @@ def serve_tier(
 def status(
     context: Context,
     listen: Annotated[str | None, Option(help="The tier's address.")] = None,
+    key_file: KeyFile = None,
     as_json: Annotated[bool, Option("--json", help="Print one line of JSON.")] = False,
 ) -> None:
     """Show what a running tier holds, and who uses it. Exit 1 if it does not answer."""
@@ -80,10 +83,13 @@ def status(
     import msgspec
 
     from ..tier import protocol
+    from ..tier.access import key_for
     from ..tier.connection import Connection
 
+    address = _address("--listen", listen or context.obj[0])
     try:
-        with Connection(_address("--listen", listen or context.obj)) as connection:
+        key = key_for(address, key_file or context.obj[1], "--key-file")
+        with Connection(address, key=key) as connection:
             found = connection.ask(protocol.GetStatus(), protocol.Status)
     except protocol.TierError as error:
         sys.exit(f"kvfold: {error}")

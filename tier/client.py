@@ -9,6 +9,7 @@ from typing import NamedTuple, Self, TypeVar
 import msgspec
 
 from . import protocol as p
+from .access import SharedKey
 from .connection import TIMEOUT_S, Connection, Unreachable
 from .layout import Namespace
 from .pages import Blocks, Move, Pages
@@ -50,10 +51,12 @@ class Client:
         pages: Pages | None = None,
         rank: int = 0,
         timeout_s: float = TIMEOUT_S,
+        key: SharedKey | None = None,
     ) -> None:
         self.namespace = namespace
         self.transport: p.Transport | None = None  # None while there is no server
         self._address, self._pages, self._timeout_s = address, pages, timeout_s
+        self._key = key
         self._sizes = namespace.part_bytes(rank)
         self._registration = p.Register(
             instance,
@@ -168,7 +171,8 @@ class Client:
 
     def _connect(self) -> None:
         with contextlib.ExitStack() as on_failure:
-            connection = on_failure.enter_context(Connection(self._address, self._timeout_s))
+            connection = Connection(self._address, self._timeout_s, self._key)
+            on_failure.callback(connection.close)
             connection.ask(p.GetStatus(), p.Status)  # a frozen server must not pass for a far one
             transport, remark = self._open_transport()
             if transport:

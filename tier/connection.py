@@ -6,6 +6,7 @@ from typing import Self, TypeVar
 import zmq
 
 from . import protocol as p
+from .access import SharedKey
 from .protocol import TierError
 
 TIMEOUT_S = 2.0  # the longest that a frozen server holds up an engine, and only once
@@ -20,7 +21,9 @@ class Unreachable(TierError):
 class Connection:
     """After a `TierError`, make a new one: a late reply must not be taken for a later request's."""
 
-    def __init__(self, address: str, timeout_s: float = TIMEOUT_S) -> None:
+    def __init__(
+        self, address: str, timeout_s: float = TIMEOUT_S, key: SharedKey | None = None
+    ) -> None:
         self._address, self._timeout_s = address, timeout_s
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
         self._socket = context.socket(zmq.DEALER)
@@ -28,9 +31,12 @@ class Connection:
         self._socket.linger, self._socket.immediate = 0, True
         self._socket.ipv6 = "[" in address
         try:
+            if key:
+                key.present(self._socket)
             self._socket.connect(address)
             if not self._socket.poll(int(1000 * timeout_s), zmq.POLLOUT):
-                raise Unreachable(f"no tier answers at {address}; is `kvfold tier` running there?")
+                hint = f"is `kvfold tier` running there{', with this key' if key else ''}?"
+                raise Unreachable(f"no tier answers at {address}; {hint}")
         except (zmq.ZMQError, Unreachable) as error:
             self.close()
             raise Unreachable(str(error)) from None

@@ -16,6 +16,7 @@ import zmq
 from prometheus_client import CollectorRegistry, start_http_server
 
 from ..config import addresses
+from .access import key_for
 from .announcer import FLUSH_INTERVAL_S, Announcer
 from .metrics import TierCollector
 from .pool import Pool, door_of
@@ -36,6 +37,7 @@ class ServerSettings:
     events: str | None = None
     replay: str | None = None
     metrics: str | None = None  # tcp://HOST:PORT
+    key_file: str | None = None
     socket_mode: int = 0o600
     lease_s: float = 30.0
     buffer_steps: int = 10_000
@@ -54,6 +56,7 @@ class Server:
 
     def __enter__(self) -> Self:
         settings = self._settings
+        self._key = key_for(settings.listen, settings.key_file, "--key-file")
         with contextlib.ExitStack() as stack:
             door_path = door_of(settings.listen)
             given = settings.listen, settings.events, settings.replay
@@ -140,6 +143,8 @@ class Server:
         self._requests = stack.enter_context(context.socket(zmq.ROUTER))
         self._requests.linger, self._requests.hwm = 0, REPLY_QUEUE
         self._requests.maxmsgsize = MAX_INLINE_BYTES
+        if self._key:
+            stack.enter_context(self._key.required(self._requests))
         bind(self._requests, settings.listen)
         self._poller.register(self._requests, zmq.POLLIN)
         if not settings.events:
@@ -163,10 +168,6 @@ class Server:
         transport = "shm" if self._door else "inline, as only an ipc:// address can share memory"
         size = f"{settings.size / 2**20:,.0f} MiB"
         log.info("a pool of %s, listening on %s; transport: %s", size, settings.listen, transport)
-        if not self._door:
-            host = urlsplit(settings.listen).hostname or ""
-            who = "any user of this machine" if addresses.is_loopback(host) else "any host"
-            log.warning("%s that reaches %s can read and write KV", who, settings.listen)
         if settings.events:
             log.info("events on %s, replay on %s", settings.events, settings.replay or "none")
 

@@ -85,7 +85,7 @@ def simulate(call, tmp_path_factory):
         parts = sum(group.kind != "mamba" for group in layout.groups) or 0.25
         size = int(chunks * parts * copies) * GRAIN
         with running_tier(tmp_path_factory.mktemp("tier"), transport, size) as tier:
-            where = {"address": tier.address, "events": tier.events}
+            where = {"tier": tier.options, "events": tier.events}
             tally = call("simulate", **where, layout=layout, seed=r.random(), **options)
             return tally, tier.status().counters
 
@@ -95,9 +95,7 @@ def simulate(call, tmp_path_factory):
 @pytest.fixture(scope="module")
 def start_up(call, tmp_path_factory):
     with running_tier(tmp_path_factory.mktemp("tier")) as tier:
-        yield lambda **options: call(
-            "start_up", address=tier.address, **{"layout": HYBRID} | options
-        )
+        yield lambda **options: call("start_up", tier=tier.options, **{"layout": HYBRID} | options)
 
 
 @pytest.mark.parametrize("name", SERVED)
@@ -145,6 +143,7 @@ def test_nothing_is_stored_with_prefix_caching_off(simulate):
         ({"kv_transfer_config.kv_connector_extra_config": {"teir": "x"}}, "did you mean 'tier'"),
         ({"kv_transfer_config.kv_connector_extra_config": {"tier": 5}}, "must be a string"),
         ({"kv_transfer_config.kv_connector_extra_config": {"tier": "http://x"}}, "that 'tier'"),
+        ({"kv_transfer_config.kv_connector_extra_config": {"tier": "127.0.0.1:1"}}, "'key_file'"),
         ({"parallel_config.decode_context_parallel_size": 2}, "--decode-context-parallel-size"),
         ({"parallel_config.prefill_context_parallel_size": 2}, "--prefill-context-parallel-size"),
         ({"parallel_config.nnodes": 2}, "--nnodes"),

@@ -42,7 +42,7 @@ def connector_flags(tier):
         "kv_connector_module_path": "kvfold.tier.vllm",
         "kv_role": "kv_both",
         "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": {"tier": tier.address},
+        "kv_connector_extra_config": tier.options,
     }
     return ["--kv-transfer-config", json.dumps(settings)]
 

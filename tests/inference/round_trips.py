@@ -83,7 +83,8 @@ def _several_batches(monkeypatch):
 
 def client_of(tier, cache, pages, name):
     layout = Layout(name, (Group("full_attention", 16),) * 2, (cache.page_bytes,))
-    client = Client(tier.address, "engine", Namespace("m", layout, 32), pages, timeout_s=30)
+    space = Namespace("m", layout, 32)
+    client = Client(tier.address, "engine", space, pages, timeout_s=30, key=tier.key)
     assert client.transport == tier.transport
     return client
 

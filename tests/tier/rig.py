@@ -9,6 +9,7 @@ from array import array
 import msgspec
 
 from kvfold.tier import protocol
+from kvfold.tier.access import SharedKey
 from kvfold.tier.client import Client, Piece
 from kvfold.tier.connection import Connection
 from kvfold.tier.layout import Group, Layout, Namespace
@@ -24,6 +25,11 @@ WINDOW = Group("sliding_window", 16, window=64)
 HYBRID = (MAMBA, FULL, WINDOW)
 PAGE = GRAIN // 2  # so that each group's part of a chunk takes one grain
 LAYERS = 2
+SECRET = b"the shared key of the tests' tiers"
+
+
+def key_of(address):
+    return SharedKey(SECRET) if address.startswith("tcp://") else None
 
 
 def namespace(groups=HYBRID, ranks=2, model="m", identity="weights", chunk=CHUNK, **options):
@@ -85,6 +91,7 @@ class Rank:
 
     def __init__(self, address, space, rank=0, pages=lambda own: own, **options):
         self.space, self.rank, self.memory = space, rank, Memory(len(space.pages))
+        options.setdefault("key", key_of(address))
         self.client = Client(address, "engine", space, pages(self.memory.pages), rank, **options)
 
     def pieces(self, prompt, start=0, stop=None, groups=None):
@@ -154,6 +161,11 @@ class Tier:
         self.log = folder / "tier.log"
         self.command = [*KVFOLD, "tier", "--size", str(size), "--listen", self.address, *flags]
         self.command += ["--events", events, "--replay", replay]
+        self.key, self.options = key_of(self.address), {"tier": self.address}  # the connector's
+        if self.key:
+            (folder / "key").write_bytes(SECRET + b"\n")
+            self.options["key_file"] = str(folder / "key")
+            self.command += ["--key-file", self.options["key_file"]]
 
     def start(self):
         with self.log.open("w") as stderr:
@@ -167,7 +179,7 @@ class Tier:
         self.process.wait()
 
     def status(self):
-        with Connection(self.address, 15) as connection:
+        with Connection(self.address, 15, self.key) as connection:
             return connection.ask(protocol.GetStatus(), protocol.Status)
 
     def clients(self):

@@ -169,6 +169,6 @@ def test_a_layout_that_is_not_understood_is_refused(start_tier, layout, complain
 
 
 def test_a_pool_too_small_for_one_chunk_is_refused_at_the_start(start_tier, transport):
-    address, space = start_tier(transport, size=1 << 20).address, namespace(ranks=32)
+    tier, space = start_tier(transport, size=1 << 20), namespace(ranks=32)
     with pytest.raises(TierError, match="one chunk takes 1572864 bytes, and --size is only"):
-        Client(address, "engine", space, Memory(3).pages, timeout_s=15)
+        Client(tier.address, "engine", space, Memory(3).pages, timeout_s=15, key=tier.key)

@@ -38,7 +38,7 @@ class KvfoldConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker: WorkerSide | None = None
         self._stored: list[int] = []
         self._is_on = vllm_config.cache_config.enable_prefix_caching
-        engine.address_of(vllm_config)
+        engine.key_of(vllm_config)
         if self._is_on:
             engine.refuse_unsupported(vllm_config)
             engine.groups_of(kv_cache_config)

@@ -14,11 +14,14 @@ from vllm.v1.request import Request
 from ...config import addresses
 from ...config.settings import nearest
 from .. import weights
+from ..access import SharedKey, key_for
+from ..client import Client
 from ..layout import Group, Namespace
-from ..protocol import Content
+from ..pages import Pages
+from ..protocol import Content, TierError
 
 RELEASES = (0, 32), (0, 35)
-OPTIONS = ("tier", "namespace")
+OPTIONS = ("tier", "key_file", "namespace")
 # Their KV for a block depends on the token after it.
 DRAFTS_THAT_READ_AHEAD = ("eagle", "eagle3", "mtp", "dflash", "dspark")
 # By the name of a group's spec (up to 0.34) or manager. A subclass may have rules of its own.
@@ -43,13 +46,28 @@ def address_of(config: VllmConfig) -> str:
     for key, value in options.items():
         if key not in OPTIONS:
             hint = f"did you mean {near!r}?" if (near := nearest(key, OPTIONS)) else ""
-            raise Unsupported(f"the option {key!r}; {hint or 'it has ' + ' and '.join(OPTIONS)}")
+            raise Unsupported(f"the option {key!r}; {hint or 'it has ' + ', '.join(OPTIONS)}")
         if not isinstance(value, str):
             raise Unsupported(f"{value!r} as its {key!r}, which must be a string")
     try:
         return addresses.zmq_endpoint(options.get("tier", addresses.DEFAULT_TIER))
     except ValueError as error:
         raise Unsupported(f"that 'tier': {error}") from None
+
+
+def key_of(config: VllmConfig) -> SharedKey | None:
+    file = config.kv_transfer_config.kv_connector_extra_config.get("key_file")
+    try:
+        return key_for(address_of(config), file, "the option 'key_file'")
+    except TierError as error:
+        raise Unsupported(f"that 'tier': {error}") from None
+
+
+def connect(
+    config: VllmConfig, namespace: Namespace, pages: Pages | None = None, rank: int = 0
+) -> Client:
+    instance = config.kv_transfer_config.engine_id
+    return Client(address_of(config), instance, namespace, pages, rank, key=key_of(config))
 
 
 def refuse_unsupported(config: VllmConfig) -> None:

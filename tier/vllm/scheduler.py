@@ -10,7 +10,6 @@ from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
-from ..client import Client
 from ..layout import Namespace
 from ..planner import BlockIds, Planner, Progress, State, blocks_in
 from . import engine
@@ -21,8 +20,7 @@ MOST_HELD = 0.5  # of the engine's blocks; past it stores wait, so that a slow t
 
 class SchedulerSide:
     def __init__(self, config: VllmConfig, namespace: Namespace, pool: BlockPool) -> None:
-        address, instance = engine.address_of(config), config.kv_transfer_config.engine_id
-        self.client = Client(address, instance, namespace)
+        self.client = engine.connect(config, namespace)
         self.held: dict[int, list[int]] = {}  # the blocks of each store that is under way
         self._namespace, self._pool = namespace, pool
         self._planner = Planner(self.client)

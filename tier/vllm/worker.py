@@ -9,7 +9,6 @@ from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 
-from ..client import Client
 from ..layout import Layout, Namespace
 from ..mover import Mover
 from . import engine, tensors
@@ -34,8 +33,7 @@ class WorkerSide:
         self._gpu = tensors.DevicePages(runs, blocks, device) if device.type == "cuda" else None
         pages = self._gpu or tensors.host_pages(runs, blocks)
         rank += stage * config.parallel_config.tensor_parallel_size
-        address, instance = engine.address_of(config), config.kv_transfer_config.engine_id
-        self.mover = Mover(Client(address, instance, self.namespace, pages, rank))
+        self.mover = Mover(engine.connect(config, self.namespace, pages, rank))
 
     def start(self, plan: Plan) -> None:
         """Call it after the step's own work. A CPU engine has no idle hardware, so it waits."""

@@ -41,13 +41,13 @@ def model_of(folder=MODEL, max_model_len=1024, **options):
     )
 
 
-def settings_of(address, layout, model=(), ranks=2, batch_tokens=256, drafts=0, **options):
+def settings_of(tier, layout, model=(), ranks=2, batch_tokens=256, drafts=0, **options):
     connector = config.KVTransferConfig(
         kv_connector="KvfoldConnector",
         kv_connector_module_path="kvfold.tier.vllm",
         kv_role="kv_both",
         kv_load_failure_policy="recompute",
-        kv_connector_extra_config={"tier": address},
+        kv_connector_extra_config=dict(tier),
     )
     options["parallel_config"] = config.ParallelConfig(tensor_parallel_size=ranks)
     if drafts:
@@ -99,9 +99,9 @@ def running_engine(settings, cache, order):
         yield scheduler, ranks, memories
 
 
-def start_up(address, layout, blocks=200, order="LBHNC", changes=(), environment=(), **options):
+def start_up(tier, layout, blocks=200, order="LBHNC", changes=(), environment=(), **options):
     """Gives the namespace. `changes` are by path, and made behind the back of vLLM's checks."""
-    settings = settings_of(address, layout, **options)
+    settings = settings_of(tier, layout, **options)
     cache = paged_cache(settings, layout, blocks, order)
     roots = SimpleNamespace(**vars(settings), config=settings, vllm=vllm, cache=cache)
     roots.group = cache.kv_cache_groups[-1]

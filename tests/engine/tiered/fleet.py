@@ -14,6 +14,7 @@ from kvfold.indexer import PrefixIndex, Prompt
 from kvfold.indexer.tier import TierCache
 from kvfold.tier.client import Client
 from kvfold.tier.layout import Group, Layout, Namespace
+from tests.tier.rig import key_of
 
 from ..truth.traffic import Traffic
 from .engine import paged_cache, running_engine, settings_of
@@ -43,7 +44,7 @@ class Router:
     def catch_up(self, patience_ms=30_000):
         """The tier announces a new namespace after all that it had to say of the older ones."""
         name = f"marker {next(self.marks)}"
-        with Client(self.address, name, Namespace(name, MARKER, 1)):
+        with Client(self.address, name, Namespace(name, MARKER, 1), key=key_of(self.address)):
             while self.events.poll(patience_ms):
                 topic, _, payload = self.events.recv_multipart()
                 if topic.endswith(name.encode()):
@@ -60,7 +61,7 @@ class Router:
         return own, *(hit.hit_tokens if hit else 0 for hit in (empty, pod))
 
 
-def simulate(address, events, layout, seed, lag=1, sabotage=None, **options):
+def simulate(tier, events, layout, seed, lag=1, sabotage=None, **options):
     """Gives a tally, or raises `WrongKV`. The second pod schedules asynchronously if it can."""
     r, tally, pods = random.Random(seed), Counter(), []
     order = r.choice(["LBHNC", "LBNHC", "BLHNC", "BLNHC"])
@@ -68,11 +69,11 @@ def simulate(address, events, layout, seed, lag=1, sabotage=None, **options):
         socket = stack.enter_context(zmq.Context.instance().socket(zmq.SUB))
         socket.subscribe(b"")
         socket.connect(events)
-        router = Router(address, socket, layout)
+        router = Router(tier["tier"], socket, layout)
         for number in range(2):
             batch_tokens, is_async = r.randint(130, 400), number == 1 and "drafts" not in options
             settings = settings_of(
-                address, layout, batch_tokens=batch_tokens, is_async=is_async, **options
+                tier, layout, batch_tokens=batch_tokens, is_async=is_async, **options
             )
             tokens = r.randint(800, 1100)
             cache = paged_cache(settings, layout, blocks_for(layout, tokens), order)

@@ -1,0 +1,68 @@
+"""The shared key of a tier on tcp://. With it, ZMQ's CURVE admits clients and encrypts."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import zmq
+from zmq.auth.thread import ThreadAuthenticator
+from zmq.utils import z85
+
+from .protocol import TierError
+
+LEAST_KEY_BYTES = 32
+HOW_TO_MAKE = "make one with `openssl rand -hex 32`"
+
+
+class SharedKey:
+    """Both sides derive both key pairs from it."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._server, self._client = (_pair(role + secret) for role in (b"server", b"client"))
+
+    def present(self, socket: "zmq.Socket[bytes]") -> None:
+        """Call it before a client's socket connects."""
+        socket.curve_publickey, socket.curve_secretkey = self._client
+        socket.curve_serverkey = self._server[0]
+
+    @contextlib.contextmanager
+    def required(self, socket: "zmq.Socket[bytes]") -> Iterator[None]:
+        """Enter it before the server's socket is bound."""
+        guard = ThreadAuthenticator(socket.context)
+        guard.configure_curve_callback(credentials_provider=self)
+        guard.start()
+        try:
+            socket.curve_secretkey, socket.curve_server = self._server[1], True
+            yield
+        finally:
+            socket.close()  # first, as ZMQ admits any client's key once the guard is gone
+            guard.stop()
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        """Whether a client with that public key is admitted. pyzmq calls it by this name."""
+        return key == self._client[0]
+
+
+def key_for(address: str, file: str | None, option: str) -> SharedKey | None:
+    """The key that the address needs. `option` is how the user names the file."""
+    if address.startswith("ipc://"):
+        if file is not None:
+            raise TierError(f"{option} is for tcp://; the socket's mode guards {address}")
+        return None
+    if file is None:
+        risk = f"whoever reaches {address} could read and overwrite all KV"
+        raise TierError(f"a tier on tcp:// needs {option}, or {risk}; {HOW_TO_MAKE}")
+    try:
+        secret = Path(file).read_bytes().strip()
+    except OSError as error:
+        raise TierError(f"{option}: cannot read {file}: {error.strerror}") from None
+    if len(secret) < LEAST_KEY_BYTES:
+        raise TierError(f"{option}: {file} has under {LEAST_KEY_BYTES} bytes; {HOW_TO_MAKE}")
+    return SharedKey(secret)
+
+
+def _pair(seed: bytes) -> tuple[bytes, bytes]:
+    """The public key and the secret one."""
+    secret: bytes = z85.encode(hashlib.sha256(seed).digest())
+    return zmq.curve_public(secret), secret
