@@ -39,8 +39,7 @@ class _Link(NamedTuple):
 class Client:
     """Thread-safe. Without `pages` it can only look up.
 
-    A refusal of its registration raises `TierError`. A server that is not there does not: a
-    thread keeps looking for it, as it does whenever the server is lost.
+    No fault of the server raises. If it is away, lost or refuses, a thread keeps trying it.
     """
 
     def __init__(
@@ -72,10 +71,7 @@ class Client:
         self._problem = ""
         self._owes_a_clear = False
         self._closing = threading.Event()
-        try:
-            self._connect()
-        except Unreachable as error:
-            self._report(error)
+        self._try_to_connect()
         self._thread = threading.Thread(target=self._keep_up, name="kvfold-tier", daemon=True)
         self._thread.start()
 
@@ -164,10 +160,13 @@ class Client:
     def _keep_up(self) -> None:
         while not self._closing.wait(PING_INTERVAL_S):
             if self._use(lambda link: link.connection.ask(p.Ping(), p.Done)) is None:
-                try:
-                    self._connect()
-                except TierError as error:
-                    self._report(error)
+                self._try_to_connect()
+
+    def _try_to_connect(self) -> None:
+        try:
+            self._connect()
+        except Exception as error:  # such as a lack of descriptors, or a pool that cannot be mapped
+            self._report(error)
 
     def _connect(self) -> None:
         with contextlib.ExitStack() as on_failure:
@@ -207,7 +206,7 @@ class Client:
             if link.transport:
                 link.transport.close()
 
-    def _report(self, error: TierError) -> None:
+    def _report(self, error: Exception) -> None:
         if str(error) != self._problem:
             log.warning("%s; going on without it, and trying again", error)
         self._problem = str(error)

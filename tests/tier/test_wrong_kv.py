@@ -168,7 +168,8 @@ def test_a_layout_that_is_not_understood_is_refused(start_tier, layout, complain
     assert complaint in str(refusal.value)
 
 
-def test_a_pool_too_small_for_one_chunk_is_refused_at_the_start(start_tier, transport):
+def test_a_pool_too_small_for_one_chunk_is_named_and_raises_nothing(start_tier, transport, caplog):
     tier, space = start_tier(transport, size=1 << 20), namespace(ranks=32)
-    with pytest.raises(TierError, match="one chunk takes 1572864 bytes, and --size is only"):
-        Client(tier.address, "engine", space, Memory(3).pages, timeout_s=15, key=tier.key)
+    with Client(tier.address, "e", space, Memory(3).pages, timeout_s=15, key=tier.key) as client:
+        assert (client.transport, client.look_up(text(1).hashes()).hit) == (None, 0)
+    assert "one chunk takes 1572864 bytes, and --size is only" in caplog.text
