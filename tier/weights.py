@@ -1,26 +1,105 @@
-"""A fingerprint of a model's weights. Block hashes do not cover them."""
+"""A fingerprint of a model's or an adapter's files. Block hashes do not cover them."""
 
+import contextlib
+import fcntl
+import functools
+import glob
 import hashlib
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors")
-SAMPLES = 16_384  # over all files; reading them whole could take minutes
-SAMPLE_BYTES = 256
+from blake3 import blake3
+
+SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors", ".npz", ".json", ".py")
+SETTLED_NS = 2 * 10**9  # a younger file could change again without getting another time
+DIGEST_CHARS = 64
+READERS = 8
 
 
-def fingerprint(source: str) -> str:
-    """Of a folder or file: its path, and evenly spaced samples. Of a name on a hub: that name."""
-    path = Path(source)
-    if not os.path.exists(path):  # noqa: PTH110 (a name may be no valid path)
-        return source
-    files = [path] if path.is_file() else [f for f in path.iterdir() if f.suffix in SUFFIXES]
-    sizes = {file: file.stat().st_size for file in sorted(files) if file.is_file()}
-    step = max(SAMPLE_BYTES, sum(sizes.values()) // SAMPLES)
-    digest = hashlib.sha256()
-    for file, size in sizes.items():
-        digest.update(ascii((file.name, size)).encode())
-        with file.open("rb", buffering=0) as opened:
-            for offset in range(0, size, step):
-                digest.update(os.pread(opened.fileno(), SAMPLE_BYTES, offset))
-    return f"{path.resolve()}@{digest.hexdigest()}"
+class Changed(OSError):
+    """The files may not be those that the engine has read."""
+
+
+class _File(NamedTuple):
+    """Any write gives a file another `changed_ns`, and no program can set that back."""
+
+    path: Path
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+    @classmethod
+    def at(cls, path: Path) -> "_File":
+        found = path.stat()
+        return cls(
+            path.resolve(), found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+        )
+
+
+def fingerprint(source: Path, notes: Path) -> str:
+    """Of every byte of a file, or of a folder's weights, settings and code. May raise `OSError`.
+
+    Each file's digest is remembered in the folder `notes`, if that can be written.
+    """
+    files = tuple((name, _File.at(source / name)) for name in _names_in(source))
+    settled = time.time_ns() - SETTLED_NS
+    if all(file.changed_ns < settled for _, file in files):
+        return _remembered(files, notes)
+    return _digest_of_all(files, None)
+
+
+def refuse_if_changed(source: Path, since_ns: int) -> None:
+    """Links count too, and so does the folder, since either can be swapped for an older one."""
+    paths = [source, *(source / name for name in _names_in(source))]
+    for path in [*paths, *filter(Path.is_symlink, source.absolute().parents)]:
+        if path.lstat().st_ctime_ns > since_ns:
+            raise Changed(f"{path} has changed since the engine began to start")
+    for path in paths:
+        if path.stat().st_ctime_ns > since_ns:
+            raise Changed(f"{path.resolve()} has changed since the engine began to start")
+
+
+def _names_in(source: Path) -> list[str]:
+    """Hidden folders and a trainer's checkpoints are left out, as no engine loads from them."""
+    if not source.is_dir():
+        return [""]
+    names = glob.glob("**", root_dir=source, recursive=True)  # noqa: PTH207 (it follows links)
+    names = [n for n in names if n.endswith(SUFFIXES) and (source / n).is_file()]
+    return sorted(n for n in names if not (n.startswith("checkpoint-") and "/" in n))
+
+
+def _digest_of_all(files: tuple[tuple[str, _File], ...], notes: Path | None) -> str:
+    with ThreadPoolExecutor(READERS) as readers:
+        digests = list(readers.map(lambda each: (each[0], _noted(each[1], notes)), files))
+    return hashlib.sha256(ascii(digests).encode()).hexdigest()
+
+
+_remembered = functools.lru_cache(maxsize=4096)(_digest_of_all)
+
+
+def _noted(file: _File, notes: Path | None) -> str:
+    """The lock lets one of a node's workers read the file, while the others wait for its note."""
+    if notes:
+        with contextlib.suppress(OSError):
+            notes.mkdir(parents=True, exist_ok=True)
+            with (notes / hashlib.sha256(ascii(file).encode()).hexdigest()).open("a+b") as note:
+                fcntl.flock(note, fcntl.LOCK_EX)
+                digest = os.pread(note.fileno(), DIGEST_CHARS + 1, 0).decode("latin-1")
+                if len(digest) != DIGEST_CHARS:
+                    digest = _read(file)
+                    note.truncate(0)
+                    note.write(digest.encode())
+                return digest
+    return _read(file)
+
+
+def _read(file: _File) -> str:
+    with file.path.open("rb") as opened:
+        digest = hashlib.file_digest(opened, blake3).hexdigest()  # type: ignore[type-var]
+    if _File.at(file.path) != file:
+        raise Changed(f"{file.path} changed while it was being read")
+    return digest

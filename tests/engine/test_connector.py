@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import random
 import subprocess
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -31,6 +32,7 @@ SERVED = [
 ESTIMATED = ("mamba-only", "window-only-sparse", "partial-junctions", "partial-unknown")
 HYBRID = Layout([full(16), mamba(16)])
 ON_A_HUB = {"model_config.model": "another/model"}
+NO_LOAD, LOADED, FAILED = (0, 0), (1, 0), (0, 1)
 
 pytestmark = pytest.mark.timeout(2 * CALL_TIMEOUT_S)
 
@@ -45,6 +47,8 @@ def call(tmp_path_factory):
     root, engine = tmp_path_factory.mktemp("imports"), Path(os.environ["KVFOLD_TEST_ENGINE"])
     (root / "kvfold").symlink_to(REPOSITORY)
     (root / "tests").symlink_to(REPOSITORY / "tests")
+    (root / "adapter").mkdir()  # where the requests' adapters are
+    (root / "adapter/adapter_config.json").write_text("{}")
     environment = {
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
@@ -93,9 +97,14 @@ def simulate(call, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def start_up(call, tmp_path_factory):
-    with running_tier(tmp_path_factory.mktemp("tier")) as tier:
-        yield lambda **options: call("start_up", tier=tier.options, **{"layout": HYBRID} | options)
+def with_tier(call, tmp_path_factory):
+    with running_tier(tmp_path_factory.mktemp("tier"), size=64 << 20) as tier:
+        yield partial(call, tier=tier.options)
+
+
+@pytest.fixture
+def start_up(with_tier):
+    return partial(with_tier, "start_up", layout=HYBRID)
 
 
 @pytest.mark.parametrize("name", SERVED)
@@ -138,7 +147,6 @@ def test_nothing_is_stored_with_prefix_caching_off(simulate):
     ("changes", "named"),
     [
         ({"vllm.__version__": "0.31.2"}, "vLLM 0.31.2"),
-        ({"vllm.__version__": "0.36.0"}, "vLLM 0.36.0"),
         ({"kv_transfer_config.kv_load_failure_policy": "fail"}, "kv_load_failure_policy"),
         ({"kv_transfer_config.kv_connector_extra_config": {"teir": "x"}}, "did you mean 'tier'"),
         ({"kv_transfer_config.kv_connector_extra_config": {"tier": 5}}, "must be a string"),
@@ -161,6 +169,13 @@ def test_what_cannot_be_served_is_refused_by_name(start_up, changes, named):
 
 def test_pods_share_a_namespace_only_if_their_kv_is_the_same(start_up):
     assert start_up() == start_up(blocks=300, batch_tokens=128, is_async=True)
+    own = {
+        "VLLM_NIXL_SIDE_CHANNEL_PORT": "5601",
+        "VLLM_CPU_OMP_THREADS_BIND": "0-1",
+        "VLLM_DP_RANK": "1",
+        "CUDA_VISIBLE_DEVICES": "3",
+    }
+    assert start_up() == start_up(environment=own, model={"max_model_len": 512, "seed": 5})
     others = [
         {},
         {"ranks": 1},
@@ -180,6 +195,87 @@ def test_pods_share_a_namespace_only_if_their_kv_is_the_same(start_up):
         {"changes": {"cache_config.prefix_caching_hash_algo": "sha256_cbor"}},
         {"changes": {"vllm.__version__": "0.35.1"}},
         {"environment": {"PYTHONHASHSEED": "7"}},
+        *({"environment": {"VLLM_SSM_CONV_STATE_LAYOUT": each}} for each in ("SD", "DS")),
+        {"environment": {"VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT": "1"}},
+        {"environment": {"VLLM_VIDEO_LOADER_BACKEND": "another"}},
+        {"changes": {"cache_config.kv_sharing_fast_prefill": True}},
+        {"changes": {"attention_config.use_non_causal": True}},
+        {"changes": {"mamba_config.enable_stochastic_rounding": True}},
+        {"changes": {"config.additional_config": {"of a plugin": 1}}},
     ]
     digests = [start_up(**options) for options in others]
+    assert all(digests)
     assert [o for o, digest in zip(others, digests, strict=True) if digests.count(digest) > 1] == []
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"parallel_config.worker_extension_cls": "trainer.Extension"},
+        {"config.model_share_config": SimpleNamespace(peers=["pod-b:29700"])},
+        {"load_config.load_format": "tensorizer"},
+        {"config.instance_id": "0"},  # so the model's files are younger than the engine
+        {"vllm.__version__": "1.0.0", "group.host_resident": True},
+    ],
+    ids=["extension", "peers", "another loader", "changed files", "newer release"],
+)
+def test_an_engine_whose_kv_cannot_be_identified_starts_without_the_tier(start_up, changes):
+    assert start_up(changes=changes) is None
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("the same", None),
+        ("a new hook", "the hook on_step is new"),
+        ("a new argument", "the hook reset_cache now takes self, scope"),
+        ("a moved class", "CacheHitSource"),
+        ("a moved function", "has no to_event_extra_keys"),
+        ("a moved method", "_load_adapter"),
+    ],
+)
+def test_a_newer_release_serves_and_has_the_tier_unless_it_differs(with_tier, change, named):
+    load, said = with_tier("newer_release", change=change)
+    assert load == (NO_LOAD if named else LOADED)
+    assert ("running without the tier" in said and named in said) if named else not said
+
+
+def test_an_image_may_have_a_name_of_any_length(with_tier):
+    assert with_tier("image_named", uuid="u" * 17_000) == [NO_LOAD, LOADED, NO_LOAD]
+
+
+@pytest.mark.parametrize(
+    ("path", "load"),
+    [
+        ("client.Client.look_up", NO_LOAD),
+        ("planner.Planner.load", FAILED),
+        ("client.Client.retrieve", FAILED),
+        ("planner.Planner.is_due", LOADED),
+        ("vllm.engine.InChunks.content", LOADED),
+        ("client.Client.store", LOADED),
+    ],
+)
+def test_a_fault_of_the_connector_fails_no_request_and_leaks_no_block(with_tier, path, load):
+    assert with_tier("broken", path=f"kvfold.tier.{path}") == (load, NO_LOAD, LOADED)
+
+
+def test_the_handshake_can_be_repeated_with_stores_under_way(with_tier):
+    with_stores, new_threads = with_tier("wake_ups")
+    assert (with_stores > 2, new_threads) == (True, 0)
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "changes_weights"),
+    [
+        ("reload_weights", (), True),
+        ("start_weight_update", (), True),
+        ("update_weights", ({},), True),
+        ("sleep", (2,), True),
+        ("sleep", (1,), False),
+        ("has_incomplete_weight_update", (), False),
+    ],
+)
+def test_a_pod_whose_weights_change_leaves_the_tier(with_tier, method, arguments, changes_weights):
+    called = {"method": method, "arguments": arguments, "changes_weights": changes_weights}
+    expected = (FAILED, NO_LOAD, NO_LOAD) if changes_weights else (LOADED,) * 3
+    assert with_tier("worker_called", **called) == expected

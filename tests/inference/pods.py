@@ -19,6 +19,7 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the worker shares the engine's process
     "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
 }
 
 
@@ -27,12 +28,16 @@ class Answer(NamedTuple):
     logprobs: list[dict[str, float]]  # of the likeliest tokens, at each step
 
 
-def cpu_pods(model, count, logs, blocks, longest, flags=(), **options):
+def cpu_flags(blocks, longest, others):
     usual = (
         f"--dtype float32 --kv-cache-memory-bytes 1G --block-size {BLOCK} "
         f"--num-gpu-blocks-override {blocks} --max-model-len {longest}"
     )
-    flags = [*usual.split(), *flags]
+    return [*usual.split(), *others]
+
+
+def cpu_pods(model, count, logs, blocks, longest, flags=(), **options):
+    flags = cpu_flags(blocks, longest, flags)
     return running_pods([""] * count, logs, flags, model=model, environment=ENVIRONMENT, **options)
 
 

@@ -1,5 +1,7 @@
-"""The tier's connector for vLLM 0.32 to 0.35."""
+"""The tier's connector for vLLM."""
 
-from .connector import KvfoldConnector
+from .release import connector_class
+
+KvfoldConnector = connector_class()
 
 __all__ = ["KvfoldConnector"]

@@ -1,6 +1,8 @@
-"""vLLM's hooks, each passed to the side that it belongs to. With prefix caching off, to neither."""
+"""vLLM's hooks, each passed to the side that it belongs to. Without the tier, to neither."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 
 import torch
 from vllm.config import KVTransferConfig, VllmConfig
@@ -18,12 +20,27 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from ..planner import BlockIds
-from . import engine
+from ..weights import Changed
+from . import engine, release
+from .faults import contained
+from .identity import Unshareable
 from .messages import Handshake, Plan, Stored
 from .scheduler import SchedulerSide
 from .worker import WorkerSide
 
 log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def _or_without_the_tier() -> Iterator[None]:
+    """Only a setting that a tested release is known to be unable to serve stops its start."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, engine.Unsupported) and not release.is_newer():
+            raise
+        is_foreseen = isinstance(error, engine.Unsupported | Unshareable | Changed)
+        log.warning("running without the tier: %s", error, exc_info=not is_foreseen)
 
 
 class KvfoldConnector(KVConnectorBase_V1, SupportsHMA):
@@ -37,13 +54,14 @@ class KvfoldConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler: SchedulerSide | None = None
         self._worker: WorkerSide | None = None
         self._stored: list[int] = []
-        self._is_on = vllm_config.cache_config.enable_prefix_caching
-        engine.key_of(vllm_config)
-        if self._is_on:
+        self._is_on = False
+        with _or_without_the_tier():
+            engine.key_of(vllm_config)
+            if not vllm_config.cache_config.enable_prefix_caching:
+                raise Unshareable("prefix caching is off")
             engine.refuse_unsupported(vllm_config)
             engine.groups_of(kv_cache_config)
-        else:
-            log.warning("prefix caching is off, so nothing goes to the tier or comes from it")
+            self._is_on = True
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -58,10 +76,11 @@ class KvfoldConnector(KVConnectorBase_V1, SupportsHMA):
         return True
 
     def shutdown(self) -> None:
-        if self._worker:
-            self._worker.mover.close()
-        if self._scheduler:
-            self._scheduler.client.close()
+        with contained("leaving the tier"):
+            if self._worker:
+                self._worker.mover.close()
+            if self._scheduler:
+                self._scheduler.client.close()
         self._worker = self._scheduler = None
 
     # In the scheduler
@@ -69,12 +88,19 @@ class KvfoldConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], Handshake]
     ) -> None:
-        namespaces = {each.namespace.digest: each.namespace for each in metadata.values()}
-        if len(namespaces) > 1:
-            raise engine.Unsupported("workers that differ in their weights or their pages")
-        for namespace in namespaces.values():
-            pool = self._kv_cache_manager.block_pool
-            self._scheduler = SchedulerSide(self._vllm_config, namespace, pool)
+        """vLLM repeats it at each wake-up, when stores may be under way."""
+        with _or_without_the_tier():
+            namespaces = [each.namespace for each in metadata.values()]
+            if not namespaces:
+                return
+            first = self._scheduler.namespace if self._scheduler else namespaces[0]
+            if [each.digest for each in namespaces] != [first.digest] * first.world_size:
+                if self._scheduler:
+                    self._scheduler.client.close()
+                raise Unshareable("its workers differ in their weights or their pages")
+            if not self._scheduler:
+                pool = self._kv_cache_manager.block_pool
+                self._scheduler = SchedulerSide(self._vllm_config, first, pool)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
@@ -87,17 +113,14 @@ class KvfoldConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
         if self._scheduler and num_external_tokens:
-            self._scheduler.load(request, blocks.get_block_ids(), num_external_tokens)
+            self._scheduler.load(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Plan:
         return self._scheduler.plan(scheduler_output) if self._scheduler else Plan()
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         if self._scheduler:
-            stored = connector_output.kv_connector_worker_meta
-            self._scheduler.note(
-                connector_output.failed_recving or (), stored.jobs if stored else ()
-            )
+            self._scheduler.note(connector_output)
 
     def request_finished_all_groups(
         self, request: Request, block_ids: BlockIds
@@ -116,7 +139,8 @@ class KvfoldConnector(KVConnectorBase_V1, SupportsHMA):
     def reset_cache(self) -> bool:
         """Never a failure, or an engine could not sleep or pause while the server is away."""
         if self._scheduler:
-            self._scheduler.client.clear()
+            with contained("emptying the tier"):
+                self._scheduler.client.clear()
         return True
 
     # In a worker
@@ -124,24 +148,29 @@ class KvfoldConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         if self._is_on:
             self.shutdown()
-            self._worker = WorkerSide(self._vllm_config, self._kv_cache_config, kv_caches)
+            with _or_without_the_tier():
+                self._worker = WorkerSide(self._vllm_config, self._kv_cache_config, kv_caches)
 
     def get_handshake_metadata(self) -> Handshake | None:
         return Handshake(self._worker.namespace) if self._worker else None
 
     def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
         if self._worker:
-            self._worker.start(Plan(loads=self._get_connector_metadata().loads))
+            plan = self._get_connector_metadata()
+            self._worker.start(Plan(loads=plan.loads, adapters=plan.adapters))
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         pass
 
-    def save_kv_layer(self, layer_name: str, *args: object, **kwargs: object) -> None:
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: object, **kwargs: object
+    ) -> None:
         pass
 
     def wait_for_save(self) -> None:
         if self._worker:
-            self._worker.start(Plan(stores=self._get_connector_metadata().stores))
+            plan = self._get_connector_metadata()
+            self._worker.start(Plan(stores=plan.stores, adapters=plan.adapters))
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         if not self._worker:
@@ -152,4 +181,5 @@ class KvfoldConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_worker_meta(self) -> Stored | None:
         stored, self._stored = self._stored, []
-        return Stored(stored) if stored else None
+        has_left = bool(self._worker and self._worker.leave_if_changed())
+        return Stored(stored, has_left) if stored or has_left else None

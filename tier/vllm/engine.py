@@ -1,5 +1,6 @@
 """What an engine's settings mean for the tier. All differences between releases are here."""
 
+import hashlib
 import os
 import re
 from array import array
@@ -13,14 +14,13 @@ from vllm.v1.request import Request
 
 from ...config import addresses
 from ...config.settings import nearest
-from .. import weights
 from ..access import SharedKey, key_for
 from ..client import Client
 from ..layout import Group, Namespace
 from ..pages import Pages
 from ..protocol import Content, TierError
+from . import identity, release
 
-RELEASES = (0, 32), (0, 35)
 OPTIONS = ("tier", "key_file", "namespace")
 # Their KV for a block depends on the token after it.
 DRAFTS_THAT_READ_AHEAD = ("eagle", "eagle3", "mtp", "dflash", "dspark")
@@ -71,10 +71,8 @@ def connect(
 
 
 def refuse_unsupported(config: VllmConfig) -> None:
-    release = tuple(map(int, re.findall(r"\d+", vllm.__version__)[:2]))
-    if not RELEASES[0] <= release <= RELEASES[1]:
-        known = " to ".join("{}.{}".format(*each) for each in RELEASES)
-        raise Unsupported(f"vLLM {vllm.__version__}; it knows {known}")
+    if release.running() < release.OLDEST:
+        raise Unsupported("vLLM {}; it needs {}.{}".format(vllm.__version__, *release.OLDEST))
     cache, parallel, draft = config.cache_config, config.parallel_config, config.speculative_config
     if config.kv_transfer_config.kv_load_failure_policy != "recompute":
         raise Unsupported('an engine without "kv_load_failure_policy":"recompute"')
@@ -91,12 +89,13 @@ def refuse_unsupported(config: VllmConfig) -> None:
     if "xxhash" in cache.prefix_caching_hash_algo and "PYTHONHASHSEED" not in os.environ:
         algorithm = f"--prefix-caching-hash-algo {cache.prefix_caching_hash_algo}"
         raise Unsupported(f"{algorithm} without PYTHONHASHSEED, as no two pods' hashes would agree")
-    for model in _models_of(config):
-        is_commit = re.fullmatch("[0-9a-f]{40}", _revision_of(model))
+    for model in identity.models_of(config):
+        source = identity.source_of(model)
+        is_commit = re.fullmatch("[0-9a-f]{40}", identity.revision_of(model))
         is_named = "namespace" in config.kv_transfer_config.kv_connector_extra_config
-        if not (is_commit or is_named or os.path.exists(_source_of(model))):  # noqa: PTH110
+        if not (is_commit or is_named or os.path.exists(source)):  # noqa: PTH110
             fix = "set the option 'namespace', and change it whenever they change"
-            raise Unsupported(f"weights that it cannot identify, {_source_of(model)}; {fix}")
+            raise Unsupported(f"weights that it cannot identify, {source}; {fix}")
 
 
 def lookahead_of(config: VllmConfig) -> int:
@@ -141,53 +140,13 @@ def ranks_share_one_copy(config: VllmConfig, cache: KVCacheConfig) -> bool:
     return bool(config.model_config.use_mla and replicas == ranks)
 
 
-def identity_of(config: VllmConfig) -> dict[str, object]:
-    """All that decides a block's bytes or its hash, beside the prompt and the pages' form."""
-    return {
-        "release": vllm.__version__,
-        "namespace": config.kv_transfer_config.kv_connector_extra_config.get("namespace"),
-        "models": list(map(_model_identity, _models_of(config))),
-        "load_format": config.load_config.load_format,
-        "kv_dtype": config.cache_config.cache_dtype,
-        "hashes": [config.cache_config.prefix_caching_hash_algo, os.getenv("PYTHONHASHSEED")],
-    }
-
-
-def _models_of(config: VllmConfig) -> list["vllm.config.ModelConfig"]:
-    draft = config.speculative_config
-    has_model = draft and draft.draft_model_config and draft.method != "ngram"
-    return [config.model_config, *([draft.draft_model_config] if has_model else [])]
-
-
-def _source_of(model: "vllm.config.ModelConfig") -> str:
-    return str(getattr(model, "model_weights", "") or model.model)
-
-
-def _revision_of(model: "vllm.config.ModelConfig") -> str:
-    """A branch's name carries the commit that vLLM found for it, if it found one."""
-    commit = getattr(model.revision, "resolved", None)
-    return str(commit or getattr(model.hf_config, "_commit_hash", None) or model.revision)
-
-
-def _model_identity(model: "vllm.config.ModelConfig") -> dict[str, object]:
-    settings = model.hf_config.to_json_string()
-    media = model.multimodal_config
-    return {
-        "weights": weights.fingerprint(_source_of(model)),
-        "revision": _revision_of(model),
-        "settings": settings,
-        "types": [model.dtype, model.quantization, getattr(model, "quantization_config", None)],
-        "code": [model.model_impl, model.code_revision, model.disable_sliding_window],
-        "longest": model.max_model_len if "longrope" in settings else None,  # it picks the factors
-        "media": media and [media.mm_processor_kwargs, media.video_pruning_rate],
-    }
-
-
 class InChunks:
-    """A vLLM request, as the planner sees it."""
+    """A vLLM request, as the planner sees it. `salt` is what its block hashes leave out."""
 
-    def __init__(self, request: Request, namespace: Namespace, hash_block_size: int) -> None:
-        self.request = request
+    def __init__(
+        self, request: Request, namespace: Namespace, hash_block_size: int, salt: bytes = b""
+    ) -> None:
+        self.request, self._salt = request, salt
         self._size, self._lookahead = namespace.block_size, namespace.layout.lookahead
         self._step = namespace.block_size // hash_block_size
 
@@ -195,17 +154,23 @@ class InChunks:
     def num_tokens(self) -> int:
         return int(self.request.num_tokens)
 
-    def hashes(self, start: int, stop: int) -> list[bytes]:
+    def block_hashes(self, start: int, stop: int) -> list[bytes]:
+        """The engine's own, of those chunks' ends."""
         step = self._step
         return list(self.request.block_hashes[(start + 1) * step - 1 : stop * step : step])
+
+    def hashes(self, start: int, stop: int) -> list[bytes]:
+        own = self.block_hashes(start, stop)
+        return [hashlib.sha256(self._salt + each).digest() for each in own] if self._salt else own
 
     def content(self, chunk: int) -> Content:
         request, start = self.request, chunk * self._size
         stop = start + self._size + self._lookahead
         tagged, _ = kv_cache_utils.generate_block_hash_extra_keys(request, start, stop, 0)
         keys = kv_cache_utils.to_event_extra_keys([tagged])[0]
-        return Content(
-            array("I", request.all_token_ids[start:stop]).tobytes(),
-            request.lora_request and request.lora_request.lora_name,
-            keys and tuple(key.hex() if isinstance(key, bytes) else key for key in keys),
-        )
+        keys = keys and tuple(key.hex() if isinstance(key, bytes) else key for key in keys)
+        tokens = array("I", request.all_token_ids[start:stop]).tobytes()
+        try:
+            return Content(tokens, request.lora_request and request.lora_request.lora_name, keys)
+        except ValueError:  # too long for an event: pods still find the chunk, but no router does
+            return Content(tokens, None, (hashlib.sha256(ascii(keys).encode()).hexdigest(),))

@@ -11,6 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from ..client import Piece
 from ..layout import Namespace
 from ..planner import Store
+from .adapters import Adapter
 
 
 @dataclass
@@ -24,11 +25,13 @@ class Handshake(KVConnectorHandshakeMetadata):
 class Plan(KVConnectorMetadata):
     loads: dict[str, list[Piece] | None] = field(default_factory=dict)  # None is to fail
     stores: dict[int, Store] = field(default_factory=dict)
+    adapters: dict[str | int, Adapter] = field(default_factory=dict)  # of those loads and stores
 
 
 @dataclass
 class Stored(KVConnectorWorkerMetadata):
     jobs: list[int]  # once for each worker that is done with it
+    has_left: bool = False  # a worker's weights may have changed, so it uses the tier no more
 
     def aggregate(self, other: "Stored") -> "Stored":
-        return Stored(self.jobs + other.jobs)
+        return Stored(self.jobs + other.jobs, self.has_left or other.has_left)

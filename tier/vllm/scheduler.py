@@ -1,84 +1,132 @@
 """The connector in the scheduler: it plans the copies, and keeps their blocks from being reused."""
 
+import hashlib
 import itertools
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from vllm.config import VllmConfig
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from ..layout import Namespace
-from ..planner import BlockIds, Planner, Progress, State, blocks_in
-from . import engine
+from ..planner import Planner, Progress, State, blocks_in
+from . import adapters, engine, identity
+from .adapters import Adapter
+from .faults import contained
 from .messages import Plan
 
 MOST_HELD = 0.5  # of the engine's blocks; past it stores wait, so that a slow tier stalls nothing
 
 
+class _Tracked(NamedTuple):
+    chunks: engine.InChunks
+    progress: Progress
+    adapter: Adapter | None
+
+
 class SchedulerSide:
+    """Whatever fails, a load that was promised is reported, and a held block is freed."""
+
     def __init__(self, config: VllmConfig, namespace: Namespace, pool: BlockPool) -> None:
+        self.namespace, self._pool = namespace, pool
+        self._adapter_settings = json.dumps(identity.plain(config.lora_config)).encode()
         self.client = engine.connect(config, namespace)
         self.held: dict[int, list[int]] = {}  # the blocks of each store that is under way
-        self._namespace, self._pool = namespace, pool
         self._planner = Planner(self.client)
-        self._requests: dict[str, tuple[Request, Progress]] = {}
+        self._requests: dict[str, _Tracked] = {}
         self._plan = Plan()
         self._jobs = itertools.count()
         self._reports: Counter[int] = Counter()
 
     def match(self, request: Request, local: int) -> int:
-        if request.request_id not in self._requests:
-            chunks = engine.InChunks(request, self._namespace, self._pool.hash_block_size)
-            self._requests[request.request_id] = request, Progress(chunks)
-        return self._planner.match(self._requests[request.request_id][1], local)
+        with contained("a lookup in the tier"):
+            if tracked := self._requests.get(request.request_id) or self._track(request):
+                return self._planner.match(tracked.progress, local)
+        return 0
 
-    def load(self, request: Request, block_ids: BlockIds, external: int) -> None:
-        _, progress = self._requests[request.request_id]
-        self._plan.loads[request.request_id] = self._planner.load(progress, block_ids, external)
+    def load(self, request: Request, blocks: KVCacheBlocks, external: int) -> None:
+        name = request.request_id
+        self._plan.loads[name] = None
+        with contained("planning a load from the tier"):
+            _, progress, adapter = self._requests[name]
+            if adapter:
+                self._plan.adapters[name] = adapter
+            self._plan.loads[name] = self._planner.load(progress, blocks.get_block_ids(), external)
 
     def plan(self, step: SchedulerOutput) -> Plan:
         plan, self._plan = self._plan, Plan()
-        if sum(map(len, self.held.values())) > MOST_HELD * self._pool.num_gpu_blocks:
-            return plan
-        tables, scheduled = step.kv_connector_block_state, step.num_scheduled_tokens
-        for name in scheduled | tables.boundary_state_offloads:
-            if name not in self._requests:
-                continue
-            request, progress = self._requests[name]
-            computed = request.num_computed_tokens + scheduled.get(name, 0)
-            states = list(self._kept_states(progress, tables.boundary_state_offloads.get(name, ())))
-            if not (states or self._planner.is_due(progress, computed)):
-                continue
-            if store := self._planner.store(progress, tables.get_block_ids(name), computed, states):
-                job = next(self._jobs)
-                plan.stores[job], self.held[job] = store, blocks_in(store.pieces)
-                self._pool.touch([self._pool.blocks[block] for block in self.held[job]])
+        with contained("planning a step's stores"):
+            if sum(map(len, self.held.values())) > MOST_HELD * self._pool.num_gpu_blocks:
+                return plan
+            offers = step.kv_connector_block_state.boundary_state_offloads
+            for name in step.num_scheduled_tokens | offers:
+                if name in self._requests:
+                    self._add_store(plan, step, name)
         return plan
 
-    def note(self, failed_loads: Iterable[str], stored: Iterable[int]) -> None:
-        for name in self._requests.keys() & failed_loads:
-            self._requests[name][1].has_failed = True
-        for job in stored:
-            self._reports[job] += 1
-            if self._reports[job] == self._namespace.world_size:
-                del self._reports[job]
-                blocks = reversed(self.held.pop(job))  # as the engine frees them: the last first
-                self._pool.free_blocks([self._pool.blocks[block] for block in blocks])
+    def note(self, output: KVConnectorOutput) -> None:
+        with contained("noting the tier's failed loads"):
+            for name in self._requests.keys() & (output.failed_recving or ()):
+                self._requests[name].progress.has_failed = True
+        with contained("noting the tier's stores"):
+            if report := output.kv_connector_worker_meta:
+                self._release(report.jobs)
+                if report.has_left:
+                    self.client.close()
 
     def forget(self, request: Request) -> None:
         self._requests.pop(request.request_id, None)
 
+    def _track(self, request: Request) -> _Tracked | None:
+        """None for a request that cannot use the tier."""
+        adapter, salt = None, b""
+        if request.lora_request:
+            adapter = adapters.on_disk(request.lora_request)
+            if adapter.digest is None:
+                return None
+            salt = hashlib.sha256(adapter.digest + self._adapter_settings).digest()
+        chunks = engine.InChunks(request, self.namespace, self._pool.hash_block_size, salt)
+        tracked = self._requests[request.request_id] = _Tracked(chunks, Progress(chunks), adapter)
+        return tracked
+
+    def _add_store(self, plan: Plan, step: SchedulerOutput, name: str) -> None:
+        chunks, progress, adapter = self._requests[name]
+        tables = step.kv_connector_block_state
+        computed = chunks.request.num_computed_tokens + step.num_scheduled_tokens.get(name, 0)
+        states = list(self._kept_states(chunks, tables.boundary_state_offloads.get(name, ())))
+        if not (states or self._planner.is_due(progress, computed)):
+            return
+        with contained("planning a store to the tier"):  # the step's other requests keep theirs
+            if store := self._planner.store(progress, tables.get_block_ids(name), computed, states):
+                job, blocks = next(self._jobs), blocks_in(store.pieces)
+                self._pool.touch([self._pool.blocks[block] for block in blocks])
+                plan.stores[job], self.held[job] = store, blocks
+                if adapter:
+                    plan.adapters[job] = adapter
+
+    def _release(self, stored: Iterable[int]) -> None:
+        for job in stored:
+            self._reports[job] += 1
+            if self._reports[job] == self.namespace.world_size:
+                del self._reports[job]
+                blocks = reversed(self.held.pop(job))  # as the engine frees them: the last first
+                self._pool.free_blocks([self._pool.blocks[block] for block in blocks])
+
     def _kept_states(
-        self, progress: Progress, offers: Iterable[tuple[int, int, int]]
+        self, request: engine.InChunks, offers: Iterable[tuple[int, int, int]]
     ) -> Iterator[State]:
         """Those at a chunk's end whose block the engine has under that chunk's hash."""
         for state in map(State._make, offers):
-            chunks, rest = divmod(state.tokens, self._namespace.block_size)
+            chunks, rest = divmod(state.tokens, self.namespace.block_size)
             cached_as = self._pool.blocks[state.block].block_hash
             if cached_as is not None and not rest:
-                own = progress.request.hashes(chunks - 1, chunks)
+                own = request.block_hashes(chunks - 1, chunks)
                 if own == [kv_cache_utils.get_block_hash(cached_as)]:
                     yield state

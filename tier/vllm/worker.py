@@ -11,44 +11,74 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 
 from ..layout import Layout, Namespace
 from ..mover import Mover
-from . import engine, tensors
+from ..planner import Store
+from . import engine, identity, tensors, watch
+from .faults import contained
 from .messages import Plan
+
+NOTHING = Store(None, [], [])
 
 
 class WorkerSide:
+    """It has the last word on each copy, as only it knows which weights the engine has."""
+
     def __init__(
         self, config: VllmConfig, cache: KVCacheConfig, kv_caches: dict[str, torch.Tensor]
     ) -> None:
-        blocks, specs = cache.num_blocks, engine.specs_of(cache)
-        layers = {name: spec for group in specs for name, spec in group.items()}
-        forms = [_form(config, n, spec, kv_caches.get(n), blocks) for n, spec in layers.items()]
-        runs = [tensors.runs_of([kv_caches[name] for name in group], blocks) for group in specs]
-        page_bytes = tuple(sum(run.length for run in each) for each in runs)
-        stages, stage, rank = _gather((page_bytes, forms))
+        own = None
+        try:
+            watch.begin(config)
+            device, blocks = next(iter(kv_caches.values())).device, cache.num_blocks
+            if device.type not in ("cpu", "cuda"):
+                raise engine.Unsupported(f"a KV cache on {device.type}")
+            specs = engine.specs_of(cache)
+            layers = {name: spec for group in specs for name, spec in group.items()}
+            forms = [_form(config, n, spec, kv_caches.get(n), blocks) for n, spec in layers.items()]
+            runs = [tensors.runs_of([kv_caches[name] for name in group], blocks) for group in specs]
+            page_bytes = tuple(sum(run.length for run in each) for each in runs)
+            own = page_bytes, [forms, identity.of_engine(config, device)]
+        finally:  # the other stages wait for this one
+            stages, stage, rank = _gather(own)
         self.namespace = _namespace(config, cache, stages)
 
-        device = next(iter(kv_caches.values())).device
-        if device.type not in ("cpu", "cuda"):
-            raise engine.Unsupported(f"a KV cache on {device.type}")
         self._gpu = tensors.DevicePages(runs, blocks, device) if device.type == "cuda" else None
         pages = self._gpu or tensors.host_pages(runs, blocks)
         rank += stage * config.parallel_config.tensor_parallel_size
-        self.mover = Mover(engine.connect(config, self.namespace, pages, rank))
+        self._client = engine.connect(config, self.namespace, pages, rank)
+        self.mover = Mover(self._client)
+        self._has_left = False
 
     def start(self, plan: Plan) -> None:
         """Call it after the step's own work. A CPU engine has no idle hardware, so it waits."""
         if not (plan.loads or plan.stores):
             return
-        ready = self._gpu.mark() if self._gpu else lambda: None
+        ready, is_marked = _at_once, False
+        with contained("starting a copy to or from the tier"):
+            ready, is_marked = self._gpu.mark() if self._gpu else _at_once, True
         for request, pieces in plan.loads.items():
-            self.mover.load(request, pieces, ready)
+            is_safe = is_marked and watch.history.may_load(plan.adapters.get(request))
+            self.mover.load(request, pieces if is_safe else None, ready)
         for job, store in plan.stores.items():
-            self.mover.store(job, store, ready)
+            is_safe = is_marked and watch.history.may_store(plan.adapters.get(job))
+            self.mover.store(job, store if is_safe else NOTHING, ready)
         if not self._gpu:
             self.mover.wait()
 
+    def leave_if_changed(self) -> bool:
+        """True once: at the first call after the weights may have changed."""
+        if self._has_left or not watch.history.has_changed:
+            return False
+        self._has_left = True
+        with contained("leaving the tier"):
+            self._client.close()
+        return True
 
-_Stage = tuple[tuple[int, ...], list[str]]  # each group's bytes a block, and each layer's form
+
+def _at_once() -> None:
+    pass
+
+
+_Stage = tuple[tuple[int, ...], object]  # each group's bytes a block, and all that decides them
 
 
 def _form(
@@ -61,11 +91,10 @@ def _form(
         raise engine.Unsupported(f"the layer {name}, whose tensor shows {seen} bytes of a page")
     module = config.compilation_config.static_forward_context.get(name)
     backend = module.get_attn_backend().__name__ if hasattr(module, "get_attn_backend") else None
-    types = getattr(spec, "dtypes", None) or spec.dtype
-    return f"{name} {backend} {types} {tensors.form_of(layer, blocks)}"
+    return f"{name} {backend} {identity.plain(spec)} {tensors.form_of(layer, blocks)}"
 
 
-def _gather(own: _Stage) -> tuple[list[_Stage], int, int]:
+def _gather(own: _Stage | None) -> tuple[list[_Stage | None], int, int]:
     """Every pipeline stage's, the number of this stage, and this worker's rank in it."""
     pipeline = get_pp_group()
     stages = [own] * pipeline.world_size
@@ -74,8 +103,11 @@ def _gather(own: _Stage) -> tuple[list[_Stage], int, int]:
     return stages, pipeline.rank_in_group, get_tp_group().rank_in_group
 
 
-def _namespace(config: VllmConfig, cache: KVCacheConfig, stages: list[_Stage]) -> Namespace:
-    facts = json.dumps([engine.identity_of(config), stages], sort_keys=True, default=repr)
+def _namespace(config: VllmConfig, cache: KVCacheConfig, found: list[_Stage | None]) -> Namespace:
+    stages = [stage for stage in found if stage]
+    if len(stages) < len(found):
+        raise identity.Unshareable("another pipeline stage runs without it")
+    facts = json.dumps(stages)
     groups = engine.groups_of(cache)
     layout = Layout(
         hashlib.sha256(facts.encode()).hexdigest(),

@@ -100,7 +100,7 @@ def running_engine(settings, cache, order):
 
 
 def start_up(tier, layout, blocks=200, order="LBHNC", changes=(), environment=(), **options):
-    """Gives the namespace. `changes` are by path, and made behind the back of vLLM's checks."""
+    """Gives the namespace, if any. `changes` are by path, and bypass vLLM's checks."""
     settings = settings_of(tier, layout, **options)
     cache = paged_cache(settings, layout, blocks, order)
     roots = SimpleNamespace(**vars(settings), config=settings, vllm=vllm, cache=cache)
@@ -113,4 +113,5 @@ def start_up(tier, layout, blocks=200, order="LBHNC", changes=(), environment=()
             owner, _, name = path.rpartition(".")
             stack.enter_context(mock.patch.object(attrgetter(owner)(roots), name, value))
         _, ranks, _ = stack.enter_context(running_engine(settings, cache, order))
-        return ranks[0].get_handshake_metadata().namespace.digest
+        handshake = ranks[0].get_handshake_metadata()
+        return handshake and handshake.namespace.digest

@@ -9,6 +9,7 @@ from vllm.v1.request import RequestStatus
 from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 
 from kvfold.tier.client import Piece
+from kvfold.tier.vllm import adapters, watch
 
 from ..truth.pod import Pod
 from .engine import sent
@@ -49,20 +50,24 @@ class LateMover:
 
 class TieredPod(Pod):
     def __init__(self, engine, layout, r, publish, tally, lag):
+        """With a `lag` of None, copies are made within their step, and none is made to fail."""
         scheduler, self.ranks, self.memories = engine
         super().__init__(scheduler, layout, r, publish)
         self.tally, self.values, self.in_flight, self.loaded = tally, {}, deque(), set()
         replicated = scheduler.vllm_config.model_config.use_mla
         self.model = Model(layout.groups, self.memories, replicated)
         self.aggregator = KVOutputAggregator.from_connector(scheduler.connector, len(self.ranks))
-        self.movers = []
+        self.movers, self.weights = [], 0
         for rank, tensors in zip(self.ranks, self.memories, strict=True):
-            if side := rank._worker:
+            if lag is not None and (side := rank._worker):
                 side.mover = LateMover(side.mover, Model(layout.groups, [tensors], True), r, lag)
                 self.movers.append(side.mover)
 
     def submit(self, prompt, reply):
-        self.values[str(len(self.replies))] = values_of(prompt, reply, self.layout.lookahead)
+        values = values_of(prompt, reply, self.layout.lookahead)
+        self.values[str(len(self.replies))] = values ^ self.weights
+        if prompt.lora:  # there is no worker to load it
+            watch.history.note_adapter(adapters.on_disk(self.request("", prompt).lora_request))
         super().submit(prompt, reply)
 
     def abort_a_load(self):
@@ -166,7 +171,8 @@ class TieredPod(Pod):
         return own, tier, max(own, whole + extra)
 
     def leftovers(self):
-        pool, side = self.scheduler.kv_cache_manager.block_pool, self.scheduler.connector._scheduler
+        pool = self.scheduler.kv_cache_manager.block_pool
+        side = getattr(self.scheduler.connector, "_scheduler", None)
         found = [block.block_id for block in pool.blocks if block.ref_cnt and not block.is_null]
         for each in filter(None, [side, *self.ranks]):
             found += [n for n, v in vars(each).items() if isinstance(v, dict | list | set) and v]

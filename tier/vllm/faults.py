@@ -1,0 +1,19 @@
+"""Keeps the tier's faults out of the engine, which an exception in any of its hooks would end."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+log = logging.getLogger(__name__)
+_logged: set[tuple[str, type]] = set()
+
+
+@contextlib.contextmanager
+def contained(work: str) -> Iterator[None]:
+    """Each kind of fault is logged once, since a client may be able to repeat it."""
+    try:
+        yield
+    except Exception as error:
+        level = logging.DEBUG if (work, type(error)) in _logged else logging.ERROR
+        _logged.add((work, type(error)))
+        log.log(level, "%s failed, and the engine goes on without it", work, exc_info=True)

@@ -1,0 +1,143 @@
+"""All that decides a block's bytes or its hash, beside the prompt and the pages' form.
+
+A setting or a variable counts unless it is listed here as harmless. So one that a later release
+adds keeps pods apart.
+"""
+
+import dataclasses
+import os
+import re
+from collections.abc import Mapping, Set
+from pathlib import Path
+
+import torch
+import vllm
+from vllm import envs
+from vllm.config import ModelConfig, VllmConfig
+
+from .. import weights
+
+SECTIONS = (
+    "additional_config",
+    "attention_config",
+    "cache_config",
+    "engram_config",
+    "kernel_config",
+    "mamba_config",
+)
+LOADERS_OF_FILES = (
+    *("auto", "hf", "mistral", "pt", "npcache", "gguf", "bitsandbytes", "dummy"),
+    *("safetensors", "fastsafetensors", "instanttensor"),
+    *("sharded_state", "runai_streamer", "runai_streamer_sharded"),
+)
+HARMLESS_SETTINGS = re.compile(
+    r"""_.*
+    # Covered by the weights' fingerprint, the model's own settings or the block hashes.
+    | model | model_weights | revision | served_model_name | hf_config_path | hf_overrides
+    | tokenizer.* | skip_tokenizer_init | (target|draft)_(model|parallel)_config
+    # How much is cached, and for how long.
+    | .*max_model_len | gpu_memory_utilization | num_[cg]pu_blocks.* | kv_offloading_.*
+    | kv_cache_(memory_bytes|size_tokens|max_concurrency) | enable_extensible_kv_cache
+    | prefix_cache_retention_interval | user_specified_.* | max_(cpu_)?loras | limit_per_prompt
+    | mm_processor_cache_.* | mm_shm_.* | mm_ipc_.* | mm_tensor_ipc | skip_mm_profiling
+    # Sampling, serving and starting.
+    | seed | .*logprobs.* | logits_processors | .*generation_config | renderer_num_workers
+    | hf_token | allowed_.* | enforce_eager | .*sleep_.* | enable_.*_(warmup|autotune)
+    | download_dir | safetensors_.* | use_tqdm_on_load | release_weight_page_cache | device
+    """,
+    re.VERBOSE,
+)
+# Beside those that vLLM itself leaves out of the key of its compiled code.
+HARMLESS_VARIABLES = re.compile(
+    r""".*_(HOST|IP|PORT|PATH|DIR) | .*(TIMEOUT|MOONCAKE|_NIC_|USAGE|_LOG_|DEBUG).*
+    | RAY_.* | VLLM_(DP|RAY|P2P|BUILD|CPU_OMP|LORA_RESOLVER|KV_EVENTS)_.*
+    | VLLM_(CPU_NUM_OF_RESERVED_CPU|PROCESS_NAME_PREFIX|IMAGE_TAG|CONFIGURE_LOGGING)
+    | VLLM_(ALLOW_RUNTIME_LORA_UPDATING|ALLOW_LONG_MAX_MODEL_LEN|ENABLE_RESPONSES_API_STORE)
+    """,
+    re.VERBOSE,
+)
+
+
+class Unshareable(Exception):
+    """The engine is sound, but nothing says which KV is the same as its own."""
+
+
+def of_engine(config: VllmConfig, device: torch.device) -> object:
+    _refuse_unseen_weights(config)
+    variables = envs.compile_factors() | {"video": envs.VLLM_VIDEO_LOADER_BACKEND}
+    facts = {
+        "release": [vllm.__version__, torch.__version__],
+        "namespace": config.kv_transfer_config.kv_connector_extra_config.get("namespace"),
+        "models": [_of_model(model, int(config.instance_id)) for model in models_of(config)],
+        "draft": config.speculative_config if models_of(config)[1:] else None,
+        "load": config.load_config,
+        "settings": {name: getattr(config, name, None) for name in SECTIONS},
+        "variables": {k: v for k, v in variables.items() if not HARMLESS_VARIABLES.fullmatch(k)},
+        "seed": os.getenv("PYTHONHASHSEED"),
+        "device": _of_device(device),
+    }
+    return plain(facts)
+
+
+def plain(value: object) -> object:
+    """For JSON, and the same in every process. The harmless settings are left out."""
+    if hasattr(value, "to_json_string"):
+        return value.to_json_string()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = (f.name for f in dataclasses.fields(value))
+        kept = (name for name in names if not HARMLESS_SETTINGS.fullmatch(name))
+        return {name: plain(getattr(value, name, None)) for name in kept}
+    if isinstance(value, Mapping):
+        return dict(sorted((str(key), plain(each)) for key, each in value.items()))
+    if isinstance(value, Set):
+        return sorted(map(repr, value))
+    return list(map(plain, value)) if isinstance(value, list | tuple) else repr(value)
+
+
+def fingerprint(source: Path) -> str:
+    return weights.fingerprint(source, Path(envs.VLLM_CACHE_ROOT, "kvfold"))
+
+
+def models_of(config: VllmConfig) -> list[ModelConfig]:
+    draft = config.speculative_config
+    has_model = draft and draft.draft_model_config and draft.method != "ngram"
+    return [config.model_config, *([draft.draft_model_config] if has_model else [])]
+
+
+def source_of(model: ModelConfig) -> str:
+    return str(getattr(model, "model_weights", "") or model.model)
+
+
+def revision_of(model: ModelConfig) -> str:
+    """A branch's name carries the commit that vLLM found for it, if it found one."""
+    commit = getattr(model.revision, "resolved", None)
+    return str(commit or getattr(model.hf_config, "_commit_hash", None) or model.revision)
+
+
+def _refuse_unseen_weights(config: VllmConfig) -> None:
+    if config.parallel_config.worker_extension_cls:
+        raise Unshareable("--worker-extension-cls can change the weights unseen")
+    has_peers = getattr(getattr(config, "model_share_config", None), "peers", None)
+    reads_files = config.load_config.load_format in LOADERS_OF_FILES and not has_peers
+    if not (reads_files or "namespace" in config.kv_transfer_config.kv_connector_extra_config):
+        fix = "set the option 'namespace', and change it whenever they change"
+        raise Unshareable(f"the weights do not come from the model's files; {fix}")
+
+
+def _of_model(model: ModelConfig, began_ns: int) -> list[object]:
+    """vLLM's `instance_id` is when its settings were made, which is before it reads weights."""
+    source, files = source_of(model), None
+    if os.path.exists(source):  # noqa: PTH110 (a name may be no valid path)
+        files = fingerprint(Path(source))
+        weights.refuse_if_changed(Path(source), began_ns)
+        source = os.path.realpath(source)
+    picks_factors = "longrope" in model.hf_config.to_json_string()
+    return [source, files, revision_of(model), model, picks_factors and model.max_model_len]
+
+
+def _of_device(device: torch.device) -> object:
+    """Kernels pack a page for the instructions that they use, and 8-bit formats differ by GPU."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    found = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.M)
+    return found and found[1]
