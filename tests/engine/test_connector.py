@@ -212,7 +212,7 @@ def test_pods_share_a_namespace_only_if_their_kv_is_the_same(start_up):
     "changes",
     [
         {"parallel_config.worker_extension_cls": "trainer.Extension"},
-        {"config.model_share_config": SimpleNamespace(peers=["pod-b:29700"])},
+        {"load_config.load_format": "model_share"},
         {"load_config.load_format": "tensorizer"},
         {"config.instance_id": "0"},  # so the model's files are younger than the engine
         {"vllm.__version__": "1.0.0", "group.host_resident": True},

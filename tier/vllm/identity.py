@@ -117,8 +117,7 @@ def revision_of(model: ModelConfig) -> str:
 def _refuse_unseen_weights(config: VllmConfig) -> None:
     if config.parallel_config.worker_extension_cls:
         raise Unshareable("--worker-extension-cls can change the weights unseen")
-    has_peers = getattr(getattr(config, "model_share_config", None), "peers", None)
-    reads_files = config.load_config.load_format in LOADERS_OF_FILES and not has_peers
+    reads_files = config.load_config.load_format in LOADERS_OF_FILES
     if not (reads_files or "namespace" in config.kv_transfer_config.kv_connector_extra_config):
         fix = "set the option 'namespace', and change it whenever they change"
         raise Unshareable(f"the weights do not come from the model's files; {fix}")
