@@ -42,7 +42,7 @@ test: lint
 test-dashboard: build
 	$(BIN)/pytest tests/dashboard -o addopts= $(ARGS)
 
-.engine/.installed: tests/engine/setup tests/engine/pins.txt $(wildcard tests/engine/standin/*.py)
+.engine/.installed: tests/engine/setup tests/engine/models.py tests/engine/pins.txt $(wildcard tests/engine/standin/*.py)
 	PYTHON=$(PYTHON) tests/engine/setup .engine
 	touch $@
 

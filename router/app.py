@@ -83,6 +83,7 @@ def create_app(
                     yield
             finally:
                 gateway.client_keys.close()
+                gateway.renderer.close()
                 await gateway.fleet.close()
 
     app = _App(title="kvfold", version=version("kvfold"), lifespan=lifespan, redoc_url=None)

@@ -8,7 +8,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -19,13 +19,19 @@ from ..discovery import NoSuchRoute, PodError
 from ..fleet import Candidates
 from ..pod import Pod
 from ..upstream import HttpError, Pool
-from .plain import as_plain_text, is_faithful
+from .chat import Json
+from .habits import USUAL, Habits, Refused, depends_on_habits, probe
+from .plain import as_plain_text, is_faithful, second_try
 from .prompt import MAX_PROMPTS, MAX_TOKEN_ID, NO_FRAME, Api, adds_special_tokens, truncate
+from .turns import Ids
+
+T = TypeVar("T")
 
 BUDGET_S = 1.0  # for all calls about one request
 PAUSE_S = 10.0  # in which a pod that overran that is not asked about such requests
 MEDIA_OVERRUNS = 3  # in a row, before that pause: it may be one image's host that is slow
 LACKING_S = 300.0  # in which a route that a pod lacks is not tried there; it takes a restart to add
+HABITS_LAST_S = 300.0  # they change only when pods are restarted with another template
 MAX_REPLY_BYTES = 8 << 20  # a million ids
 MAX_MEDIA_REPLY_BYTES = 64 << 20  # before vLLM 0.32, the tensors come too
 MAX_PLAIN_BYTES = 2 << 20  # more is mostly media
@@ -54,6 +60,10 @@ class _Tokenized(msgspec.Struct):
     tokens: list[_Unsigned]
 
 
+class _Counted(msgspec.Struct):
+    input_tokens: int
+
+
 _RENDERED = msgspec.json.Decoder(
     _Rendered | Annotated[list[_Rendered], msgspec.Meta(min_length=1, max_length=MAX_PROMPTS)]
 )
@@ -67,6 +77,25 @@ class Question(NamedTuple):
     candidates: Candidates
     authorization: Authorization
     context: int | None  # the pods' `max_model_len`, if it is known and needed
+
+    @property
+    def model(self) -> str | None:
+        """The base model, whichever of its names or adapters the request has."""
+        return self.candidates.pods[0].model if self.candidates.pods else None
+
+
+class Answer(NamedTuple):
+    source: str  # "render" or "tokenize"
+    prompts: list[Prompt]  # they lack only adapter and salt
+
+
+class _Errand(NamedTuple):
+    """What all the calls about one request share."""
+
+    question: Question
+    kind: tuple[bool, int]  # whether it has media, and its size class
+    budget_s: float
+    deadline: float
 
 
 _Key = tuple[str, str | None] | tuple[bool, int]  # (route, adapter), or (has media, size class)
@@ -84,6 +113,7 @@ class Asker:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._records: WeakKeyDictionary[Pod, _Record] = WeakKeyDictionary()
+        self._habits: dict[tuple[str | None, Api], tuple[Habits, float]] = {}  # and until when
 
     def slow_pods(self) -> list[str]:
         now = time.monotonic()
@@ -102,28 +132,56 @@ class Asker:
                 lacking[pod.name] = sorted(routes)
         return lacking
 
-    async def ask(self, question: Question) -> tuple[str, list[Prompt]]:
-        """Which route answered, and prompts that lack only adapter and salt. Or PodError."""
-        body, api = question.body, question.api
-        deadline = asyncio.get_running_loop().time() + BUDGET_S
-        plain = await _plain_text(body, api)
+    async def ask(self, question: Question, budget_s: float | None = None) -> Answer:
+        """Raises PodError, or RenderError if the pod's ids cannot be truncated here."""
+        body, api, budget_s = question.body, question.api, budget_s or BUDGET_S
+        deadline = asyncio.get_running_loop().time() + budget_s
+        plain = await _plain_text(body, api, USUAL)
         kind = plain is None, ((len(body.raw) // SMALL_BYTES).bit_length() + 1) // 2
+        errand = _Errand(question, kind, budget_s, deadline)
         try:
             route = "/v1/chat/completions/render" if api == "chat" else f"/v1/{api}/render"
             data = body.raw[: body.raw.rfind(b"}")] + _NO_TENSORS
-            return "render", await self._call(question, route, data, kind, deadline)
+            return Answer("render", await self._call(errand, route, data, _read_rendered))
         except NoSuchRoute:
+            if plain is not None and (habits := await self._habits_for(errand)) != USUAL:
+                plain = await _plain_text(body, api, habits)
             if plain is None or not is_faithful(plain, body.fields, api):
                 raise
-        data = json.dumps(plain).encode()
-        (prompt,) = await self._call(question, "/tokenize", data, kind, deadline)
+        try:
+            ids = await self._tokenize(errand, plain)
+        except Refused:
+            if api == "completions" or (other := second_try(plain)) == plain:
+                raise
+            ids = await self._tokenize(errand, other)
         frame = None if adds_special_tokens(plain, api) else NO_FRAME
-        ids = truncate(array("I", prompt.tokens), plain, question.context, frame)
-        return "tokenize", [Prompt(ids)]
+        return Answer("tokenize", [Prompt(truncate(ids, plain, question.context, frame))])
+
+    async def _habits_for(self, errand: _Errand) -> Habits:
+        question = errand.question
+        if not depends_on_habits(question.body.fields, question.api):
+            return USUAL
+        key, named = (question.model, question.api), {"model": question.body.fields.get("model")}
+
+        async def count_tokens(body: Json) -> int:
+            data = json.dumps(body | named).encode()
+            return await self._call(errand, "/v1/messages/count_tokens", data, _read_counted)
+
+        habits, until = self._habits.get(key, (USUAL, 0.0))
+        if time.monotonic() >= until:
+            habits = await probe(
+                question.api, lambda body: self._tokenize(errand, body | named), count_tokens
+            )
+            self._habits[key] = habits, time.monotonic() + HABITS_LAST_S
+        return habits
+
+    async def _tokenize(self, errand: _Errand, plain: Mapping[str, Any]) -> Ids:
+        return await self._call(errand, "/tokenize", json.dumps(plain).encode(), _read_tokenized)
 
     async def _call(
-        self, question: Question, route: str, data: bytes, kind: tuple[bool, int], deadline: float
-    ) -> list[Prompt]:
+        self, errand: _Errand, route: str, data: bytes, read: Callable[[bytes], T]
+    ) -> T:
+        question, kind = errand.question, errand.kind
         # An adapter that has just been unloaded gets a 404 too.
         needed = route, question.candidates.lora_name
         pod, record = self._choose(question.candidates.pods, needed, kind)
@@ -133,11 +191,9 @@ class Asker:
         url = f"{pod.config.url}{route}"
         most = MAX_MEDIA_REPLY_BYTES if kind[0] else MAX_REPLY_BYTES
         try:
-            async with asyncio.timeout_at(deadline):
+            async with asyncio.timeout_at(errand.deadline):
                 page = await self._post(pod, route, data, question.authorization(pod), most)
-            prompts = _read(url, page)
-            if not all(prompt.tokens for prompt in prompts):
-                raise PodError(f"{url} gave an empty prompt")
+            found = _read(url, page, read)
         except NoSuchRoute:
             record.avoid_until[needed] = time.monotonic() + LACKING_S
             record.avoid_until.pop(kind, None)
@@ -146,10 +202,10 @@ class Asker:
             record.overruns[kind] += 1
             if record.overruns[kind] >= patience:
                 record.avoid_until[kind] = time.monotonic() + PAUSE_S
-            raise PodError(f"{url} took over {BUDGET_S:g} s") from None
+            raise PodError(f"{url} took over {errand.budget_s:g} s") from None
         del record.overruns[kind]
         record.avoid_until.pop(kind, None)
-        return prompts
+        return found
 
     def _choose(self, pods: list[Pod], *keys: _Key) -> tuple[Pod, _Record]:
         now, first = time.monotonic(), random.randrange(len(pods) or 1)
@@ -169,27 +225,41 @@ class Asker:
         except HttpError as error:
             raise PodError(f"{url}{route}: {error}") from None
         if status != 200:
-            failure = NoSuchRoute if status in _LACKING else PodError
+            failure = NoSuchRoute if status in _LACKING else Refused if status == 400 else PodError
             raise failure(f"{url}{route} answered {status}")
         return page
 
 
-async def _plain_text(body: Body, api: Api) -> Mapping[str, Any] | None:
+async def _plain_text(body: Body, api: Api, habits: Habits) -> Mapping[str, Any] | None:
     if len(body.raw) <= SMALL_BYTES:
-        return as_plain_text(body.fields, api)
+        return as_plain_text(body.fields, api, habits)
     if len(body.raw) <= MAX_PLAIN_BYTES:
-        return await asyncio.to_thread(as_plain_text, body.fields, api)
+        return await asyncio.to_thread(as_plain_text, body.fields, api, habits)
     return None
 
 
-def _read(url: str, answer: bytes) -> list[Prompt]:
+def _read(url: str, page: bytes, read: Callable[[bytes], T]) -> T:
     try:
-        if url.endswith("/tokenize"):
-            return [Prompt(msgspec.json.decode(answer, type=_Tokenized).tokens)]
-        found = _RENDERED.decode(answer)
-        return [_prompt(one) for one in (found if isinstance(found, list) else [found])]
+        found = read(page)
     except (msgspec.DecodeError, KeyError, ValueError):  # as from /render before vLLM 0.18
         raise NoSuchRoute(f"{url} gave an odd answer") from None
+    if not found:
+        raise PodError(f"{url} gave an empty prompt")
+    return found
+
+
+def _read_rendered(page: bytes) -> list[Prompt]:
+    found = _RENDERED.decode(page)
+    prompts = [_prompt(one) for one in (found if isinstance(found, list) else [found])]
+    return prompts if all(prompt.tokens for prompt in prompts) else []
+
+
+def _read_tokenized(page: bytes) -> Ids:
+    return array("I", msgspec.json.decode(page, type=_Tokenized).tokens)
+
+
+def _read_counted(page: bytes) -> int:
+    return msgspec.json.decode(page, type=_Counted).input_tokens
 
 
 def media_in(features: object) -> list[tuple[str, int]] | None:

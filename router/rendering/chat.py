@@ -59,6 +59,8 @@ def chat_text(
     template = tokenizer.templates.get("default")
     if variables["tools"] is not None:
         template = tokenizer.templates.get("tool_use", template)
+    if template is None and tokenizer.renderer:
+        raise RenderError("no_template", f"vLLM renders its chats with {tokenizer.renderer}")
     if template is None:
         raise RenderError("no_template", "the model has no chat template; set `chat_template`")
 
@@ -94,12 +96,20 @@ def _arguments(body: Mapping[str, Any]) -> Json:
         **implied_arguments(body),
     }
     arguments: Json = {"tools": None, "documents": None}
-    if body.get("tools") is not None:
-        arguments["tools"] = [_tool(tool) for tool in field(body, "tools", list, [])]
+    if tools := field(body, "tools", list, []):  # to the chat API, an empty list is null
+        arguments["tools"] = [_tool(tool) for tool in tools]
     for key, value in (*own.items(), *standard.items()):
         if value not in UNSET:
             arguments[key] = value
     return arguments
+
+
+def with_tools(chat: Json, tools: list[Json]) -> Json:
+    """For the other APIs, which do show the template an empty list. An argument can say that."""
+    if tools:
+        return chat | {"tools": tools}
+    arguments: Json = {"tools": []} | field(chat, "chat_template_kwargs", dict, {})
+    return chat | {"chat_template_kwargs": arguments}
 
 
 def _present(owner: Json, *keys: str) -> Json:

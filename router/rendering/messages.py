@@ -6,19 +6,18 @@ from functools import lru_cache
 from typing import Any
 
 from ..errors import Reason, RenderError
-from .chat import BILLING_LINE, Json, chat_text, field
+from .chat import BILLING_LINE, Json, chat_text, field, with_tools
+from .habits import EFFORTS, GREETING, Habits, least_effort
 from .tokenizer import Tokenizer
 
-_THINKING_EFFORTS = ("low", "medium", "high", "xhigh", "max")
 _UNSEEN_BLOCKS = ("redacted_thinking", "tool_reference")
 
 
-def as_chat(body: Mapping[str, Any], tokenizer: Tokenizer | None) -> Json:
-    """Only a request that makes vLLM probe the chat template needs `tokenizer`."""
+def as_chat(body: Mapping[str, Any], habits: Habits) -> Json:
     sent, system = field(body, "messages", list, []), body.get("system")
     lead = system if isinstance(system, str) else _system_text(body, "system")
     inline = [_system_text(m, "content") for m in sent if field(m, "role", str, "") == "system"]
-    if any(inline) and any(t.wants_system_first for t in _probed(tokenizer).templates.values()):
+    if any(inline) and habits.merges_system:
         lead += "".join(inline)
         sent = [message for message in sent if message.get("role") != "system"]
     messages = [{"role": "system", "content": lead}] if lead else []
@@ -28,30 +27,24 @@ def as_chat(body: Mapping[str, Any], tokenizer: Tokenizer | None) -> Json:
         "reasoning_effort": field(body, "output_config", dict, {}).get("effort"),
     }
     if field(body, "thinking", dict, {}).get("type") in ("disabled", "between_tools"):
-        chat["reasoning_effort"] = _least_effort(_probed(tokenizer))
-    if body.get("tools") is not None:
-        chat["tools"] = [_tool(tool) for tool in field(body, "tools", list, [])]
-    return chat
-
-
-def _probed(tokenizer: Tokenizer | None) -> Tokenizer:
-    if tokenizer is None or not tokenizer.templates:
-        raise RenderError("no_template", "the model has no chat template; set `chat_template`")
-    return tokenizer
+        chat["reasoning_effort"] = habits.least_effort
+    if body.get("tools") is None:
+        return chat
+    return with_tools(chat, [_tool(tool) for tool in field(body, "tools", list, [])])
 
 
 @lru_cache
-def _least_effort(tokenizer: Tokenizer) -> str:
-    """A template that refuses "none", or takes it for another effort, gets "low"."""
+def habits_of(tokenizer: Tokenizer) -> Habits:
+    """vLLM finds them by trying the chat template, and so does this."""
 
     def text(effort: str) -> str | None:
-        greeting = [{"role": "user", "content": "Hi"}]
         try:
-            return chat_text({"messages": greeting, "reasoning_effort": effort}, tokenizer)
+            return chat_text({"messages": GREETING, "reasoning_effort": effort}, tokenizer)
         except RenderError:
             return None
 
-    return "low" if text("none") in (None, *map(text, _THINKING_EFFORTS)) else "none"
+    merges = any(template.wants_system_first for template in tokenizer.templates.values())
+    return Habits(merges, least_effort({effort: text(effort) for effort in EFFORTS}))
 
 
 def _system_text(owner: Mapping[str, Any], key: str) -> str:

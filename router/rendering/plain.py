@@ -5,39 +5,67 @@ from typing import Any
 
 from ..errors import RenderError
 from .chat import BILLING_LINE, Json, implied_arguments, is_all_text
+from .habits import USUAL, Habits
 from .prompt import Api, as_chat
 
+MISTRAL_ID_CHARS = 9
 
-def as_plain_text(body: Json, api: Api) -> Mapping[str, Any] | None:
+
+def as_plain_text(body: Json, api: Api, habits: Habits = USUAL) -> Mapping[str, Any] | None:
     """None if the request has media, or may have."""
     if api == "completions":
         return body if body.get("prompt_embeds") is None else None
     try:
-        chat = as_chat(body, api, None)  # with no template, as this may run on the event loop
+        chat = as_chat(body, api, habits)
         if implied := implied_arguments(chat):  # before vLLM 0.35, /tokenize lacks those fields
             own = chat.get("chat_template_kwargs") or {}
             chat = {**chat, "chat_template_kwargs": own | implied}
-    except RenderError:
+    except (RenderError, RecursionError):
         return None
     if not is_all_text(chat):
         return None
     messages = [_message(message) for message in chat.get("messages") or ()]
-    return {**chat, "model": body.get("model"), "messages": messages}
+    # Before vLLM 0.36, /tokenize takes an empty list of tools otherwise than the chat API does.
+    tools = chat.get("tools") or None
+    return {**chat, "model": body.get("model"), "messages": messages, "tools": tools}
 
 
 def is_faithful(plain: Mapping[str, Any], body: Json, api: Api) -> bool:
     """Whether /tokenize gives `plain` the ids that the real route gives `body`, until truncated."""
-    if api == "completions":
-        return isinstance(body.get("prompt"), str) and body.get("suffix") is None
-    if plain.get("tools") and body.get("tool_choice") in ("none", {"type": "none"}):
-        return False  # a flag may have the pod drop them
-    # It would put the keys of these calls in another order.
-    return api != "responses" or not any("tool_calls" in message for message in plain["messages"])
+    return api != "completions" or (type(plain.get("prompt")) is str and body.get("suffix") is None)
+
+
+def second_try(plain: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The same chat without what the real route takes, but /tokenize refuses for some models.
+
+    Harmony refuses a JSON schema, which is no part of its prompt. Mistral's tokenizers refuse long
+    ids of calls, of which the real route keeps the end.
+    """
+    messages = [_with_short_ids(message) for message in plain["messages"]]
+    return {key: plain[key] for key in plain if key != "response_format"} | {"messages": messages}
+
+
+def _with_short_ids(message: Json) -> Json:
+    def short(owner: Json, key: str) -> Json:
+        value = owner.get(key)
+        return owner | {key: value[-MISTRAL_ID_CHARS:]} if isinstance(value, str) else owner
+
+    if message["role"] == "assistant" and (calls := message.get("tool_calls")):
+        return message | {"tool_calls": [short(call, "id") for call in calls]}
+    return short(message, "tool_call_id")
 
 
 def _message(sent: Json) -> Json:
-    """/tokenize ignores `reasoning_content`, and refuses `input_text`."""
+    """/tokenize ignores `reasoning_content`, and refuses `input_text`.
+
+    For Mistral and DeepSeek it refuses null content beside calls, and an empty list of calls.
+    To vLLM an absent field means the same.
+    """
     message = dict(sent)
+    if not sent.get("tool_calls"):
+        message.pop("tool_calls", None)
+    elif sent.get("content") is None:
+        message.pop("content", None)
     if sent.get("reasoning") is None and sent.get("reasoning_content") is not None:
         message["reasoning"] = sent["reasoning_content"]
     if isinstance(parts := sent.get("content"), list):

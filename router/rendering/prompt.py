@@ -11,6 +11,7 @@ from typing import Any, Literal
 from ..errors import RenderError, not_quick
 from . import messages, responses
 from .chat import chat_text, field
+from .habits import USUAL, Habits
 from .tokenizer import QUICK_CHARS, Frame, Tokenizer
 from .turns import Ids, TurnCache
 
@@ -45,8 +46,10 @@ def render(
         if hurried and parts > QUICK_PARTS:
             raise not_quick()
         tokenizer = _needed(tokenizer)
+        if api == "responses" and responses.has_rewritten_tools(body):
+            raise RenderError("unsupported", "it has a tool that only the engine can render")
         try:
-            body = as_chat(body, api, tokenizer)
+            body = as_chat(body, api, messages.habits_of(tokenizer) if api == "messages" else USUAL)
             prompts = [chat_text(body, tokenizer, validated=api != "responses", hurried=hurried)]
         except RecursionError:
             raise RenderError("invalid", "the request is nested too deeply") from None
@@ -69,10 +72,10 @@ def render(
     return rendered
 
 
-def as_chat(body: Mapping[str, Any], api: Api, tokenizer: Tokenizer | None) -> Mapping[str, Any]:
+def as_chat(body: Mapping[str, Any], api: Api, habits: Habits) -> Mapping[str, Any]:
     if api == "messages":
-        return messages.as_chat(body, tokenizer)
-    return responses.as_chat(body) if api == "responses" else body
+        return messages.as_chat(body, habits)
+    return responses.as_chat(body, habits) if api == "responses" else body
 
 
 def salt_of(body: Mapping[str, Any]) -> str | None:
@@ -157,9 +160,13 @@ def truncate(ids: Ids, body: Mapping[str, Any], context: int | None, frame: Fram
     excess = len(ids) - limit
     if excess <= 0:
         return ids
-    if side is not None or frame == NO_FRAME:
-        return ids[:limit] if side == "right" else ids[excess:]
-    # With no side named the tokenizer does the cutting, and it spares its own leading tokens.
-    if frame is None or limit <= sum(map(len, frame)):
+    if frame is None:
         raise RenderError("unsupported", "only the engine knows what truncating leaves")
-    return ids[: len(frame[0])] + ids[len(frame[0]) + excess :]
+    before, after = map(len, frame)
+    # With no side named the tokenizer does the cutting, and has its own ways with so small a limit.
+    if side is None and frame != NO_FRAME and limit <= before + after:
+        raise RenderError("unsupported", "only the engine knows what truncating leaves")
+    if limit < before + after:  # otherwise the added tokens are kept
+        before = after = 0
+    start = limit - after if side == "right" else before
+    return ids[:start] + ids[start + excess :]

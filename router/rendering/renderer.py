@@ -17,8 +17,9 @@ from ..errors import RenderError
 from ..fleet import Candidates
 from ..pod import Pod
 from ..upstream import Pool
-from .agreement import Agreement, Shape
+from .agreement import OPTIONS, Agreement, Shape
 from .asking import Asker, Authorization, Question
+from .comparing import Comparer, Local
 from .conversation import conversation_of
 from .loader import Loader
 from .prompt import Api, has_text, render, salt_of
@@ -28,6 +29,7 @@ from .turns import Ids, TurnCache
 log = logging.getLogger(__name__)
 
 _NO_POD_KNOWS = ("invalid", "too_large", "previous_response")
+_FIX = "prompts rendered here differ from the pods'; check `tokenizer`, `chat_template`"
 
 
 class Rendering(NamedTuple):
@@ -38,6 +40,7 @@ class Rendering(NamedTuple):
     conversation: bytes | None = None  # then, a hash of its leading text
     source: str = "none"  # or "local", a pod's "render" or "tokenize", or "conversation"
     claim: tuple[Shape, int] | None = None  # the length that local rendering gave, used or not
+    told: tuple[Shape, int] | None = None  # the same, of /tokenize
 
 
 class Renderer:
@@ -46,6 +49,10 @@ class Renderer:
         self._asker = Asker(pool)
         self._cache = TurnCache()
         self._agreement = Agreement()
+        self._of_tokenize = (
+            Agreement()
+        )  # it is not given the request itself, so it can be wrong too
+        self._comparer = Comparer(self._asker, self._agreement)
         self._loaders: dict[tuple[str, Path | None], Loader] = {}
         self._by_pod: WeakKeyDictionary[Pod, Loader] = WeakKeyDictionary()
         self._sources: Counter[str] = Counter()
@@ -56,6 +63,9 @@ class Renderer:
             for config in settings.model_configs()
             if config.tokenizer
         ]
+
+    def close(self) -> None:
+        self._comparer.close()
 
     def not_ready(self) -> str | None:
         """What keeps a tokenizer that the settings name from being there, if anything."""
@@ -75,17 +85,19 @@ class Renderer:
 
     def describe(self) -> dict[str, Any]:
         """Its part of GET /kv/v1/status."""
+        doubted = self._agreement.doubted(time.monotonic())
         return {
             "sources": dict(self._sources),
             "fallbacks": dict(self._fallbacks),
             "unrendered": dict(self._unrendered),
-            "lengths": dict(self._agreement.counts),
+            "lengths": dict(self._agreement.lengths),
+            "ids": dict(self._agreement.ids),
             "turn_cache": self._cache.describe(),
             "degraded": {
                 "slow_tokenizers": [one.source for one in self._loaders.values() if one.is_slow()],
                 "slow_pods": self._asker.slow_pods(),
                 "lacking_routes": self._asker.lacking_routes(),
-                "disagreeing": [one._asdict() for one in self._agreement.doubted(time.monotonic())],
+                "disagreeing": [shape.describe() for shape in doubted],
             },
         }
 
@@ -93,7 +105,10 @@ class Renderer:
         """Take note of the whole prompt length that a successful reply states."""
         if rendering.claim:
             shape, length = rendering.claim
-            self._agreement.note(shape, length == prompt_tokens, time.monotonic())
+            self._agreement.note_length(shape, length == prompt_tokens, time.monotonic())
+        if rendering.told:
+            shape, length = rendering.told
+            self._of_tokenize.note_length(shape, length == prompt_tokens, time.monotonic())
 
     async def render(
         self, body: Body, api: Api, candidates: Candidates, authorization: Authorization
@@ -101,31 +116,34 @@ class Renderer:
         """Never raises."""
         context = _context_length(candidates.pods) if _may_fill_context(body) else None
         question = Question(body, api, candidates, authorization, context)
-        rendering = await self._locally(question)
-        if rendering.error:
-            self._fallbacks[rendering.error.reason] += 1
-            rendering = await self._by_a_pod(question, rendering.error, rendering.claim)
+        try:
+            rendering = await self._locally_if_trusted(question)
+        except RenderError as error:
+            rendering = await self._by_a_pod(question, error)
         if rendering.error:
             self._count_unrendered(rendering.error)
         self._sources[rendering.source] += 1
         return rendering
 
-    async def _locally(self, question: Question) -> Rendering:
+    async def _locally_if_trusted(self, question: Question) -> Rendering:
         body, api, candidates = question.body, question.api, question.candidates
         if api == "responses" and body.fields.get("previous_response_id") is not None:
-            return Rendering(error=RenderError("previous_response", "a pod holds the history"))
+            raise RenderError("previous_response", "a pod holds the history")
         loader = self._loader_of(candidates.pods) if has_text(body.fields, api) else None
-        work = partial(self._ids, question, loader.get() if loader else None)
-        try:
-            # With no tokenizer there is less to do than it took to parse the body.
-            rendered = await loader.run(work, len(body.raw)) if loader else work(False)
-        except RenderError as error:
-            return Rendering(error=error)
-        shape = Shape(_model_of(candidates), api, bool(body.fields.get("tools")))
-        claim = (shape, sum(map(len, rendered))) if loader else None
-        if claim and self._agreement.doubts(shape, time.monotonic()):
-            fix = "prompts rendered here differ from the pods'; check `tokenizer`, `chat_template`"
-            return Rendering(error=RenderError("disagrees", fix), claim=claim)
+        tokenizer, claim = loader.get() if loader else None, None
+        work = partial(self._ids, question, tokenizer)
+        # With no tokenizer there is less to do than it took to parse the body.
+        rendered = await loader.run(work, len(body.raw)) if loader else work(False)
+        if tokenizer:
+            shape, now = _shape_of(question), time.monotonic()
+            claim = shape, sum(map(len, rendered))
+            if self._agreement.doubts(shape, now):
+                local = Local(question, shape, tokenizer, rendered)
+                rendering = await self._by_a_pod(question, RenderError("disagrees", _FIX), local)
+                return rendering._replace(claim=claim)
+            is_due = self._agreement.is_due(shape, now)
+            if is_due and self._comparer.start(Local(question, shape, tokenizer, rendered)):
+                self._agreement.note_sample(shape, now)
         prompts = [Prompt(ids, candidates.lora_name, salt_of(body.fields)) for ids in rendered]
         return Rendering(prompts, source="local", claim=claim)
 
@@ -139,23 +157,31 @@ class Renderer:
             raise RenderError("internal", f"rendering raised {type(error).__name__}") from None
 
     async def _by_a_pod(
-        self, question: Question, error: RenderError, claim: tuple[Shape, int] | None
+        self, question: Question, error: RenderError, local: Local | None = None
     ) -> Rendering:
+        self._fallbacks[error.reason] += 1
         fields, adapter = question.body.fields, question.candidates.lora_name
         salt = fields["cache_salt"] if isinstance(fields.get("cache_salt"), str) else None
+        told = None
         if error.reason not in _NO_POD_KNOWS:
             try:
-                source, found = await self._asker.ask(question)
-                prompts = [Prompt(one.tokens, adapter, salt, one.mm) for one in found]
-                return Rendering(prompts, source=source, claim=claim)
+                answer = await self._asker.ask(question)
+                if answer.source == "tokenize":
+                    told = _shape_of(question), len(answer.prompts[0].tokens)
+                    if self._of_tokenize.doubts(told[0], time.monotonic()):
+                        raise PodError("/tokenize gives other lengths than the replies state")
+                if local:
+                    self._comparer.start(local, answer)
+                prompts = [Prompt(one.tokens, adapter, salt, one.mm) for one in answer.prompts]
+                return Rendering(prompts, source=answer.source, told=told)
             except Exception as failure:
                 ours = isinstance(failure, PodError | RenderError)
                 cause = str(failure) if ours else f"asking a pod raised {type(failure).__name__}"
                 error = RenderError(error.reason, f"{error}; {cause}")
         if error.reason == "previous_response":  # its first message is not the conversation's
             return Rendering(error=error)
-        name = conversation_of(fields, _model_of(question.candidates), adapter, salt)
-        return Rendering((), error, name, "conversation" if name else "none", claim)
+        name = conversation_of(fields, question.model, adapter, salt)
+        return Rendering((), error, name, "conversation" if name else "none", told=told)
 
     def _count_unrendered(self, error: RenderError) -> None:
         self._unrendered[error.reason] += 1
@@ -179,8 +205,10 @@ def tokenizer_source(config: ModelConfig, card: ModelCard) -> str | None:
     return config.tokenizer or (own if "/" in own else None)
 
 
-def _model_of(candidates: Candidates) -> str | None:
-    return candidates.pods[0].model if candidates.pods else None
+def _shape_of(question: Question) -> Shape:
+    fields = question.body.fields
+    tools, options = bool(fields.get("tools")), OPTIONS.intersection(fields)
+    return Shape(question.model, question.api, tools, options)
 
 
 def _may_fill_context(body: Body) -> bool:

@@ -1,16 +1,30 @@
 """A /v1/responses request as the chat that vLLM makes of it."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from ..errors import RenderError
-from .chat import UNSET, Json, field
+from .chat import UNSET, Json, field, with_tools
+from .habits import Habits
 
-# vLLM shows these to the model as functions of its own making, and drops the other built-in tools.
+# vLLM shows these to the model as functions, in words that change from release to release.
 _REWRITTEN_TOOLS = ("custom", "namespace", "tool_search")
+# A custom tool's, in vLLM 0.36. They are only for pods that have no render route.
+_CUSTOM_PARAMETERS = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The text payload for this tool."}},
+    "required": ["input"],
+    "additionalProperties": False,
+}
 
 
-def as_chat(body: Mapping[str, Any]) -> Json:
+def has_rewritten_tools(body: Mapping[str, Any]) -> bool:
+    tools = field(body, "tools", list, [])
+    return any(field(tool, "type", str, "") in _REWRITTEN_TOOLS for tool in tools)
+
+
+def as_chat(body: Mapping[str, Any], habits: Habits) -> Json:
     items = body.get("input")
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items
     if not isinstance(items, list) or not items:
@@ -18,30 +32,33 @@ def as_chat(body: Mapping[str, Any]) -> Json:
     instructions = field(body, "instructions", str, "")
     messages = [{"role": "system", "content": instructions}] if instructions else []
     for item in items:
-        _add(messages, item)
+        if habits.is_harmony:
+            messages.append(_harmony_message(item))
+        else:
+            _add(messages, item)
     arguments = field(body, "chat_template_kwargs", dict, {})
     if any(value in UNSET for value in arguments.values()):
         raise RenderError("unsupported", "the pod's flags decide what a null template argument is")
     is_words = items[-1].get("type", "message") in ("message", "reasoning")
     unfinished = is_words and items[-1].get("status") in ("in_progress", "incomplete")
-    return {
+    chat = {
         "messages": messages,
-        "tools": _tools(field(body, "tools", list, [])),
         "chat_template_kwargs": arguments,
         "reasoning_effort": field(body, "reasoning", dict, {}).get("effort"),
         "add_generation_prompt": not unfinished,
         "continue_final_message": unfinished,
         "truncate_prompt_tokens": None if body.get("truncation", "disabled") == "disabled" else -1,
     }
+    if not (sent := field(body, "tools", list, [])):
+        return chat
+    return with_tools(chat, [{"function": each} for tool in sent for each in _functions(tool)])
 
 
 def _add(messages: list[Json], item: Any) -> None:
     kind = field(item, "type", str, "message")
-    if kind == "function_call" and not item.get("namespace"):
-        function = {key: field(item, key, str, "") for key in ("name", "arguments")}
-        call = {"id": item.get("call_id"), "function": function, "type": "function"}
-        _assistant(messages).setdefault("tool_calls", []).append(call)
-    elif kind == "function_call_output":
+    if kind in ("function_call", "custom_tool_call"):
+        _assistant(messages).setdefault("tool_calls", []).append(_call(item))
+    elif kind in ("function_call_output", "custom_tool_call_output"):
         call_id = item.get("call_id")
         messages.append({"role": "tool", "content": item.get("output"), "tool_call_id": call_id})
     elif kind == "reasoning":
@@ -53,6 +70,35 @@ def _add(messages: list[Json], item: Any) -> None:
         _assistant(messages, without="content")["content"] = _first_text(item, "content")
     else:
         messages.append({key: item[key] for key in item if key != "type"})
+
+
+def _harmony_message(item: Any) -> Json:
+    """Harmony merges no items, and reads all the parts of each."""
+    alone: list[Json] = []
+    _add(alone, item)
+    (message,) = alone
+    if item.get("type") == "reasoning":
+        if not (parts := field(item, "content", list, [])):
+            raise RenderError("unsupported", "harmony has no chat message for a summary alone")
+        message["reasoning"] = "\n".join(field(part, "text", str, "") for part in parts)
+    elif item.get("role") == "assistant" and isinstance(parts := item.get("content"), list):
+        texts = (field(part, "text", str, "") for part in parts)
+        message["content"] = [{"type": "text", "text": text} for text in texts]
+    return message
+
+
+def _call(item: Json) -> Json:
+    name = _full_name(field(item, "namespace", str, ""), field(item, "name", str, ""))
+    if item["type"] == "custom_tool_call":
+        arguments = json.dumps({"input": field(item, "input", str, "")}, ensure_ascii=False)
+    else:
+        arguments = field(item, "arguments", str, "")
+    function = {"name": name, "arguments": arguments}
+    return {"id": item.get("call_id"), "function": function, "type": "function"}
+
+
+def _full_name(namespace: str, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name
 
 
 def _assistant(messages: list[Json], without: str | None = None) -> Json:
@@ -70,8 +116,25 @@ def _first_text(item: Json, key: str) -> str:
     return field(parts[0], "text", str, "") if parts else ""
 
 
-def _tools(sent: list[Any]) -> list[Json] | None:
-    if any(field(tool, "type", str, "") in _REWRITTEN_TOOLS for tool in sent):
+def _functions(tool: Any) -> list[Json]:
+    """What the model sees of a tool. It sees nothing of the built-in ones."""
+    kind = field(tool, "type", str, "")
+    if kind == "tool_search":
         raise RenderError("unsupported", "the request has a tool that only the engine can render")
-    functions = [{"function": tool} for tool in sent if tool.get("type") == "function"]
-    return functions if sent else None
+    if kind == "namespace":
+        space, members = field(tool, "name", str, ""), field(tool, "tools", list, [])
+        inner = (each for member in members for each in _functions(member))
+        return [each | {"name": _full_name(space, field(each, "name", str, ""))} for each in inner]
+    if kind == "custom":
+        own = {key: tool.get(key) for key in ("name", "defer_loading")}
+        return [own | {"description": _custom_description(tool), "parameters": _CUSTOM_PARAMETERS}]
+    return [tool] if kind == "function" else []
+
+
+def _custom_description(tool: Json) -> Any:
+    own, form = tool.get("description"), field(tool, "format", dict, {})
+    if form.get("type") != "grammar":
+        return own
+    syntax, definition = field(form, "syntax", str, ""), field(form, "definition", str, "")
+    rule = f"The `input` argument must match this {syntax} grammar:\n{definition}"
+    return f"{own}\n\n{rule}" if own else rule

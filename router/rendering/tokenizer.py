@@ -6,15 +6,16 @@ from array import array
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import tokenizers
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, hf_hub_download, model_info
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from jinja2 import TemplateSyntaxError
 
 from ...cext.token_ids import pack_ids, pack_tensor
-from . import seams
+from ..errors import RenderError
+from . import families, seams
 from .template import ChatTemplate
 
 log = logging.getLogger(__name__)
@@ -35,9 +36,7 @@ _SIDE_FILES = (
     *_TEMPLATE_FILES.values(),
 )
 _TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
-# Where transformers obeys a `tokenizer_class` of GPT-2 or Llama. For most other model types it
-# distrusts that name and takes tokenizer.json as it is.
-_OBEDIENT_MODEL_TYPES = (None, "llama", "gpt2", "gpt_neo", "gptj", "opt", "phi", "starcoder2")
+_LISTING_TIMEOUT_S = 10.0
 
 
 class TokenizerError(Exception):
@@ -53,24 +52,30 @@ class Tokenizer:
     special_tokens: Mapping[str, str]  # variables of the templates, such as bos_token
     frame: Frame
     _seams: seams.Seams | None
+    renderer: str | None = None  # what vLLM renders chats with, if not with a template
 
     @classmethod
     def load(cls, source: str, chat_template: Path | None = None) -> "Tokenizer":
         """Read a folder, a tokenizer.json file or a Hugging Face name. Blocks."""
         given = {"default": load_template(chat_template)} if chat_template else None
         try:
+            # A given template means that the pods were told to use Hugging Face's files.
+            if not given and families.has_mistral_mode(_file_names(source)):
+                return cls(_left_to_mistral, {}, {}, ([], []), None, "mistral-common")
             file = _locate(source)
+            model = _optional_json(file.with_name("config.json"))
             config = _config(file.parent)
             named = {name: _text_of(token) for name, token in _named_tokens(config).items()}
-            encoding, added = _encoder(_backend(file, config))
+            encoding, added = _encoder(_backend(file, config, model))
 
             def encode(text: str, special: bool) -> Any:
                 return encoding(text, special).ids
 
-            templates = given or _own_templates(file.parent, config)
+            renderer = families.own_renderer(model)
+            templates = given or ({} if renderer else _own_templates(file.parent, config))
             used = "\n".join([*named.values(), *(each.source for each in templates.values())])
             cuts = seams.find_seams(list(added), used, encode)
-            return cls(encoding, templates, named, _frame(encode), cuts)
+            return cls(encoding, templates, named, _frame(encode), cuts, renderer)
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # a panic in tokenizers' Rust code is no Exception
@@ -96,6 +101,10 @@ class Tokenizer:
         return seams.split(text, self._seams)
 
 
+def _left_to_mistral(text: str, special: bool) -> NoReturn:
+    raise RenderError("no_tokenizer", "vLLM tokenizes this model's text with mistral-common")
+
+
 def _one_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
@@ -107,6 +116,17 @@ def local_file(source: str) -> Path | None:
         return path / "tokenizer.json"
     is_local = path.exists() or source.startswith(("/", ".", "~")) or path.suffix == ".json"
     return path if is_local else None
+
+
+def _file_names(source: str) -> list[str]:
+    """Of the whole model, weights included. With the Hub out of reach, those in its cache."""
+    if not (file := local_file(source)):
+        try:
+            found = model_info(source, timeout=_LISTING_TIMEOUT_S).siblings or ()
+            return [Path(each.rfilename).name for each in found]
+        except Exception:  # if that matters, the download says what is wrong
+            file = _locate(source)
+    return [each.name for each in file.parent.glob("*")]
 
 
 def _locate(source: str) -> Path:
@@ -156,11 +176,11 @@ def _named_tokens(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in named.items() if value and isinstance(value, str | dict)}
 
 
-def _backend(file: Path, config: dict[str, Any]) -> Any:
+def _backend(file: Path, config: dict[str, Any], model: dict[str, Any]) -> Any:
     """`add_bos_token` and `add_eos_token` are left unread: the file's post-processor decides."""
     spec = _read_json(file)
     spec.update(truncation=None, padding=None)
-    if _optional_json(file.with_name("config.json")).get("model_type") in _OBEDIENT_MODEL_TYPES:
+    if model.get("model_type") not in families.TYPES_THAT_IGNORE_CLASS:
         spec |= _steps_of_class(spec, config)
     backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
 

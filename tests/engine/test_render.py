@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from kvfold.router.rendering import agreement
 from tests.captures import APIS, CONTEXT, DATA, captures, explained, rendering
 from tests.engine.pods import START_TIMEOUT_S, running_pods
 from tests.servers import wait_until
@@ -46,22 +47,33 @@ def test_replies_confirm_the_length_of_every_prompt(start_gateway, pod, template
 def test_with_no_tokenizer_the_pod_gives_the_same_ids(start_gateway, pod, template, tmp_path):
     gateway = start_gateway({"url": pod.url}, tokenizer=str(tmp_path))
     cases = captures("apis.jsonl", template)
-    for case in cases:
-        found = explained(gateway, case["body"], APIS[case["path"]])["prompts"]
-        assert found in (case["prompts"], []), case["name"]
+    differing = [
+        case["name"]
+        for case in cases
+        if explained(gateway, case["body"], APIS[case["path"]])["prompts"] != case["prompts"]
+    ]
     sources = rendering(gateway)["sources"]
     if RENDER_ROUTES[template]:
-        assert sources == {"render": len(cases)}
+        assert (sources, differing) == ({"render": len(cases)}, [])
     else:
-        # Eight need the template probed, or have calls or a `tool_choice` that /tokenize mistreats.
-        assert sources == {"tokenize": len(cases) - 8, "conversation": 8}
+        # This template shows the order of a call's keys, which /tokenize changes.
+        assert sources == {"tokenize": len(cases)}
+        assert differing == ["responses: tool calls and results"]
+
+
+def test_the_pod_has_the_ids_that_were_rendered_here(start_gateway, pod, template, monkeypatch):
+    monkeypatch.setattr(agreement, "SAMPLE_EVERY_S", 0)
+    gateway = start_with(start_gateway, pod, DATA / template)
+    cases = captures("apis.jsonl", template)
+    for done, case in enumerate(cases, 1):
+        explained(gateway, case["body"], APIS[case["path"]])
+        wait_until(lambda done=done: sum(rendering(gateway)["ids"].values()) == done)
+    assert rendering(gateway)["ids"] == {"agreed": len(cases), "disagreed": 0}
 
 
 def test_a_wrong_template_is_found_out_and_the_pod_takes_over(start_gateway, pod, template):
     gateway = start_with(start_gateway, pod, None)
     case = next(c for c in captures("apis.jsonl", template) if c["name"].startswith("chat: tool"))
     assert explained(gateway, case["body"])["prompts"] != case["prompts"]
-    for _ in range(5):
-        gateway.post(case["path"], json=case["body"]).raise_for_status()
     wait_until(lambda: rendering(gateway)["degraded"]["disagreeing"])
     assert explained(gateway, case["body"])["prompts"] == case["prompts"]

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from kvfold.replay.vocabulary import write_tokenizer
 from kvfold.router.rendering import agreement, asking
+from kvfold.router.rendering.comparing import Comparer
 from tests.captures import explained, rendering
 from tests.scripted import usage
 from tests.servers import wait_until
@@ -133,17 +134,117 @@ def test_tokenize_gets_other_apis_as_chats_and_its_ids_are_truncated_here(gatewa
     ("api", "body"),
     [
         ("chat", IMAGE),
-        ("chat", CHAT | TOOLS | {"tool_choice": "none"}),
         ("completions", {"prompt": ["a", "b"]}),
         ("completions", {"prompt": "a", "suffix": "b"}),
         ("completions", {"prompt": "a", "truncate_prompt_tokens": 2}),
-        ("responses", {"input": [{"type": "function_call", "name": "f"}]}),
+        ("responses", {"input": "a", "tools": [{"type": "tool_search"}]}),
         ("messages", CHAT | {"thinking": {"type": "disabled"}}),
     ],
 )
 def test_tokenize_is_not_believed_where_it_could_differ(gateway, a, api, body):
     answer(a, "/tokenize", {"tokens": [5, 6, 7]})
     assert ids(gateway, body, api) == []
+
+
+def call(call_id):
+    return {"id": call_id, "type": "function", "function": {"name": "f", "arguments": "{}"}}
+
+
+def test_tokenize_gets_an_agents_chat_without_the_empty_fields_that_it_refuses(gateway, a):
+    calls = answer(a, "/tokenize", {"tokens": [5]})
+    calling, saying = {"tool_calls": [call("c")]}, {"content": "Done."}
+    sent = [calling | {"content": None}, saying | {"tool_calls": []}]
+    chat = {"messages": [{"role": "assistant", **each} for each in sent]}
+    assert ids(gateway, chat | TOOLS | {"tool_choice": "none"}) == [[5]]
+    assert ids(gateway, CHAT | {"tools": []}) == [[5]]
+    (_, agent), (_, bare) = calls
+    assert agent["messages"] == [{"role": "assistant", **each} for each in (calling, saying)]
+    assert (agent["tools"], bare["tools"]) == (TOOLS["tools"], None)
+
+
+def test_a_chat_that_tokenize_refuses_is_tried_with_short_call_ids_and_no_format(gateway, a):
+    def chat(call_id):
+        result = {"role": "tool", "content": "r", "tool_call_id": call_id}
+        return {"messages": [{"role": "assistant", "tool_calls": [call(call_id)]}, result]}
+
+    calls = answer(a, "/tokenize", 400, {"tokens": [5]}, 400)
+    body = chat("call_123456789") | {"response_format": {"type": "json_object"}}
+    assert (ids(gateway, body), ids(gateway, CHAT)) == ([[5]], [])
+    asked = [{key: sent[key] for key in body if key in sent} for _, sent in calls]
+    assert asked == [body, chat("123456789"), CHAT]
+
+
+AGENT = [
+    {"role": "assistant", "content": "Wait."},
+    {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
+]
+
+
+@pytest.mark.parametrize(
+    ("greeting", "expected"),
+    [
+        ([1, 2, 3], [{"content": "Wait.", "tool_calls": [call("c")]}]),
+        ([200006, 17360, 200008, 4], [{"content": "Wait."}, {"tool_calls": [call("c")]}]),
+    ],
+)
+def test_a_responses_items_stay_apart_only_for_a_harmony_pod(gateway, a, greeting, expected):
+    calls = answer(a, "/tokenize", {"tokens": greeting}, {"tokens": [5]})
+    assert [ids(gateway, {"input": AGENT}, "responses") for _ in range(2)] == [[[5]], [[5]]]
+    chat = [{"role": "assistant", **message} for message in expected]
+    assert [body["messages"] for _, body in calls] == [HI, chat, chat]
+
+
+def test_custom_and_namespaced_tools_reach_tokenize_as_functions(gateway, a):
+    calls = answer(a, "/tokenize", {"tokens": [5]})
+    space = {"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "patch"}]}
+    item = {"type": "custom_tool_call", "namespace": "n", "name": "patch", "input": "é"}
+    assert ids(gateway, {"input": [item], "tools": [space]}, "responses") == [[5]]
+    ((_, sent),) = calls
+    function, (made,) = sent["tools"][0]["function"], sent["messages"][0]["tool_calls"]
+    assert (function["name"], function["parameters"]["required"]) == ("n__patch", ["input"])
+    assert made["function"] == {"name": "n__patch", "arguments": '{"input": "é"}'}
+
+
+@pytest.mark.parametrize(
+    ("at_none", "count_when_late", "effort", "roles"),
+    [
+        ({"tokens": [4]}, 12, "none", ["user", "system"]),
+        ({"tokens": [5]}, 9, "low", ["system", "user"]),
+        (400, 9, "low", ["system", "user"]),
+    ],
+)
+def test_the_pod_is_probed_once_for_how_it_turns_messages_into_a_chat(
+    gateway, a, at_none, count_when_late, effort, roles
+):
+    calls = answer(a, "/tokenize", at_none, {"tokens": [5]})
+    counts = [{"input_tokens": 9}, {"input_tokens": count_when_late}]
+
+    async def count_tokens(request):
+        return web.json_response(counts.pop(0))
+
+    a.reply = count_tokens
+    late = [*HI, {"role": "system", "content": "Be brief."}]
+    body = {"messages": late, "thinking": {"type": "disabled"}}
+    assert [ids(gateway, body, "messages") for _ in range(2)] == [[[5]], [[5]]]
+    sent = calls[-1][1]
+    assert (sent["reasoning_effort"], [each["role"] for each in sent["messages"]]) == (
+        effort,
+        roles,
+    )
+
+
+def test_tokenize_is_not_believed_while_replies_state_other_lengths(gateway, a):
+    def source_after_replies(length):
+        async def reply(request):
+            return web.json_response({"usage": usage(length, 0)})
+
+        a.reply = reply
+        for _ in range(agreement.MOST_DOUBT + 1):
+            gateway.post("/v1/chat/completions", json=CHAT).raise_for_status()
+        return ids(gateway, CHAT)
+
+    answer(a, "/tokenize", {"tokens": [5, 6]})
+    assert [source_after_replies(length) for length in (2, 3, 2)] == [[[5, 6]], [], [[5, 6]]]
 
 
 def test_no_pod_is_asked_about_a_response_that_continues_another(local, a):
@@ -165,7 +266,8 @@ def chat_with_length(gateway, pod, length, times, body=CHAT):
         wait_until(lambda done=done: sum(rendering(gateway)["lengths"].values()) == done)
 
 
-def test_pods_render_while_local_lengths_keep_disagreeing(local, a):
+def test_pods_render_while_local_lengths_keep_disagreeing(local, a, monkeypatch):
+    monkeypatch.setattr(Comparer, "start", lambda *_: False)  # so that only lengths can tell
     (ours,) = ids(local, CHAT)
     answer(a, RENDER, {"token_ids": [7]})
     chat_with_length(local, a, 1, agreement.DOUBT_AT - 1)
@@ -173,7 +275,7 @@ def test_pods_render_while_local_lengths_keep_disagreeing(local, a):
     chat_with_length(local, a, 1, 10)
     assert (ids(local, CHAT), ids(local, CHAT | TOOLS)) == ([[7]], [ours])
     doubted = rendering(local)["degraded"]["disagreeing"]
-    assert doubted == [{"model": "m", "api": "chat", "tools": False}]
+    assert doubted == [{"model": "m", "api": "chat", "tools": False, "options": []}]
     chat_with_length(local, a, len(ours), 3)
     assert (ids(local, CHAT), rendering(local)["degraded"]["disagreeing"]) == ([ours], [])
 
@@ -181,10 +283,10 @@ def test_pods_render_while_local_lengths_keep_disagreeing(local, a):
 def test_one_odd_client_among_others_changes_nothing_and_alone_not_for_long():
     shape, lengths = agreement.Shape("m", "chat", False), agreement.Agreement()
     for turn in range(100):
-        lengths.note(shape, agreed=turn % 2 == 0, now=0)
+        lengths.note_length(shape, agreed=turn % 2 == 0, now=0)
         assert not lengths.doubts(shape, now=0)
     for _ in range(100):
-        lengths.note(shape, agreed=False, now=0)
+        lengths.note_length(shape, agreed=False, now=0)
     assert lengths.doubts(shape, now=1)
     assert not lengths.doubts(shape, now=agreement.DOUBT_LASTS_S)
 

@@ -1,6 +1,7 @@
 import copy
 from array import array
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -67,12 +68,15 @@ def test_text_needs_a_tokenizer() -> None:
     [
         ({}, "<s>ef</s>"),
         ({"add_special_tokens": False}, "cdef"),
-        ({"truncation_side": "left"}, "def</s>"),
-        ({"truncation_side": "right"}, "<s>abc"),
+        ({"truncation_side": "left"}, "<s>ef</s>"),
+        ({"truncation_side": "right"}, "<s>ab</s>"),
+        ({"truncation_side": "right", "truncate_prompt_tokens": 2}, "<s></s>"),
+        ({"truncation_side": "left", "truncate_prompt_tokens": 1}, "</s>"),
+        ({"truncation_side": "right", "add_special_tokens": False}, "abcd"),
         ({"truncate_prompt_tokens": 8}, "<s>abcdef</s>"),
     ],
 )
-def test_truncation_keeps_the_end_and_spares_special_tokens_unless_a_side_is_named(
+def test_truncation_keeps_the_end_by_default_and_spares_added_tokens_that_fit(
     tokenizer: Tokenizer, options: dict[str, Any], expected: str
 ) -> None:
     body = {"prompt": "abcdef", "truncate_prompt_tokens": 4, **options}
@@ -137,7 +141,8 @@ def result(*content: Any) -> dict[str, Any]:
         ("messages", blocks("assistant", {"type": "tool_use", "name": "f"}), "unsupported"),
         ("messages", {"system": 7, **HELLO}, "invalid"),
         ("responses", {"input": blocks("user", {"type": "input_image"})["messages"]}, "multimodal"),
-        ("responses", {"input": [{"type": "custom_tool_call"}]}, "unsupported"),
+        ("responses", {"input": [{"type": "tool_search_call"}]}, "unsupported"),
+        ("responses", {"input": "a", "tools": [{"type": "custom"}]}, "unsupported"),
         ("responses", {"input": "a", "tools": [{"type": "namespace"}]}, "unsupported"),
         ("responses", {"input": "a", "chat_template_kwargs": {"style": None}}, "unsupported"),
         ("responses", {"input": "a", "truncation": "auto"}, "unsupported"),
@@ -148,6 +153,22 @@ def test_what_other_apis_leave_in_doubt_is_refused_with_its_reason(
     tokenizer: Tokenizer, api: Api, body: dict[str, Any], reason: str
 ) -> None:
     assert refusal(body, api, tokenizer) == reason
+
+
+@pytest.mark.parametrize(
+    ("api", "body", "shown"),
+    [
+        ("chat", HELLO | {"tools": []}, "None"),
+        ("messages", HELLO | {"tools": []}, "[]"),
+        ("responses", {"input": "a", "tools": []}, "None"),
+        ("responses", {"input": "a", "tools": [{"type": "web_search"}]}, "[]"),
+    ],
+)
+def test_each_api_has_its_own_idea_of_no_tools(
+    tmp_path: Path, api: Api, body: dict[str, Any], shown: str
+) -> None:
+    tokenizer = load_model(tmp_path, {"chat_template.jinja": "{{ tools }}"})
+    assert spell(render(body, api, tokenizer)[0]) == shown
 
 
 def test_deeply_nested_tool_arguments_are_invalid(tokenizer: Tokenizer) -> None:

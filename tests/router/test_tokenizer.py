@@ -112,6 +112,7 @@ def test_the_special_tokens_map_counts_only_in_the_older_layout(
     ("name", "model_type", "expected"),
     [
         ("GPT2Tokenizer", "llama", ["a", "Ġ", "Ġ", "1"]),
+        ("GPT2Tokenizer", "idefics3", ["a", "Ġ", "Ġ", "1"]),
         ("GPT2Tokenizer", "granite", ["a", "ĠĠ", "1"]),
         ("LlamaTokenizerFast", "llama", ["a", "ĠĠ", "1"]),
         ("PreTrainedTokenizerFast", "llama", ["a", "ĠĠ", "1"]),

@@ -1,0 +1,79 @@
+"""Compares the ids that were rendered here with a pod's, in tasks that no request waits for."""
+
+import asyncio
+import logging
+from array import array
+from typing import NamedTuple
+
+from ..discovery import PodError
+from ..errors import RenderError
+from .agreement import Agreement, Shape
+from .asking import MAX_PLAIN_BYTES, Answer, Asker, Question
+from .plain import as_plain_text
+from .prompt import render
+from .tokenizer import Tokenizer
+from .turns import Ids
+
+log = logging.getLogger(__name__)
+
+BUDGET_S = 10.0
+AT_ONCE = 4  # each keeps a request's body in memory
+
+
+class Local(NamedTuple):
+    """What local rendering made of one request."""
+
+    question: Question
+    shape: Shape
+    tokenizer: Tokenizer
+    ids: list[Ids]
+
+
+class Comparer:
+    def __init__(self, asker: Asker, agreement: Agreement) -> None:
+        self._asker = asker
+        self._agreement = agreement
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start(self, local: Local, answer: Answer | None = None) -> bool:
+        """With no `answer`, a pod is asked for one. False if there is no room for the request."""
+        if len(self._tasks) >= AT_ONCE or len(local.question.body.raw) > MAX_PLAIN_BYTES:
+            return False
+        task = asyncio.create_task(self._compare(local, answer))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return True
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def _compare(self, local: Local, answer: Answer | None) -> None:
+        try:
+            answer = answer or await self._asker.ask(local.question, BUDGET_S)
+            theirs = [array("I", prompt.tokens) for prompt in answer.prompts]
+            agreed = theirs == local.ids
+            if not agreed and (answer.source, local.question.api) == ("tokenize", "responses"):
+                agreed = theirs == await asyncio.to_thread(_rendered_as_chat, local)
+        except (PodError, RenderError):
+            return
+        except Exception as error:  # its text may quote the prompt
+            log.warning("comparing a prompt with a pod's raised %s", type(error).__name__)
+            return
+        self._agreement.note_ids(local.shape, agreed)
+        if not agreed and (count := self._agreement.ids["disagreed"]).bit_count() == 1:
+            log.warning(
+                "a prompt's ids differ from a pod's (%d so far), so pods render requests like it: "
+                "%s; check `tokenizer` and `chat_template`",
+                count,
+                local.shape.describe(),
+            )
+
+
+def _rendered_as_chat(local: Local) -> list[Ids]:
+    """/tokenize got the response as a chat, which puts a call's keys in another order.
+
+    If a template shows that order, the local ids are the right ones and the pod's are not.
+    """
+    chat = as_plain_text(local.question.body.fields, "responses") or {}
+    return render(chat, "chat", local.tokenizer, context=local.question.context)

@@ -1,0 +1,37 @@
+"""How vLLM and transformers pick a model's renderer, and its tokenizer's class."""
+
+from collections.abc import Collection, Mapping
+from fnmatch import filter as matching
+from typing import Any
+
+# vLLM renders the chats of architectures that start so with code of their own.
+_WITHOUT_JINJA = ("DeepseekV32", "DeepseekV4", "ErgoFor", "Inkling", "KimiK3", "Qwen4Moe")
+# For these model types `tokenizer_class` is not believed, and tokenizer.json is taken as it is.
+TYPES_THAT_IGNORE_CLASS = frozenset(
+    """
+    EvollaModel arctic aria beam bigbird_pegasus canary chatlm cohere_asr ernie4_5 ernie4_5_moe
+    flex_olmo fuyu glm glm4 glm4_moe glm4_moe_lite glm4v glm4v_moe glm_image glmasr got_ocr2
+    gpt_bigcode gradium_phonon_tts granite granitemoe granitemoehybrid granitemoeshared h2ovl_chat
+    hyperclovax hyperclovax_vlm internlm2 internlm3 iquestcoder jamba kimi_k25 kimi_linear kosmos-2
+    llava llava_next mimo_v2_flash minicpm3 minicpm_ocr minicpmv minicpmv4_6 minicpmv4_7 minimax_m2
+    ministral ministral3 mistral mistral3 mistral_large4 mixtral modernbert modernbert-decoder molmo
+    molmo2 nemo_speechlm nemotron nvfp4 nystromformer olmo2 olmo3 olmo_hybrid omniasr opencua
+    openvla paddleocr_vl pegasus_x persimmon phi3 phi3_v phimoe pix2struct pixtral pocket_tts qwen2
+    qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen4_exp siglip2 smolvlm stablelm step3_vl step3p7 step5
+    step5_vl umt5 unlimited-ocr unlimited_ocr vipllava voxtral voxtral_realtime xlm-roberta-xl
+    """.split()  # noqa: SIM905
+)
+
+
+def has_mistral_mode(files: Collection[str]) -> bool:
+    """Whether a model with these file names is tokenized and rendered by mistral-common."""
+    vocabulary = matching(files, "tekken.json") or matching(files, "tokenizer.model.v*")
+    return bool(vocabulary and matching(files, "consolidated*.safetensors"))
+
+
+def own_renderer(model: Mapping[str, Any]) -> str | None:
+    """What renders chats in place of a Jinja template, by the model's config.json."""
+    if model.get("model_type") == "gpt_oss":
+        return "harmony"
+    names = map(str, model.get("architectures") or ())
+    return next((f"its code for {name}" for name in names if name.startswith(_WITHOUT_JINJA)), None)

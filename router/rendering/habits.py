@@ -1,0 +1,71 @@
+"""What vLLM does for one model and not for another when it turns a request into a chat."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..discovery import PodError
+from .chat import Json
+
+EFFORTS = ("none", "low", "medium", "high", "xhigh", "max")
+GREETING = [{"role": "user", "content": "Hi"}]
+_HARMONY_START = [200006, 17360, 200008]  # <|start|>system<|message|>
+
+
+class Habits(NamedTuple):
+    merges_system: bool = False  # later system messages of /v1/messages join the first
+    least_effort: str = "none"  # the `reasoning_effort` that stands for disabled thinking
+    is_harmony: bool = False  # each item of /v1/responses stays a message of its own
+
+
+USUAL = Habits()
+
+
+class Refused(PodError):
+    """A pod has answered 400."""
+
+
+def depends_on_habits(body: Json, api: str) -> bool:
+    if api == "responses":
+        return _has(body.get("input"), "type", "reasoning", "function_call")
+    return api == "messages" and (
+        _has(body.get("messages"), "role", "system")
+        or _has([body.get("thinking")], "type", "disabled", "between_tools")
+    )
+
+
+def _has(items: Any, key: str, *values: str) -> bool:
+    items = items if isinstance(items, list) else ()
+    return any(isinstance(item, dict) and item.get(key) in values for item in items)
+
+
+def least_effort(prompts: Mapping[str, object]) -> str:
+    """A model that refuses "none", or takes it for another effort, gets "low".
+
+    `prompts` has the greeting at each effort, or None where that was refused.
+    """
+    others = (prompts[effort] for effort in EFFORTS[1:])
+    return "low" if prompts["none"] in (None, *others) else "none"
+
+
+async def probe(
+    api: str,
+    tokenize: Callable[[Json], Awaitable[Sequence[int]]],
+    count_tokens: Callable[[Json], Awaitable[int]],
+) -> Habits:
+    """Find out the habits that matter to `api`, through two routes that every pod has."""
+    if api == "responses":
+        ids = await tokenize({"messages": GREETING})
+        return Habits(is_harmony=list(ids[: len(_HARMONY_START)]) == _HARMONY_START)
+    prompts: dict[str, object] = {}
+    for effort in EFFORTS:
+        try:
+            prompts[effort] = await tokenize({"messages": GREETING, "reasoning_effort": effort})
+        except Refused:
+            prompts[effort] = None
+    late = [*GREETING, {"role": "system", "content": " b"}]
+    merged = await count_tokens({"system": "a b", "messages": GREETING})
+    try:
+        merges = await count_tokens({"system": "a", "messages": late}) == merged
+    except Refused:  # a merged message would have been taken
+        merges = False
+    return Habits(merges, least_effort(prompts))
