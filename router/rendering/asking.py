@@ -6,7 +6,7 @@ import random
 import time
 from array import array
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
@@ -107,6 +107,7 @@ class _Record:
 
     avoid_until: dict[_Key, float] = field(default_factory=dict)
     overruns: Counter[_Key] = field(default_factory=Counter)
+    has_answered: bool = False
 
 
 class Asker:
@@ -114,6 +115,11 @@ class Asker:
         self._pool = pool
         self._records: WeakKeyDictionary[Pod, _Record] = WeakKeyDictionary()
         self._habits: dict[tuple[str | None, Api], tuple[Habits, float]] = {}  # and until when
+        self._first_calls: set[asyncio.Task[bytes]] = set()
+
+    def close(self) -> None:
+        for call in self._first_calls:
+            call.cancel()
 
     def slow_pods(self) -> list[str]:
         now = time.monotonic()
@@ -192,7 +198,8 @@ class Asker:
         most = MAX_MEDIA_REPLY_BYTES if kind[0] else MAX_REPLY_BYTES
         try:
             async with asyncio.timeout_at(errand.deadline):
-                page = await self._post(pod, route, data, question.authorization(pod), most)
+                post = self._post(pod, route, data, question.authorization(pod), most)
+                page = await (post if record.has_answered else self._first(post, record, errand))
             found = _read(url, page, read)
         except NoSuchRoute:
             record.avoid_until[needed] = time.monotonic() + LACKING_S
@@ -206,6 +213,21 @@ class Asker:
         del record.overruns[kind]
         record.avoid_until.pop(kind, None)
         return found
+
+    async def _first(self, post: Awaitable[bytes], record: _Record, errand: _Errand) -> bytes:
+        """A pod may load its renderer for this call, so it goes on, and an answer ends a pause."""
+
+        def end(call: asyncio.Task[bytes]) -> None:
+            self._first_calls.discard(call)
+            if not call.cancelled() and not call.exception():
+                record.has_answered = True
+                record.avoid_until.pop(errand.kind, None)
+
+        call = asyncio.create_task(asyncio.wait_for(post, errand.budget_s + PAUSE_S))
+        self._first_calls.add(call)
+        call.add_done_callback(end)
+        await asyncio.wait([call])
+        return call.result()
 
     def _choose(self, pods: list[Pod], *keys: _Key) -> tuple[Pod, _Record]:
         now, first = time.monotonic(), random.randrange(len(pods) or 1)

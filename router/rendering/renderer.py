@@ -66,6 +66,7 @@ class Renderer:
 
     def close(self) -> None:
         self._comparer.close()
+        self._asker.close()
 
     def not_ready(self) -> str | None:
         """What keeps a tokenizer that the settings name from being there, if anything."""

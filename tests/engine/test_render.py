@@ -56,9 +56,9 @@ def test_with_no_tokenizer_the_pod_gives_the_same_ids(start_gateway, pod, templa
     if RENDER_ROUTES[template]:
         assert (sources, differing) == ({"render": len(cases)}, [])
     else:
-        # This template shows the order of a call's keys, which /tokenize changes.
+        # These have calls, and the template shows the order of their keys, which /tokenize changes.
         assert sources == {"tokenize": len(cases)}
-        assert differing == ["responses: tool calls and results"]
+        assert differing == ["responses: reasoning items", "responses: tool calls and results"]
 
 
 def test_the_pod_has_the_ids_that_were_rendered_here(start_gateway, pod, template, monkeypatch):

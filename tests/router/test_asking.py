@@ -110,6 +110,26 @@ def test_a_huge_request_that_overruns_pauses_only_its_like(gateway, a):
     assert (len(calls), rendering(gateway)["degraded"]["slow_pods"]) == (3, ["a"])
 
 
+def test_only_a_pods_first_answer_ends_the_pause_by_coming_late(gateway, a, monkeypatch):
+    monkeypatch.setattr(asking, "PAUSE_S", 3600)
+    is_loaded = asyncio.Event()
+
+    async def page(request):
+        await is_loaded.wait()
+        return web.json_response({"token_ids": [7]})
+
+    def slow_pods_after_a_late_answer():
+        a.call_soon(is_loaded.clear)
+        assert ids(gateway, CHAT) == []
+        a.call_soon(is_loaded.set)
+        return rendering(gateway)["degraded"]["slow_pods"]
+
+    a.pages[RENDER] = page
+    slow_pods_after_a_late_answer()
+    assert wait_until(lambda: ids(gateway, CHAT)) == [[7]]
+    assert (slow_pods_after_a_late_answer(), ids(gateway, CHAT)) == (["a"], [])
+
+
 def test_a_pod_that_is_slow_with_images_is_spared_them_until_it_recovers(gateway, a, monkeypatch):
     monkeypatch.setattr(asking, "PAUSE_S", 2)
     calls = answer(a, RENDER, *[None] * asking.MEDIA_OVERRUNS, {"token_ids": [7]})
