@@ -189,6 +189,8 @@ def tokens_equal(pod: Evidence) -> Verdict:
     fix = "give kvfold --chat-template with the file that the pod uses"
     if isinstance(its, str):
         return Verdict("ok", "a text has the engine's token ids; the pod rendered no chat")
+    if isinstance(ours, str) and pod.renderer and pod.can_tokenize:
+        return Verdict("ok", f"a text has the engine's ids; it renders chats with {pod.renderer}")
     if isinstance(ours, str):
         return Verdict("unknown", f"a text has the engine's ids, but for a chat, {ours}", fix)
     if ours != its:

@@ -116,6 +116,7 @@ class Evidence:
     tokenizer: str | None = None
     tokenizer_is_named: bool = False  # by the settings
     tokenizer_error: str | None = None
+    renderer: str | None = None  # what the pod renders chats with, if not with a template
     our_ids: dict[str, list[int] | str] = field(default_factory=dict)  # or why there are none
     its_ids: dict[str, list[int] | str] = field(default_factory=dict)
     can_tokenize: bool = False
@@ -280,6 +281,7 @@ async def _compare_tokens(
     try:
         if evidence.tokenizer:
             tokenizer = await load(evidence.tokenizer, named.chat_template)
+            evidence.renderer = tokenizer.renderer
     except TokenizerError as error:
         evidence.tokenizer_error = str(error)
     for name, (api, sample) in SAMPLES.items():

@@ -14,7 +14,7 @@ from kvfold.router.rendering.families import TYPES_THAT_IGNORE_CLASS
 from tests.captures import DATA, explained, rendering
 from tests.engine.chats import catch_up, prose
 from tests.engine.pods import START_TIMEOUT_S, running_pods
-from tests.servers import wait_until
+from tests.servers import run_kvfold, wait_until
 
 pytestmark = pytest.mark.timeout(START_TIMEOUT_S + 120)
 PATHS = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
@@ -67,6 +67,11 @@ def gateway_for(start_gateway, pod, model, **options):
     gateway = start_gateway({"url": pod.url}, tokenizer=str(folder_of(model)), **options)
     wait_until(lambda: gateway.get("/ready").is_success)
     return gateway
+
+
+def doctor(pod):
+    lines = run_kvfold("doctor", "--json", "--pod", pod.url).stdout.splitlines()
+    return {each["check"]: each for each in map(json.loads, lines)}
 
 
 def step(api, call_id, words, result):
@@ -141,6 +146,11 @@ class TestHarmony:
         turns = agent_turns(gateway, harmony, "messages", thinking={"type": "disabled"})
         assert_exact_and_growing(list(turns)[1:])
 
+    def test_doctor_asks_for_no_template(self, harmony):
+        found = doctor(harmony)
+        assert (found["tokens"]["status"], found["tokens"]["fix"]) == ("ok", None)
+        assert "images" not in found
+
     def test_a_json_schema_changes_no_id(self, start_gateway, harmony):
         gateway = gateway_for(start_gateway, harmony, "harmony")
         body = request("chat", "Be brief.", [{"role": "user", "content": "Hi"}])
@@ -205,6 +215,10 @@ class TestSmolVlm:
         assert (predicted, predicted_of_other) == (same, other)
         assert 0 < other < same - 500
         assert rendering(gateway)["sources"] == {"render": 3}
+
+    def test_doctor_sees_that_it_renders_images(self, smolvlm):
+        found = doctor(smolvlm)
+        assert (found["tokens"]["status"], found["images"]["status"]) == ("ok", "ok")
 
     def test_its_text_is_split_by_its_tokenizer_class(self, start_gateway, smolvlm):
         gateway = gateway_for(start_gateway, smolvlm, "smolvlm")

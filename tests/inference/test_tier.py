@@ -1,5 +1,6 @@
 """Two pods that share a tier. A load is right if it answers exactly as a pod's own hit does."""
 
+import json
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import pytest
 from kvfold.tier.pool import door_of, fetch_pool
 from tests.inference.conftest import BLOCKS
 from tests.inference.pods import BLOCK, answer_in, ask, complete, new_prompt, reset
-from tests.servers import KVFOLD, wait_until
+from tests.servers import KVFOLD, run_kvfold, wait_until
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -91,6 +92,17 @@ def test_a_second_pod_loads_what_the_first_stored(first, second, tier):
     prompt = new_prompt(LENGTH)
     assert own_hit(first, prompt) == ask(second, prompt)
     assert {client.transport for client in tier.clients() if client.rank == 0} == {"shm"}
+
+
+def test_doctor_knows_whether_a_pod_is_given_its_tier(first, tier, publisher, tmp_path):
+    def status(**keys):
+        pod = {"url": first.url, "events": first.events, "replay": first.replay, **keys}
+        (tmp_path / "pods").write_text(json.dumps({"pods": [pod]}))
+        lines = run_kvfold("doctor", "--json", "--config", tmp_path / "pods").stdout.splitlines()
+        return next(each["status"] for each in map(json.loads, lines) if each["check"] == "tier")
+
+    assert (status(tier=tier.events), status(tier=publisher.events)) == ("ok", "fail")
+    assert status() == "fail"
 
 
 def test_a_corrupted_pool_would_be_noticed(first, second, tier):
