@@ -232,7 +232,7 @@ cdef void _check_field(Reader *reader, Field field) noexcept nogil:
         for _ in range(read_count(reader, ARRAY)):
             if not skip_nil(reader):
                 for _token in range(read_count(reader, ARRAY)):
-                    read_unsigned(reader, 32)
+                    _read_token(reader)
     elif field == EXTRA_KEYS and next_kind(reader[0]) == ARRAY:
         count = read_count(reader, ARRAY)
         skip(reader, count - skip_nils(reader, count))
@@ -258,6 +258,12 @@ cdef int _read_hashes(Reader *reader, Batch *batch, Event *event) except -1 nogi
     return 0
 
 
+cdef inline uint32_t _read_token(Reader *reader) noexcept nogil:
+    """SGLang gives an image ids of up to 63 bits. They become ids that no vocabulary has."""
+    cdef uint64_t token = read_unsigned(reader, 63)
+    return <uint32_t>(token % 0x7fffffff + 0x80000000ULL if token >> 32 else token)
+
+
 cdef int _read_tokens(Reader *reader, Batch *batch, Event *event) except -1 nogil:
     cdef size_t count = read_count(reader, ARRAY)
     event.tokens = Range(batch.tokens.count, count)
@@ -268,11 +274,11 @@ cdef int _read_tokens(Reader *reader, Batch *batch, Event *event) except -1 nogi
         if next_kind(reader[0]) == ARRAY:
             if read_count(reader, ARRAY) != 2:
                 fail(reader)
-            tokens[done] = <uint32_t>read_unsigned(reader, 32)
-            following = <uint32_t>read_unsigned(reader, 32)
+            tokens[done] = _read_token(reader)
+            following = _read_token(reader)
             event.paired = event.lookahead = True
         else:
-            tokens[done] = <uint32_t>read_unsigned(reader, 32)
+            tokens[done] = _read_token(reader)
         done += 1
     if event.paired:
         (<uint32_t *>append(&batch.tokens, 1, sizeof(uint32_t)))[0] = following
@@ -292,7 +298,7 @@ cdef int _read_lookahead(Reader *reader, Batch *batch, Event *event) except -1 n
         batch.tokens.count = event.tokens.first + event.tokens.count
         tokens = <uint32_t *>append(&batch.tokens, count, sizeof(uint32_t))
         for i in range(count):
-            tokens[i] = <uint32_t>read_unsigned(reader, 32)
+            tokens[i] = _read_token(reader)
     event.misaligned |= event.lookahead > 0 and entries != event.hashes.count
     return 0
 

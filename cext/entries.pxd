@@ -4,7 +4,6 @@
 # named entries that have a copy in that lane.
 
 from libc.stdint cimport UINT16_MAX, UINT32_MAX, uint16_t, uint32_t, uint64_t
-from libc.stdlib cimport calloc, free
 from libc.string cimport memmove, memset
 
 from kvfold.cext.batch cimport GPU
@@ -14,7 +13,7 @@ from kvfold.cext.naming cimport Namer
 from kvfold.cext.table cimport (
     Table, as_key, erase, find, find_backwards, prefetch_key, rebuild, row_at, shrink_if_sparse,
 )
-from kvfold.cext.vector cimport Vector, append, out_of_memory, set_capacity
+from kvfold.cext.vector cimport Vector, append, set_capacity
 
 cdef enum:
     USUAL_FLIPS = 1024  # room for these stays between batches
@@ -22,7 +21,6 @@ cdef enum:
     MOST_COPIES = 0x7fff  # a count's other bit:
     PREDATES_RESET = 0x8000  # on a slower tier: a reset may have emptied it
     PRESUMED = 0x8000  # on the GPU: it is an anchor whose store we never saw
-    STAMPS = 0x10000
     ADRIFT = 1  # as the `name` of an entry with no `end`: see inferring.pyx
 
 
@@ -39,6 +37,7 @@ cdef struct Entries:
     Table table
     Lanes lanes
     Table supports  # (key, lane) to the key of the inferred block before it, and the lane
+    Table parents  # key to the key of the block before it: see capping.pyx
     Vector flips  # yet to be published
     Vector retired  # keys of entries that have no copy, oldest first
     uint16_t now
@@ -241,37 +240,12 @@ cdef inline int forget_retired(Entries *entries, size_t keep) except -1 nogil:
         entry = <Entry *>find_backwards(&entries.table, keys[i])
         if entry.key and not is_held(entries, entry):
             erase(&entries.table, <uint64_t *>entry)
+            if entries.parents.used and find_backwards(&entries.parents, keys[i])[0]:
+                erase(&entries.parents, row_at(&entries.parents, entries.parents.last))
     if keep:
         memmove(keys, keys + count, keep * sizeof(uint64_t))
     entries.retired.count = keep
     set_capacity(&entries.retired, 3 * keep + 1, sizeof(uint64_t))
     shrink_if_sparse(&entries.supports)
+    shrink_if_sparse(&entries.parents)
     return shrink_if_sparse(&entries.table)
-
-
-cdef inline size_t _worth(const Entries *entries, Entry *entry) noexcept nogil:
-    """Slower tiers are the ones that send no removals, so their blocks go before the GPU's."""
-    return is_held(entries, entry, on_gpu=True) * STAMPS + entry.stamp
-
-
-cdef inline int drop_oldest(Entries *entries, size_t count) except -1 nogil:
-    """Release the `count` entries of least worth. There must be so many."""
-    cdef uint32_t *tally = <uint32_t *>calloc(2 * STAMPS, sizeof(uint32_t))
-    cdef size_t bar = 0, i, lane, worth
-    cdef Entry *entry
-    if tally == NULL:
-        return out_of_memory()
-    for i in range(entries.table.count):
-        tally[_worth(entries, entry_at(entries, i))] += entry_at(entries, i).key != 0
-    while count > tally[bar]:
-        count -= tally[bar]
-        bar += 1
-    free(tally)
-    for i in range(entries.table.count):
-        entry = entry_at(entries, i)
-        worth = _worth(entries, entry)
-        if entry.key and (worth < bar or (worth == bar and count)):
-            count -= worth == bar
-            for lane in range(entries.lanes.count):
-                release(entries, entry, lane, MOST_COPIES)
-    return 0

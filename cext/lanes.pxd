@@ -2,6 +2,7 @@
 #
 # An engine's layout never changes while it runs, so a store that contradicts it is refused. But the
 # first store may have been the absurd one: a longer run of like stores overrules what was known.
+# Stores that can be placed decide. Those of an unknown parent only stand in until one has come.
 
 from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcmp
@@ -45,6 +46,7 @@ cdef struct Lane:
     Facts facts
     Shape rival
     uint32_t votes, rival_votes, chunk_votes, last_part, batches_missed
+    bint is_decided  # by a store that could be placed
     uint64_t last_batch
     Prefix tip  # the end of the newest run of blocks that were all skipped
     uint64_t salt  # of its keys in `Holders`
@@ -107,7 +109,9 @@ cdef inline bint has_other_block_size(const Lanes *lanes, size_t size) noexcept 
     return False
 
 
-cdef inline bint learn_from_store(Lanes *lanes, Lane *lane, const Event *event) noexcept nogil:
+cdef inline bint learn_from_store(
+    Lanes *lanes, Lane *lane, const Event *event, bint is_placed
+) noexcept nogil:
     """False if the event contradicts what is known."""
     cdef Facts before = lane.facts
     cdef Shape said = _fill_blanks(lane, event)
@@ -118,8 +122,8 @@ cdef inline bint learn_from_store(Lanes *lanes, Lane *lane, const Event *event) 
         and (one_block or not lane.facts.size_is_sure)
         and event.medium == GPU
         and gpu_groups(lanes) > 1
-        and _learn_partial_block(lane, said, one_block)
-    ) or _vote(lane, said, weight)
+        and _learn_partial_block(lane, said, one_block, is_placed)
+    ) or _vote(lane, said, _say(lane, weight, is_placed))
     if fits:
         lane.facts.size_is_sure |= event.tokens.count > 0 and weight == 2
         lane.facts.lists_whole_chunks |= event.tokens.count > 0 and event.kind != NO_KIND
@@ -137,6 +141,15 @@ cdef inline uint32_t _weight(const Lane *lane, const Event *event, bint one_bloc
     if event.medium != GPU and 0 < event.block_size < lane.facts.shape.size:
         return lane.facts.shape.size % event.block_size == 0
     return 1 if one_block else 2
+
+
+cdef inline uint32_t _say(Lane *lane, uint32_t weight, bint is_placed) noexcept nogil:
+    """Its votes. The first store that can be placed voids those before it."""
+    if not is_placed:
+        return weight if not lane.votes or (weight > 1 and not lane.is_decided) else 0
+    if weight and not lane.is_decided:
+        lane.is_decided, lane.votes, lane.rival_votes = True, 0, 0
+    return weight
 
 
 cdef inline Shape _fill_blanks(Lane *lane, const Event *event) noexcept nogil:
@@ -161,7 +174,9 @@ cdef inline Shape _fill_blanks(Lane *lane, const Event *event) noexcept nogil:
     return said
 
 
-cdef inline bint _learn_partial_block(Lane *lane, Shape said, bint one_block) noexcept nogil:
+cdef inline bint _learn_partial_block(
+    Lane *lane, Shape said, bint one_block, bint is_placed
+) noexcept nogil:
     """A partial block is a store of one smaller block. It may come before any whole one."""
     cdef Facts *facts = &lane.facts
     cdef uint32_t size = facts.shape.size, other = said.size
@@ -173,14 +188,18 @@ cdef inline bint _learn_partial_block(Lane *lane, Shape said, bint one_block) no
             facts.part = other
         lane.last_part = other
         return True
-    if other % size == 0 and not facts.size_is_sure:
+    if other % size == 0 and not facts.size_is_sure and (is_placed or not lane.is_decided):
         facts.part, facts.shape.size, lane.votes = facts.part or size, other, 1
+        lane.is_decided = is_placed
         return True
     return False
 
 
 cdef inline bint _vote(Lane *lane, Shape said, uint32_t weight) noexcept nogil:
-    if memcmp(&said, &lane.facts.shape, sizeof(Shape)):
+    cdef bint differs = memcmp(&said, &lane.facts.shape, sizeof(Shape)) != 0
+    if not weight:
+        return not differs
+    if differs:
         if memcmp(&said, &lane.rival, sizeof(Shape)):
             lane.rival, lane.rival_votes = said, 0
         lane.rival_votes += weight

@@ -13,11 +13,12 @@ from libc.string cimport memset
 from kvfold.cext.batch cimport (
     CLEARED, CPU, GPU, REMOVED, STORED, UNKNOWN_TYPE, Batch, Event, free_batch, parse_batch,
 )
+from kvfold.cext.capping cimport LINKED, drop_leaves, link_to_parents
 from kvfold.cext.distrusting cimport distrust_blocks
 from kvfold.cext.entries cimport (
     MOST_COPIES, PREDATES_RESET, PRESUMED, Entries, Entry, add_copies, add_lane, confirm_groups_of,
-    counts, drop_oldest, empty_lane, entry_at, forget_retired, key_of, publish, release,
-    stride_for, tick,
+    counts, empty_lane, entry_at, entry_of, forget_retired, key_of, publish, release, stride_for,
+    tick,
 )
 from kvfold.cext.events cimport (
     event_at, has_too_many_groups, hashes_of, is_within_limits, lacks_its_hashes, makes_sense,
@@ -61,10 +62,12 @@ cdef class Ledger:
         self.entries.namer, self.entries.seat = &holders.namer, seat
         make_table(&self.entries.table, 0, stride_for(0))
         make_table(&self.entries.supports, 0, 3)
+        make_table(&self.entries.parents, 0, 2)
 
     def __dealloc__(self):
         free_table(&self.entries.table)
         free_table(&self.entries.supports)
+        free_table(&self.entries.parents)
         free(self.entries.flips.items)
         free(self.entries.retired.items)
 
@@ -222,13 +225,19 @@ cdef class Ledger:
         cdef Lanes *lanes = &self.entries.lanes
         cdef Event *event
         cdef Lane *lane
+        cdef bint is_placed
         cdef size_t i
         for i in range(batch.events.count):
             event = event_at(batch, i)
             if event.type == STORED:
                 lane = &lanes.at[lane_of(lanes, event)]
                 lane.last_batch = self.clock
-                if not learn_from_store(lanes, lane, event) or lacks_its_hashes(event):
+                is_placed = (
+                    event.medium != GPU
+                    or not event.has_parent
+                    or entry_of(&self.entries, event.parent).end != 0
+                )
+                if not learn_from_store(lanes, lane, event, is_placed) or lacks_its_hashes(event):
                     self._ignore(event)
         review_groups(lanes, batch, self.clock)
 
@@ -262,6 +271,8 @@ cdef class Ledger:
                 confirm_groups_of(entries, entry)
             if ends_chunk:
                 learn_chunk_end(&entries.lanes, lane, entry.end)
+        if entries.table.used + LINKED > self.cap:
+            link_to_parents(entries, batch, event)
         return 0
 
     cdef int _count_removed(self, Batch *batch, const Event *event) except -1 nogil:
@@ -313,7 +324,7 @@ cdef class Ledger:
             forget_retired(entries, keep=0)
         if entries.table.used > self.cap:
             excess = entries.table.used - (self.cap - self.cap // 8)
-            drop_oldest(entries, excess)
+            drop_leaves(entries, excess)
             forget_retired(entries, keep=0)
             self.dropped += excess
         return publish(entries, self.holders)

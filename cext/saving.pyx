@@ -150,6 +150,7 @@ cdef int _read(Entries *entries, Columns saved) except -1 nogil:
                 add_copies(entries, entry, lane, copies & MOST_COPIES)
                 counts(entry)[lane] |= copies & ~MOST_COPIES
                 entries.has_presumed |= copies > MOST_COPIES
+                entries.lanes.at[lane].is_decided |= entry.end != 0
         entry.stamp = entries.now - saved.ages[row]
         retire_if_unheld(entries, entry)
     for lane in range(entries.lanes.count):  # what many blocks have shown is not easily overruled

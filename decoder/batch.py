@@ -132,7 +132,7 @@ def _integer(low: int, high: int) -> _Check[int]:
 
 
 _size = _integer(0, 2**31)
-_token = _integer(0, 2**32)
+_token = _integer(0, 2**63)  # SGLang's ids for images are that wide
 
 
 def _array(value: object) -> list[object]:

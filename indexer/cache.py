@@ -150,7 +150,7 @@ class PodCache:
             for anchor, prompt, length in anchors or ():
                 self._infer(anchor, prompt, length)
         if not dropped and ledger.dropped:
-            log.warning("pod %s: past `max_blocks_per_pod`, its oldest blocks go", self.name)
+            log.warning("pod %s: past `max_blocks_per_pod`, its oldest leaves go", self.name)
         return taken, anchors is not None
 
     @staticmethod

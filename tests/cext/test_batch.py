@@ -26,6 +26,10 @@ def as_bytes(text):
     return text if isinstance(text, bytes) else (text or "").encode(errors="surrogateescape")
 
 
+def narrowed(ids):
+    return [token if token < 2**32 else 2**31 + token % (2**31 - 1) for token in ids]
+
+
 def expected_marks(event):
     for block, keys in enumerate(event.extra_keys or []):
         for number, key in enumerate(keys or []):
@@ -61,14 +65,14 @@ def expected_view(event):
     return view | {
         "type": STORED,
         "parent": None if event.parent_block_hash is None else as_word(event.parent_block_hash),
-        "tokens": [token[0] if isinstance(token, list) else token for token in event.token_ids],
+        "tokens": narrowed(each[0] if isinstance(each, list) else each for each in event.token_ids),
         "block_size": event.block_size,
         "window": event.kv_cache_spec_sliding_window or 0,
         "has_lora_id": bool(event.lora_id),
         "lora_name": as_bytes(event.lora_name),
         "cache_salt": as_bytes(event.cache_salt or (event.metadata or {}).get("cache_salt")),
         "kind": kind if (kind := event.kv_cache_spec_kind or "") in KIND_NAMES else "unknown",
-        "lookahead": expected_lookahead(event),
+        "lookahead": narrowed(expected_lookahead(event)),
         "marks": list(expected_marks(event)),
     }
 
@@ -99,7 +103,7 @@ anything = st.recursive(
     max_leaves=5,
 )
 hashes = integers | st.binary(min_size=1, max_size=64)
-token = st.integers(0, 2**32 - 1) | st.integers(0, 70_000) | st.integers(0, 300)
+token = st.one_of(st.integers(0, most) for most in (2**63 - 1, 2**32 - 1, 70_000, 300))
 size = st.integers(0, 2**31 - 1)
 key = st.just("sql") | texts | st.tuples(texts, integers) | anything
 FIELDS = {
@@ -205,4 +209,4 @@ def test_they_agree_on_long_runs_of_ids_hashes_and_empty_keys(dice, count):
         agree(payload)
         assert not agree(payload[: dice.randrange(len(payload))])
         if items := dice.choice([ids, words, keys]):
-            items[dice.randrange(len(items))] = dice.choice([-1, 2**32, None, ["salt"], 5])
+            items[dice.randrange(len(items))] = dice.choice([-1, 2**32, 2**63, None, ["salt"], 5])

@@ -79,8 +79,11 @@ def test_an_event_of_unknown_type_is_named_and_the_others_are_kept():
         (stored([b""]), "field block_hashes"),
         (stored([True]), "field block_hashes"),
         (stored([1], parent=1.5), "field parent_block_hash"),
-        (stored([1], [-1]), "field token_ids: expected an integer from 0 to 4294967295, got -1"),
-        (stored([1], [2**32]), "field token_ids"),
+        (
+            stored([1], [-1]),
+            "field token_ids: expected an integer from 0 to 9223372036854775807, got -1",
+        ),
+        (stored([1], [2**63]), "field token_ids"),
         (stored([1], block_size=None), "field block_size"),
         (stored([1], lora_id="x"), "field lora_id"),
         (stored([1], lora_name=b"\xff"), "field lora_name: not valid UTF-8"),

@@ -1,5 +1,7 @@
 """SGLang pods, found through /server_info."""
 
+from itertools import pairwise
+
 import pytest
 
 from tests.ports import free_ports
@@ -88,3 +90,18 @@ def test_an_adapter_is_asked_for_after_its_base(start_gateway, a):
     a.tell(gateway, stored(PAGES, tokens(3), lora_name="sql"))
     assert [gateway.complete(prompt(3), model=name)[1] for name in ("m:sql", "m")] == [48, 0]
     assert gateway.post("/v1/completions", json={"model": "other:sql"}).status_code == 404
+
+
+@pytest.mark.parametrize("is_paired", [False, True], ids=["plain", "EAGLE"])
+def test_a_block_with_an_images_wide_ids_only_fails_to_match(gateway, a, is_paired):
+    def spelled(ids):
+        return list(pairwise([*ids, 7])) if is_paired else ids
+
+    pad = 1_000_000 + (1 << 61)
+    a.tell(gateway, stored([9], spelled(tokens(1, 5000))))
+    with_image = [*tokens(2), *[pad] * 16]
+    pod = a.tell(gateway, removed([9]), stored(PAGES, spelled(with_image)))
+    assert (pod["history"], pod["malformed_batches"], pod["blocks"]) == ("complete", 0, {"GPU": 3})
+    assert gateway.hits([*prompt(1, 5000), 7]) == {}
+    for guess in (pad % 2**32, 2**32 - 1, 0):  # under EAGLE, the second block looks ahead to it
+        assert gateway.hits([*tokens(2), *[guess] * 16, 7, 7]) == {"a": 16 if is_paired else 32}

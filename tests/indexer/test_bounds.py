@@ -87,6 +87,45 @@ def test_a_group_lapses_if_it_never_stores_again(pod, hit, beside, patience):
     assert hit(prompt(4)) == 64
 
 
+def strays(pod, size, count, fields):
+    """More than there are votes, each with a parent that is never announced."""
+    for n in range(10**6, 10**6 + 1000, 10):
+        pod.apply(
+            batch(stored(range(n + 1, n + 1 + count), range(size * count), n, size, **fields))
+        )
+
+
+@pytest.mark.parametrize("groups", [ONE_GROUP, HYBRID], ids=["one group", "hybrid"])
+@pytest.mark.parametrize(("size", "count"), [(4, 1), (4, 3), (7, 1), (64, 1), (64, 2)])
+@pytest.mark.parametrize("blocks", [1, 4])
+@pytest.mark.parametrize("are_first", [True, False], ids=["before", "after"])
+def test_stores_that_cannot_be_placed_change_nothing(
+    pod, hit, groups, size, count, blocks, are_first
+):
+    if are_first and groups is HYBRID and size > 16:
+        blocks += 1  # one block alone would be a partial block of theirs, after a late start
+    if are_first:
+        strays(pod, size, count, groups[-1])
+    for start in (1000, 5000):
+        hashes = range(start, start + blocks)
+        pod.apply(batch(*(stored(hashes, tokens(blocks, start), **each) for each in groups)))
+        assert hit(prompt(blocks, start)) == 16 * blocks
+        strays(pod, size, count, groups[-1])
+        assert hit(prompt(blocks, start)) == 16 * blocks
+        pod.load(pod.save())
+        strays(pod, size, count, groups[-1])
+    assert (hit(prompt(blocks)), pod.block_size) == (16 * blocks, 16)
+    assert pod.ignored_events + pod.orphans >= 400
+
+
+def test_strays_do_not_keep_a_late_start_from_healing(pod, hit):
+    strays(pod, 4, 1, group(0))
+    pod.expect(Prompt(prompt(4)))
+    pod.apply(batch(stored([3, 4], tokens(4)[32:], parent=2, **group(0))))
+    strays(pod, 4, 1, group(0))
+    assert hit(prompt(4)) == 64
+
+
 def test_a_batch_with_too_many_groups_adds_none(pod, hit):
     pod.apply(batch(*good(ONE_GROUP, 1000)))
     pod.apply(batch(*(odd(**group(g)) for g in range(200))))
@@ -169,6 +208,55 @@ def test_past_the_cap_the_gpus_oldest_blocks_go_too():
         pod.apply(batch(*good(ONE_GROUP, n)))
     assert 56 <= pod.blocks["GPU"] <= 64
     assert [bool(index.score("m", prompt(4, n))) for n in (0, 300, 396)] == [False, False, True]
+
+
+@pytest.mark.parametrize("medium", ["GPU", "STORAGE"])
+@pytest.mark.parametrize("is_loaded", [False, True], ids=["live", "from a snapshot"])
+def test_past_the_cap_a_shared_root_stays_and_its_oldest_leaves_go(medium, is_loaded):
+    index = PrefixIndex(max_blocks_per_pod=100)
+    pod, root = index.add_pod("a", "m"), tokens(6)
+
+    def store(hashes, ids, parent=None):
+        moved = [offloaded(hashes, medium), removed(hashes)] if medium != "GPU" else []
+        pod.apply(batch(stored(hashes, ids, parent), *moved))
+
+    store([1, 2, 3], root[:48])
+    store([4, 5, 6], root[48:], parent=3)
+    if is_loaded:
+        pod.load(pod.save())
+    for n in range(10, 1000, 5):
+        store(range(n, n + 5), tokens(5, n), parent=6)
+    hits = [index.score("m", root + prompt(5, n))[0].hit_tokens // 16 for n in range(10, 1000, 5)]
+    assert (hits[0], hits[-1], hits) == (6, 11, sorted(hits))
+    assert sum(hit - 6 for hit in hits) + 6 == pod.blocks[medium]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_past_the_cap_every_block_that_stays_can_still_hit(seed):
+    dice, index = random.Random(seed), PrefixIndex(max_blocks_per_pod=200)
+    pod, prefixes = index.add_pod("a", "m"), {None: []}
+
+    def usable():
+        hits = {key: index.score("m", [*ids, 7]) for key, ids in prefixes.items()}
+        return [key for key, hit in hits.items() if hit and hit[0].hit_tokens == len(prefixes[key])]
+
+    for n in range(0, 1500, 10):
+        parent, count = dice.choice([None, *usable()]), dice.randint(1, 9)
+        prefixes |= {n + i: prefixes[parent] + tokens(i + 1, 100 * n) for i in range(count)}
+        pod.apply(batch(stored(range(n, n + count), tokens(count, 100 * n), parent)))
+    assert pod.dropped_blocks > 400
+    assert len(usable()) == pod.blocks["GPU"]
+
+
+def test_a_root_from_long_before_a_large_cap_was_near_stays_too():
+    index = PrefixIndex(max_blocks_per_pod=1_100_000)
+    pod, blank = index.add_pod("a", "m"), 0xA5A5A5A5
+    pod.apply(batch(stored([1, 2, 3], [1, 2, 3], block_size=1)))
+    branch = batch(stored([blank << 32 | n for n in range(5000)], [blank] * 5000, 3, block_size=1))
+    for n in range(10, 240):
+        pod.apply(branch.replace(blank.to_bytes(4), n.to_bytes(4)))
+    hits = [index.score("m", [1, 2, 3, *[n] * 5001])[0].hit_tokens for n in (10, 239)]
+    assert hits == [3, 5003]
 
 
 def wild_event(dice, shapes):
