@@ -1,15 +1,18 @@
 """The state folder: reading its snapshot at the start, and writing it on a timer and at the end."""
 
 import contextlib
+import fcntl
 import logging
 import os
 import secrets
 import tempfile
 import threading
 import time
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from ..config import ConfigError
 from . import snapshot
@@ -32,15 +35,18 @@ class Keeper:
         self._interval_s = interval_s
         self.seed = secrets.randbits(64)
         self._unclaimed: dict[tuple[str, int, str], SavedPod] = {}
+        self._unlock: Callable[[], object] = lambda: None
         try:
             if self._path:
+                self._unlock = weakref.finalize(self, os.close, _lock(self._path.parent))
                 _prepare(self._path.parent)
                 self.start_from(_read(self._path))
         except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise ConfigError(f"state_dir: cannot use {folder}: {cause}") from None
+            self._unlock()
+            raise ConfigError(f"state_dir: cannot use {folder}: {_cause(error)}") from None
         self._written: object = None
-        self._has_failed = False
+        self._problem: str | None = None  # with the last write
+        self._failures = 0
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -58,6 +64,12 @@ class Keeper:
         """It was claimed for an endpoint that turned out not to be the publisher's."""
         self._unclaimed[saved.name, saved.dp_rank, saved.model] = saved
 
+    def describe(self) -> dict[str, Any] | None:
+        """Its part of GET /kv/v1/status."""
+        if self._path is None:
+            return None
+        return {"file": str(self._path), "problem": self._problem, "failures": self._failures}
+
     def start(self, subscriber: Subscriber) -> None:
         self._thread = threading.Thread(
             target=self._run, args=[subscriber], name="kvfold-snapshots", daemon=True
@@ -69,6 +81,7 @@ class Keeper:
         self._closing.set()
         if self._thread:
             self._thread.join()
+        self._unlock()
 
     def _run(self, subscriber: Subscriber) -> None:
         give_up_at, took = time.monotonic() + CLAIM_WITHIN_S, 0.0
@@ -92,21 +105,40 @@ class Keeper:
                 # Of a publisher that comes twice, the later is read.
                 pods = chain(unclaimed.values(), subscriber.saved_pods())
                 _write(self._path, snapshot.encode(self.seed, pods))
-            self._written, self._has_failed = state, False
+            self._written, self._problem = state, None
         except Exception as error:  # a full disk, say; the last snapshot stays, and so do we
-            if not self._has_failed:
+            if not self._problem:
                 log.warning("cannot write %s, and will keep trying: %s", self._path, error)
-            self._has_failed = True
+            self._written = None
+            self._failures += 1
+            self._problem = _cause(error)
 
 
 def _progress(feed: Feed) -> object:
     return feed, feed.stream.restarts, feed.stream.last_seq, feed.stream.cache.blocks
 
 
-def _prepare(folder: Path) -> None:
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error) or repr(error)
+
+
+def _lock(folder: Path) -> int:
+    """The folder is ours until this descriptor is closed, which any end of the process does."""
     if folder.is_file():
         raise ValueError("it is not a folder")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise ValueError("another gateway is using it; give each its own") from None
+    except OSError as error:  # some network file systems have no locks
+        log.warning("cannot lock %s, so let no other gateway use it: %s", folder, _cause(error))
+    return descriptor
+
+
+def _prepare(folder: Path) -> None:
     tempfile.TemporaryFile(dir=folder).close()
     for leftover in folder.glob(f"{FILE_NAME}.*{UNFINISHED}"):
         leftover.unlink(missing_ok=True)

@@ -42,6 +42,7 @@ class Gateway:
         self.settings = settings
         self.pool = pool
         self.admin_key = admin_key
+        self._keeper = keeper
         most_bytes = max(settings.max_buffered_bytes, settings.max_body_bytes)
         self.buffers = Buffers(most_bytes, settings.client_timeout_s)
         self.index = index or PrefixIndex(
@@ -71,6 +72,7 @@ class Gateway:
             "held": len(self.policy.held),
             "rendering": self.renderer.describe(),
             "recording": recorder.describe() if recorder else None,
+            "snapshot": self._keeper.describe() if self._keeper else None,
             **{name: describe() for name, describe in self.parts.items()},
         }
 

@@ -145,6 +145,11 @@ def _of_status(status: Mapping[str, Any]) -> Iterator[Metric]:
     parts = (name for name in ("kubernetes", "replicas") if name in status)
     working = (([name], not status[name]["problem"]) for name in parts)
     yield _gauge("connected", "Whether the API server, or Valkey, answers", ["part"], working)
+    if snapshot := status["snapshot"]:
+        text = "Whether the last snapshot could be written"
+        yield GaugeMetricFamily("kvfold_snapshot_up", text, not snapshot["problem"])
+        text = "Snapshots that could not be written"
+        yield CounterMetricFamily("kvfold_snapshot_failures", text, snapshot["failures"])
     if recording := status["recording"]:
         for name, text, value in (
             ("up", "Whether records are being kept", not recording["problem"]),

@@ -64,6 +64,10 @@ def wait_until_saved(file, pod):
     wait_until(lambda: file.exists() and saved() == [pod.publisher.last_seq])
 
 
+def status(gateway):
+    return gateway.get("/kv/v1/status").json()["snapshot"]
+
+
 def outcome(gateway, pod):
     """The pod's history once the gateway has caught up, and its hit on the saved prompt."""
     history = gateway.caught_up(pod.name, pod.publisher.last_seq)["history"]
@@ -235,6 +239,15 @@ def test_an_unusable_folder_exits_with_2_and_one_line(folder):
     assert f"cannot use {folder}" in result.stderr
 
 
+def test_a_second_gateway_on_the_folder_exits_with_2_and_touches_nothing(run_gateway, folder):
+    with run_gateway(state_dir=folder):
+        (being_written := folder / "index.snapshot.x.unfinished").touch()
+        result = run_kvfold("serve", "--port", 0, "--state-dir", folder)
+        assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+        assert "another gateway is using it" in result.stderr
+        assert list(folder.iterdir()) == [being_written]
+
+
 def test_only_the_owner_can_read_the_state(run_gateway, stack, folder, file):
     stack.callback(os.umask, os.umask(0))
     with run_gateway(state_dir=folder):
@@ -255,8 +268,14 @@ def test_a_write_that_fails_leaves_the_last_snapshot_and_is_tried_again(
         a.tell(gateway, stored(range(10, 2010), tokens(2000, OTHER)))
         wait_until(lambda: f"cannot write {file}" in (tmp_path / "log").read_text())
         assert file.read_bytes() == last
+        assert wait_until(lambda: status(gateway)["problem"]) == "File too large"
+        assert gateway.metric("snapshot_up") == 0
         assert gateway.complete(prompt(8, OTHER)) == ("a", 128)
 
         resource.prlimit(process.pid, resource.RLIMIT_FSIZE, limits)
         wait_until_saved(file, a)
         assert list(folder.iterdir()) == [file]
+        wait_until(lambda: gateway.metric("snapshot_up") == 1)
+        failures = gateway.metric("snapshot_failures_total")
+        assert failures > 0
+        assert status(gateway) == {"file": str(file), "problem": None, "failures": failures}
