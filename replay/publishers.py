@@ -35,7 +35,9 @@ class Rank:
         self.lifetimes = Lifetimes()
         self.tally = Tally()
         self.batches = 0
+        self.repeats = 0  # batches that a later recording has again, and that count only once
         self._earlier: Counter[str] = Counter()
+        self._newest: records.BatchRecord | None = None
         self.attach(cache)
 
     def attach(self, cache: PodCache) -> None:
@@ -45,6 +47,7 @@ class Rank:
         self.audit = Audit(cache.name, self.stream, cache.reconcile)
         self.is_attached = True
         self.was_redeclared = False
+        self._joint, self._batches_before = self._newest, self.batches
 
     def detach(self) -> None:
         self._earlier, self.is_attached = self.counts(), False
@@ -70,6 +73,15 @@ class Rank:
             self.lifetimes.forget()
         if stream.last_seq != before:
             self.lifetimes.note(payload, _published_at(payload, now))
+        self._newest, joint = record, self._joint
+        if joint and (joint.seq, joint.payload) == (record.seq, payload):
+            self._discount_repeats()
+
+    def _discount_repeats(self) -> None:
+        """A new recording has come to the last one's newest batch, so has only repeated it."""
+        self._earlier.subtract(self.counts() - self._earlier)
+        self.repeats += self.batches - self._batches_before
+        self.batches, self._joint = self._batches_before, None
 
 
 @dataclass

@@ -11,7 +11,8 @@ from .publishers import Rank
 def summary(player: Player) -> Iterator[str]:
     counts, publishers = player.counts, player.publishers
     until = f", up to {describe_moment(player.now)}" if player.now else ""
-    yield f"{counts['batches']} batches, {counts['queries']} queries{until}"
+    repeats = sum(rank.repeats for ranks in publishers.seen.values() for rank in ranks.values())
+    yield f"{counts['batches'] - repeats} batches, {counts['queries']} queries{until}"
     for ranks in publishers.seen.values():
         for dp_rank in sorted(ranks):
             yield from _of_rank(ranks[dp_rank])

@@ -110,6 +110,26 @@ def test_each_rotated_file_replays_alone_and_all_of_them_together(run_gateway, a
     assert "24000 blocks stored" in run_kvfold("replay", *files).stdout
 
 
+@pytest.mark.parametrize("buffer_steps", [2, 100])
+def test_a_recorder_that_starts_again_counts_each_block_once(
+    run_gateway, start_pod, restart, log, buffer_steps
+):
+    pod = start_pod("a", buffer_steps=buffer_steps)
+    for run in range(4):
+        if run == 3:
+            restart(pod)
+        with run_gateway(pod.config, record=log) as gateway:
+            pod.publisher.wait_for_subscriber()
+            if run in (1, 2):
+                gateway.caught_up("a", pod.publisher.last_seq)
+            for n in range(3):
+                pod.tell(gateway, stored([n, n + 10], tokens(2, n)), removed([n + 10]))
+    said = run_kvfold("replay", *sorted(log.parent.glob("events*"))).stdout
+    assert said.startswith("12 batches")
+    assert "12 batches, 0 gaps" in said
+    assert "24 blocks stored, 12 removed" in said
+
+
 def test_an_idle_recording_is_not_rotated(run_gateway, a, log):
     with run_gateway(a.config, record=log, record_max_bytes=1) as gateway:
         a.cache(gateway, 3)
