@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..cext.batch import MAX_PAYLOAD_BYTES
 from ..decoder.records import (
     BatchRecord,
     PodRecord,
@@ -75,7 +74,6 @@ class Journal:
     def _batches(self, first_seq: int, payloads: list[bytes], now: float) -> Iterator[Record]:
         cache = self.stream.cache
         for seq, payload in enumerate(payloads, first_seq):
-            payload = payload[: 2 * MAX_PAYLOAD_BYTES]  # still too long to apply, but fits a line
             if self.is_tier:
                 yield TierBatchRecord(cache.name, seq, *split_topic(payload), now)
             else:

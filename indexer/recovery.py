@@ -3,7 +3,9 @@
 The rules:
 - Batches reach the cache in sequence, and each only once.
 - One that comes early is held while the replay socket is asked for those before it.
-- A gap that cannot be filled may hide removals, so all entries go and `history` is partial.
+- A gap that cannot be filled may hide removals, so all entries go and `history` is partial. A batch
+  that cannot be read is such a gap.
+- No later batch shows that the last one was lost, so an idle publisher's replay socket is asked.
 - A sequence number that comes again with other bytes means that the engine has restarted. So that
   this shows even when the new sequence has passed the old, recovery starts at our newest batch.
 - A new connection may be to a new process. Unless a replay then repeats our newest batch, the
@@ -21,6 +23,7 @@ from typing import TYPE_CHECKING, Generic
 
 from typing_extensions import TypeVar
 
+from ..cext.batch import MAX_PAYLOAD_BYTES
 from .cache import PodCache
 from .snapshot import SavedPod
 from .tier import TierCache
@@ -36,7 +39,8 @@ MAX_HELD_BYTES = 256 << 20
 REMEMBERED_BATCHES = 4096  # how far the live socket may lag behind a replay
 WARNING_INTERVAL_S = 10.0  # between two warnings of one kind about one publisher
 CRC_BYTES = 5 << 10  # for more at once zlib lets go of the GIL, which is slow to come back
-_MALFORMED = "a malformed batch was left out"
+REFUSED = b""  # stands for a batch that ZMQ would not take
+_MALFORMED = "a batch cannot be read"
 Cache = TypeVar("Cache", bound=PodCache | TierCache, default=PodCache)
 
 
@@ -55,8 +59,9 @@ class ReplayRequest:
     gap_confirmed: bool  # the engine is known to have sent a later batch than the one due
     verifying: bool  # nothing applies until the reply has repeated our newest batch
     attempts: int  # before this one, to no avail
-    is_optional: bool  # nothing is known to be missing, but the last reply may have been cut short
+    is_optional: bool  # nothing is known to be missing: it is idle, or a reply may have been cut
     first_seq: int | None = None  # of its reply
+    last_seq: int | None = None  # likewise, so far
 
 
 class Stream(Generic[Cache]):
@@ -159,8 +164,21 @@ class Stream(Generic[Cache]):
             return
         request.verifying = False
         request.first_seq = seq if request.first_seq is None else request.first_seq
+        request.last_seq = seq
         request.gap_confirmed |= seq > self._due
         self._take(seq, payload, now)
+
+    def on_replay_refused(self, now: float) -> None:
+        """ZMQ has hung up at a message that is too large. The reply can only go on behind it."""
+        request = self.request
+        if request and request.last_seq is not None and request.last_seq + 1 == self._due:
+            self._take(self._due, REFUSED, now)
+            self._ask(now, overlap=False)
+
+    def on_idle(self, now: float) -> None:
+        """Nothing has come on the live socket for a while."""
+        if self._can_replay and self.is_connected and not self.request:
+            self._ask(now, is_optional=True)
 
     def on_replay_end(self, now: float) -> None:
         request = self.request
@@ -191,7 +209,8 @@ class Stream(Generic[Cache]):
         if self._due > request.progress_from:  # older engines drop replies, the last included
             self._ask(now, is_optional=request.is_optional and not self._held)
         elif not self._held and (request.is_optional or lacks_only_an_end):
-            self.request, self._is_unsure = None, False
+            self.request = None
+            self._is_unsure &= request.is_optional
         elif request.attempts + 1 < REPLAY_ATTEMPTS:
             self._ask(now, request.verifying, request.attempts + 1)
         else:
@@ -234,15 +253,23 @@ class Stream(Generic[Cache]):
         while payloads:
             taken, is_well_formed = self.cache.apply_some(payloads)
             if not is_well_formed:
-                self._lost = True
-                # Finding the fault takes the slow decoder, so only when it will be logged.
-                is_logged = self._may_warn(_MALFORMED, now)
-                fault = self.cache.fault_in(payloads[taken - 1]) if is_logged else ""
-                self.on_malformed(f"batch {self._due + taken - 1}: {fault}", now)
+                self._leave_out(self._due + taken - 1, payloads[taken - 1], now)
             for payload in payloads[:taken]:
                 self._fingerprints[self._due % REMEMBERED_BATCHES] = _fingerprint(payload)
                 self._due += 1
             self.last_seq, payloads = self._due - 1, payloads[taken:]
+
+    def _leave_out(self, seq: int, payload: bytes, now: float) -> None:
+        fault: object = f"it is empty, or over the limit of {MAX_PAYLOAD_BYTES} bytes"
+        if payload != REFUSED and self._may_warn(_MALFORMED, now):  # this takes the slow decoder
+            fault = self.cache.fault_in(payload)
+        self.on_malformed(f"batch {seq}: {fault}; its entries were dropped", now)
+        self._note_gap()
+
+    def _note_gap(self) -> None:
+        self._lost = True
+        self.cache.clear(keep_layout=True)
+        self.gaps += 1
 
     def _drop_held(self) -> None:
         self._held, self._held_bytes = {}, 0
@@ -270,6 +297,8 @@ class Stream(Generic[Cache]):
         overlap: bool = True,
         is_optional: bool = False,
     ) -> None:
+        if overlap and not verifying:  # a reply could not get past a batch that was refused
+            overlap = not self._is_repeat(self._due - 1, REFUSED)
         self.request = ReplayRequest(
             start_seq=max(self._due - overlap, 0),
             deadline=now + REPLAY_SILENCE_S,
@@ -308,9 +337,7 @@ class Stream(Generic[Cache]):
     def _skip_to(self, resume_at: int, now: float) -> None:
         missing = f"batches {self._due} to {resume_at - 1}"
         self._warn("events were lost, so hits will be missed for a while", now, missing)
-        self._lost = True
-        self.cache.clear(keep_layout=True)
-        self.gaps += 1
+        self._note_gap()
         self._due = self._first_applied = resume_at
         self._drain(now)
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -29,6 +30,11 @@ BURST = 256  # messages from one socket before the others get their turn
 BURST_BYTES = 128 << 10  # the same; copying and summing so many keeps the GIL only briefly
 TICK_S = 0.1  # between looks at the deadlines, while a replay is awaited
 REST_FACTOR = 10  # acting on contradictions reads whole tables, so it gets a tenth of the time
+REDIAL_S = 0.5  # after ZMQ has given a connection up, as it does at any breach of its protocol
+IDLE_S = 5.0  # between two looks at whether a publisher has sent anything
+ASKING_LOOKS = (1, 2, 4, 8)  # in a row that find it idle: a loss mostly follows a busy spell
+ASKING_PERIOD = 12  # looks, after those
+_CHANGES = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
 _NO_SEQUENCE = "its message has no 8-byte sequence frame"
 
 
@@ -39,15 +45,18 @@ class Feed(Generic[Cache]):
     events: str
     replay: str | None
     stream: Stream[Cache]
+    problem: str | None = None  # why it is not connected, if something does listen there
 
 
-@dataclass
+@dataclass(eq=False)
 class _Link:
     feed: Feed[Any]
     live: Socket | None = None  # these two are None for a pod that connects to us
     monitor: Socket | None = None
     dealer: Socket | None = None
     asked: ReplayRequest | None = None
+    arrivals: int = 0  # at the last look
+    idle_looks: int = 0  # since its last message or connection
 
 
 class Subscriber:
@@ -59,6 +68,9 @@ class Subscriber:
         self._journals = Journals(recorder, index.seed) if recorder else None
         self._links: dict[Feed[Any], _Link] = {}
         self._recovering: dict[Feed[Any], _Link] = {}
+        self._dropped: dict[_Link, float] = {}  # when to dial again, unless ZMQ does
+        self._turns: deque[_Link] = deque()  # for a look; one at a time, to spread their replays
+        self._looked_at = time.monotonic()
         self._inbox = Inbox()
         self._inbound: dict[Sender, _Link] = {}
         self._has_warned_of_topics = False
@@ -125,33 +137,87 @@ class Subscriber:
     def _after_reads(self) -> float | None:
         for link in list(self._recovering.values()):
             survive(partial(self._check_deadline, link))
+        for link, redial_at in list(self._dropped.items()):
+            if time.monotonic() >= redial_at:
+                survive(partial(self._redial, link))
+        next_look_s = self._look_in_turn()
         if self._contradicted and (began := time.monotonic()) >= self._rest_until:
             while self._contradicted:
                 survive(self._contradicted.pop().stream.cache.reconcile)
             self._rest_until = began + REST_FACTOR * (time.monotonic() - began)
         if self._contradicted:
             return min(TICK_S, self._rest_until - time.monotonic())
-        return TICK_S if self._recovering else None
+        return TICK_S if self._recovering or self._dropped else next_look_s
+
+    def _look_in_turn(self) -> float | None:
+        """Say in how many seconds the next turn is."""
+        if not self._turns:
+            return None
+        now, pause_s = time.monotonic(), IDLE_S / len(self._turns)
+        self._looked_at = max(self._looked_at, now - pause_s - TICK_S)
+        while now >= self._looked_at + pause_s:
+            self._looked_at += pause_s
+            self._turns.rotate(-1)
+            survive(partial(self._look_at, self._turns[-1], now))
+        return max(self._looked_at + pause_s - now, TICK_S)
+
+    def _look_at(self, link: _Link, now: float) -> None:
+        stream = link.feed.stream
+        looks = link.idle_looks + 1 if link.arrivals == stream.arrivals else 0
+        link.arrivals, link.idle_looks = stream.arrivals, looks
+        if looks and (looks in ASKING_LOOKS or looks % ASKING_PERIOD == 0):
+            stream.on_idle(now)
+            self._follow_up(link)
 
     def _open(self, feed: Feed[Any], tier: str | None = None) -> None:
         if self._journals:
             self._journals.follow(feed.stream, tier)
+        link = self._links[feed] = _Link(feed)
+        if feed.replay:
+            self._looked_at = self._looked_at if self._turns else time.monotonic()
+            self._turns.append(link)
         if feed.events.startswith(TOPIC_PREFIX):
-            self._open_inbound(feed)
-            return
-        live = self._reactor.new_socket(zmq.SUB, feed.events)
+            self._open_inbound(link)
+        else:
+            self._dial(link)
+
+    def _dial(self, link: _Link) -> None:
+        live = self._reactor.new_socket(zmq.SUB, link.feed.events)
         live.subscribe(b"")
         # pyzmq's default address goes by descriptor, and can clash with one that is still closing.
-        changes = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-        monitor = live.get_monitor_socket(changes, f"inproc://{uuid4()}")
-        link = self._links[feed] = _Link(feed, live, monitor)
+        monitor = live.get_monitor_socket(_CHANGES, f"inproc://{uuid4()}")
+        link.live, link.monitor = live, monitor
         self._reactor.watch(monitor, partial(self._read_monitor, link))
         self._reactor.watch(live, partial(self._read_live, link))
-        live.connect(feed.events)
+        live.connect(link.feed.events)
 
-    def _open_inbound(self, feed: Feed) -> None:
+    def _redial(self, link: _Link) -> None:
+        if link.monitor:
+            self._read_monitor(link)
+        if link not in self._dropped:
+            return
+        self._complain(link, "sent a message that is too large, or is not ZMQ's")
+        self._dropped[link] = time.monotonic() + REDIAL_S  # in case no socket can be had now
+        self._hang_up(link)
+        self._dial(link)
+        del self._dropped[link]
+
+    def _hang_up(self, link: _Link) -> None:
+        if link.live:
+            link.live.disable_monitor()
+        self._reactor.discard(link.live)
+        self._reactor.discard(link.monitor)
+        link.live = link.monitor = None
+
+    def _complain(self, link: _Link, what: str) -> None:
+        if not (feed := link.feed).problem:
+            feed.problem = f"what listens at {feed.events} {what}; kvfold keeps connecting"
+            log.warning("pod %s: %s", feed.stream.cache.name, feed.problem)
+
+    def _open_inbound(self, link: _Link) -> None:
+        feed = link.feed
         sender, now = Sender(feed.events, feed.stream.cache.dp_rank), time.monotonic()
-        link = self._links[feed] = self._inbound[sender] = _Link(feed)
+        self._inbound[sender] = link
         feed.stream.on_connect(now)
         for seq, payload in self._inbox.take(sender):
             feed.stream.on_live(seq, payload, now)
@@ -188,12 +254,13 @@ class Subscriber:
             self._journals.leave(feed.stream)
         self._recovering.pop(feed, None)
         if link := self._links.pop(feed, None):
-            if link.live:
-                link.live.disable_monitor()
-            else:
+            self._dropped.pop(link, None)
+            if feed.replay:
+                self._turns.remove(link)
+            if not link.live:
                 self._inbound = {s: each for s, each in self._inbound.items() if each is not link}
-            for each in (link.live, link.monitor, link.dealer):
-                self._reactor.discard(each)
+            self._hang_up(link)
+            self._reactor.discard(link.dealer)
         if _is_tier(feed):
             feed.stream.cache.clear()
         else:
@@ -202,10 +269,16 @@ class Subscriber:
     def _read_monitor(self, link: _Link) -> None:
         assert link.monitor
         while (frames := self._reactor.receive(link.monitor)) is not None:
-            if parse_monitor_message(frames)["event"] == zmq.EVENT_DISCONNECTED:
-                link.feed.stream.on_disconnect()
-            else:
-                link.feed.stream.on_connect(time.monotonic())
+            change, stream = parse_monitor_message(frames)["event"], link.feed.stream
+            self._dropped.pop(link, None)
+            if change == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                link.feed.problem, link.idle_looks = None, 0
+                stream.on_connect(time.monotonic())
+            elif change == zmq.EVENT_DISCONNECTED:
+                if not stream.is_connected:
+                    self._complain(link, "is not a ZMQ publisher")
+                self._dropped[link] = time.monotonic() + REDIAL_S
+                stream.on_disconnect()
         self._follow_up(link)
 
     def _read_live(self, link: _Link) -> None:
@@ -249,6 +322,8 @@ class Subscriber:
 
     def _check_deadline(self, link: _Link) -> None:
         if link.dealer:
+            if not link.dealer.get(zmq.EVENTS):  # it is writable until ZMQ gives its peer up
+                link.feed.stream.on_replay_refused(time.monotonic())
             self._reactor.ready.add(link.dealer)  # a read uses up its signal, yet may leave some
         self._read_replay(link)  # if this thread was busy, the silence was not the engine's
         link.feed.stream.on_time(time.monotonic())

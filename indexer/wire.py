@@ -2,6 +2,8 @@
 
 import zmq
 
+from ..cext.batch import MAX_PAYLOAD_BYTES
+
 SEQ_BYTES = 8
 END_OF_REPLAY = b"\xff" * SEQ_BYTES
 # An idle engine and a vanished host look the same, so let TCP tell them apart.
@@ -25,5 +27,6 @@ def replay_request(start_seq: int) -> list[bytes]:
 def options_for(kind: int, endpoint: str) -> dict[zmq.SocketOption, int]:
     # With IPV6 on, a name such as localhost may resolve to an address that nobody has bound.
     options = {zmq.LINGER: 0, zmq.IPV6: int("[" in endpoint), **_KEEPALIVE}
+    options[zmq.MAXMSGSIZE] = MAX_PAYLOAD_BYTES  # or it would be in memory before it is refused
     # Up to vLLM 0.32, a reader of replays that pushes back loses replies.
     return options | {zmq.RCVHWM: 0} if kind == zmq.DEALER else options

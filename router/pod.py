@@ -103,6 +103,8 @@ class Pod:
         if self._barred_for or self.problem:
             return self._barred_for or self.problem
         feed = self.feeds.get(rank)
+        if feed and feed.problem:
+            return feed.problem
         if feed and self.audits[rank].is_silent():
             return f"it serves long prompts, but no event comes from {feed.events}"
         return (feed and feed.stream.cache.problem) or self._tiers.problem(self, self.model)

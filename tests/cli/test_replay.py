@@ -76,10 +76,11 @@ def test_ranks_have_sequences_of_their_own():
 
 
 def test_faults_in_the_stream_are_handled_as_they_would_be_live():
-    lines = [POD, STORE, logged(1, b"\xc1"), query(hit_tokens=48), logged(5, batch())]
+    lines = [POD, STORE, logged(1, b"\xc1"), query(hit_tokens=0)]
+    lines += [STORE | {"seq": 2}, query(hit_tokens=48), logged(5, batch())]
     result = replay(*lines, query(hit_tokens=0), flags=["--check"])
     assert result.returncode == 0
-    assert "1 gaps, 1 malformed batches" in result.stdout
+    assert "2 gaps, 1 malformed batches" in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """Memory follows what is cached now, however much has passed through."""
 
 import os
+import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -64,6 +66,23 @@ def test_stores_with_no_removals_keep_to_the_cap_and_the_oldest_go(start_gateway
         assert pod["blocks"][medium] <= 100
     assert pod["blocks"][medium] + pod["dropped_blocks"] == 500
     assert [gateway.hits(prompt(10, start)) for start in (0, 490)] == [{}, {"a": 160}]
+
+
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs a peak from /proc")
+def test_a_huge_message_is_never_in_memory_and_events_go_on(a, tmp_path):
+    def peak_bytes():
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+    a.name = a.url.removeprefix("http://")
+    with gateway_process(tmp_path / "log", "--pod", a.url) as (gateway, process):
+        a.publisher.wait_for_subscriber()
+        a.cache(gateway, 1)
+        before = peak_bytes()
+        a.publisher.publish(bytes(128 * MIB))
+        a.cache(gateway, 2)
+        assert gateway.hits(prompt(2)) == {a.name: 32}
+        assert peak_bytes() - before < 32 * MIB
 
 
 def test_finished_requests_leave_no_record_behind(a, tmp_path):

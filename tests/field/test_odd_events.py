@@ -1,8 +1,14 @@
 """Every spelling of an event is read, and one that is senseless or too large costs only itself."""
 
+import contextlib
+import socketserver
+import threading
+
 import pytest
 import zmq
 
+from tests.scripted import port_of
+from tests.servers import wait_until
 from tests.wire import BLOCK, batch, group, prompt, removed, stored, tokens
 
 MAX_PAYLOAD = 32 << 20
@@ -88,15 +94,68 @@ def padded(size, start):
     return payload(size - (len(payload(1 << 16)) - (1 << 16)))
 
 
-def test_a_payload_over_the_limit_is_refused_and_other_entries_stay(gateway, a, caplog):
-    a.cache(gateway, 2)
-    a.publisher.publish(padded(MAX_PAYLOAD, start=100))
+def test_a_payload_over_the_limit_is_a_gap_and_events_go_on(gateway, a, caplog):
+    gateway.caught_up("a", a.publisher.publish(padded(MAX_PAYLOAD, start=100)))
+    assert gateway.hits(prompt(1, 100)) == {"a": 16}
+    gateway.caught_up("a", a.publisher.publish(padded(MAX_PAYLOAD + 1, start=200)))
+    assert [gateway.hits(prompt(1, start)) for start in (100, 200)] == [{}, {}]
+    assert f"over the limit of {MAX_PAYLOAD} bytes" in caplog.text
+    pod = a.cache(gateway, 3)
+    assert (pod["malformed_batches"], pod["gaps"], pod["restarts"]) == (1, 1, 0)
+    assert (pod["history"], pod["problem"], gateway.hits(prompt(3))) == ("partial", None, {"a": 48})
+
+
+def test_a_gateway_that_joins_gets_past_such_a_payload(start_gateway, a):
+    a.publish(stored([9], tokens(1, 100)))
     a.publisher.publish(padded(MAX_PAYLOAD + 1, start=200))
-    pod = a.tell(gateway, stored([3], tokens(3)[32:], parent=2))
-    assert (pod["malformed_batches"], pod["history"]) == (1, "partial")
-    assert f"the limit is {MAX_PAYLOAD}" in caplog.text
-    assert [gateway.hits(prompt(1, start)) for start in (100, 200)] == [{"a": 16}, {}]
-    assert gateway.hits(prompt(3)) == {"a": 48}
+    seq = a.publish(stored([1], tokens(1)))
+    gateway = start_gateway(a.config)
+    assert gateway.caught_up("a", seq)["malformed_batches"] == 1
+    assert [gateway.hits(prompt(1, start)) for start in (100, 1000)] == [{}, {"a": 16}]
+
+
+@contextlib.contextmanager
+def wrong_socket_type(port):
+    with zmq.Context() as context, context.socket(zmq.REP) as wrong:
+        wrong.bind(f"tcp://127.0.0.1:{port}")
+        yield
+
+
+@contextlib.contextmanager
+def junk(port):
+    class Babbler(socketserver.BaseRequestHandler):
+        def handle(self):
+            with contextlib.suppress(OSError):
+                self.request.sendall(b"\xff" * 256)
+                self.request.settimeout(5)
+                self.request.makefile("rb").read()
+
+    class Server(socketserver.TCPServer):
+        allow_reuse_address = True
+
+    with Server(("127.0.0.1", port), Babbler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize("intruder", [wrong_socket_type, junk])
+def test_a_subscription_comes_back_after_something_else_had_the_port(
+    gateway, a, restart, intruder, caplog
+):
+    a.cache(gateway, 1)
+    a.publisher.close()
+    with intruder(port_of(a.publisher.events)):
+        problem = wait_until(lambda: gateway.pod("a")["problem"])
+        assert f"{a.publisher.events} is not a ZMQ publisher" in problem
+    restart(a)
+    a.publisher.wait_for_subscriber()
+    wait_until(lambda: gateway.pod("a")["restarts"])
+    pod = a.cache(gateway, 2)
+    assert (pod["subscribed"], pod["problem"], gateway.hits(prompt(2))) == (True, None, {"a": 32})
+    assert caplog.text.count(problem) == 1
 
 
 @pytest.mark.parametrize(

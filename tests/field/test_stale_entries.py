@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvfold.indexer import subscriber
 from tests.servers import wait_until
 from tests.wire import CLEARED, prompt, removed, stored, tokens
 
@@ -40,6 +41,18 @@ def test_a_reset_that_was_never_announced_shows_in_the_next_reply(gateway, a, b)
     assert gateway.checks("a", 1)["over"] == 1
     wait_until(lambda: gateway.hits(prompt(64)) == {"b": 32})
     assert gateway.complete(prompt(64)) == ("b", 32)
+
+
+def test_the_last_batch_of_an_idle_pod_is_fetched_if_it_was_lost(start_gateway, a, b, monkeypatch):
+    monkeypatch.setattr(subscriber, "IDLE_S", 0.05)
+    gateway = start_gateway(a.config, b.config)
+    for pod in (a, b):
+        pod.publisher.wait_for_subscriber()
+        pod.cache(gateway, 2)
+    for pod, block in ((a, 2), (b, 2), (a, 1)):
+        entry = gateway.caught_up(pod.name, pod.publish(removed([block]), lose=True))
+        assert (entry["history"], entry["gaps"], entry["restarts"]) == ("complete", 0, 0)
+    assert gateway.hits(prompt(2)) == {"b": 16}
 
 
 def test_a_block_stored_twice_stays_until_its_second_removal(gateway, a):

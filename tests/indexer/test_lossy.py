@@ -96,6 +96,9 @@ class World:
             else:
                 self.stream.on_replay_end(self.now)
 
+    def idle(self):
+        self.stream.on_idle(self.now)
+
     def wait(self):
         self.now += self.dice.uniform(0, recovery.REPLAY_SILENCE_S)
         self.stream.on_time(self.now)
@@ -116,6 +119,7 @@ def test_whenever_history_is_complete_answers_equal_a_loss_free_run():
         weights = {
             **{world.publish: 30, world.deliver: 40, world.reply: 30, world.wait: 5, world.save: 2},
             **{world.reconnect: 1, world.restart_pod: 1, world.restart_gateway: 1},
+            world.idle: 3,
         }
         for action in world.dice.choices(list(weights), list(weights.values()), k=400):
             action()

@@ -4,7 +4,7 @@ import pytest
 
 from kvfold.indexer import PrefixIndex, recovery
 from kvfold.indexer.recovery import Stream
-from tests.wire import batch, group, prompt, stored, tokens
+from tests.wire import batch, group, prompt, removed, stored, tokens
 
 SILENCE = recovery.REPLAY_SILENCE_S
 
@@ -231,8 +231,50 @@ def test_malformed_batches_are_counted_logged_at_a_bounded_rate_and_stop_nothing
     for seq in range(1, 101):
         stream.on_live(seq, b"\xc1", seq * recovery.WARNING_INTERVAL_S / 40)
     stream.on_live(101, payload(101), 30)
-    assert (state(stream), stream.malformed_batches) == (("partial", 101, 2), 100)
+    assert (state(stream), stream.malformed_batches) == (("partial", 101, 1), 100)
     assert len(caplog.records) == 3
+
+
+def test_a_malformed_batch_is_a_gap_as_it_may_hold_a_removal():
+    stream = start(0, 1)
+    stream.on_live(2, batch(removed([0]), stored([5], ["a word"])), 0)
+    assert (state(stream), stream.gaps) == (("partial", 2, 0), 1)
+
+
+def test_an_idle_pod_that_has_lost_nothing_stays_complete_with_or_without_an_answer():
+    stream = start(0, 1)
+    for finish in (lambda: answer(stream, 1), lambda: stream.on_time(SILENCE)):
+        stream.on_idle(0)
+        assert (stream.request.start_seq, state(stream)) == (1, ("complete", 1, 2))
+        finish()
+        assert (stream.request, state(stream)) == (None, ("complete", 1, 2))
+
+
+def test_silence_about_an_idle_pod_settles_nothing():
+    stream = start()
+    stream.on_connect(0)
+    for tick in (1, 2):
+        stream.on_time(tick * SILENCE)
+    stream.on_idle(0)
+    stream.on_time(SILENCE)
+    assert (stream.request, stream.history) == (None, "partial")
+
+
+def test_asking_an_idle_pod_shows_a_restart_that_no_reconnection_did():
+    stream = start(0, 1)
+    stream.on_idle(0)
+    stream.on_replayed(1, payload(1, life=1), 0)
+    assert (stream.restarts, state(stream)) == (1, ("recovering", None, 0))
+
+
+def test_a_refused_batch_is_not_asked_for_again():
+    stream = start(0, 1)
+    stream.on_idle(0)
+    stream.on_replayed(1, payload(1), 0)
+    stream.on_replay_refused(0)
+    answer(stream)
+    stream.on_idle(0)
+    assert (stream.request.start_seq, state(stream)) == (3, ("partial", 2, 0))
 
 
 @pytest.mark.parametrize("first_seq", [0, 3])
