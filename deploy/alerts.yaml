@@ -38,8 +38,7 @@ groups:
           summary: "No KV events come from pod {{ $labels.pod }}, so it has no hits. Run kvfold doctor."
 
       - alert: KvfoldEventsLost
-        expr: |
-          increase(kvfold_pod_gaps_total[15m]) + increase(kvfold_pod_malformed_batches_total[15m]) > 2
+        expr: increase(kvfold_pod_gaps_total[15m]) > 2
         labels: {severity: warning}
         annotations:
           summary: "Pod {{ $labels.pod }} keeps losing batches. Run kvfold doctor on its replay socket."
@@ -87,6 +86,20 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The recording of {{ $labels.instance }} loses records. Its disk is full or slow."
+
+      - alert: KvfoldSnapshotFailing
+        expr: kvfold_snapshot_up == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot write its snapshot. GET /kv/v1/status says why."
+
+      - alert: KvfoldTierDown
+        expr: kvfold_pod_tier_subscribed == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The cache tier of pod {{ $labels.pod }} does not answer."
 
       - alert: KvfoldDisconnected
         expr: kvfold_connected == 0

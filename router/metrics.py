@@ -186,6 +186,12 @@ def _of_pods(entries: list[dict[str, Any]]) -> Iterator[Metric]:
         labels,
         ((key, pod["tier"]["blocks"]) for key, pod in pods if pod["tier"]),
     )
+    yield _gauge(
+        "pod_tier_subscribed",
+        "Whether its shared cache tier answers",
+        labels,
+        ((key, pod["tier"]["subscribed"]) for key, pod in pods if pod["tier"]),
+    )
     yield _counter(
         "pod_checks",
         "Predictions, against the engine's cached_tokens",

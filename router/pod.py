@@ -145,6 +145,9 @@ class Pod:
                 engine.is_gone = is_gone
                 self.on_change()
 
+    def check_tier(self, now: float) -> None:
+        self._tiers.check(self, now)
+
     def close(self) -> None:
         for feed in self.feeds.values():
             self._subscriber.unsubscribe(feed)

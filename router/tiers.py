@@ -1,5 +1,6 @@
 """The subscriptions to cache tiers: one for each, however many pods name it."""
 
+import logging
 from functools import partial
 from typing import Any
 
@@ -8,12 +9,18 @@ from ..indexer import PodCache, PrefixIndex
 from ..indexer.subscriber import Feed, Subscriber
 from ..indexer.tier import TierCache
 
+log = logging.getLogger(__name__)
+
+DOWN_S = 3.0  # with no connection, after which a tier is said to be down
+
 
 class Tiers:
     def __init__(self, index: PrefixIndex, subscriber: Subscriber) -> None:
         self._index, self._subscriber = index, subscriber
         self._feeds: dict[tuple[str, str | None], Feed[TierCache]] = {}
         self._users: dict[object, tuple[Feed[TierCache], list[PodCache]]] = {}
+        self._seen_at: dict[Feed[TierCache], float] = {}
+        self._down: set[Feed[TierCache]] = set()
 
     def use(self, pod: object, config: PodConfig, caches: list[PodCache]) -> None:
         """Credit these caches, in place of the pod's earlier ones, with what its tier holds."""
@@ -34,6 +41,23 @@ class Tiers:
             feed, _ = self._users.pop(pod)
             if not self._share(feed):
                 self._subscriber.unsubscribe(self._feeds.pop((feed.events, feed.replay)))
+                self._seen_at.pop(feed, None)
+                self._down.discard(feed)
+
+    def check(self, pod: object, now: float) -> None:
+        """Logs it once when the pod's tier goes down, and once when it returns."""
+        if pod not in self._users:
+            return
+        feed, _ = self._users[pod]
+        if feed.stream.is_connected or feed not in self._seen_at:
+            self._seen_at[feed] = now
+        is_down = now > self._seen_at[feed] + DOWN_S
+        if is_down and feed not in self._down:
+            log.warning("the cache tier at %s does not answer", feed.events)
+            self._down.add(feed)
+        elif feed in self._down and not is_down:
+            log.info("the cache tier at %s answers again", feed.events)
+            self._down.remove(feed)
 
     def describe(self, pod: object, model: str | None) -> dict[str, Any] | None:
         """The `tier` of the pod's entries in GET /kv/v1/pods."""
@@ -51,7 +75,11 @@ class Tiers:
         }
 
     def problem(self, pod: object, model: str | None) -> str | None:
-        return self._users[pod][0].stream.cache.problem(model) if pod in self._users else None
+        if pod not in self._users:
+            return None
+        feed, _ = self._users[pod]
+        down = f"its cache tier at {feed.events} does not answer" if feed in self._down else None
+        return feed.problem or down or feed.stream.cache.problem(model)
 
     def _share(self, feed: Feed[TierCache]) -> bool:
         """Whether any pod is left."""

@@ -55,6 +55,7 @@ class Visits:
         if self._ticks_left <= 0 or self._pod.health.is_in_doubt():
             self._is_probe_due.set()
         now = time.monotonic()
+        self._pod.check_tier(now)
         if not self._pod.config.url:
             self._pod.check_publishers(now)
         elif self._stalls.tick(now):

@@ -94,14 +94,14 @@ def test_a_second_pod_loads_what_the_first_stored(first, second, tier):
     assert {client.transport for client in tier.clients() if client.rank == 0} == {"shm"}
 
 
-def test_doctor_knows_whether_a_pod_is_given_its_tier(first, tier, publisher, tmp_path):
+def test_doctor_knows_whether_a_pod_is_given_its_tier(first, tier, start_publisher, tmp_path):
     def status(**keys):
         pod = {"url": first.url, "events": first.events, "replay": first.replay, **keys}
         (tmp_path / "pods").write_text(json.dumps({"pods": [pod]}))
         lines = run_kvfold("doctor", "--json", "--config", tmp_path / "pods").stdout.splitlines()
         return next(each["status"] for each in map(json.loads, lines) if each["check"] == "tier")
 
-    assert (status(tier=tier.events), status(tier=publisher.events)) == ("ok", "fail")
+    assert (status(tier=tier.events), status(tier=start_publisher().events)) == ("ok", "fail")
     assert status() == "fail"
 
 

@@ -155,6 +155,7 @@ def test_the_grafana_dashboard_and_the_alerts_use_real_names(start_gateway, a, b
     gateway = start_gateway(
         a.config | {"tier": bind(zmq.PUB)[1]},
         record=tmp_path / "log",
+        state_dir=tmp_path / "state",
         valkey=f"redis://127.0.0.1:{free_ports(1)[0]}",
     )
     gateway.complete(prompt(1))

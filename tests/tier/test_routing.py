@@ -105,6 +105,19 @@ def test_a_pods_endpoint_given_as_a_tier_is_named_and_credits_nothing(start_gate
     assert gateway.hits(text(1).tokens) == {}
 
 
+def test_a_dead_tier_shows_in_the_log_the_metrics_and_problem(
+    start_gateway, tier, a, b, caplog, monkeypatch
+):
+    gateway = start_gateway(*(pod.config | {"tier": tier.events} for pod in (a, b)))
+    wait_until(lambda: gateway.metric("pod_tier_subscribed") == 2)
+    monkeypatch.setattr("kvfold.router.tiers.DOWN_S", 0)
+    tier.kill()
+    wait_until(lambda: all("does not answer" in (pod["problem"] or "") for pod in gateway.pods()))
+    assert (gateway.metric("pod_tier_subscribed"), caplog.text.count("does not answer")) == (0, 1)
+    tier.start()
+    wait_until(lambda: not any(pod["problem"] for pod in gateway.pods()))
+
+
 def test_a_tiers_replay_needs_its_events():
     with pytest.raises(ValueError, match="`tier_replay` needs `tier`"):
         PodConfig(url="pod-a:8000", tier_replay="node:5601")
