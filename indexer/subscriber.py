@@ -270,7 +270,7 @@ class Subscriber:
         assert link.monitor
         while (frames := self._reactor.receive(link.monitor)) is not None:
             change, stream = parse_monitor_message(frames)["event"], link.feed.stream
-            self._dropped.pop(link, None)
+            was_dropped = self._dropped.pop(link, None) is not None
             if change == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 link.feed.problem, link.idle_looks = None, 0
                 stream.on_connect(time.monotonic())
@@ -279,6 +279,8 @@ class Subscriber:
                     self._complain(link, "is not a ZMQ publisher")
                 self._dropped[link] = time.monotonic() + REDIAL_S
                 stream.on_disconnect()
+            elif not was_dropped:  # the connection was refused, so nothing listens any more
+                link.feed.problem = None
         self._follow_up(link)
 
     def _read_live(self, link: _Link) -> None:

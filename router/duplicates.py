@@ -7,7 +7,7 @@ _LOOPBACK = re.compile(r"//(localhost|\[::1\])(?=[:/]|$)")
 
 
 def name_duplicates(entries: list[dict[str, Any]]) -> None:
-    """Says so in the `problem` of those entries of GET /kv/v1/pods that have no other."""
+    """Says so in the `problem` of those entries of GET /kv/v1/pods."""
     for key in ("url", "events"):
         first_at: dict[str, dict[str, Any]] = {}
         for entry in entries:
@@ -16,4 +16,5 @@ def name_duplicates(entries: list[dict[str, Any]]) -> None:
             if "://" in address and first["name"] != entry["name"]:
                 for one, other in ((first, entry), (entry, first)):
                     said = f"pod {other['name']} has the same `{key}`, so it counts twice"
-                    one["problem"] = one["problem"] or said
+                    if "counts twice" not in (one["problem"] or ""):
+                        one["problem"] = "; ".join(filter(None, [said, one["problem"]]))

@@ -47,7 +47,7 @@ async def by_prefix(gateway: Gateway, request: Request, api: Api, path: str) -> 
     job.context = context_of(job.rendering.prompts, body.fields)
     job.conversation = job.rendering.conversation
     if candidates.lacks_events and job.rendering.prompts:
-        job.conversation = _conversation(body.fields, job.rendering.prompts[0])
+        job.conversation = _conversation(body.fields, candidates, job.rendering.prompts[0])
     job.reply_tokens = _reply_tokens(body.fields)
     if path == "/v1/completions" and "max_tokens" not in body.fields:
         job.reply_tokens = DEFAULT_COMPLETION_TOKENS
@@ -96,8 +96,9 @@ def context_of(prompts: Sequence[Prompt], fields: Mapping[str, Any]) -> int:
     return max([len(prompt.tokens) for prompt in prompts]) + (_reply_tokens(fields) or 1)
 
 
-def _conversation(fields: Mapping[str, Any], prompt: Prompt) -> bytes:
-    scope = prompt.lora_name, prompt.cache_salt
+def _conversation(fields: Mapping[str, Any], candidates: Candidates, prompt: Prompt) -> bytes:
+    """The name is the one that a later turn gets if its tokens are unknown."""
+    scope = candidates.pods[0].model, prompt.lora_name, prompt.cache_salt
     named = conversation_of(fields, *scope)
     return named or ascii((scope, list(prompt.tokens[:LEADING_TOKENS]))).encode()
 

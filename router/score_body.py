@@ -3,7 +3,7 @@
 import difflib
 import re
 from array import array
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 from itertools import islice
 from typing import Annotated, Any
@@ -16,10 +16,10 @@ from .rendering.prompt import Api
 from .rest import validated
 
 MOST_KEYS, LONGEST_KEY = 200, 40  # that are checked for a misspelling
-_PARTING = ("model", "lora_name", "cache_salt")  # equal tokens have other blocks if these differ
-_LIKE_THOSE = re.compile(r"(^|_)lora|adapter|salt|^image(s|_data|_hash)|^mm(_hash|$)|^extra_key")
-_IN_TEXT = frozenset(_PARTING)
-_IN_TOKENS = _IN_TEXT | {"mm"}
+_PARTING = ("lora_name", "cache_salt")  # equal tokens have other blocks if these differ
+_LIKE_THOSE = re.compile(
+    r"(^|_)lora|adapter|salt|^image(s|_data|_hash)|^mm(_hash|$)|^extra_(key|body)"
+)
 
 _Unsigned = Annotated[int, Field(ge=0, lt=2**32)]
 
@@ -49,7 +49,7 @@ def prompt_from_tokens(body: dict[str, Any], lora_name: str | None) -> Prompt:
     is_read = isinstance(body["tokens"], array)
     if is_read and body.keys() <= {"model", "tokens"}:
         return Prompt(body["tokens"], lora_name)
-    _refuse_lookalikes(body, _IN_TOKENS)
+    refuse_lookalikes(body, "mm")
     asked = validated(ScoreRequest, body | {"tokens": []} if is_read else body)
     tokens = body["tokens"] if is_read else asked.tokens
     images = [(image.hash, image.offset) for image in asked.mm or ()]
@@ -58,7 +58,7 @@ def prompt_from_tokens(body: dict[str, Any], lora_name: str | None) -> Prompt:
 
 def adapter_beside_text(body: Mapping[str, Any]) -> str | None:
     """The `lora_name` in the body of a forwarded route."""
-    _refuse_lookalikes(body, _IN_TEXT)
+    refuse_lookalikes(body)
     if not isinstance(name := body.get("lora_name"), str | None):
         raise ApiError(400, "`lora_name` must be a string")
     return name
@@ -74,16 +74,17 @@ def api_of(body: Mapping[str, Any]) -> Api:
     raise ApiError(400, "the body needs `tokens`, `prompt`, `messages` or `input`")
 
 
-def _refuse_lookalikes(body: Mapping[str, Any], understood: Container[str]) -> None:
+def refuse_lookalikes(body: Mapping[str, Any], *also_understood: str) -> None:
     """Passing over such a key would give the hit of another prompt."""
+    understood = (*_PARTING, *also_understood)
+    has_model = "model" in body or "model_name" in body
     for key, value in islice(body.items(), MOST_KEYS):
-        if key not in understood and value and _is_lookalike(key[:LONGEST_KEY]):
-            known = "`lora_name`, `cache_salt`, and beside `tokens`, `mm`"
-            said = f"the key {key[:LONGEST_KEY]!r} is not understood here; a score takes {known}"
-            raise ApiError(400, said)
+        if key not in understood and value and _is_lookalike(key[:LONGEST_KEY], has_model):
+            known = ", ".join(f"`{name}`" for name in understood)
+            raise ApiError(400, f"the key {key[:LONGEST_KEY]!r} is not understood; {known} are")
 
 
 @lru_cache(maxsize=1024)
-def _is_lookalike(key: str) -> bool:
-    plain = key.lower().replace("-", "_")
-    return bool(_LIKE_THOSE.search(plain) or difflib.get_close_matches(plain, _PARTING, 1, 0.8))
+def _is_lookalike(key: str, has_model: bool) -> bool:
+    plain, names = key.lower().replace("-", "_"), _PARTING if has_model else (*_PARTING, "model")
+    return bool(_LIKE_THOSE.search(plain) or difflib.get_close_matches(plain, names, 1, 0.8))

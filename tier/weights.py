@@ -40,12 +40,12 @@ class _File(NamedTuple):
         )
 
 
-def fingerprint(source: Path, notes: Path) -> str:
+def fingerprint(source: Path, notes: Path, pattern: str = "**") -> str:
     """Of every byte of a file, or of a folder's weights, settings and code. May raise `OSError`.
 
     Each file's digest is remembered in the folder `notes`, if that can be written.
     """
-    files = tuple((name, _File.at(source / name)) for name in _names_in(source))
+    files = tuple((name, _File.at(source / name)) for name in _names_in(source, pattern))
     settled = time.time_ns() - SETTLED_NS
     if all(file.changed_ns < settled for _, file in files):
         return _remembered(files, notes)
@@ -63,11 +63,11 @@ def refuse_if_changed(source: Path, since_ns: int) -> None:
             raise Changed(f"{path.resolve()} has changed since the engine began to start")
 
 
-def _names_in(source: Path) -> list[str]:
+def _names_in(source: Path, pattern: str = "**") -> list[str]:
     """Hidden folders and a trainer's checkpoints are left out, as no engine loads from them."""
     if not source.is_dir():
         return [""]
-    names = glob.glob("**", root_dir=source, recursive=True)  # noqa: PTH207 (it follows links)
+    names = glob.glob(pattern, root_dir=source, recursive=True)  # noqa: PTH207 (it follows links)
     names = [n for n in names if n.endswith(SUFFIXES) and (source / n).is_file()]
     return sorted(n for n in names if not (n.startswith("checkpoint-") and "/" in n))
 

@@ -19,6 +19,7 @@ from ..errors import ApiError
 from ..gateway import Gateway
 from ..pod import Pod
 from ..rest import Admin, Guarded, Json, gateway_of, guarded, json_body, validated
+from ..score_body import refuse_lookalikes
 
 DEFAULT_GROUP = "default"
 _Label = Annotated[str, Field(pattern=r"^[ -?A-~]{1,200}$")]
@@ -110,6 +111,7 @@ async def unregister(request: Request, gateway: Admin) -> Response:
 async def query(request: Request, gateway: Guarded) -> Response:
     """Each instance's hit. `scores` and `dp` are of the GPU, and tiers are cumulative."""
     fields = (await read_body(request, gateway.settings.max_body_bytes, "token_ids")).fields
+    refuse_lookalikes(fields)
     ids = fields.get("token_ids")
     asked = validated(_Query, fields | {"token_ids": []} if isinstance(ids, array) else fields)
     group = asked.routing_group or DEFAULT_GROUP

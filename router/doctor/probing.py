@@ -51,7 +51,9 @@ _PIXEL = (  # a PNG
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4//8/AAX+Av4N70a4AAAAAElFTkSuQmCC"
 )
 _IMAGE = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{_PIXEL}"}}
-WITH_IMAGE = {"messages": [{"role": "user", "content": [_IMAGE]}]}
+_WORDS = {"type": "text", "text": "Hi"}
+WITH_IMAGE = {"messages": [{"role": "user", "content": [_WORDS, _IMAGE]}]}
+WITHOUT_IMAGE = {"messages": [{"role": "user", "content": [_WORDS]}]}
 _CONNECTOR = re.compile(rb"^vllm:external_prefix_cache_queries_total\S* (\S+)", re.MULTILINE)
 _CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
 
@@ -190,11 +192,14 @@ async def _look_at_tier(inquiry: Inquiry, evidence: Evidence, batches: tap.Batch
 
 
 async def _try_an_image(inquiry: Inquiry, evidence: Evidence) -> None:
-    """A model for text alone refuses it, even at /tokenize."""
+    """A model for text alone refuses it, or gives it no token."""
     if evidence.card:
         body, tokens = {"model": evidence.card.id, **WITH_IMAGE}, TypeAdapter(_Tokens)
         with contextlib.suppress(PodError):
-            await inquiry.post("/tokenize", body, tokens, timeout_s=PROBE_TIMEOUT_S)
+            seen = await inquiry.post("/tokenize", body, tokens, timeout_s=PROBE_TIMEOUT_S)
+            bare = await inquiry.post("/tokenize", body | WITHOUT_IMAGE, tokens)
+            if len(seen.tokens) <= len(bare.tokens):
+                return
             evidence.takes_images = True
             route = "/v1/chat/completions/render"
             await inquiry.post(route, body, TypeAdapter(dict), timeout_s=PROBE_TIMEOUT_S)

@@ -177,12 +177,17 @@ def test_a_connector_that_the_gateway_was_not_told_of_is_named(doctor, a, querie
     assert doctor(a.config | {"role": role}).get("tier", {}).get("status") == status
 
 
-@pytest.mark.parametrize(("render", "status"), [({}, "ok"), (403, "fail")])
-def test_a_pod_that_takes_images_must_render_them(doctor, a, render, status):
-    a.pages["/tokenize"], a.pages["/v1/chat/completions/render"] = {"tokens": [1]}, render
-    images = doctor(a.url)["images"]
-    assert images["status"] == status
-    assert status == "ok" or "--enable-scale-out" in images["fix"]
+@pytest.mark.parametrize(
+    ("tokens", "render", "status"), [(9, {}, "ok"), (9, 403, "fail"), (0, 403, None)]
+)
+def test_a_pod_that_takes_images_must_render_them(doctor, a, tokens, render, status):
+    async def tokenize(request):
+        return web.json_response({"tokens": [1] * (1 + tokens * ("image" in await request.text()))})
+
+    a.pages["/tokenize"], a.pages["/v1/chat/completions/render"] = tokenize, render
+    images = doctor(a.url).get("images", {})
+    assert images.get("status") == status
+    assert status != "fail" or "--enable-scale-out" in images["fix"]
 
 
 def test_a_template_that_differs_only_with_tools_is_noticed(doctor, start_simulated, tmp_path):

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import random
 import subprocess
+import time
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -238,6 +239,19 @@ def test_a_newer_release_serves_and_has_the_tier_unless_it_differs(with_tier, ch
     load, said = with_tier("newer_release", change=change)
     assert load == (NO_LOAD if named else LOADED)
     assert ("running without the tier" in said and named in said) if named else not said
+
+
+def test_a_model_that_names_another_for_its_weights_starts_without_the_tier(start_up):
+    assert start_up(model={"hf_overrides": {"text_model_id": "another/model"}}) is None
+
+
+def test_a_data_parallel_engine_under_ray_has_the_tier(start_up):
+    named = start_up(changes={"config.instance_id": f"{time.time_ns()}_dp1"})
+    assert named == start_up() is not None
+
+
+def test_an_adapter_that_is_rolled_back_stores_no_kv_of_the_weights_between(with_tier, tmp_path):
+    assert with_tier("rolled_back", folder=str(tmp_path)) == 0
 
 
 def test_an_image_may_have_a_name_of_any_length(with_tier):

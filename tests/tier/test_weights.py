@@ -61,6 +61,13 @@ def test_any_changed_byte_gives_another_fingerprint(model, reads):
     assert after_a_restart(model) == seen[-1]
 
 
+def test_only_the_files_of_a_pattern_count(model, reads):
+    first = weights.fingerprint(model, model.parent / "notes", "model.*")
+    (model / "trainer_state.json").write_text("{}")
+    assert weights.fingerprint(model, model.parent / "notes", "model.*") == first
+    assert reads == ["model.safetensors"]
+
+
 def test_a_restart_reads_only_the_files_that_have_changed(model, reads):
     first = after_a_restart(model)
     assert (len(reads), after_a_restart(model), len(reads)) == (3, first, 3)

@@ -12,6 +12,8 @@ from . import identity
 
 log = logging.getLogger(__name__)
 
+FILES = "adapter_*"  # all that vLLM reads; a trainer may keep writing others beside them
+
 
 class Adapter(NamedTuple):
     number: int  # the engine's; a reload in place keeps it
@@ -27,7 +29,7 @@ def on_disk(request: LoRARequest) -> Adapter:
         folder = Path(request.lora_path).expanduser()
         if not (folder.is_absolute() or folder.exists()):
             folder = Path(snapshot_download(request.lora_path, local_files_only=True))
-        facts = identity.fingerprint(folder), getattr(request, "is_3d_lora_weight", False)
+        facts = identity.fingerprint(folder, FILES), getattr(request, "is_3d_lora_weight", False)
         digest = hashlib.sha256(repr(facts).encode()).digest()
     except (OSError, ValueError) as error:
         log.debug("the adapter %r cannot be identified: %s", request.lora_name, error)

@@ -65,10 +65,11 @@ class Unshareable(Exception):
 def of_engine(config: VllmConfig, device: torch.device) -> object:
     _refuse_unseen_weights(config)
     variables = envs.compile_factors() | {"video": envs.VLLM_VIDEO_LOADER_BACKEND}
+    began_ns = int(config.instance_id.partition("_")[0])  # Ray adds a data-parallel rank to it
     facts = {
         "release": [vllm.__version__, torch.__version__],
         "namespace": config.kv_transfer_config.kv_connector_extra_config.get("namespace"),
-        "models": [_of_model(model, int(config.instance_id)) for model in models_of(config)],
+        "models": [_of_model(model, began_ns) for model in models_of(config)],
         "draft": config.speculative_config if models_of(config)[1:] else None,
         "load": config.load_config,
         "settings": {name: getattr(config, name, None) for name in SECTIONS},
@@ -94,8 +95,8 @@ def plain(value: object) -> object:
     return list(map(plain, value)) if isinstance(value, list | tuple) else repr(value)
 
 
-def fingerprint(source: Path) -> str:
-    return weights.fingerprint(source, Path(envs.VLLM_CACHE_ROOT, "kvfold"))
+def fingerprint(source: Path, pattern: str = "**") -> str:
+    return weights.fingerprint(source, Path(envs.VLLM_CACHE_ROOT, "kvfold"), pattern)
 
 
 def models_of(config: VllmConfig) -> list[ModelConfig]:
@@ -118,9 +119,12 @@ def _refuse_unseen_weights(config: VllmConfig) -> None:
     if config.parallel_config.worker_extension_cls:
         raise Unshareable("--worker-extension-cls can change the weights unseen")
     reads_files = config.load_config.load_format in LOADERS_OF_FILES
+    for model in models_of(config):  # Ultravox names other models, and loads their newest weights
+        settings = vars(model.hf_config).items()
+        reads_files &= not any(value and key.endswith("_model_id") for key, value in settings)
     if not (reads_files or "namespace" in config.kv_transfer_config.kv_connector_extra_config):
         fix = "set the option 'namespace', and change it whenever they change"
-        raise Unshareable(f"the weights do not come from the model's files; {fix}")
+        raise Unshareable(f"the weights do not all come from the model's files; {fix}")
 
 
 def _of_model(model: ModelConfig, began_ns: int) -> list[object]:

@@ -56,6 +56,9 @@ class History:
         self.has_changed = True
 
     def note_adapter(self, adapter: Adapter) -> None:
+        # The engine picks weights by number, so open requests for the old path get the new ones.
+        if (old := self._loaded.get(adapter.number)) and old.path != adapter.path:
+            self._digests[old.name, old.path].add(adapter.digest)
         self._loaded[adapter.number] = adapter
         digests = self._digests.setdefault((adapter.name, adapter.path), set())
         if adapter.digest is None:

@@ -8,10 +8,12 @@ import random
 import sys
 import threading
 from collections import Counter
+from pathlib import Path
 from unittest import mock
 
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.lora.request import LoRARequest
 
 import kvfold.tier.vllm
 from kvfold.tier.vllm import release, watch
@@ -26,15 +28,15 @@ LAYOUT = Layout([full(16), mamba(16)])
 
 
 @contextlib.contextmanager
-def running_pod(tier, lag=None, worker=None):
-    settings = settings_of(tier, LAYOUT)
+def running_pod(tier, lag=None, worker=None, layout=LAYOUT):
+    settings = settings_of(tier, layout)
     settings.parallel_config.worker_cls = worker or settings.parallel_config.worker_cls
-    cache = paged_cache(settings, LAYOUT, 200, "LBHNC")
+    cache = paged_cache(settings, layout, 200, "LBHNC")
     with (
         mock.patch.object(watch, "history", watch.History()),  # as in a process of its own
         running_engine(settings, cache, "LBHNC") as engine,
     ):
-        yield TieredPod(engine, LAYOUT, random.Random(1), lambda _: None, Counter(), lag)
+        yield TieredPod(engine, layout, random.Random(1), lambda _: None, Counter(), lag)
 
 
 def new_prompt(images=()):
@@ -96,6 +98,36 @@ def worker_called(tier, method, arguments, changes_weights):
         again = loads(pod, before)
     with running_pod(tier) as pod:
         return own, again, loads(pod, after)
+
+
+def rolled_back(tier, folder):
+    """The loads that a new pod uses, of a prompt that a pod computed with the wrong adapter."""
+    prompt, number = Prompt(new_prompt().tokens, lora="a"), sum(b"a")
+
+    def load(path):
+        watch._loading_adapter(lambda *_: None, None, LoRARequest("a", number, path))
+
+    def serve(pod, weights, meanwhile=None):
+        pod.weights = weights
+        pod.submit(prompt, [1, 2])
+        if meanwhile:
+            load(meanwhile)
+        for _ in range(30):
+            pod.step()
+
+    with contextlib.chdir(folder):
+        for path in ("adapter", "next"):
+            Path(path).mkdir()
+            Path(path, "adapter_model.safetensors").write_text(path)
+        with running_pod(tier, layout=Layout([full(16)])) as pod:
+            load("adapter")
+            serve(pod, 1, meanwhile="next")
+            load("adapter")
+            serve(pod, 1)
+        with running_pod(tier, layout=Layout([full(16)])) as pod:
+            load("adapter")
+            serve(pod, 0)
+            return pod.tally["used loads"]
 
 
 def _with_a_new_hook(stack):

@@ -5,10 +5,19 @@ import traceback
 from multiprocessing.connection import Connection
 
 from .engine import start_up
-from .faults import broken, image_named, newer_release, wake_ups, worker_called
+from .faults import broken, image_named, newer_release, rolled_back, wake_ups, worker_called
 from .fleet import simulate
 
-CALLABLE = simulate, start_up, broken, image_named, newer_release, wake_ups, worker_called
+CALLABLE = (
+    simulate,
+    start_up,
+    broken,
+    image_named,
+    newer_release,
+    rolled_back,
+    wake_ups,
+    worker_called,
+)
 CALLS = {call.__name__: call for call in CALLABLE}
 
 with Connection(int(sys.argv[1])) as pipe:
