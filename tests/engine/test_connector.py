@@ -242,7 +242,7 @@ def test_a_newer_release_serves_and_has_the_tier_unless_it_differs(with_tier, ch
 
 
 def test_a_model_that_names_another_for_its_weights_starts_without_the_tier(start_up):
-    assert start_up(model={"hf_overrides": {"text_model_id": "another/model"}}) is None
+    assert start_up(model={"overrides": (("text_model_id", "another/model"),)}) is None
 
 
 def test_a_data_parallel_engine_under_ray_has_the_tier(start_up):

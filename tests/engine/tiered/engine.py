@@ -33,8 +33,8 @@ def sent(message):
 
 
 @functools.cache
-def model_of(folder=MODEL, max_model_len=1024, **options):
-    even_heads = {"num_attention_heads": 8, "num_key_value_heads": 2}
+def model_of(folder=MODEL, max_model_len=1024, overrides=(), **options):
+    even_heads = {"num_attention_heads": 8, "num_key_value_heads": 2, **dict(overrides)}
     fixed = {"skip_tokenizer_init": True, "enforce_eager": True, "served_model_name": "m"}
     return config.ModelConfig(
         folder, max_model_len=max_model_len, hf_overrides=even_heads, **fixed, **options
