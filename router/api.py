@@ -11,7 +11,7 @@ from ..indexer import snapshot
 from .bodies import read_body
 from .errors import ApiError
 from .fleet import await_first_probes, scored
-from .intake import context_of
+from .intake import context_of, reply_tokens_in
 from .rendering.prompt import Api
 from .rest import Admin, Guarded, Json, guarded, json_body, validated
 from .score_body import adapter_beside_text, api_of, prompt_from_tokens
@@ -48,7 +48,7 @@ async def score(
 
     roster, now = gateway.fleet.roster(candidates.name), time.monotonic()
     quote = gateway.policy.quote(roster.targets, prompts, now)
-    context = context_of(prompts, body.fields)
+    context = context_of(prompts, reply_tokens_in(body.fields))
     usable = roster.scored if context <= roster.least_context else scored(roster.pods, now, context)
     reply = score_reply(quote, usable.__contains__, prompts if explain else None)
     if blocks:

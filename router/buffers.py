@@ -91,9 +91,7 @@ class Buffers:
         for room, (size, since, turn) in sorted(self._waiting.items(), key=lambda each: each[1][0]):
             most_used = self.limit - size + room.size
             self._free(lagging, most_used)
-            for other in rooms if self.used > most_used else ():
-                if self.used > most_used and other.grew_at and other.size > 2 * size:
-                    self.resize(other, min(other.size, other.received))
+            self._borrow(rooms, size, most_used)
             if now > since + min(LONG_WAIT_S, self._patience_s / 2):
                 self._free(sent, most_used)
             if self.used > most_used:
@@ -102,6 +100,14 @@ class Buffers:
             del self._waiting[room]
             turn.set()
         self._check_soon()
+
+    def _borrow(self, rooms: list[Room], size: int, most_used: int) -> None:
+        """Uploads of over twice that size keep only what they have filled."""
+        for room in rooms:
+            if self.used <= most_used:
+                return
+            if room.grew_at and room.size > 2 * size:
+                self.resize(room, min(room.size, room.received))
 
     def _free(self, rooms: list[Room], most_used: int) -> None:
         """Takes from the end of `rooms`."""

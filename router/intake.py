@@ -44,11 +44,11 @@ async def by_prefix(gateway: Gateway, request: Request, api: Api, path: str) -> 
         media = media_in(features)
         prompts = [] if media is None else [p._replace(mm=media) for p in job.rendering.prompts]
         job.rendering = job.rendering._replace(prompts=prompts)
-    job.context = context_of(job.rendering.prompts, body.fields)
     job.conversation = job.rendering.conversation
     if candidates.lacks_events and job.rendering.prompts:
         job.conversation = _conversation(body.fields, candidates, job.rendering.prompts[0])
-    job.reply_tokens = _reply_tokens(body.fields)
+    job.reply_tokens = reply_tokens_in(body.fields)
+    job.context = context_of(job.rendering.prompts, job.reply_tokens)
     if path == "/v1/completions" and "max_tokens" not in body.fields:
         job.reply_tokens = DEFAULT_COMPLETION_TOKENS
     job.skips_cache = not job.reports_hit and _skips_cache(body.fields, api)
@@ -89,11 +89,11 @@ async def preflight(gateway: Gateway, request: Request) -> Job:
     return Job(uses_engine=False, is_preflight=True)
 
 
-def context_of(prompts: Sequence[Prompt], fields: Mapping[str, Any]) -> int:
+def context_of(prompts: Sequence[Prompt], reply_tokens: int | None) -> int:
     """The `max_model_len` that a request needs, or 0 if its tokens are unknown."""
     if not prompts:
         return 0
-    return max([len(prompt.tokens) for prompt in prompts]) + (_reply_tokens(fields) or 1)
+    return max([len(prompt.tokens) for prompt in prompts]) + (reply_tokens or 1)
 
 
 def _conversation(fields: Mapping[str, Any], candidates: Candidates, prompt: Prompt) -> bytes:
@@ -103,7 +103,7 @@ def _conversation(fields: Mapping[str, Any], candidates: Candidates, prompt: Pro
     return named or ascii((scope, list(prompt.tokens[:LEADING_TOKENS]))).encode()
 
 
-def _reply_tokens(fields: Mapping[str, Any]) -> int | None:
+def reply_tokens_in(fields: Mapping[str, Any]) -> int | None:
     limit = fields.get("max_completion_tokens") or fields.get("max_tokens")
     limit = limit or fields.get("max_output_tokens")
     return min(limit, 2**31) if type(limit) is int and limit > 0 else None

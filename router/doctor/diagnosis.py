@@ -243,7 +243,8 @@ def tier_in_use(pod: Evidence) -> Verdict:
 
 
 def connector_known(pod: Evidence) -> Verdict:
-    if pod.config.role != "both" or any(rank.announces_offloads for rank in pod.ranks):
+    announces_offloads = any(medium != "GPU" for rank in pod.ranks for medium in rank.cache.blocks)
+    if pod.config.role != "both" or announces_offloads:
         return Verdict("ok", "its KV connector needs no `tier`")
     fix = "set the pod's `tier` to the --events address of `kvfold tier`, or else set its `role`"
     return Verdict("fail", "it has a KV connector, whose blocks kvfold does not see", fix)

@@ -95,7 +95,6 @@ class RankEvidence:
     was_probed: bool = False
     probe_error: str | None = None
     probe_is_live: bool = False  # a batch on the live socket has stored it
-    announces_offloads: bool = False  # its own events tell of another medium than the GPU
     malformed: str | None = None  # what was wrong with a batch
     predicted: int | None = None
     cached: int | None = None  # of the second probe, by the engine
@@ -237,7 +236,6 @@ async def _follow_a_probe(
     for payload in batches.values():
         if not rank.cache.try_apply(payload):
             rank.malformed = rank.malformed or str(rank.cache.fault_in(payload))
-    rank.announces_offloads = any(medium != "GPU" for medium in rank.cache.blocks)
     hit = sum(each.hit_tokens for each in index.score(rank.cache.model, ids))
     rank.predicted = hit if hit or rank.probe_is_live else None
     try:

@@ -49,9 +49,8 @@ class Renderer:
         self._asker = Asker(pool)
         self._cache = TurnCache()
         self._agreement = Agreement()
-        self._of_tokenize = (
-            Agreement()
-        )  # it is not given the request itself, so it can be wrong too
+        # /tokenize is not given the request itself, so it can be wrong too.
+        self._of_tokenize = Agreement()
         self._comparer = Comparer(self._asker, self._agreement)
         self._loaders: dict[tuple[str, Path | None], Loader] = {}
         self._by_pod: WeakKeyDictionary[Pod, Loader] = WeakKeyDictionary()

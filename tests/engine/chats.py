@@ -1,12 +1,15 @@
 """Chats through the official clients, and what was predicted and cached in each turn."""
 
+import contextlib
 import random
 from dataclasses import dataclass, field
 
 import anthropic
 import openai
+import pytest
 
 from tests.engine.apis import APIS
+from tests.servers import gateway_process, wait_until
 
 WORDS = ["harbour", "lantern", "orchard", "violet", "copper", "meadow", "winter", "signal", "anvil"]
 
@@ -51,6 +54,19 @@ def prose(dice, least, most):
 
 def pod_flags(pods):
     return [word for pod in pods for word in ("--pod", pod.url)]
+
+
+@contextlib.contextmanager
+def serving(pods, tmp_path_factory, key):
+    """A gateway process with the pods' key, once it has their tokenizer."""
+    log = tmp_path_factory.mktemp("gateway") / "log"
+    with contextlib.ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("KVFOLD_POD_API_KEY", key)
+            patch.setenv("HF_HUB_OFFLINE", "1")
+            gateway, _ = stack.enter_context(gateway_process(log, *pod_flags(pods)))
+        wait_until(lambda: "loaded the tokenizer" in log.read_text(), 60)
+        yield gateway
 
 
 def catch_up(gateway, pods):

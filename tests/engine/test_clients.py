@@ -3,7 +3,6 @@
 Both pods want a key and store responses. Only the first has the adapter.
 """
 
-import contextlib
 import json
 import random
 
@@ -14,9 +13,9 @@ import pytest
 from kvfold.router.gauges import loads_by_rank
 from kvfold.router.policy import Load
 from tests.engine.apis import APIS
-from tests.engine.chats import Chat, anthropic_client, catch_up, openai_client, pod_flags, prose
+from tests.engine.chats import Chat, anthropic_client, catch_up, openai_client, prose, serving
 from tests.engine.pods import running_pods
-from tests.servers import gateway_process, wait_until
+from tests.servers import wait_until
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.filterwarnings("ignore:deprecated$")]
 
@@ -61,24 +60,8 @@ def pods(tmp_path_factory, adapter_folder):
 
 
 @pytest.fixture(scope="module")
-def serving(pods, tmp_path_factory):
-    @contextlib.contextmanager
-    def serving():
-        log = tmp_path_factory.mktemp("gateway") / "log"
-        with contextlib.ExitStack() as stack:
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setenv("KVFOLD_POD_API_KEY", KEY)
-                patch.setenv("HF_HUB_OFFLINE", "1")
-                gateway, _ = stack.enter_context(gateway_process(log, *pod_flags(pods)))
-            wait_until(lambda: "loaded the tokenizer" in log.read_text(), 60)
-            yield gateway
-
-    return serving
-
-
-@pytest.fixture(scope="module")
-def gateway(serving):
-    with serving() as gateway:
+def gateway(pods, tmp_path_factory):
+    with serving(pods, tmp_path_factory, KEY) as gateway:
         yield gateway
 
 
@@ -188,14 +171,14 @@ def test_a_background_response_is_polled_until_it_is_complete(client, dice):
     assert client.responses.retrieve(queued.id).output_text
 
 
-def test_stored_responses_are_found_and_cancelled_after_a_restart(serving, pods, dice):
+def test_stored_responses_are_found_and_cancelled_after_a_restart(pods, tmp_path_factory, dice):
     long = {"max_output_tokens": LONG_REPLY, "extra_body": {"ignore_eos": True}}
-    with serving() as gateway, openai_client(gateway, KEY) as client:
+    with serving(pods, tmp_path_factory, KEY) as gateway, openai_client(gateway, KEY) as client:
         first = client.responses.create(model="smol", input=prose(dice, 100, 200))
         generated = total(pods, "generation_tokens_total")
         running = client.responses.create(model="smol", input="Go on", background=True, **long)
         wait_until(lambda: total(pods, "num_requests_running") == 1)
-    with serving() as gateway, openai_client(gateway, KEY) as client:
+    with serving(pods, tmp_path_factory, KEY) as gateway, openai_client(gateway, KEY) as client:
         assert client.responses.cancel(running.id).status == "cancelled"
         wait_until(lambda: total(pods, "num_requests_running") == 0)
         assert total(pods, "generation_tokens_total") - generated < LONG_REPLY

@@ -17,10 +17,10 @@ import httpx
 import pytest
 
 from kvfold.config.settings import MAX_HELD
-from tests.engine.chats import catch_up, pod_flags, prose
+from tests.engine.chats import catch_up, prose, serving
 from tests.engine.pods import running_pods
 from tests.engine.traffic import PATHS, SHAPES, ask, body_of
-from tests.servers import NO_AUTHORITIES, Client, gateway_process, wait_until
+from tests.servers import NO_AUTHORITIES, Client, wait_until
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -57,24 +57,8 @@ def pods(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def serving(pods, tmp_path_factory):
-    @contextlib.contextmanager
-    def serving():
-        log = tmp_path_factory.mktemp("gateway") / "log"
-        with contextlib.ExitStack() as stack:
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setenv("KVFOLD_POD_API_KEY", KEY)
-                patch.setenv("HF_HUB_OFFLINE", "1")
-                gateway, _ = stack.enter_context(gateway_process(log, *pod_flags(pods)))
-            wait_until(lambda: "loaded the tokenizer" in log.read_text(), 60)
-            yield gateway
-
-    return serving
-
-
-@pytest.fixture(scope="module")
-def gateway(serving):
-    with serving() as gateway:
+def gateway(pods, tmp_path_factory):
+    with serving(pods, tmp_path_factory, KEY) as gateway:
         yield gateway
 
 
@@ -85,10 +69,12 @@ def dice(request):
 
 
 @pytest.fixture
-def scene(serving, pods, portal, enter, stack, dice):
+def scene(pods, tmp_path_factory, portal, enter, stack, dice):
     """With a gateway of its own, which holds nothing against either pod."""
     wait_until(lambda: not any(map(requests_on, pods)), PATIENCE_S)
-    return Scene(stack.enter_context(serving()), pods, portal, enter, dice)
+    return Scene(
+        stack.enter_context(serving(pods, tmp_path_factory, KEY)), pods, portal, enter, dice
+    )
 
 
 def bearer(key):
