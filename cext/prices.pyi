@@ -11,6 +11,7 @@ def by_cache(hits: list[Any], add: Callable[[Any, Any], Any]) -> tuple[dict[Any,
 class Prices:
     targets: tuple[Target, ...]
     least_prefill: float
+    lacks_events: bool
     def __init__(
         self, targets: Iterable[Target], prefixes: Prefixes, hits: dict[Any, Any]
     ) -> None: ...

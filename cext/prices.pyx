@@ -43,6 +43,7 @@ cdef class Prices:
 
     cdef readonly tuple targets
     cdef readonly double least_prefill
+    cdef readonly bint lacks_events  # some target does
     cdef Price *_at
     cdef double _most_cached
 
@@ -56,6 +57,7 @@ cdef class Prices:
             raise MemoryError
         for i in range(len(self.targets)):
             target = <Target?>self.targets[i]
+            self.lacks_events |= target.cache is None
             hit = hits.get(target.cache)
             self._cache(i, prefixes.shared(target.prefixes, 1, 0 if hit is None else hit.score))
 

@@ -1,6 +1,5 @@
 """A request's demand, and which of its prefixes are worth copying. No I/O and no clock."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from ..cext.prefixes import Forks, Prefixes
 from ..cext.prices import Prices, by_cache, models_of
 from ..cext.target import Target
 from ..indexer import Hit, PodCache, PrefixIndex, Prompt
+from .affinity import Affinity, hashed_target
 
 HOT_REQUESTS = 8  # a prefix with this many other unfinished requests is worth a copy
 COPY_DISCOUNT = 0.5  # of the prefill that makes such a copy
@@ -82,21 +82,32 @@ class Pricer:
     def __init__(self) -> None:
         self.unfinished: dict[int, int] = {}  # requests, held ones too, by prefix
         self._forks = Forks()
+        self._affinity = Affinity()
         self._typical_tokens = 1000.0  # stands for the prompt of a request from elsewhere
 
-    def note_booking(self, demand: Demand) -> None:
+    def note_booking(self, demand: Demand, target: Target) -> None:
+        if demand.conversation and demand.prompts:
+            self._affinity.remember(demand.conversation, target)
         self._forks.add(demand.prefixes, demand.longest_hit, demand.prompt_tokens)
         self._typical_tokens += (1 - TYPICAL_MEMORY) * (demand.prompt_tokens - self._typical_tokens)
 
     def prices(self, demand: Demand, targets: Sequence[Target], now: float) -> Prices:
         prices = Prices(targets, demand.prefixes, demand.hits)
-        if demand.conversation is not None and targets:
-            home = _home(demand.conversation, targets)
-            if not demand.prompts or home.cache is None:  # the index cannot tell
-                prices.assume_cached(home, HOME_SHARE * demand.prompt_tokens)
+        if home := self._home(demand, prices):
+            prices.assume_cached(home, HOME_SHARE * demand.prompt_tokens)
         hot, discount = self._hot(demand, prices)
         prices.settle(max(demand.prompt_tokens, 1), hot, discount, self._typical_tokens, now)
         return prices
+
+    def _home(self, demand: Demand, prices: Prices) -> Target | None:
+        """The target that is taken to have the conversation, where the index cannot tell."""
+        name, targets = demand.conversation, prices.targets
+        if name is None or not targets:
+            return None
+        if not demand.prompts:
+            return self._affinity.recall(name, targets) or hashed_target(name, targets)
+        home = hashed_target(name, targets) if prices.lacks_events else None
+        return home if home and home.cache is None else None
 
     def _hot(self, demand: Demand, prices: Prices) -> tuple[float, float]:
         """How much of the prompt is worth copying to another pod, and at what discount."""
@@ -110,13 +121,3 @@ class Pricer:
 def _sum(one: Hit | _Sum, other: Hit) -> _Sum:
     by_medium = dict(Counter(one.by_medium) + Counter(other.by_medium))
     return _Sum(one.hit_tokens + other.hit_tokens, by_medium, one.score + other.score)
-
-
-def _home(conversation: bytes, targets: Sequence[Target]) -> Target:
-    """Rendezvous hashing: every process agrees, and a lost pod moves only its own chats."""
-
-    def draw(target: Target) -> bytes:
-        name = ascii((target.name, target.dp_rank)).encode()
-        return hashlib.blake2b(conversation + name).digest()
-
-    return max(targets, key=draw)

@@ -46,7 +46,6 @@ class Candidates(NamedTuple):
     prefillers: list[Pod]
     scored: frozenset[Target]  # those that a score may name as the best, on the same terms
     least_context: int
-    lacks_events: bool  # some pod does
     until: float  # when an ejection ends
 
 
@@ -209,7 +208,6 @@ class Fleet:
                 [pod for pod in usable if pod.only_prefills],
                 scored(pods, now),
                 min((pod.max_model_len for pod in pods), default=0),
-                any(target.cache is None for target in targets),
                 min((end for end in ends if end > now), default=math.inf),
             )
             if pods:

@@ -15,12 +15,10 @@ from .fleet import Candidates
 from .gateway import Gateway
 from .job import Job
 from .rendering.asking import media_in
-from .rendering.conversation import conversation_of
 from .rendering.prompt import Api
 
 BYTES_PER_TOKEN = 4  # to weigh a request that could not be tokenized
 MOST_GUESSED_TOKENS = 8192  # a larger body is mostly images
-LEADING_TOKENS = 64  # name the conversation of a prompt that came as token ids
 DEFAULT_COMPLETION_TOKENS = 16
 POOLING = ("/embeddings", "/embed", "/rerank", "/score", "/classify", "/pooling")  # ends of paths
 WITHOUT_ENGINE = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
@@ -44,9 +42,6 @@ async def by_prefix(gateway: Gateway, request: Request, api: Api, path: str) -> 
         media = media_in(features)
         prompts = [] if media is None else [p._replace(mm=media) for p in job.rendering.prompts]
         job.rendering = job.rendering._replace(prompts=prompts)
-    job.conversation = job.rendering.conversation
-    if candidates.lacks_events and job.rendering.prompts:
-        job.conversation = _conversation(body.fields, candidates, job.rendering.prompts[0])
     job.reply_tokens = reply_tokens_in(body.fields)
     job.context = context_of(job.rendering.prompts, job.reply_tokens)
     if path == "/v1/completions" and "max_tokens" not in body.fields:
@@ -94,13 +89,6 @@ def context_of(prompts: Sequence[Prompt], reply_tokens: int | None) -> int:
     if not prompts:
         return 0
     return max([len(prompt.tokens) for prompt in prompts]) + (reply_tokens or 1)
-
-
-def _conversation(fields: Mapping[str, Any], candidates: Candidates, prompt: Prompt) -> bytes:
-    """The name is the one that a later turn gets if its tokens are unknown."""
-    scope = candidates.pods[0].model, prompt.lora_name, prompt.cache_salt
-    named = conversation_of(fields, *scope)
-    return named or ascii((scope, list(prompt.tokens[:LEADING_TOKENS]))).encode()
 
 
 def reply_tokens_in(fields: Mapping[str, Any]) -> int | None:

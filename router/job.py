@@ -22,7 +22,6 @@ class Job:
     is_key_checked: bool = False
     refusing: set[Pod] | None = None  # those known to refuse it; None if it is the fleet's own key
     rendering: Rendering = field(default_factory=Rendering)
-    conversation: bytes | None = None  # its name, where it has no token ids or a pod no events
     guessed_tokens: int = 0
     reply_tokens: int | None = 0  # the most that it asks for; None if it sets no limit
     priority: int = 0

@@ -220,5 +220,5 @@ class Policy:
         watched = ticket.streams or bool(ticket.prompts and target.cache)
         ticket._prefill = target.start(ticket.prompt_tokens, cost.prefill, now, is_watched=watched)
         ticket.prefixes.add_to(target.prefixes, ticket.offer.hit_tokens)
-        self._pricer.note_booking(ticket)
+        self._pricer.note_booking(ticket, target)
         target.last_booking = self._bookings = self._bookings + 1

@@ -61,7 +61,7 @@ class Routing:
             prompts,
             targets or self.targets,
             guessed_tokens=length,
-            conversation=job.conversation,
+            conversation=job.rendering.conversation,
             priority=job.priority,
             streams=job.streams,
             may_wait=job.api is not None and not self.attempts.tried,
@@ -176,8 +176,9 @@ class Routing:
             return "retry"
         if self.job.home:
             return "home"
-        if not self.job.rendering.prompts:
-            return "conversation" if self.job.conversation else "no_tokens"
-        if self.job.conversation and offer.target.cache is None:
+        rendering = self.job.rendering
+        if not rendering.prompts:
+            return "conversation" if rendering.conversation else "no_tokens"
+        if rendering.conversation and offer.target.cache is None:
             return "conversation"
         return self.decision.reason_by_hits()

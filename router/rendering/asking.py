@@ -150,9 +150,10 @@ class Asker:
             data = body.raw[: body.raw.rfind(b"}")] + _NO_TENSORS
             return Answer("render", await self._call(errand, route, data, _read_rendered))
         except NoSuchRoute:
-            if plain is not None and (habits := await self._habits_for(errand)) != USUAL:
+            habits = USUAL if plain is None else await self._habits_for(errand)
+            if habits != USUAL:
                 plain = await _plain_text(body, api, habits)
-            if plain is None or not is_faithful(plain, body.fields, api):
+            if plain is None or not is_faithful(plain, body.fields, api, habits):
                 raise
         try:
             ids = await self._tokenize(errand, plain)

@@ -9,9 +9,6 @@ from ..discovery import PodError
 from ..errors import RenderError
 from .agreement import Agreement, Shape
 from .asking import MAX_PLAIN_BYTES, Answer, Asker, Question
-from .plain import as_plain_text
-from .prompt import render
-from .tokenizer import Tokenizer
 from .turns import Ids
 
 log = logging.getLogger(__name__)
@@ -25,7 +22,6 @@ class Local(NamedTuple):
 
     question: Question
     shape: Shape
-    tokenizer: Tokenizer
     ids: list[Ids]
 
 
@@ -51,10 +47,7 @@ class Comparer:
     async def _compare(self, local: Local, answer: Answer | None) -> None:
         try:
             answer = answer or await self._asker.ask(local.question, BUDGET_S)
-            theirs = [array("I", prompt.tokens) for prompt in answer.prompts]
-            agreed = theirs == local.ids
-            if not agreed and (answer.source, local.question.api) == ("tokenize", "responses"):
-                agreed = theirs == await asyncio.to_thread(_rendered_as_chat, local)
+            agreed = [array("I", prompt.tokens) for prompt in answer.prompts] == local.ids
         except (PodError, RenderError):
             return
         except Exception as error:  # its text may quote the prompt
@@ -68,12 +61,3 @@ class Comparer:
                 count,
                 local.shape.describe(),
             )
-
-
-def _rendered_as_chat(local: Local) -> list[Ids]:
-    """/tokenize got the response as a chat, which puts a call's keys in another order.
-
-    If a template shows that order, the local ids are the right ones and the pod's are not.
-    """
-    chat = as_plain_text(local.question.body.fields, "responses") or {}
-    return render(chat, "chat", local.tokenizer, context=local.question.context)

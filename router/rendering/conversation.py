@@ -1,20 +1,23 @@
-"""A name for the conversation that a request belongs to, for when its tokens are unknown.
+"""A name for the conversation that a request belongs to, for when the index cannot find it.
 
 It covers the text before the model's first turn, which every later turn repeats. Only
 the text counts, since clients rewrap old messages and move cache marks from turn to turn.
 """
 
-import hashlib
 import re
+from array import array
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
+
+from blake3 import blake3
 
 from .chat import without_billing_line
 
 MOST_TEXTS = 64  # messages, parts of one, and texts in all; it bounds the work on a huge body
 END_CHARS = 32_768  # of a longer text, its length and this much of each end are hashed
 PLAIN_CHARS = 512  # of a completion with no turns; a longer head would still be growing in many
+LEADING_TOKENS = 64  # of a prompt that came as token ids
 SEARCHED_CHARS = 262_144  # for the end of a completion's first turn
 _FIRST_REPLY = re.compile(
     r"[\s>|\uff5c](?:[Aa]ssistant|ASSISTANT)[:\n<|\uff5c]|\nAI:|### Response:"
@@ -27,11 +30,11 @@ _MEDIA_KEYS = ("image_url", "audio_url", "video_url", "input_audio", "source")
 def conversation_of(body: Mapping[str, Any], *scope: str | None) -> bytes | None:
     """`scope` is all else that parts caches: model, adapter, salt. None if there is no text."""
     texts = [text for content in _leading(body) for text in _texts(content) if text]
-    digest = hashlib.blake2b(digest_size=16)
+    digest = blake3()
     for text in (*(name or "" for name in scope), *texts[-MOST_TEXTS:]):
         sample = text if len(text) <= 2 * END_CHARS else text[:END_CHARS] + text[-END_CHARS:]
         digest.update(f"{len(text)}:{sample}".encode(errors="surrogatepass"))
-    return digest.digest() if texts else None
+    return digest.digest(16) if texts else None
 
 
 def _leading(body: Mapping[str, Any]) -> Iterator[Any]:
@@ -39,6 +42,8 @@ def _leading(body: Mapping[str, Any]) -> Iterator[Any]:
     if isinstance(prompt := prompt[0] if prompt and type(prompt) is list else prompt, str):
         reply = _FIRST_REPLY.search(prompt, 0, SEARCHED_CHARS)
         yield prompt[: reply.end() if reply else PLAIN_CHARS]
+    elif ids := _token_ids(body.get("prompt")):
+        yield ascii(list(ids[:LEADING_TOKENS]))
     yield body.get("system") or body.get("instructions")
     messages = body.get("messages") or body.get("input")
     if not isinstance(messages, list):
@@ -52,6 +57,15 @@ def _leading(body: Mapping[str, Any]) -> Iterator[Any]:
                 return
             has_user_spoken |= role == "user"
             yield message.get("content")
+
+
+def _token_ids(prompt: Any) -> "list[int] | array[int] | None":
+    """Of the first prompt."""
+    if type(prompt) is list and prompt and type(prompt[0]) is not int:
+        prompt = prompt[0]
+    if type(prompt) is list and all(type(each) is int for each in prompt[:LEADING_TOKENS]):
+        return prompt
+    return prompt if isinstance(prompt, array) else None
 
 
 def _texts(content: Any) -> Iterator[str]:

@@ -15,6 +15,7 @@ class Habits(NamedTuple):
     merges_system: bool = False  # later system messages of /v1/messages join the first
     least_effort: str = "none"  # the `reasoning_effort` that stands for disabled thinking
     is_harmony: bool = False  # each item of /v1/responses stays a message of its own
+    prints_whole_calls: bool = False  # as JSON, so the order of a call's keys changes the ids
 
 
 USUAL = Habits()
@@ -26,11 +27,15 @@ class Refused(PodError):
 
 def depends_on_habits(body: Json, api: str) -> bool:
     if api == "responses":
-        return _has(body.get("input"), "type", "reasoning", "function_call")
+        return has_calls(body) or _has(body.get("input"), "type", "reasoning")
     return api == "messages" and (
         _has(body.get("messages"), "role", "system")
         or _has([body.get("thinking")], "type", "disabled", "between_tools")
     )
+
+
+def has_calls(response: Json) -> bool:
+    return _has(response.get("input"), "type", "function_call", "custom_tool_call")
 
 
 def _has(items: Any, key: str, *values: str) -> bool:
@@ -47,6 +52,13 @@ def least_effort(prompts: Mapping[str, object]) -> str:
     return "low" if prompts["none"] in (None, *others) else "none"
 
 
+def _one_call(**extra: str) -> Json:
+    function, call_id = {"name": "f", "arguments": "{}", **extra}, "123456789"
+    call = {"id": call_id, "type": "function", "function": function}
+    result = {"role": "tool", "tool_call_id": call_id, "content": "Done"}
+    return {"messages": [*GREETING, {"role": "assistant", "tool_calls": [call]}, result]}
+
+
 async def probe(
     api: str,
     tokenize: Callable[[Json], Awaitable[Sequence[int]]],
@@ -55,7 +67,13 @@ async def probe(
     """Find out the habits that matter to `api`, through two routes that every pod has."""
     if api == "responses":
         ids = await tokenize({"messages": GREETING})
-        return Habits(is_harmony=list(ids[: len(_HARMONY_START)]) == _HARMONY_START)
+        if list(ids[: len(_HARMONY_START)]) == _HARMONY_START:
+            return Habits(is_harmony=True)
+        try:
+            usual, marked = await tokenize(_one_call()), await tokenize(_one_call(unknown="key"))
+        except Refused:  # a template that prints whatever it is given would have taken both
+            return USUAL
+        return Habits(prints_whole_calls=usual != marked)
     prompts: dict[str, object] = {}
     for effort in EFFORTS:
         try:

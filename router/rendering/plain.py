@@ -5,7 +5,7 @@ from typing import Any
 
 from ..errors import RenderError
 from .chat import BILLING_LINE, Json, implied_arguments, is_all_text
-from .habits import USUAL, Habits
+from .habits import USUAL, Habits, has_calls
 from .prompt import Api, as_chat
 
 MISTRAL_ID_CHARS = 9
@@ -30,8 +30,10 @@ def as_plain_text(body: Json, api: Api, habits: Habits = USUAL) -> Mapping[str, 
     return {**chat, "model": body.get("model"), "messages": messages, "tools": tools}
 
 
-def is_faithful(plain: Mapping[str, Any], body: Json, api: Api) -> bool:
+def is_faithful(plain: Mapping[str, Any], body: Json, api: Api, habits: Habits) -> bool:
     """Whether /tokenize gives `plain` the ids that the real route gives `body`, until truncated."""
+    if api == "responses":  # /tokenize puts a call's arguments before its name
+        return not (habits.prints_whole_calls and has_calls(body))
     return api != "completions" or (type(plain.get("prompt")) is str and body.get("suffix") is None)
 
 

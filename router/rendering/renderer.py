@@ -37,7 +37,7 @@ class Rendering(NamedTuple):
 
     prompts: Sequence[Prompt] = ()
     error: RenderError | None = None  # why there are none
-    conversation: bytes | None = None  # then, a hash of its leading text
+    conversation: bytes | None = None  # a hash of its leading text, which later turns share
     source: str = "none"  # or "local", a pod's "render" or "tokenize", or "conversation"
     claim: tuple[Shape, int] | None = None  # the length that local rendering gave, used or not
     told: tuple[Shape, int] | None = None  # the same, of /tokenize
@@ -138,14 +138,14 @@ class Renderer:
             shape, now = _shape_of(question), time.monotonic()
             claim = shape, sum(map(len, rendered))
             if self._agreement.doubts(shape, now):
-                local = Local(question, shape, tokenizer, rendered)
+                local = Local(question, shape, rendered)
                 rendering = await self._by_a_pod(question, RenderError("disagrees", _FIX), local)
                 return rendering._replace(claim=claim)
             is_due = self._agreement.is_due(shape, now)
-            if is_due and self._comparer.start(Local(question, shape, tokenizer, rendered)):
+            if is_due and self._comparer.start(Local(question, shape, rendered)):
                 self._agreement.note_sample(shape, now)
         prompts = [Prompt(ids, candidates.lora_name, salt_of(body.fields)) for ids in rendered]
-        return Rendering(prompts, source="local", claim=claim)
+        return Rendering(prompts, None, _conversation(question), "local", claim)
 
     def _ids(self, question: Question, tokenizer: Tokenizer | None, hurried: bool) -> list[Ids]:
         body, api = question.body.fields, question.api
@@ -160,8 +160,9 @@ class Renderer:
         self, question: Question, error: RenderError, local: Local | None = None
     ) -> Rendering:
         self._fallbacks[error.reason] += 1
-        fields, adapter = question.body.fields, question.candidates.lora_name
-        salt = fields["cache_salt"] if isinstance(fields.get("cache_salt"), str) else None
+        adapter, salt = question.candidates.lora_name, _salt(question)
+        # With a previous response, the first message is not the conversation's.
+        name = None if error.reason == "previous_response" else _conversation(question)
         told = None
         if error.reason not in _NO_POD_KNOWS:
             try:
@@ -173,14 +174,11 @@ class Renderer:
                 if local:
                     self._comparer.start(local, answer)
                 prompts = [Prompt(one.tokens, adapter, salt, one.mm) for one in answer.prompts]
-                return Rendering(prompts, source=answer.source, told=told)
+                return Rendering(prompts, None, name, answer.source, told=told)
             except Exception as failure:
                 ours = isinstance(failure, PodError | RenderError)
                 cause = str(failure) if ours else f"asking a pod raised {type(failure).__name__}"
                 error = RenderError(error.reason, f"{error}; {cause}")
-        if error.reason == "previous_response":  # its first message is not the conversation's
-            return Rendering(error=error)
-        name = conversation_of(fields, question.model, adapter, salt)
         return Rendering((), error, name, "conversation" if name else "none", told=told)
 
     def _count_unrendered(self, error: RenderError) -> None:
@@ -203,6 +201,16 @@ def tokenizer_source(config: ModelConfig, card: ModelCard) -> str | None:
     """A bare name is a folder or an alias on the pod; on the Hub it would be a stranger's."""
     own = card.root or card.id
     return config.tokenizer or (own if "/" in own else None)
+
+
+def _salt(question: Question) -> str | None:
+    salt = question.body.fields.get("cache_salt")
+    return salt if isinstance(salt, str) else None
+
+
+def _conversation(question: Question) -> bytes | None:
+    scope = question.model, question.candidates.lora_name, _salt(question)
+    return conversation_of(question.body.fields, *scope)
 
 
 def _shape_of(question: Question) -> Shape:

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from kvfold.router.rendering import agreement
+from kvfold.router.rendering.habits import has_calls
 from tests.captures import APIS, CONTEXT, DATA, captures, explained, rendering
 from tests.engine.pods import START_TIMEOUT_S, running_pods
 from tests.servers import wait_until
@@ -44,27 +45,31 @@ def test_replies_confirm_the_length_of_every_prompt(start_gateway, pod, template
     assert rendering(gateway)["lengths"] == {"agreed": len(cases), "disagreed": 0}
 
 
-def test_with_no_tokenizer_the_pod_gives_the_same_ids(start_gateway, pod, template, tmp_path):
-    gateway = start_gateway({"url": pod.url}, tokenizer=str(tmp_path))
-    cases = captures("apis.jsonl", template)
-    differing = [
-        case["name"]
-        for case in cases
-        if explained(gateway, case["body"], APIS[case["path"]])["prompts"] != case["prompts"]
+def told_by_the_pod(template):
+    """Both templates print a call whole, and /tokenize puts a response's in another order."""
+    return [
+        case
+        for case in captures("apis.jsonl", template)
+        if RENDER_ROUTES[template] or not has_calls(case["body"])
     ]
-    sources = rendering(gateway)["sources"]
-    if RENDER_ROUTES[template]:
-        assert (sources, differing) == ({"render": len(cases)}, [])
-    else:
-        # These have calls, and the template shows the order of their keys, which /tokenize changes.
-        assert sources == {"tokenize": len(cases)}
-        assert differing == ["responses: reasoning items", "responses: tool calls and results"]
+
+
+def test_with_no_tokenizer_the_pod_gives_the_same_ids_or_none(
+    start_gateway, pod, template, tmp_path
+):
+    gateway = start_gateway({"url": pod.url}, tokenizer=str(tmp_path))
+    cases, told = captures("apis.jsonl", template), told_by_the_pod(template)
+    for case in cases:
+        found = explained(gateway, case["body"], APIS[case["path"]])["prompts"]
+        assert found == (case["prompts"] if case in told else []), case["name"]
+    by_tokenize = {"tokenize": len(cases) - 2, "conversation": 2}
+    expected = {"render": len(cases)} if RENDER_ROUTES[template] else by_tokenize
+    assert rendering(gateway)["sources"] == expected
 
 
 def test_the_pod_has_the_ids_that_were_rendered_here(start_gateway, pod, template, monkeypatch):
     monkeypatch.setattr(agreement, "SAMPLE_EVERY_S", 0)
-    gateway = start_with(start_gateway, pod, DATA / template)
-    cases = captures("apis.jsonl", template)
+    gateway, cases = start_with(start_gateway, pod, DATA / template), told_by_the_pod(template)
     for done, case in enumerate(cases, 1):
         explained(gateway, case["body"], APIS[case["path"]])
         wait_until(lambda done=done: sum(rendering(gateway)["ids"].values()) == done)

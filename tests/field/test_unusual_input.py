@@ -95,8 +95,11 @@ def test_with_events_off_a_conversation_keeps_its_pod_and_others_spread(start_ga
     assert {decision["reason"] for decision in gateway.decisions(80)} == {"conversation"}
 
 
-def test_it_keeps_that_pod_when_a_turn_has_no_token_ids(start_gateway, a, b, tmp_path):
-    for pod in (a, b):
+@pytest.mark.parametrize("pods_without_events", [0, 1, 2])
+def test_a_conversation_keeps_its_pod_when_a_turn_has_no_token_ids(
+    start_gateway, a, b, tmp_path, pods_without_events
+):
+    for pod in (a, b)[:pods_without_events]:
         del pod.pages["/kv_event_sources"]
     gateway = start_gateway(a.config, b.config, tokenizer=str(write_tokenizer(tmp_path)))
     wait_until(lambda: gateway.get("/ready").is_success)

@@ -211,7 +211,22 @@ def test_a_responses_items_stay_apart_only_for_a_harmony_pod(gateway, a, greetin
     calls = answer(a, "/tokenize", {"tokens": greeting}, {"tokens": [5]})
     assert [ids(gateway, {"input": AGENT}, "responses") for _ in range(2)] == [[[5]], [[5]]]
     chat = [{"role": "assistant", **message} for message in expected]
-    assert [body["messages"] for _, body in calls] == [HI, chat, chat]
+    sent = [body["messages"] for _, body in calls]
+    assert (sent[0], sent.count(HI), sent[-2:]) == (HI, 1, [chat, chat])
+
+
+@pytest.mark.parametrize(
+    ("with_unknown_key", "expected"),
+    [({"tokens": [5]}, [[5]]), (400, [[5]]), ({"tokens": [6]}, [])],
+)
+@pytest.mark.parametrize("kind", ["function_call", "custom_tool_call"])
+def test_tokenize_gets_no_responses_call_if_the_template_prints_it_whole(
+    gateway, a, kind, with_unknown_key, expected
+):
+    usual = {"tokens": [5]}
+    answer(a, "/tokenize", usual, usual, with_unknown_key, usual)
+    assert ids(gateway, {"input": [AGENT[1] | {"type": kind}]}, "responses") == expected
+    assert ids(gateway, {"input": [{"type": "reasoning"}, *HI]}, "responses") == [[5]]
 
 
 def test_custom_and_namespaced_tools_reach_tokenize_as_functions(gateway, a):
@@ -219,7 +234,7 @@ def test_custom_and_namespaced_tools_reach_tokenize_as_functions(gateway, a):
     space = {"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "patch"}]}
     item = {"type": "custom_tool_call", "namespace": "n", "name": "patch", "input": "é"}
     assert ids(gateway, {"input": [item], "tools": [space]}, "responses") == [[5]]
-    ((_, sent),) = calls
+    _, sent = calls[-1]
     function, (made,) = sent["tools"][0]["function"], sent["messages"][0]["tool_calls"]
     assert (function["name"], function["parameters"]["required"]) == ("n__patch", ["input"])
     assert made["function"] == {"name": "n__patch", "arguments": '{"input": "é"}'}

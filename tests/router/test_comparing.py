@@ -101,12 +101,14 @@ def test_a_pod_that_cannot_tell_leaves_local_ids_in_use(gateway, a, fault):
     assert len(calls) <= agreement.FIRST_SAMPLES + 1
 
 
-@pytest.mark.parametrize(("told", "verdict"), [("[arguments]", "agreed"), ("[other]", "disagreed")])
-def test_the_order_that_tokenize_gives_a_responses_call_is_no_difference(gateway, a, told, verdict):
-    answer(a, "/tokenize", {"tokens": ids_of(told)})
+def test_the_order_that_tokenize_gives_a_responses_call_is_no_difference(gateway, a):
+    told = [{"tokens": ids_of(text)} for text in ("[Hi]", "[arguments]", "[unknown]", "[Hi]")]
+    calls = answer(a, "/tokenize", *told)
     body = {"input": [{"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}]}
-    assert prompt_of(gateway, body, "responses") == "[name]"
-    assert rendering(gateway)["ids"][verdict] == 1
+    assert spell(explained(gateway, body, "responses")["prompts"][0]) == "[name]"
+    wait_until(lambda: len(calls) == 3)
+    assert prompt_of(gateway, {"input": "Hi"}, "responses") == "[Hi]"
+    assert (len(calls), rendering(gateway)["ids"]) == (4, {"agreed": 1, "disagreed": 0})
 
 
 def test_samples_go_on_at_intervals():

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from kvfold.indexer import PrefixIndex, Prompt
+from kvfold.router import affinity
 from kvfold.router.costs import HOT_REQUESTS
 from kvfold.router.policy import Load, Policy, Target, Ticket
 from tests.wire import batch, prompt, stored, tokens
@@ -201,6 +202,28 @@ def test_an_untokenized_conversation_has_one_home_whoever_asks(index, targets):
     assert {old for old, new in zip(before, homes(targets[1:]), strict=True) if old != new} == {
         ("a", 0)
     }
+
+
+def test_a_conversation_is_remembered_while_it_is_recent_and_its_pod_is_there(
+    policy, targets, monkeypatch
+):
+    def pod_of(name, prompts, among):
+        ticket = Ticket(prompts, lambda: among, guessed_tokens=1000, conversation=name)
+        policy.submit(ticket, 0.0)
+        policy.finish(ticket, 0.0)
+        return ticket.offer.target
+
+    monkeypatch.setattr(affinity, "MAX_CONVERSATIONS", 2)
+    hashed = pod_of(b"chat", (), targets)
+    other = next(target for target in targets if target is not hashed)
+    pod_of(b"chat", [Prompt(prompt(4))], [other])
+    assert pod_of(b"chat", (), [each for each in targets if each is not other]) is hashed
+    for number in range(3):  # each turn keeps it recent
+        pod_of(b"%d" % number, [Prompt(prompt(4))], targets)
+        assert pod_of(b"chat", (), targets) is other
+    for name in (b"one", b"two"):
+        pod_of(name, [Prompt(prompt(4))], targets)
+    assert pod_of(b"chat", (), targets) is hashed
 
 
 def test_an_untokenized_conversation_leaves_home_under_load(policy, targets):
