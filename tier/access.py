@@ -54,9 +54,12 @@ def key_for(address: str, file: str | None, option: str) -> SharedKey | None:
         risk = f"whoever reaches {address} could read and overwrite all KV"
         raise TierError(f"a tier on tcp:// needs {option}, or {risk}; {HOW_TO_MAKE}")
     try:
-        secret = Path(file).read_bytes().strip()
+        text = Path(file).read_text("utf-8-sig", "replace")
     except OSError as error:
         raise TierError(f"{option}: cannot read {file}: {error.strerror}") from None
+    if "\ufffd" in text or "\0" in text:
+        raise TierError(f"{option}: {file} is not text in UTF-8; {HOW_TO_MAKE}")
+    secret = "".join(text.split()).encode()
     if len(secret) < LEAST_KEY_BYTES:
         raise TierError(f"{option}: {file} has under {LEAST_KEY_BYTES} bytes; {HOW_TO_MAKE}")
     return SharedKey(secret)

@@ -25,7 +25,7 @@ WINDOW = Group("sliding_window", 16, window=64)
 HYBRID = (MAMBA, FULL, WINDOW)
 PAGE = GRAIN // 2  # so that each group's part of a chunk takes one grain
 LAYERS = 2
-SECRET = b"the shared key of the tests' tiers"
+SECRET = b"the-shared-key-of-the-tests'-tiers"
 
 
 def key_of(address):

@@ -1,12 +1,16 @@
 """A tier on tcp:// serves only those who have its key."""
 
+from types import SimpleNamespace
+
 import pytest
 import zmq
 
 from kvfold.tier import protocol
-from kvfold.tier.access import SharedKey
+from kvfold.tier.access import SharedKey, key_for
 from tests.servers import run_kvfold
 from tests.tier.rig import SECRET, text
+
+WRAPPED = f"{'a1' * 32}\n{'b2' * 12}\n"  # as by `openssl rand -base64 64`
 
 
 @pytest.mark.parametrize("key", [None, SharedKey(SECRET + b"!")], ids=["none", "another"])
@@ -40,3 +44,38 @@ def test_status_needs_the_key_and_the_server_still_stops_cleanly(start_tier):
     assert "4.0MiB used" in run_kvfold(*status, "--key-file", tier.options["key_file"]).stdout
     tier.process.terminate()
     assert tier.process.wait(15) == 0
+
+
+def public_key_of(file, content):
+    file.write_bytes(content)
+    key_for("tcp://127.0.0.1:1", str(file), "--key-file").present(socket := SimpleNamespace())
+    return socket.curve_publickey
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        f"\ufeff{WRAPPED}",
+        WRAPPED.rstrip(),
+        *(WRAPPED.replace("\n", end) for end in ("\r\n", "\r", " \n", "\n\n", "")),
+    ],
+    ids=["BOM", "no last newline", "CRLF", "CR", "spaces", "blank lines", "one line"],
+)
+def test_a_key_is_the_same_however_an_editor_saves_it(tmp_path, saved):
+    texts = saved, WRAPPED, WRAPPED.replace("2\n", "3\n")
+    found, clean, another = (public_key_of(tmp_path / "key", each.encode()) for each in texts)
+    assert found == clean != another
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (WRAPPED.encode("utf-16"), "is not text in UTF-8"),
+        (WRAPPED.encode("utf-16-le"), "is not text in UTF-8"),
+        (b"a" + b" " * 40 + b"b", "has under 32 bytes"),
+    ],
+    ids=["UTF-16", "UTF-16 without a BOM", "mostly blank"],
+)
+def test_a_key_that_would_be_misread_is_refused_with_the_cause(tmp_path, content, complaint):
+    with pytest.raises(protocol.TierError, match=complaint):
+        public_key_of(tmp_path / "key", content)
