@@ -7,6 +7,7 @@ import glob
 import hashlib
 import os
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -53,14 +54,31 @@ def fingerprint(source: Path, notes: Path, pattern: str = "**") -> str:
 
 
 def refuse_if_changed(source: Path, since_ns: int) -> None:
-    """Links count too, and so does the folder, since either can be swapped for an older one."""
-    paths = [source, *(source / name for name in _names_in(source))]
-    for path in [*paths, *filter(Path.is_symlink, source.absolute().parents)]:
-        if path.lstat().st_ctime_ns > since_ns:
-            raise Changed(f"{path} has changed since the engine began to start")
-    for path in paths:
+    """Any change counts, in a file, the folder or a link, and so does a swap of a folder above.
+
+    A new owner looks like `cp -p` over a file, and a new file like the removal of one.
+    """
+    own = [source.absolute() / name for name in ("", *_names_in(source))]
+    for path in own:
         if path.stat().st_ctime_ns > since_ns:
             raise Changed(f"{path.resolve()} has changed since the engine began to start")
+    for path in dict.fromkeys(step for each in own for step in _way_to(each)):
+        if _may_be_swapped(path, since_ns):
+            raise Changed(f"{path} has changed since the engine began to start")
+
+
+def _way_to(path: Path) -> Iterator[Path]:
+    for step in (path, *path.parents):
+        yield step
+        if step.is_symlink():
+            yield from _way_to(step.parent / step.readlink())
+
+
+def _may_be_swapped(path: Path, since_ns: int) -> bool:
+    """A move sets a folder's time of change alone, where a new entry in it sets both its times."""
+    found = path.lstat()
+    is_moved = found.st_ctime_ns != found.st_mtime_ns and path.parent.stat().st_mtime_ns > since_ns
+    return found.st_ctime_ns > since_ns and (is_moved or path.is_symlink())
 
 
 def _names_in(source: Path, pattern: str = "**") -> list[str]:

@@ -96,9 +96,8 @@ def test_files_that_changed_after_the_engine_began_to_start_are_refused(model, s
     link, older = model.parent / "current", model.parent / "older"
     older.mkdir()
     link.symlink_to(model)
-    began = time.time_ns()
+    began = began_now()
     weights.refuse_if_changed(link, began)
-    wait_until(lambda: time.time_ns() > began + 50_000_000)  # files have a coarser clock
     if swap == "file":
         change_a_byte(model / "model.safetensors", 0)
     else:
@@ -106,3 +105,56 @@ def test_files_that_changed_after_the_engine_began_to_start_are_refused(model, s
         link.symlink_to(older)
     with pytest.raises(weights.Changed, match="since the engine began to start"):
         weights.refuse_if_changed(link, began)
+
+
+def began_now():
+    """Files have a coarser clock."""
+    began = time.time_ns()
+    wait_until(lambda: time.time_ns() > began + 50_000_000)
+    return began
+
+
+@pytest.fixture
+def releases(tmp_path):
+    """Two releases of a model, and a link that leads to the first through another link."""
+    for name in ("live", "next"):
+        (tmp_path / name / "llama").mkdir(parents=True)
+        (tmp_path / name / "llama/model.safetensors").write_text(name)
+    (tmp_path / "stable").symlink_to("live")
+    (tmp_path / "current").symlink_to("stable/llama")
+    return tmp_path
+
+
+def test_a_folder_above_the_model_that_is_swapped_is_refused(releases):
+    began = began_now()
+    (releases / "live").rename(releases / "old")
+    (releases / "next").rename(releases / "live")
+    with pytest.raises(weights.Changed, match="live has changed"):
+        weights.refuse_if_changed(releases / "live/llama", began)
+
+
+def test_a_link_behind_a_link_that_is_swapped_is_refused(releases):
+    began = began_now()
+    (releases / "stable").unlink()
+    (releases / "stable").symlink_to("next")
+    with pytest.raises(weights.Changed, match="stable has changed"):
+        weights.refuse_if_changed(releases / "current", began)
+
+
+def test_files_and_modes_may_change_around_the_model(releases):
+    began = began_now()
+    (releases / "live").chmod(0o750)
+    weights.refuse_if_changed(releases / "current", began)
+    for name in ("log", "live/log", "next/llama/model.safetensors"):
+        (releases / name).write_text("new")
+    weights.refuse_if_changed(releases / "current", began)
+
+
+def test_a_weights_file_that_is_gone_is_refused_though_the_folders_time_is_set_back(model):
+    """As by `rsync --archive --delete`. What is left looks as it would after a change of owner."""
+    (model / "consolidated.safetensors").write_text("the engine prefers these")
+    began, before = began_now(), model.stat()
+    (model / "consolidated.safetensors").unlink()
+    os.utime(model, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(weights.Changed, match="model has changed"):
+        weights.refuse_if_changed(model, began)
