@@ -41,15 +41,18 @@ class _File(NamedTuple):
         )
 
 
-def fingerprint(source: Path, notes: Path, pattern: str = "**") -> str:
+def fingerprint(source: Path, notes: Path, pattern: str = "**", *, if_settled: bool = False) -> str:
     """Of every byte of a file, or of a folder's weights, settings and code. May raise `OSError`.
 
-    Each file's digest is remembered in the folder `notes`, if that can be written.
+    Each file's digest is remembered in the folder `notes`, if that can be written. That of a file
+    which was only just written cannot be, so it is read each time, or with `if_settled` refused.
     """
     files = tuple((name, _File.at(source / name)) for name in _names_in(source, pattern))
     settled = time.time_ns() - SETTLED_NS
     if all(file.changed_ns < settled for _, file in files):
         return _remembered(files, notes)
+    if if_settled:
+        raise Changed(f"{source} has only just changed")
     return _digest_of_all(files, None)
 
 

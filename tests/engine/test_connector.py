@@ -254,6 +254,10 @@ def test_an_adapter_that_is_rolled_back_stores_no_kv_of_the_weights_between(with
     assert with_tier("rolled_back", folder=str(tmp_path)) == 0
 
 
+def test_the_scheduler_reads_an_adapter_once_and_not_while_it_is_new(with_tier, tmp_path):
+    assert with_tier("adapter_written", folder=str(tmp_path)) == [(NO_LOAD, 0), (LOADED, 1)]
+
+
 def test_an_image_may_have_a_name_of_any_length(with_tier):
     assert with_tier("image_named", uuid="u" * 17_000) == [NO_LOAD, LOADED, NO_LOAD]
 

@@ -4,11 +4,13 @@ import json
 import os
 import random
 import shutil
+import time
 from array import array
 from pathlib import Path
 
 import pytest
 
+from kvfold.tier.weights import SETTLED_NS
 from tests.engine.pods import wait_until_up
 from tests.inference.conftest import BLOCKS, LONGEST
 from tests.inference.pods import (
@@ -52,6 +54,11 @@ def write_adapter(folder, seed):
     (folder / "new").replace(folder / "adapter_model.safetensors")
 
 
+def let_settle(folder):
+    """Until then, the adapter's requests would pass the tier by whatever its weights."""
+    wait_until(lambda: time.time_ns() > folder.stat().st_ctime_ns + SETTLED_NS)
+
+
 class Node:
     def __init__(self, tier, pod, adapter, flags):
         self.tier, self.pod, self.adapter, self.flags = tier, pod, adapter, flags
@@ -76,6 +83,7 @@ class Node:
         write_adapter(self.adapter, seed)
         where = {"lora_name": "sql", "lora_path": str(self.adapter)}
         post(self.pod, "/v1/load_lora_adapter", **where, load_inplace=True)
+        let_settle(self.adapter)
 
     def restart(self):
         self.pod.kill()
@@ -103,6 +111,7 @@ def test_an_adapter_replaced_before_a_restart_gives_the_new_weights_text(node):
     old, base = node.ask(prompt)[1], node.ask(plain, "smol")[1]
     assert node.load(prompt) == (HIT, old)
     write_adapter(node.adapter, 2)
+    let_settle(node.adapter)
     node.ask(late)  # the files are new, but the pod's weights are not
     node.restart()
     assert node.ask(plain, "smol") == (HIT, base)

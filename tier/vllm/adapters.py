@@ -22,14 +22,15 @@ class Adapter(NamedTuple):
     digest: bytes | None  # of its files; None if they cannot be read
 
 
-def on_disk(request: LoRARequest) -> Adapter:
+def on_disk(request: LoRARequest, *, if_settled: bool = False) -> Adapter:
     """As its files are now, which may not be as a worker has loaded them."""
     digest = None
     try:
         folder = Path(request.lora_path).expanduser()
         if not (folder.is_absolute() or folder.exists()):
             folder = Path(snapshot_download(request.lora_path, local_files_only=True))
-        facts = identity.fingerprint(folder, FILES), getattr(request, "is_3d_lora_weight", False)
+        files = identity.fingerprint(folder, FILES, if_settled=if_settled)
+        facts = files, getattr(request, "is_3d_lora_weight", False)
         digest = hashlib.sha256(repr(facts).encode()).digest()
     except (OSError, ValueError) as error:
         log.debug("the adapter %r cannot be identified: %s", request.lora_name, error)

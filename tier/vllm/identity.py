@@ -95,8 +95,9 @@ def plain(value: object) -> object:
     return list(map(plain, value)) if isinstance(value, list | tuple) else repr(value)
 
 
-def fingerprint(source: Path, pattern: str = "**") -> str:
-    return weights.fingerprint(source, Path(envs.VLLM_CACHE_ROOT, "kvfold"), pattern)
+def fingerprint(source: Path, pattern: str = "**", *, if_settled: bool = False) -> str:
+    notes = Path(envs.VLLM_CACHE_ROOT, "kvfold")
+    return weights.fingerprint(source, notes, pattern, if_settled=if_settled)
 
 
 def models_of(config: VllmConfig) -> list[ModelConfig]:

@@ -88,7 +88,8 @@ class SchedulerSide:
         """None for a request that cannot use the tier."""
         adapter, salt = None, b""
         if request.lora_request:
-            adapter = adapters.on_disk(request.lora_request)
+            # Files that are still new would be read again for each request.
+            adapter = adapters.on_disk(request.lora_request, if_settled=True)
             if adapter.digest is None:
                 return None
             salt = hashlib.sha256(adapter.digest + self._adapter_settings).digest()

@@ -16,7 +16,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.lora.request import LoRARequest
 
 import kvfold.tier.vllm
-from kvfold.tier.vllm import release, watch
+from kvfold.tier import weights
+from kvfold.tier.vllm import adapters, release, watch
 
 from ..truth.layouts import Layout, full, mamba
 from ..truth.traffic import Prompt
@@ -107,15 +108,15 @@ def rolled_back(tier, folder):
     def load(path):
         watch._loading_adapter(lambda *_: None, None, LoRARequest("a", number, path))
 
-    def serve(pod, weights, meanwhile=None):
-        pod.weights = weights
+    def serve(pod, version, meanwhile=None):
+        pod.weights = version
         pod.submit(prompt, [1, 2])
         if meanwhile:
             load(meanwhile)
         for _ in range(30):
             pod.step()
 
-    with contextlib.chdir(folder):
+    with contextlib.chdir(folder), mock.patch.object(weights, "SETTLED_NS", 0):
         for path in ("adapter", "next"):
             Path(path).mkdir()
             Path(path, "adapter_model.safetensors").write_text(path)
@@ -128,6 +129,23 @@ def rolled_back(tier, folder):
             load("adapter")
             serve(pod, 0)
             return pod.tally["used loads"]
+
+
+def adapter_written(tier, folder):
+    """While its files are new, and afterwards: the last of five requests' load, and all reads."""
+    prompt, found = Prompt(new_prompt().tokens, lora="a"), []
+    with contextlib.chdir(folder), running_pod(tier) as pod:
+        Path("adapter").mkdir()
+        Path("adapter/adapter_model.safetensors").write_text("new")
+        known = adapters.on_disk(pod.request("", prompt).lora_request)
+        for settled_ns in (3600 * 10**9, 0):
+            with (
+                mock.patch("tests.engine.tiered.pod.adapters", on_disk=lambda _: known),
+                mock.patch.object(weights, "SETTLED_NS", settled_ns),
+                mock.patch.object(weights, "_read", wraps=weights._read) as read,
+            ):
+                found.append(([loads(pod, prompt) for _ in range(5)][-1], read.call_count))
+    return found
 
 
 def _with_a_new_hook(stack):

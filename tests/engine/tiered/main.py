@@ -5,12 +5,21 @@ import traceback
 from multiprocessing.connection import Connection
 
 from .engine import start_up
-from .faults import broken, image_named, newer_release, rolled_back, wake_ups, worker_called
+from .faults import (
+    adapter_written,
+    broken,
+    image_named,
+    newer_release,
+    rolled_back,
+    wake_ups,
+    worker_called,
+)
 from .fleet import simulate
 
 CALLABLE = (
     simulate,
     start_up,
+    adapter_written,
     broken,
     image_named,
     newer_release,
