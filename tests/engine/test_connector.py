@@ -215,10 +215,11 @@ def test_pods_share_a_namespace_only_if_their_kv_is_the_same(start_up):
         {"parallel_config.worker_extension_cls": "trainer.Extension"},
         {"load_config.load_format": "model_share"},
         {"load_config.load_format": "tensorizer"},
+        {"load_config.load_format": "npcache"},  # which reads copies that it once made
         {"config.instance_id": "0"},  # so the model's files are younger than the engine
         {"vllm.__version__": "1.0.0", "group.host_resident": True},
     ],
-    ids=["extension", "peers", "another loader", "changed files", "newer release"],
+    ids=["extension", "peers", "another loader", "copies", "changed files", "newer release"],
 )
 def test_an_engine_whose_kv_cannot_be_identified_starts_without_the_tier(start_up, changes):
     assert start_up(changes=changes) is None

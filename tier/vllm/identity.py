@@ -26,7 +26,7 @@ SECTIONS = (
     "mamba_config",
 )
 LOADERS_OF_FILES = (
-    *("auto", "hf", "mistral", "pt", "npcache", "gguf", "bitsandbytes", "dummy"),
+    *("auto", "hf", "mistral", "pt", "gguf", "bitsandbytes", "dummy"),
     *("safetensors", "fastsafetensors", "instanttensor"),
     *("sharded_state", "runai_streamer", "runai_streamer_sharded"),
 )
