@@ -137,6 +137,17 @@ def test_an_adapter_reloaded_in_place_gives_the_new_weights_text(node):
     assert node.load(prompt) == (HIT, old)
 
 
+@pytest.mark.parametrize(("level", "kept"), [(0, HIT), (1, 0)])
+def test_a_pod_that_has_slept_uses_the_tier_again(node, level, kept):
+    before, after = prompt_of(10 + level), prompt_of(20 + level)
+    old = node.ask(before, "smol")[1]
+    with node.pod.asleep(level):
+        pass
+    assert node.load(before, "smol") == (kept, old)  # vLLM has the tier emptied from level 1
+    new = node.ask(after, "smol")[1]
+    assert node.load(after, "smol") == (HIT, new)
+
+
 def test_weights_reloaded_in_place_end_the_sharing(node, tmp_path):
     other = shutil.copytree(Path(os.environ["KVFOLD_TEST_ENGINE"], MODEL), tmp_path / "other")
     words = array("I", (other / "model.safetensors").read_bytes())
@@ -152,3 +163,14 @@ def test_weights_reloaded_in_place_end_the_sharing(node, tmp_path):
     assert node.load(prompt, "smol") == (0, new)
     assert node.stored_bytes() == stored
     wait_until(lambda: not any(each.transport == "shm" for each in node.tier.clients()))
+
+
+def test_a_sleep_that_discards_the_weights_ends_the_sharing(node):
+    node.restart()
+    prompt = prompt_of(8)
+    text = node.ask(prompt, "smol")[1]
+    assert node.load(prompt, "smol") == (HIT, text)
+    with node.pod.asleep(2):
+        stored = node.stored_bytes()
+    assert node.ask(prompt, "smol") == node.load(prompt, "smol") == (0, text)
+    assert node.stored_bytes() == stored
