@@ -42,6 +42,7 @@ def allow_many_files() -> None:
 
 def check_files(settings: Settings) -> None:
     """What is on this disk can be refused now. A Hugging Face name loads in the background."""
+    from ..router.rendering.families import mistral_vocabulary
     from ..router.rendering.tokenizer import TokenizerError, load_template, local_file
 
     for model in settings.model_configs():
@@ -51,7 +52,9 @@ def check_files(settings: Settings) -> None:
         except TokenizerError as error:
             raise ConfigError(str(error)) from None
         if model.tokenizer and (file := local_file(model.tokenizer)) and not file.is_file():
-            raise ConfigError(f"tokenizer: there is no tokenizer.json in {model.tokenizer}")
+            beside = [each.name for each in file.parent.glob("*")]
+            if model.chat_template or not mistral_vocabulary(beside):
+                raise ConfigError(f"tokenizer: there is no tokenizer.json in {model.tokenizer}")
 
 
 def show_dashboard_link(url: str, settings: Settings, admin_key: str) -> None:

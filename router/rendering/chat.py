@@ -44,11 +44,17 @@ def without_billing_line(text: str) -> str:
     return text.partition("\n")[2] if text.startswith(BILLING_LINE) else text
 
 
+def check_all_text(body: Mapping[str, Any]) -> None:
+    for sent in field(body, "messages", list, []):
+        _message(sent, True, False)
+
+
 def is_all_text(body: Mapping[str, Any]) -> bool:
     try:
-        return all(_message(sent, True, False) for sent in field(body, "messages", list, []))
+        check_all_text(body)
     except RenderError:
         return False
+    return True
 
 
 def chat_text(
@@ -144,7 +150,7 @@ def _message(sent: Any, as_parts: bool, validated: bool) -> Json:
         message["content"] = "\n".join(p["text"] for p in parts if p["text"] or as_parts)
     if role == "assistant":
         if calls := field(sent, "tool_calls", list, []):
-            message["tool_calls"] = [_tool_call(call, validated) for call in calls]
+            message["tool_calls"] = [tool_call(call, validated) for call in calls]
         if names := _present(sent, "reasoning", "reasoning_content"):
             text = field(sent, next(iter(names)), str, "")  # templates know it by three names
             message = {"thinking": text, **message, "reasoning": text, "reasoning_content": text}
@@ -177,7 +183,7 @@ def _parts(message: Json) -> list[Json]:
     return parts
 
 
-def _tool_call(sent: Any, validated: bool) -> Json:
+def tool_call(sent: Any, validated: bool) -> Json:
     function = field(sent, "function", dict, {})
     if "name" not in function:
         raise RenderError("invalid", "a tool call names no function")

@@ -2,10 +2,14 @@
 
 from collections.abc import Collection, Mapping
 from fnmatch import filter as matching
+from importlib.metadata import distributions
 from typing import Any
 
 # vLLM renders the chats of architectures that start so with code of their own.
 _WITHOUT_JINJA = ("DeepseekV32", "DeepseekV4", "ErgoFor", "Inkling", "KimiK3", "Qwen4Moe")
+# By renderer: kvfold's extra for it, and the distribution that the extra installs. The module
+# `openai_harmony` also comes in openai-harmony, which would download its vocabulary.
+EXTRAS = {"harmony": ("harmony", "oss-harmony"), "mistral-common": ("mistral", "mistral-common")}
 # For these model types `tokenizer_class` is not believed, and tokenizer.json is taken as it is.
 TYPES_THAT_IGNORE_CLASS = frozenset(
     """
@@ -23,10 +27,18 @@ TYPES_THAT_IGNORE_CLASS = frozenset(
 )
 
 
-def has_mistral_mode(files: Collection[str]) -> bool:
-    """Whether a model with these file names is tokenized and rendered by mistral-common."""
-    vocabulary = matching(files, "tekken.json") or matching(files, "tokenizer.model.v*")
-    return bool(vocabulary and matching(files, "consolidated*.safetensors"))
+def mistral_vocabulary(files: Collection[str]) -> str | None:
+    """The file that mistral-common reads, if it tokenizes a model that has these files.
+
+    A copy of such a model's tokenizer has no weights beside it, but no tokenizer.json either.
+    """
+    found = matching(files, "tekken.json") or matching(files, "tokenizer.model.v*")
+    is_used = matching(files, "consolidated*.safetensors") or "tokenizer.json" not in files
+    return max(found) if found and is_used else None
+
+
+def has_library(renderer: str | None) -> bool:
+    return renderer in EXTRAS and any(distributions(name=EXTRAS[renderer][1]))
 
 
 def own_renderer(model: Mapping[str, Any]) -> str | None:

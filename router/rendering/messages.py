@@ -2,13 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
 from ..errors import Reason, RenderError
-from .chat import BILLING_LINE, Json, chat_text, field, with_tools
-from .habits import EFFORTS, GREETING, Habits, least_effort
-from .tokenizer import Tokenizer
+from .chat import BILLING_LINE, Json, field, with_tools
+from .habits import Habits
 
 _UNSEEN_BLOCKS = ("redacted_thinking", "tool_reference")
 
@@ -31,20 +29,6 @@ def as_chat(body: Mapping[str, Any], habits: Habits) -> Json:
     if body.get("tools") is None:
         return chat
     return with_tools(chat, [_tool(tool) for tool in field(body, "tools", list, [])])
-
-
-@lru_cache
-def habits_of(tokenizer: Tokenizer) -> Habits:
-    """vLLM finds them by trying the chat template, and so does this."""
-
-    def text(effort: str) -> str | None:
-        try:
-            return chat_text({"messages": GREETING, "reasoning_effort": effort}, tokenizer)
-        except RenderError:
-            return None
-
-    merges = any(template.wants_system_first for template in tokenizer.templates.values())
-    return Habits(merges, least_effort({effort: text(effort) for effort in EFFORTS}))
 
 
 def _system_text(owner: Mapping[str, Any], key: str) -> str:

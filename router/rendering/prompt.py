@@ -3,15 +3,17 @@
 Wrong ids would send traffic after a hit that is not there, so any doubt is a RenderError.
 """
 
+import json
 from array import array
 from collections.abc import Mapping
+from functools import lru_cache
 from math import inf
 from typing import Any, Literal
 
 from ..errors import RenderError, not_quick
 from . import messages, responses
-from .chat import chat_text, field
-from .habits import USUAL, Habits
+from .chat import chat_text, check_all_text, field
+from .habits import EFFORTS, GREETING, USUAL, Habits, least_effort
 from .tokenizer import QUICK_CHARS, Frame, Tokenizer
 from .turns import Ids, TurnCache
 
@@ -38,6 +40,8 @@ def render(
     Blocks, is thread-safe, and raises only RenderError. If `hurried`, long work is one too.
     """
     salt = salt_of(body)
+    if hurried and tokenizer and tokenizer.library:  # it has no way to stop in time
+        raise not_quick()
     if api == "completions":
         prompts = _prompts(body)
     else:
@@ -49,8 +53,13 @@ def render(
         if api == "responses" and responses.has_rewritten_tools(body):
             raise RenderError("unsupported", "it has a tool that only the engine can render")
         try:
-            body = as_chat(body, api, messages.habits_of(tokenizer) if api == "messages" else USUAL)
-            prompts = [chat_text(body, tokenizer, validated=api != "responses", hurried=hurried)]
+            sent, body = body, as_chat(body, api, _habits(tokenizer, api))
+            if tokenizer.library:
+                prompts = [_by_library(body, sent, api, tokenizer, cache or TurnCache(0))]
+                if (tokenizer.renderer, api) == ("harmony", "chat"):
+                    return prompts  # vLLM does not truncate these
+            else:
+                prompts = [chat_text(body, tokenizer, api != "responses", hurried)]
         except RecursionError:
             raise RenderError("invalid", "the request is nested too deeply") from None
     if len(prompts) > MAX_PROMPTS or sum(map(_rough_length, prompts)) > MAX_TOKENS:
@@ -76,6 +85,48 @@ def as_chat(body: Mapping[str, Any], api: Api, habits: Habits) -> Mapping[str, A
     if api == "messages":
         return messages.as_chat(body, habits)
     return responses.as_chat(body, habits) if api == "responses" else body
+
+
+@lru_cache
+def _habits(tokenizer: Tokenizer, api: Api) -> Habits:
+    """vLLM finds those of /v1/messages by trying the renderer, and so does this."""
+    library = tokenizer.library
+    if api != "messages":
+        return Habits(is_harmony=True) if library and tokenizer.renderer == "harmony" else USUAL
+
+    def greeting(effort: str) -> object:
+        chat = {"messages": GREETING, "reasoning_effort": effort}
+        try:
+            return render(chat, "chat", tokenizer) if library else chat_text(chat, tokenizer)
+        except RenderError:
+            return None
+
+    merges = any(template.wants_system_first for template in tokenizer.templates.values())
+    effort = least_effort({effort: greeting(effort) for effort in EFFORTS})
+    return Habits(library.merges_system if library else merges, effort)
+
+
+def _by_library(
+    chat: Mapping[str, Any],
+    body: Mapping[str, Any],
+    api: Api,
+    tokenizer: Tokenizer,
+    cache: TurnCache,
+) -> Ids:
+    assert tokenizer.library
+    check_all_text(chat)  # mistral-common would fetch an image's address
+    if not chat.get("messages"):
+        raise RenderError("invalid", "there are no `messages`")
+    text = json.dumps([chat["messages"], chat.get("tools")], ensure_ascii=False)
+    if _rough_length(text) > MAX_TOKENS:
+        raise RenderError("too_large", f"it has over {MAX_TOKENS} tokens")
+    try:
+        return tokenizer.library.chat_ids(chat, body, api, cache)
+    except (KeyboardInterrupt, SystemExit, RenderError):
+        raise
+    except BaseException as error:  # a Rust panic too; its message may quote the prompt
+        cause = f"{tokenizer.renderer} raised {type(error).__name__}"
+        raise RenderError("unsupported", cause) from None
 
 
 def salt_of(body: Mapping[str, Any]) -> str | None:

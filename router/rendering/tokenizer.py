@@ -6,10 +6,10 @@ from array import array
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import tokenizers
-from huggingface_hub import constants, hf_hub_download, model_info
+from huggingface_hub import constants, hf_hub_download, model_info, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from jinja2 import TemplateSyntaxError
 
@@ -17,6 +17,10 @@ from ...cext.token_ids import pack_ids, pack_tensor
 from ..errors import RenderError
 from . import families, seams
 from .template import ChatTemplate
+
+if TYPE_CHECKING:  # each is imported only when a model needs it
+    from .harmony import Harmony
+    from .mistral import Mistral
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +57,7 @@ class Tokenizer:
     frame: Frame
     _seams: seams.Seams | None
     renderer: str | None = None  # what vLLM renders chats with, if not with a template
+    library: "Harmony | Mistral | None" = None  # that renderer, if its extra is installed
 
     @classmethod
     def load(cls, source: str, chat_template: Path | None = None) -> "Tokenizer":
@@ -60,8 +65,8 @@ class Tokenizer:
         given = {"default": load_template(chat_template)} if chat_template else None
         try:
             # A given template means that the pods were told to use Hugging Face's files.
-            if not given and families.has_mistral_mode(_file_names(source)):
-                return cls(_left_to_mistral, {}, {}, ([], []), None, "mistral-common")
+            if not given and (vocabulary := families.mistral_vocabulary(_file_names(source))):
+                return _mistral(source, vocabulary)
             file = _locate(source)
             model = _optional_json(file.with_name("config.json"))
             config = _config(file.parent)
@@ -75,7 +80,9 @@ class Tokenizer:
             templates = given or ({} if renderer else _own_templates(file.parent, config))
             used = "\n".join([*named.values(), *(each.source for each in templates.values())])
             cuts = seams.find_seams(list(added), used, encode)
-            return cls(encoding, templates, named, _frame(encode), cuts, renderer)
+            has_harmony = not given and families.has_library(renderer)
+            library = _harmony(file.parent, config) if has_harmony else None
+            return cls(encoding, templates, named, _frame(encode), cuts, renderer, library)
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # a panic in tokenizers' Rust code is no Exception
@@ -99,6 +106,26 @@ class Tokenizer:
     def split(self, text: str) -> list[str]:
         """Pieces whose ids, put together, are those of `text`."""
         return seams.split(text, self._seams)
+
+
+def _harmony(folder: Path, config: dict[str, Any]) -> "Harmony":
+    """vLLM does consult the Jinja file, on whether later system messages join the first."""
+    from .harmony import Harmony
+
+    unused = _own_templates(folder, config).values()
+    return Harmony(not unused or any(template.wants_system_first for template in unused))
+
+
+def _mistral(source: str, vocabulary: str) -> Tokenizer:
+    if not families.has_library("mistral-common"):
+        return Tokenizer(_left_to_mistral, {}, {}, ([], []), None, "mistral-common")
+    from .mistral import Mistral
+
+    file = local_file(source)
+    path = file.with_name(vocabulary) if file else Path(hf_hub_download(source, vocabulary))
+    library = Mistral(path)
+    frame = _frame(lambda text, special: library.encode(text, special).ids)
+    return Tokenizer(library.encode, {}, {}, frame, None, "mistral-common", library)
 
 
 def _left_to_mistral(text: str, special: bool) -> NoReturn:
@@ -125,7 +152,8 @@ def _file_names(source: str) -> list[str]:
             found = model_info(source, timeout=_LISTING_TIMEOUT_S).siblings or ()
             return [Path(each.rfilename).name for each in found]
         except Exception:  # if that matters, the download says what is wrong
-            file = _locate(source)
+            cached = try_to_load_from_cache(source, "tekken.json")
+            file = Path(cached) if isinstance(cached, str) else _locate(source)
     return [each.name for each in file.parent.glob("*")]
 
 

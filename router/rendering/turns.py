@@ -5,17 +5,24 @@ import threading
 from array import array
 from collections import OrderedDict
 from math import inf
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from ..errors import not_quick
-from .tokenizer import Tokenizer
 
 Ids: TypeAlias = "array[int]"
-_Key = tuple[Tokenizer, str | None, str]
+_Key = tuple["Splitter", str | None, str]
 
 CAPACITY_BYTES = 128 << 20  # some 15 million tokens with their text, as in eight large pods
 ENTRY_BYTES = 200  # what the table and the key add to a piece
 LARGEST_SHARE = 8  # a piece takes at most this part of the cache, so that it cannot flush the rest
+
+
+class Splitter(Protocol):
+    """What the cache needs of a tokenizer."""
+
+    def split(self, text: str) -> list[str]: ...
+
+    def pack(self, text: str) -> Ids: ...
 
 
 class TurnCache:
@@ -35,7 +42,7 @@ class TurnCache:
         return {"bytes": self._bytes, "reused_tokens": self._reused, "new_tokens": self._tokenized}
 
     def encode(
-        self, tokenizer: Tokenizer, text: str, salt: str | None, most_new: float = inf
+        self, tokenizer: Splitter, text: str, salt: str | None, most_new: float = inf
     ) -> Ids:
         """The ids of `text`, with no special tokens added. `most_new` is in characters."""
         keys = [(tokenizer, salt, piece) for piece in tokenizer.split(text)]

@@ -1,10 +1,11 @@
-"""A Jinja file is not used for a model that vLLM renders in another way."""
+"""A Jinja file is not used for a model that vLLM renders in another way, with no extra either."""
 
 from types import SimpleNamespace
 
 import pytest
 
 from kvfold.router.errors import RenderError
+from kvfold.router.rendering import families
 from kvfold.router.rendering import tokenizer as module
 from kvfold.router.rendering.prompt import render
 from kvfold.router.rendering.tokenizer import Tokenizer
@@ -13,6 +14,11 @@ from tests.router.tiny_model import load_model, spell
 BODY = {"messages": [{"role": "user", "content": "Hi"}], "prompt": "text"}
 JINJA = {"chat_template.jinja": "jinja"}
 MISTRAL = {"tekken.json": "", "consolidated-00001-of-00002.safetensors": ""}
+
+
+@pytest.fixture(autouse=True)
+def _without_the_extras(monkeypatch):
+    monkeypatch.setattr(families, "distributions", lambda name: [])
 
 
 def outcomes(tokenizer):
@@ -54,4 +60,10 @@ def test_mistrals_mode_is_seen_in_the_hubs_listing_with_nothing_downloaded(monke
     listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in MISTRAL])
     monkeypatch.setattr(module, "model_info", lambda name, timeout: listing)
     monkeypatch.delattr(module, "hf_hub_download")
+    assert Tokenizer.load("acme/tiny").renderer == "mistral-common"
+
+
+def test_with_the_hub_out_of_reach_it_is_seen_in_the_cache(monkeypatch, tmp_path):
+    (cached := tmp_path / "tekken.json").touch()
+    monkeypatch.setattr(module, "try_to_load_from_cache", lambda name, file: str(cached))
     assert Tokenizer.load("acme/tiny").renderer == "mistral-common"

@@ -1,0 +1,186 @@
+"""The chats of gpt-oss as vLLM 0.36 renders them. Importing this needs the `harmony` extra.
+
+The library gives the vocabulary, the system message and the text that describes tools. Messages are
+framed here: their text can then come from the turn cache, and vLLM reorders a call's header anyway.
+"""
+
+import json
+import os
+import re
+from array import array
+from collections.abc import Iterator, Mapping
+from datetime import date
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import openai_harmony as library
+
+from ..errors import RenderError
+from .chat import Json, field
+from .prompt import Api, salt_of
+from .turns import Ids, TurnCache
+
+START, CHANNEL, MESSAGE, END, CALL = 200006, 200005, 200008, 200007, 200012
+# The library keeps the GIL, for a time that grows with the square of a word's length. So it gets
+# short pieces, which end where the vocabulary's own pattern always ends a word.
+PIECE_CHARS = 512
+MAX_TOOLS_CHARS = 1 << 17  # as JSON; they are described in one call
+_WORD_ENDS = r'\Z|(?<=\S)(?= )|(?<=\n)(?=[^\s/])|(?<=[^\W_])(?=[",\uff0c。])|(?<=[a-z])(?=[0-9])'
+_PIECE = re.compile(rf".{{1,{PIECE_CHARS}}}(?:{_WORD_ENDS})", re.DOTALL)
+
+
+class _Message(NamedTuple):
+    author: str
+    texts: list[str]  # each is tokenized alone
+    channel: str = ""
+    end: int = END
+
+    def framed(self) -> list[int | str]:
+        channel: list[int | str] = [CHANNEL, self.channel] if self.channel else []
+        return [START, self.author, *channel, MESSAGE, *self.texts, self.end]
+
+
+class Harmony:
+    def __init__(self, merges_system: bool) -> None:
+        self.merges_system = merges_system
+        _encoding()
+
+    def split(self, text: str) -> list[str]:
+        return list(_pieces(text))
+
+    def pack(self, text: str) -> Ids:
+        return array("I", _encoding().encode(text, disallowed_special=()))
+
+    def chat_ids(
+        self, chat: Mapping[str, Any], body: Mapping[str, Any], api: Api, cache: TurnCache
+    ) -> Ids:
+        if api == "responses" and not _is_like_a_chat(body, chat):
+            raise RenderError("unsupported", "harmony has no chat that is like this response")
+        salt, ids = salt_of(body), array("I")
+        messages = [*_conversation(chat, salt, in_order=api == "responses")]
+        # Reasoning is dropped once it has led to an answer.
+        answer = max((i for i, one in enumerate(messages) if one.channel == "final"), default=0)
+        for place, message in enumerate(messages):
+            if message.channel != "analysis" or place > answer:
+                for each in message.framed():
+                    ids.extend([each] if isinstance(each, int) else cache.encode(self, each, salt))
+        return ids + array("I", [START]) + self.pack("assistant")
+
+
+@lru_cache
+def _encoding() -> library.HarmonyEncoding:
+    return library.load_harmony_encoding("HarmonyGptOss")
+
+
+def _pieces(text: str) -> Iterator[str]:
+    start = 0
+    while start < len(text):
+        if not (piece := _PIECE.match(text, start)):
+            raise RenderError("unsupported", f"it has {PIECE_CHARS} characters with no break")
+        yield piece[0]
+        start = piece.end()
+
+
+def _is_like_a_chat(body: Mapping[str, Any], chat: Mapping[str, Any]) -> bool:
+    """The two APIs differ over empty messages, and only responses have the rest of these."""
+    items = body["input"] if isinstance(body["input"], list) else []
+    return (
+        all(tool.get("type") == "function" for tool in body.get("tools") or ())
+        and not any(item.get("namespace") for item in items)
+        and not body.get("previous_input_messages")
+        and body.get("instructions") != ""
+        and all(
+            one["role"] == "tool" or one.get("tool_calls") or one.get("reasoning") or _texts(one)[0]
+            for one in chat["messages"]
+        )
+    )
+
+
+def _texts(message: Json) -> list[str]:
+    if isinstance(content := message.get("content") or "", str):
+        return [content]
+    return [part if isinstance(part, str) else part["text"] for part in content]
+
+
+def _conversation(chat: Mapping[str, Any], salt: str | None, in_order: bool) -> Iterator[_Message]:
+    """A result is named after the last call with its id: so far if `in_order`, or else of all."""
+    sent, tools = chat["messages"], field(chat, "tools", list, [])
+    # The variable is the one that pins the date of vLLM's own prompts.
+    today = os.environ.get("VLLM_SYSTEM_START_DATE") or date.today().isoformat()
+    effort = field(chat, "reasoning_effort", str, "medium")
+    yield _Message("system", [_system_text(effort, today, bool(tools))])
+    first = [_instructions(sent[0])] if sent[0]["role"] in ("system", "developer") else []
+    if tools:
+        yield _Message("developer", ["\n\n".join([*first, _tools_text(tools, salt)])])
+    elif first and any(_texts(sent[0])):
+        yield _Message("developer", first)
+    names = {} if in_order else {k: v for one in sent for k, v in _called(one).items()}
+    for message in sent[len(first) :]:
+        if in_order:
+            names |= _called(message)
+        yield from _messages(message, names)
+
+
+def _called(message: Json) -> dict[str, str]:
+    return {call["id"]: call["function"]["name"] for call in message.get("tool_calls") or ()}
+
+
+def _instructions(message: Json) -> str:
+    if message.get("content") in (None, []):
+        raise RenderError("unsupported", "a system message has no content")
+    return "# Instructions\n\n" + "".join(_texts(message))
+
+
+def _messages(sent: Json, names: dict[str, str]) -> Iterator[_Message]:
+    role, texts = sent["role"], _texts(sent)
+    if role in ("system", "developer"):
+        yield _Message("developer", [_instructions(sent)])
+    elif role == "user":
+        yield _Message(role, texts)
+    elif role == "tool":
+        author = f"functions.{names.get(sent['tool_call_id'], '')}"
+        yield _Message(author, ["".join(texts)], "commentary to=assistant")
+    elif role == "assistant":
+        calls = sent.get("tool_calls") or ()
+        if calls and any(texts):
+            yield _Message(role, ["".join(texts)], "commentary")
+        if thought := field(sent, "reasoning", str, field(sent, "reasoning_content", str, "")):
+            yield _Message(role, [thought], "analysis")
+        for function in (call["function"] for call in calls):
+            author, arguments = f"{role} to=functions.{function['name']}", function["arguments"]
+            yield _Message(author, [arguments or ""], "commentary json", CALL)
+        if texts[0] and not calls:
+            yield _Message(role, texts, "final")
+    else:
+        raise RenderError("unsupported", "a message has a role that harmony does not know")
+
+
+@lru_cache
+def _system_text(effort: str, today: str, has_tools: bool) -> str:
+    level = library.ReasoningEffort[effort.upper()]
+    content = library.SystemContent(reasoning_effort=level, conversation_start_date=today)
+    return _text_of(library.Role.SYSTEM, content, has_tools)
+
+
+def _tools_text(tools: list[Json], salt: str | None) -> str:
+    functions = (tool["function"] for tool in tools)
+    fields = [
+        (one["name"], one.get("description") or "", one.get("parameters")) for one in functions
+    ]
+    if len(listed := json.dumps(fields, separators=(",", ":"))) > MAX_TOOLS_CHARS:
+        raise RenderError("unsupported", f"its tools take over {MAX_TOOLS_CHARS} characters")
+    return _described(listed, salt)
+
+
+@lru_cache(64)
+def _described(listed: str, salt: str | None) -> str:
+    """The salt keeps entries apart, for the turn cache's reason."""
+    list(_pieces(listed.encode().decode("unicode_escape")))  # refuses a word that would take long
+    tools = [library.ToolDescription.new(*fields) for fields in json.loads(listed)]
+    return _text_of(library.Role.DEVELOPER, library.DeveloperContent().with_function_tools(tools))
+
+
+def _text_of(role: library.Role, content: library.Content, has_tools: bool = False) -> str:
+    options = library.RenderOptions(conversation_has_function_tools=has_tools)
+    ids = _encoding().render(library.Message.from_role_and_content(role, content), options)
+    return str(_encoding().decode(ids[ids.index(MESSAGE) + 1 : -1]))
