@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from ...config.settings import GroupKind
 from ...indexer.layout import Group
+from ..rendering.families import EXTRAS
 from .probing import Evidence, RankEvidence
 
 USUAL_PORT = 5557
@@ -179,6 +180,8 @@ def tokens_equal(pod: Evidence) -> Verdict:
             return Verdict("fail", cause.partition("; set")[0], fix)
         return Verdict("unknown", f"{cause.partition('; set')[0]}, so the pod will tokenize", fix)
     ours, its = pod.our_ids["completions"], pod.its_ids["completions"]
+    if isinstance(ours, str) and pod.renderer and pod.can_tokenize:
+        return Verdict("ok", f"it tokenizes text with {_asked_for(pod.renderer)}")
     if isinstance(ours, str) or isinstance(its, str):
         return Verdict("unknown", str(ours if isinstance(ours, str) else its))
     if ours != its:
@@ -187,14 +190,21 @@ def tokens_equal(pod: Evidence) -> Verdict:
         )
     ours, its = pod.our_ids["chat"], pod.its_ids["chat"]
     fix = "give kvfold --chat-template with the file that the pod uses"
+    wrong = "the chat template is wrong"
+    if pod.has_library:
+        wrong = f"{pod.renderer} renders a chat otherwise here"
+        also = ", time zone and VLLM_SYSTEM_START_DATE" if pod.renderer == "harmony" else ""
+        fix = f"give kvfold the pod's release of {EXTRAS[pod.renderer or ''][1]}{also}"
     if isinstance(its, str):
         return Verdict("ok", "a text has the engine's token ids; the pod rendered no chat")
     if isinstance(ours, str) and pod.renderer and pod.can_tokenize:
-        return Verdict("ok", f"a text has the engine's ids; it renders chats with {pod.renderer}")
+        return Verdict(
+            "ok", f"a text has the engine's ids; it renders chats with {_asked_for(pod.renderer)}"
+        )
     if isinstance(ours, str):
         return Verdict("unknown", f"a text has the engine's ids, but for a chat, {ours}", fix)
     if ours != its:
-        return Verdict("fail", f"the chat template is wrong: {_parting(ours, its)}", fix)
+        return Verdict("fail", f"{wrong}: {_parting(ours, its)}", fix)
     ours, its = pod.our_ids["agent"], pod.its_ids["agent"]
     if isinstance(ours, str) or isinstance(its, str):
         return Verdict("ok", "a text and a chat have the engine's token ids; tools were not tried")
@@ -202,6 +212,11 @@ def tokens_equal(pod: Evidence) -> Verdict:
         cause = f"a chat with a system prompt and tools differs: {_parting(ours, its)}"
         return Verdict("fail", cause, fix)
     return Verdict("ok", "a text and a chat, with tools too, have the engine's token ids")
+
+
+def _asked_for(renderer: str) -> str:
+    extra = f" (kvfold[{EXTRAS[renderer][0]}] saves those calls)" if renderer in EXTRAS else ""
+    return f"{renderer}, so it is asked for the ids{extra}"
 
 
 def images_rendered(pod: Evidence) -> Verdict:

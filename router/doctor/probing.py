@@ -118,6 +118,7 @@ class Evidence:
     tokenizer_is_named: bool = False  # by the settings
     tokenizer_error: str | None = None
     renderer: str | None = None  # what the pod renders chats with, if not with a template
+    has_library: bool = False  # so does kvfold
     our_ids: dict[str, list[int] | str] = field(default_factory=dict)  # or why there are none
     its_ids: dict[str, list[int] | str] = field(default_factory=dict)
     can_tokenize: bool = False
@@ -285,6 +286,7 @@ async def _compare_tokens(
         if evidence.tokenizer:
             tokenizer = await load(evidence.tokenizer, named.chat_template)
             evidence.renderer = tokenizer.renderer
+            evidence.has_library = tokenizer.library is not None
     except TokenizerError as error:
         evidence.tokenizer_error = str(error)
     for name, (api, sample) in SAMPLES.items():
