@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from kvfold.router.rendering import asking
+from kvfold.router.rendering import asking, families, loader
 from kvfold.router.rendering.families import TYPES_THAT_IGNORE_CLASS
 from tests.captures import DATA, explained, rendering
 from tests.engine.chats import catch_up, prose
@@ -27,6 +27,15 @@ TURNS = 10
 @pytest.fixture(autouse=True)
 def _however_busy_the_machine_is(monkeypatch):
     monkeypatch.setattr(asking, "BUDGET_S", 60)
+    monkeypatch.setattr(loader, "BUDGET_S", loader.LONGEST_BUDGET_S)
+
+
+@pytest.fixture(params=["tokenize", "local"])
+def source(request, monkeypatch):
+    """What gives the ids: a pod, or with the extra installed, the makers' library."""
+    if request.param == "tokenize":
+        monkeypatch.setattr(families, "distributions", lambda name: [])
+    return request.param
 
 
 def folder_of(model):
@@ -65,7 +74,7 @@ def smolvlm(tmp_path_factory):
 
 def gateway_for(start_gateway, pod, model, **options):
     gateway = start_gateway({"url": pod.url}, tokenizer=str(folder_of(model)), **options)
-    wait_until(lambda: gateway.get("/ready").is_success)
+    wait_until(lambda: gateway.get("/ready").is_success, 60)
     return gateway
 
 
@@ -120,7 +129,7 @@ def hits(gateway, pod, path, body):
 
 
 def agent_turns(gateway, pod, api, id_prefix="call_", words=None, **fields):
-    dice = random.Random(f"{api} {words} {fields}")
+    dice = random.Random(os.environ["PYTEST_CURRENT_TEST"])  # the pod's cache outlives a test
     system, history = prose(dice, 40, 60), [{"role": "user", "content": prose(dice, 20, 40)}]
     for turn in range(TURNS):
         yield hits(gateway, pod, PATHS[api], request(api, system, history) | fields)
@@ -133,25 +142,43 @@ def assert_exact_and_growing(turns):
     assert cached == sorted(set(cached))
 
 
+def assert_all_from(source, gateway):
+    assert rendering(gateway)["sources"] == {source: TURNS}
+    if source == "local":
+        assert wait_until(lambda: rendering(gateway)["ids"]["agreed"])
+        assert rendering(gateway)["ids"]["disagreed"] == 0
+
+
 class TestHarmony:
     @pytest.mark.parametrize("words", [None, "I will look."])
     @pytest.mark.parametrize("api", PATHS)
-    def test_every_turn_of_an_agent_is_predicted(self, start_gateway, harmony, api, words):
+    def test_every_turn_of_an_agent_is_predicted(self, start_gateway, harmony, source, api, words):
         gateway = gateway_for(start_gateway, harmony, "harmony")
         assert_exact_and_growing(list(agent_turns(gateway, harmony, api, words=words))[1:])
-        assert rendering(gateway)["sources"] == {"tokenize": TURNS}
+        assert_all_from(source, gateway)
 
-    def test_so_it_is_with_thinking_disabled(self, start_gateway, harmony):
+    def test_so_it_is_with_thinking_disabled(self, start_gateway, harmony, source):
         gateway = gateway_for(start_gateway, harmony, "harmony")
         turns = agent_turns(gateway, harmony, "messages", thinking={"type": "disabled"})
         assert_exact_and_growing(list(turns)[1:])
+        assert_all_from(source, gateway)
+
+    def test_a_pod_with_another_date_overrules_the_library(
+        self, start_gateway, harmony, monkeypatch
+    ):
+        monkeypatch.setenv("VLLM_SYSTEM_START_DATE", "2001-02-03")
+        gateway = gateway_for(start_gateway, harmony, "harmony")
+        turns = agent_turns(gateway, harmony, "chat")
+        next(turns), next(turns)
+        wait_until(lambda: rendering(gateway)["degraded"]["disagreeing"])
+        assert_exact_and_growing(turns)
 
     def test_doctor_asks_for_no_template(self, harmony):
         found = doctor(harmony)
         assert (found["tokens"]["status"], found["tokens"]["fix"]) == ("ok", None)
         assert "images" not in found
 
-    def test_a_json_schema_changes_no_id(self, start_gateway, harmony):
+    def test_a_json_schema_changes_no_id(self, start_gateway, harmony, source):
         gateway = gateway_for(start_gateway, harmony, "harmony")
         body = request("chat", "Be brief.", [{"role": "user", "content": "Hi"}])
         form = {"type": "json_schema", "json_schema": {"name": "place", "schema": SCHEMA}}
@@ -164,10 +191,14 @@ class TestMistral:
     @pytest.mark.parametrize(
         ("api", "prefix"), [("chat", "call_"), ("messages", "toolu_"), ("responses", "")]
     )
-    def test_every_turn_of_an_agent_is_predicted(self, start_gateway, mistral, api, prefix):
+    def test_every_turn_of_an_agent_is_predicted(self, start_gateway, mistral, source, api, prefix):
         gateway = gateway_for(start_gateway, mistral, "mistral")
         assert_exact_and_growing(list(agent_turns(gateway, mistral, api, prefix))[1:])
-        assert rendering(gateway)["sources"] == {"tokenize": TURNS}
+        assert_all_from(source, gateway)
+
+    def test_doctor_sees_the_engines_ids(self, mistral):
+        found = doctor(mistral)["tokens"]
+        assert (found["status"], "with tools too" in found["detail"]) == ("ok", True)
 
 
 class TestAnotherTemplate:
