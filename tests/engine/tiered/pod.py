@@ -1,7 +1,6 @@
 """A pod whose steps go through the connector's hooks, in the order of vLLM's model runner."""
 
 from collections import deque
-from itertools import product
 
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
@@ -126,10 +125,10 @@ class TieredPod(Pod):
         for number in range(len(self.layout.groups)) if plan.new_block_ids_to_zero else ():
             self.model.spoil(number, plan.new_block_ids_to_zero)
         blocks = self.scheduler.kv_cache_config.num_blocks
-        # One at a time: vLLM 0.35 can plan a copy of a copy within a step, which its own worker
-        # gets wrong, with or without a connector.
-        for copy, tensors in product(plan.kv_cache_block_copies or (), self.memories):
-            copy_kv_cache_blocks_inplace(tensors.values(), blocks, [copy])
+        copies = plan.kv_cache_block_copies or ()
+        assert not {source for source, _ in copies} & {to for _, to in copies}, "a copy of a copy"
+        for tensors in self.memories:
+            copy_kv_cache_blocks_inplace(tensors.values(), blocks, copies)
 
     def work_of(self, name, plan):
         """With the tokens that it samples, and the next drafts. A wrong draft leaves wrong KV."""
