@@ -1,6 +1,7 @@
 """Asking a pod for a request's token ids: by its render route, or else by /tokenize."""
 
 import asyncio
+import contextlib
 import json
 import random
 import time
@@ -20,7 +21,7 @@ from ..fleet import Candidates
 from ..pod import Pod
 from ..upstream import HttpError, Pool
 from .chat import Json
-from .habits import USUAL, Habits, Refused, depends_on_habits, probe
+from .habits import USUAL, Habits, Refused, depends_on_habits, is_harmony, probe, release_of
 from .plain import as_plain_text, is_faithful, second_try
 from .prompt import MAX_PROMPTS, MAX_TOKEN_ID, NO_FRAME, Api, adds_special_tokens, truncate
 from .turns import Ids
@@ -58,6 +59,10 @@ class _Rendered(msgspec.Struct):
 
 class _Tokenized(msgspec.Struct):
     tokens: list[_Unsigned]
+
+
+class _Version(msgspec.Struct):
+    version: str
 
 
 class _Counted(msgspec.Struct):
@@ -161,6 +166,8 @@ class Asker:
             if api == "completions" or (other := second_try(plain)) == plain:
                 raise
             ids = await self._tokenize(errand, other)
+        if api == "chat" and is_harmony(ids):  # vLLM does not truncate these
+            return Answer("tokenize", [Prompt(ids)])
         frame = None if adds_special_tokens(plain, api) else NO_FRAME
         return Answer("tokenize", [Prompt(truncate(ids, plain, question.context, frame))])
 
@@ -179,6 +186,10 @@ class Asker:
             habits = await probe(
                 question.api, lambda body: self._tokenize(errand, body | named), count_tokens
             )
+            if question.api == "responses":
+                with contextlib.suppress(NoSuchRoute):
+                    version = await self._call(errand, "/version", b"", _read_version)
+                    habits = habits._replace(release=release_of(version))
             self._habits[key] = habits, time.monotonic() + HABITS_LAST_S
         return habits
 
@@ -279,6 +290,10 @@ def _read_rendered(page: bytes) -> list[Prompt]:
 
 def _read_tokenized(page: bytes) -> Ids:
     return array("I", msgspec.json.decode(page, type=_Tokenized).tokens)
+
+
+def _read_version(page: bytes) -> str:
+    return msgspec.json.decode(page, type=_Version).version
 
 
 def _read_counted(page: bytes) -> int:

@@ -1,5 +1,6 @@
 """What vLLM does for one model and not for another when it turns a request into a chat."""
 
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,8 @@ from .chat import Json
 
 EFFORTS = ("none", "low", "medium", "high", "xhigh", "max")
 GREETING = [{"role": "user", "content": "Hi"}]
-_HARMONY_START = [200006, 17360, 200008]  # <|start|>system<|message|>
+LATEST = (0, 36)
+HARMONY_START = [200006, 17360, 200008]  # <|start|>system<|message|>
 
 
 class Habits(NamedTuple):
@@ -16,6 +18,7 @@ class Habits(NamedTuple):
     least_effort: str = "none"  # the `reasoning_effort` that stands for disabled thinking
     is_harmony: bool = False  # each item of /v1/responses stays a message of its own
     prints_whole_calls: bool = False  # as JSON, so the order of a call's keys changes the ids
+    release: tuple[int, int] = LATEST  # of vLLM, which words custom tools its own way
 
 
 USUAL = Habits()
@@ -27,7 +30,8 @@ class Refused(PodError):
 
 def depends_on_habits(body: Json, api: str) -> bool:
     if api == "responses":
-        return has_calls(body) or _has(body.get("input"), "type", "reasoning")
+        has_custom_tools = _has(body.get("tools"), "type", "custom", "namespace")
+        return has_custom_tools or has_calls(body) or _has(body.get("input"), "type", "reasoning")
     return api == "messages" and (
         _has(body.get("messages"), "role", "system")
         or _has([body.get("thinking")], "type", "disabled", "between_tools")
@@ -52,6 +56,16 @@ def least_effort(prompts: Mapping[str, object]) -> str:
     return "low" if prompts["none"] in (None, *others) else "none"
 
 
+def is_harmony(ids: Sequence[int]) -> bool:
+    return list(ids[: len(HARMONY_START)]) == HARMONY_START
+
+
+def release_of(version: str) -> tuple[int, int]:
+    """A build from source with no tags calls itself 0.1."""
+    found = re.match(r"0\.(\d\d)\b", version)
+    return min((0, int(found[1])), LATEST) if found else LATEST
+
+
 def _one_call(**extra: str) -> Json:
     function, call_id = {"name": "f", "arguments": "{}", **extra}, "123456789"
     call = {"id": call_id, "type": "function", "function": function}
@@ -66,8 +80,7 @@ async def probe(
 ) -> Habits:
     """Find out the habits that matter to `api`, through two routes that every pod has."""
     if api == "responses":
-        ids = await tokenize({"messages": GREETING})
-        if list(ids[: len(_HARMONY_START)]) == _HARMONY_START:
+        if is_harmony(await tokenize({"messages": GREETING})):
             return Habits(is_harmony=True)
         try:
             usual, marked = await tokenize(_one_call()), await tokenize(_one_call(unknown="key"))

@@ -70,6 +70,8 @@ def _message(sent: Json) -> Json:
         message.pop("content", None)
     if sent.get("reasoning") is None and sent.get("reasoning_content") is not None:
         message["reasoning"] = sent["reasoning_content"]
+    elif sent.get("reasoning") is not None:  # Mistral's tokenizers refuse two that differ
+        message.pop("reasoning_content", None)
     if isinstance(parts := sent.get("content"), list):
         message["content"] = [part if isinstance(part, str) else _part(part) for part in parts]
     return message

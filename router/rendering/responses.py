@@ -10,13 +10,6 @@ from .habits import Habits
 
 # vLLM shows these to the model as functions, in words that change from release to release.
 _REWRITTEN_TOOLS = ("custom", "namespace", "tool_search")
-# A custom tool's, in vLLM 0.36. They are only for pods that have no render route.
-_CUSTOM_PARAMETERS = {
-    "type": "object",
-    "properties": {"input": {"type": "string", "description": "The text payload for this tool."}},
-    "required": ["input"],
-    "additionalProperties": False,
-}
 
 
 def has_rewritten_tools(body: Mapping[str, Any]) -> bool:
@@ -51,7 +44,9 @@ def as_chat(body: Mapping[str, Any], habits: Habits) -> Json:
     }
     if not (sent := field(body, "tools", list, [])):
         return chat
-    return with_tools(chat, [{"function": each} for tool in sent for each in _functions(tool)])
+    return with_tools(
+        chat, [{"function": each} for tool in sent for each in _functions(tool, habits)]
+    )
 
 
 def _add(messages: list[Json], item: Any) -> None:
@@ -116,19 +111,30 @@ def _first_text(item: Json, key: str) -> str:
     return field(parts[0], "text", str, "") if parts else ""
 
 
-def _functions(tool: Any) -> list[Json]:
+def _functions(tool: Any, habits: Habits) -> list[Json]:
     """What the model sees of a tool. It sees nothing of the built-in ones."""
     kind = field(tool, "type", str, "")
     if kind == "tool_search":
         raise RenderError("unsupported", "the request has a tool that only the engine can render")
     if kind == "namespace":
         space, members = field(tool, "name", str, ""), field(tool, "tools", list, [])
-        inner = (each for member in members for each in _functions(member))
+        inner = (each for member in members for each in _functions(member, habits))
         return [each | {"name": _full_name(space, field(each, "name", str, ""))} for each in inner]
     if kind == "custom":
-        own = {key: tool.get(key) for key in ("name", "defer_loading")}
-        return [own | {"description": _custom_description(tool), "parameters": _CUSTOM_PARAMETERS}]
+        return [_custom_function(tool, habits)] if habits.release >= (0, 32) else []
     return [tool] if kind == "function" else []
+
+
+def _custom_function(tool: Json, habits: Habits) -> Json:
+    """A custom tool in the words of that release. It is only for pods that have no render route."""
+    if habits.release < (0, 36):
+        own, what = {"description": tool.get("description")}, "freeform text"
+    else:
+        own = {"description": _custom_description(tool), "defer_loading": tool.get("defer_loading")}
+        what = "text"
+    text = {"type": "string", "description": f"The {what} payload for this tool."}
+    schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    return own | {"name": tool.get("name"), "parameters": schema | {"additionalProperties": False}}
 
 
 def _custom_description(tool: Json) -> Any:

@@ -229,6 +229,39 @@ def test_tokenize_gets_no_responses_call_if_the_template_prints_it_whole(
     assert ids(gateway, {"input": [{"type": "reasoning"}, *HI]}, "responses") == [[5]]
 
 
+@pytest.mark.parametrize(
+    ("version", "words"),
+    [
+        ("0.31.2", []),
+        ("0.35.0", [("Edits.", "The freeform text")]),
+        *((new, [("Edits.\n\nThe `input`", "The text")]) for new in ("0.36.0", "1.0", "0.1.dev7")),
+    ],
+)
+def test_a_custom_tool_is_worded_as_the_pods_release_words_it(gateway, a, version, words):
+    a.pages["/version"], calls = {"version": version}, answer(a, "/tokenize", {"tokens": [5]})
+    form = {"type": "grammar", "syntax": "regex", "definition": "a"}
+    tool = {"type": "custom", "name": "patch", "description": "Edits.", "format": form}
+    assert ids(gateway, {"input": "Hi", "tools": [tool]}, "responses") == [[5]]
+    shown = [each["function"] for each in calls[-1][1]["tools"] or ()]
+    texts = [
+        (f["description"], f["parameters"]["properties"]["input"]["description"]) for f in shown
+    ]
+    assert [(a.partition(" argument")[0], b.partition(" payload")[0]) for a, b in texts] == words
+
+
+@pytest.mark.parametrize(("told", "kept"), [([200006, 17360, 200008, 4], 4), ([1, 2, 3, 4], 2)])
+def test_only_a_harmony_chat_is_not_truncated(gateway, a, told, kept):
+    answer(a, "/tokenize", {"tokens": told})
+    assert ids(gateway, CHAT | {"truncate_prompt_tokens": 2}) == [told[-kept:]]
+
+
+def test_of_two_names_for_reasoning_tokenize_gets_the_one_that_counts(gateway, a):
+    calls = answer(a, "/tokenize", {"tokens": [5]})
+    reply = {"role": "assistant", "content": "Yes", "reasoning": "new"}
+    ids(gateway, {"messages": [reply | {"reasoning_content": "old"}]})
+    assert calls[0][1]["messages"] == [reply]
+
+
 def test_custom_and_namespaced_tools_reach_tokenize_as_functions(gateway, a):
     calls = answer(a, "/tokenize", {"tokens": [5]})
     space = {"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "patch"}]}
