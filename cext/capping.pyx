@@ -1,8 +1,9 @@
 """Which blocks go at the cap: the oldest, but none before the blocks that follow it.
 
 A block is worth as much as the best one after it, and of equals the deepest goes first. Noting
-parents takes time and memory, so a pod that is far from its cap does without. A block with no
-link (stored then, loaded or inferred) may follow any shallower one that has none.
+parents takes time and memory, so a pod does without until it comes near its cap. A block with no
+link (stored before, loaded or inferred) may follow any shallower one that has none. So once some
+have a link, all that are stored get one: nothing would keep a linked parent for an unlinked child.
 """
 
 from libc.stdint cimport UINT16_MAX, uint32_t, uint64_t

@@ -271,7 +271,7 @@ cdef class Ledger:
                 confirm_groups_of(entries, entry)
             if ends_chunk:
                 learn_chunk_end(&entries.lanes, lane, entry.end)
-        if entries.table.used + LINKED > self.cap:
+        if entries.parents.used or entries.table.used + LINKED > self.cap:
             link_to_parents(entries, batch, event)
         return 0
 

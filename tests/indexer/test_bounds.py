@@ -248,10 +248,14 @@ def test_past_the_cap_every_block_that_stays_can_still_hit(seed):
     assert len(usable()) == pod.blocks["GPU"]
 
 
-def test_a_root_from_long_before_a_large_cap_was_near_stays_too():
+@pytest.mark.parametrize("was_near", [False, True], ids=["long before", "near it once"])
+def test_a_root_from_before_a_large_cap_was_near_stays_too(was_near):
     index = PrefixIndex(max_blocks_per_pod=1_100_000)
     pod, blank = index.add_pod("a", "m"), 0xA5A5A5A5
-    pod.apply(batch(stored([1, 2, 3], [1, 2, 3], block_size=1)))
+    passing = range(100, 60_100 if was_near else 101)
+    pod.apply(batch(stored(passing, passing, block_size=1)))
+    pod.apply(batch(stored([1], [1], block_size=1), removed(passing)))
+    pod.apply(batch(stored([2, 3], [2, 3], parent=1, block_size=1)))
     branch = batch(stored([blank << 32 | n for n in range(5000)], [blank] * 5000, 3, block_size=1))
     for n in range(10, 240):
         pod.apply(branch.replace(blank.to_bytes(4), n.to_bytes(4)))
