@@ -184,6 +184,8 @@ cdef inline bint _learn_partial_block(
     if other == size or memcmp(&said, &facts.shape, sizeof(Shape)):
         return False
     if one_block and size % other == 0:
+        if is_placed and not (lane.is_decided or facts.confirmed):
+            return False  # only strays have told of larger blocks
         if other == lane.last_part or not facts.part:
             facts.part = other
         lane.last_part = other
@@ -260,6 +262,21 @@ cdef inline bint _shares_a_range(Batch *batch, const Lane *lane) noexcept nogil:
         if other.parent == own.parent and tokens[other.tokens.first] == tokens[own.tokens.first]:
             return True
     return False
+
+
+cdef inline bint shows_whole_blocks(
+    Batch *batch, const Lane *lane, const Event *first
+) noexcept nogil:
+    """Whether a group's first store in a batch may follow what can have been only partial blocks.
+
+    After a late start its parent is unknown, like a stray's. But the other groups store it too.
+    """
+    return (
+        lane.is_decided
+        and not lane.facts.size_is_sure
+        and first.block_size > lane.facts.shape.size
+        and _shares_a_range(batch, lane)
+    )
 
 
 cdef inline void learn_chunk_end(Lanes *lanes, Lane *lane, uint32_t end) noexcept nogil:

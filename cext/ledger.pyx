@@ -28,7 +28,7 @@ from kvfold.cext.holders cimport Holders
 from kvfold.cext.inferring cimport drop_adrift, find_anchors, infer_blocks
 from kvfold.cext.lanes cimport (
     MAX_LANES, Lane, Lanes, gpu_groups, lane_of, learn_chunk_end, learn_from_store, review_groups,
-    skips_blocks,
+    shows_whole_blocks, skips_blocks,
 )
 from kvfold.cext.placing cimport guess_from_the_tail, name_batch, needs_guessing
 from kvfold.cext.saving cimport describe_lanes, load_entries, save_entries
@@ -231,12 +231,13 @@ cdef class Ledger:
             event = event_at(batch, i)
             if event.type == STORED:
                 lane = &lanes.at[lane_of(lanes, event)]
-                lane.last_batch = self.clock
                 is_placed = (
                     event.medium != GPU
                     or not event.has_parent
                     or entry_of(&self.entries, event.parent).end != 0
+                    or (lane.last_batch != self.clock and shows_whole_blocks(batch, lane, event))
                 )
+                lane.last_batch = self.clock
                 if not learn_from_store(lanes, lane, event, is_placed) or lacks_its_hashes(event):
                     self._ignore(event)
         review_groups(lanes, batch, self.clock)

@@ -95,15 +95,17 @@ def strays(pod, size, count, fields):
         )
 
 
-@pytest.mark.parametrize("groups", [ONE_GROUP, HYBRID], ids=["one group", "hybrid"])
+@pytest.mark.parametrize(
+    "groups",
+    [ONE_GROUP, HYBRID, HYBRID[::-1], [group(0), group(1, "mamba")]],
+    ids=["one group", "full beside a window", "a window", "mamba"],
+)
 @pytest.mark.parametrize(("size", "count"), [(4, 1), (4, 3), (7, 1), (64, 1), (64, 2)])
 @pytest.mark.parametrize("blocks", [1, 4])
 @pytest.mark.parametrize("are_first", [True, False], ids=["before", "after"])
 def test_stores_that_cannot_be_placed_change_nothing(
     pod, hit, groups, size, count, blocks, are_first
 ):
-    if are_first and groups is HYBRID and size > 16:
-        blocks += 1  # one block alone would be a partial block of theirs, after a late start
     if are_first:
         strays(pod, size, count, groups[-1])
     for start in (1000, 5000):
@@ -116,6 +118,21 @@ def test_stores_that_cannot_be_placed_change_nothing(
         strays(pod, size, count, groups[-1])
     assert (hit(prompt(blocks)), pod.block_size) == (16 * blocks, 16)
     assert pod.ignored_events + pod.orphans >= 400
+
+
+@pytest.mark.parametrize("order", ["whole, part", "part, whole", "in one batch"])
+def test_after_a_late_start_a_placed_part_is_no_whole_block(pod, hit, order):
+    """Unlike strays, these stores of an unknown parent come for both groups."""
+    groups = [group(0), group(1, "mamba")]
+    whole = [stored([2, 3], tokens(8, 9000), 1, 64, **each) for each in groups]
+    part = [stored([10], tokens(1, 5000), **each) for each in groups]
+    batches = {"whole, part": [whole, part], "part, whole": [part, whole]}
+    for events in batches.get(order, [whole + part]):
+        pod.apply(batch(*events))
+    pod.expect(Prompt(prompt(12)))
+    pod.apply(batch(*(stored([20, 21], tokens(12)[64:], 1, 64, **each) for each in groups)))
+    assert (pod.block_size, pod.ignored_events) == (64, 0)
+    assert (hit(prompt(12)), hit(prompt(1, 5000))) == (192, 16)
 
 
 def test_strays_do_not_keep_a_late_start_from_healing(pod, hit):
