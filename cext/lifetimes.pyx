@@ -44,6 +44,16 @@ cdef class Lifetimes:
         """The blocks that it has now will not be seen to go."""
         self.stored_at = {}
 
+    @property
+    def sums(self):
+        """What `means` come from. Setting it takes back the removals since it was read."""
+        return self.seconds, self.blocks
+
+    @sums.setter
+    def sums(self, sums):
+        self.seconds = sums[0]
+        self.blocks = sums[1]
+
     def means(self):
         """Seconds, in the order of `decoder.Medium`. None where no block was seen to go."""
         return [self.seconds[i] / self.blocks[i] if self.blocks[i] else None for i in range(MEDIA)]

@@ -118,7 +118,7 @@ class Player:
                 self.counts["losses"] += 1
                 self.last_loss = record
                 for rank in publishers.ranks():
-                    rank.lifetimes.forget()
+                    rank.totals.lifetimes.forget()
             case ResultRecord() if record.id in self._awaiting:
                 self._conclude(self._awaiting.pop(record.id), record, place)
             case ResultRecord():

@@ -1,14 +1,13 @@
 """A log's pods and tiers, kept by the same index and ordering rules as a gateway's."""
 
 import struct
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from ..cext.lifetimes import Lifetimes
 from ..config import GroupConfig, Settings
 from ..config.loading import describe_errors
 from ..decoder import records
@@ -19,6 +18,7 @@ from ..router.audit import Audit
 from ..router.policy import Target
 from .moments import EPOCH_S
 from .tally import Tally
+from .totals import Totals
 
 _GROUPS = TypeAdapter(list[GroupConfig])
 _FLOAT_64 = b"\xcb"  # msgpack's tag
@@ -29,15 +29,11 @@ class Misfit(ValueError):
 
 
 class Rank:
-    """One publisher of a pod. Its counts go on when the log gives it a new cache."""
+    """One publisher of a pod. Its totals go on when the log gives it a new cache."""
 
     def __init__(self, cache: PodCache) -> None:
-        self.lifetimes = Lifetimes()
+        self.totals: Totals[PodCache] = Totals()
         self.tally = Tally()
-        self.batches = 0
-        self.repeats = 0  # batches that a later recording has again, and that count only once
-        self._earlier: Counter[str] = Counter()
-        self._newest: records.BatchRecord | None = None
         self.attach(cache)
 
     def attach(self, cache: PodCache) -> None:
@@ -45,43 +41,22 @@ class Rank:
         self.stream.is_connected = True
         self.target = Target(cache.name, cache.dp_rank, cache.model, cache)
         self.audit = Audit(cache.name, self.stream, cache.reconcile)
-        self.is_attached = True
         self.was_redeclared = False
-        self._joint, self._batches_before = self._newest, self.batches
-
-    def detach(self) -> None:
-        self._earlier, self.is_attached = self.counts(), False
-
-    def counts(self) -> Counter[str]:
-        stream, counts = self.stream, self._earlier.copy()
-        _, stored, removed = stream.cache.turnover
-        if self.is_attached:
-            counts.update(stored_blocks=stored, removed_blocks=removed, gaps=stream.gaps)
-            counts.update(restarts=stream.restarts, malformed_batches=stream.malformed_batches)
-        return counts
+        self.totals.attach(self.stream)
 
     def apply(self, record: records.BatchRecord, now: float) -> None:
-        stream, payload = self.stream, record.payload
+        stream, payload, lifetimes = self.stream, record.payload, self.totals.lifetimes
         stream.cache.sent.expire(now)
         before, losses = stream.last_seq, stream.gaps + stream.restarts
         if self.was_redeclared and record.seq == 0 and before is not None:
             stream.on_restart(now)  # another log, though its bytes may be the same
         self.was_redeclared = False
         stream.on_live_run(record.seq, [payload], now)
-        self.batches += 1
         if before is None or stream.gaps + stream.restarts != losses:
-            self.lifetimes.forget()
+            lifetimes.forget()
         if stream.last_seq != before:
-            self.lifetimes.note(payload, _published_at(payload, now))
-        self._newest, joint = record, self._joint
-        if joint and (joint.seq, joint.payload) == (record.seq, payload):
-            self._discount_repeats()
-
-    def _discount_repeats(self) -> None:
-        """A new recording has come to the last one's newest batch, so has only repeated it."""
-        self._earlier.subtract(self.counts() - self._earlier)
-        self.repeats += self.batches - self._batches_before
-        self.batches, self._joint = self._batches_before, None
+            lifetimes.note(payload, _published_at(payload, now))
+        self.totals.note(record)
 
 
 @dataclass
@@ -98,7 +73,7 @@ class Publishers:
         self.pods: dict[str, Pod] = {}
         self.tiers: dict[str, Stream[TierCache]] = {}
         self.seen: dict[str, dict[int, Rank]] = {}  # removed ones too
-        self._tier_faults: Counter[tuple[str, str]] = Counter()  # before the last `start`
+        self.tier_totals: dict[str, Totals[TierCache]] = defaultdict(Totals)  # likewise
         self._settings = settings
         self.pieces: list[bytes] = []  # of a snapshot
         self.start(None)
@@ -106,17 +81,17 @@ class Publishers:
     def ranks(self) -> Iterator[Rank]:
         return (rank for pod in self.pods.values() for rank in pod.ranks.values())
 
-    def faults_of_tier(self, name: str) -> dict[str, int]:
-        now = {"gaps": self.tiers[name].gaps, "restarts": self.tiers[name].restarts}
-        return {fault: count + self._tier_faults[name, fault] for fault, count in now.items()}
+    def repeats(self) -> int:
+        """How many batches a later recording had again."""
+        of_pods = sum(r.totals.repeats for ranks in self.seen.values() for r in ranks.values())
+        return of_pods + sum(totals.repeats for totals in self.tier_totals.values())
 
     def start(self, seed: int | None) -> None:
         for rank in self.ranks():
-            rank.detach()
+            rank.totals.detach()
             self.index.remove_pod(rank.stream.cache)
         for name in self.tiers:
-            for fault, count in self.faults_of_tier(name).items():
-                self._tier_faults[name, fault] = count
+            self.tier_totals[name].detach()
         self.pods, self.tiers, self.pieces = {}, {}, []
         weights, cap = self._settings.medium_weights, self._settings.max_blocks_per_pod
         self.index: PrefixIndex = PrefixIndex(weights, max_blocks_per_pod=cap, seed=seed)
@@ -143,6 +118,7 @@ class Publishers:
         if record.tier not in self.tiers:
             stream = self.tiers[record.tier] = Stream(TierCache(record.tier, self.index))
             stream.cache.is_reachable = stream.is_current
+            self.tier_totals[record.tier].attach(stream)
             self._share()
         self.tiers[record.tier].is_connected = record.reachable
 
@@ -156,13 +132,14 @@ class Publishers:
         self._rank(record.pod, dp_rank).apply(record, now)
         if pod.has_stand_in and dp_rank and 0 in pod.ranks:
             self._drop(record.pod, 0)
-            if not self.seen[record.pod][0].batches:
+            if not self.seen[record.pod][0].totals.batches:
                 del self.seen[record.pod][0]
         pod.has_stand_in = False
 
     def apply_to_tier(self, record: records.TierBatchRecord, now: float) -> None:
         message = with_topic(record.topic, record.payload)
         self._tier(record.tier).on_live_run(record.seq, [message], now)
+        self.tier_totals[record.tier].note(record)
 
     def load(self, record: records.SnapshotRecord) -> None:
         self.pieces.append(record.data)
@@ -183,14 +160,15 @@ class Publishers:
     def restart(self, record: records.RestartRecord, now: float) -> None:
         self._stream(record).on_restart(now)
         if record.pod is not None:
-            self._rank(record.pod, record.dp_rank).lifetimes.forget()
+            self._rank(record.pod, record.dp_rank).totals.lifetimes.forget()
 
     def remove(self, record: records.RemovedRecord) -> None:
         stream = self._stream(record)
         if record.pod is not None:
-            self._rank(record.pod, record.dp_rank).lifetimes.forget()
+            self._rank(record.pod, record.dp_rank).totals.lifetimes.forget()
             self._drop(record.pod, record.dp_rank)
         else:
+            self.tier_totals[stream.cache.name].detach()
             self.tiers.pop(stream.cache.name).cache.clear()
 
     def _stream(self, record: records.AboutPublisher) -> Stream[Any]:
@@ -223,7 +201,7 @@ class Publishers:
 
     def _drop(self, name: str, dp_rank: int) -> None:
         rank = self.pods[name].ranks.pop(dp_rank)
-        rank.detach()
+        rank.totals.detach()
         self.index.remove_pod(rank.stream.cache)
         self._share()
 

@@ -11,15 +11,15 @@ from .publishers import Rank
 def summary(player: Player) -> Iterator[str]:
     counts, publishers = player.counts, player.publishers
     until = f", up to {describe_moment(player.now)}" if player.now else ""
-    repeats = sum(rank.repeats for ranks in publishers.seen.values() for rank in ranks.values())
-    yield f"{counts['batches'] - repeats} batches, {counts['queries']} queries{until}"
+    yield f"{counts['batches'] - publishers.repeats()} batches, {counts['queries']} queries{until}"
     for ranks in publishers.seen.values():
         for dp_rank in sorted(ranks):
             yield from _of_rank(ranks[dp_rank])
     for name, stream in publishers.tiers.items():
         blocks = sum(map(stream.cache.blocks, {pod.model for pod in publishers.pods.values()}))
-        faults = (f"{count} {fault}" for fault, count in publishers.faults_of_tier(name).items())
-        yield f"tier {name!r}: {blocks} blocks, {', '.join(faults)}"
+        totals = publishers.tier_totals[name].counts()
+        faults = f"{totals['gaps']} gaps, {totals['restarts']} restarts"
+        yield f"tier {name!r}: {blocks} blocks, {faults}"
     if tokens := counts["prompt_tokens"]:
         hits, weighted = counts["hit_tokens"] / tokens, player.weighted_tokens / tokens
         yield f"the best pod had {hits:.1%} of {tokens} prompt tokens; {weighted:.1%} weighted"
@@ -36,16 +36,16 @@ def summary(player: Player) -> Iterator[str]:
 
 
 def _of_rank(rank: Rank) -> Iterator[str]:
-    cache, counts = rank.stream.cache, rank.counts()
+    cache, totals, counts = rank.stream.cache, rank.totals, rank.totals.counts()
     faults = ("gaps", "malformed_batches", "restarts")
     yield (
-        f"pod {cache.name!r} rank {cache.dp_rank}{'' if rank.is_attached else ' (removed)'}: "
-        f"{rank.batches} batches, "
+        f"pod {cache.name!r} rank {cache.dp_rank}{'' if totals.is_attached else ' (removed)'}: "
+        f"{totals.batches} batches, "
         + ", ".join(f"{counts[fault]} {fault.replace('_', ' ')}" for fault in faults)
     )
     yield f"  {counts['stored_blocks']} blocks stored, {counts['removed_blocks']} removed"
     kinds = {group.idx: f" ({group.kind})" for group in cache.groups if group.kind}
-    for medium, lifetime in zip(Medium, rank.lifetimes.means(), strict=True):
+    for medium, lifetime in zip(Medium, totals.lifetimes.means(), strict=True):
         groups = cache.blocks_by_group.get(medium, {})
         held = ", ".join(f"{n} in group {idx}{kinds.get(idx, '')}" for idx, n in groups.items())
         stay = "" if lifetime is None else f"; mean lifetime {describe_span(lifetime)}"

@@ -201,3 +201,27 @@ def test_an_answer_that_query_and_result_both_give_counts_once(tmp_path):
     with gateway_process(tmp_path / "out", log, "--serve", command="replay") as (gateway, _):
         points = gateway.get("/kv/v1/history").json()["points"]
     assert sum(point["delivered_tokens"] for point in points) == 48
+
+
+TIER_TOPIC = base64.b64encode(b"kvfold-tier@ab@16@0@0@m").decode()
+
+
+def recording(first, stop):
+    """Of a pod and a tier, whose block n is stored at n * n seconds and goes with the next."""
+    yield from ({"kind": "start", "seed": "0" * 16}, POD, {"kind": "tier", "tier": "t"})
+    for seq in range(first, stop):
+        events = stored([seq + 1], tokens(1, seq)), removed([seq])
+        line = logged(seq, batch(*events, ts=2e9 + seq * seq)) | {"t": 2e9 + 100}
+        yield from (line, line | {"kind": "tier_batch", "tier": "t", "topic": TIER_TOPIC})
+
+
+@pytest.mark.parametrize(
+    "spans",
+    [[(0, 4), (0, 7)], [(0, 4), (2, 7)], [(0, 4), (0, 4), (1, 7)], [(0, 5), (0, 2), (1, 7)]],
+    ids=["all again", "a short buffer", "twice", "stopped among the repeats"],
+)
+def test_recordings_that_overlap_have_the_summary_of_one(spans):
+    said = replay(*(line for span in spans for line in recording(*span))).stdout
+    assert said == replay(*recording(0, 7)).stdout
+    assert said.startswith("14 batches")
+    assert "mean lifetime 6 s" in said
