@@ -90,9 +90,11 @@ def ledger_seeds():
 
 def ledger(data):
     """Events that are well formed and nearly sensible, among all else that a gateway does."""
-    roll, index = Dice(data), PrefixIndex(max_blocks_per_pod=40, seed=1)
+    roll = Dice(data)
+    cap = roll([40, 12, 4])  # the least is the neighbour's blocks
+    index = PrefixIndex(max_blocks_per_pod=cap, seed=1)
     neighbour = index.add_pod("b", "m")
-    neighbour.apply(batch(stored(range(1, 17), TEXTS[0][:64], block_size=4)))
+    neighbour.apply(batch(stored(range(1, 5), TEXTS[0][:64])))
     pod, events = index.add_pod("a", "m", groups=roll(DECLARED)), []
     while roll.left:
         match roll(range(12)):
@@ -117,8 +119,10 @@ def ledger(data):
                 with contextlib.suppress(ValueError):
                     pod.load(pod.save())
     pod.apply(batch(*events))
+    assert len(pod.save().hashes) <= 8 * cap
     check(index, pod, PROMPTS)
     assert hits(index, neighbour, PROMPTS[:1]) == [[{"GPU": 64}]]
+    return pod.dropped_blocks
 
 
 def _hash(text, end):

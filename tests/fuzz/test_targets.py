@@ -14,3 +14,8 @@ def test_the_seeds_and_every_finding_pass(name):
 
 def test_every_finding_has_its_target():
     assert {file.name.partition("-")[0] for file in DATA.glob("findings/*")} <= set(TARGETS)
+
+
+def test_the_ledgers_seeds_reach_the_cap():
+    target, seeds = TARGETS["ledger"]
+    assert sum(map(bool, map(target, seeds()))) >= len(seeds()) // 4
