@@ -1,6 +1,7 @@
 # Every target sets up what it needs, in .venv (and .engine, .engine-cpu or .cluster for real servers).
 PYTHON ?= python3
 BIN := .venv/bin
+CYTHON := $(shell find cext -name '*.pyx' -o -name '*.pxd')
 export VLLM_NO_USAGE_STATS := 1
 export DO_NOT_TRACK := 1
 export VLLM_HOST_IP := 127.0.0.1
@@ -19,7 +20,7 @@ build: .venv/.built
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@ .venv/.built
 
-.venv/.built: setup.py $(wildcard cext/*.pyx cext/*.pxd) | .venv/.installed
+.venv/.built: setup.py $(CYTHON) | .venv/.installed
 	@# The installation has just compiled them, on the first run.
 	@[ -e $@ ] && [ -z "$$(find $^ -newer $@)" ] || $(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
@@ -30,7 +31,7 @@ demo: build
 lint: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	PATH="$(BIN):$$PATH" cython-lint cext/*.pyx cext/*.pxd
+	PATH="$(BIN):$$PATH" cython-lint $(CYTHON)
 	$(BIN)/mypy
 
 # The tests mostly wait on sockets and timers, so there are more workers than a small machine has cores.
@@ -60,7 +61,7 @@ test-tier: build .engine-cpu/.installed
 	PYTHON=$(PYTHON) tests/cluster/setup .cluster
 	touch $@
 
-CLUSTER_TESTS := tests/cluster tests/router/test_handover.py tests/field/test_discovery_and_replicas.py
+CLUSTER_TESTS := tests/cluster tests/router/proxy/test_disaggregation.py tests/field/test_discovery_and_replicas.py
 
 test-cluster: build .cluster/.installed
 	KVFOLD_TEST_CLUSTER="$(CURDIR)/.cluster" $(BIN)/pytest $(CLUSTER_TESTS) -o addopts= $(ARGS)
@@ -115,4 +116,4 @@ bench-routing: build
 	$(BIN)/python benchmarks/routing.py $(TRACES) $(ARGS)
 
 clean:
-	rm -rf .venv .engine .engine-cpu .cluster .peers .sanitized build dist *.egg-info cext/*.so
+	rm -rf .venv .engine .engine-cpu .cluster .peers .sanitized build dist *.egg-info cext/*.so cext/*/*.so

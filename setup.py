@@ -1,4 +1,4 @@
-"""Compiles cext/*.pyx. Everything else about the package is in pyproject.toml."""
+"""Compiles the .pyx files in cext/. Everything else about the package is in pyproject.toml."""
 
 import os
 from pathlib import Path
@@ -15,8 +15,10 @@ if not (IMPORT_ROOT / "kvfold").is_symlink():
 # Table slots are read both as words and as structs, hence no strict aliasing.
 FLAGS = ["-O3", "-g0", "-fno-strict-aliasing", *os.getenv("KVFOLD_CFLAGS", "").split()]
 extensions = [
-    Extension(f"kvfold.cext.{source.stem}", [str(source)], extra_compile_args=FLAGS)
-    for source in sorted(Path("cext").glob("*.pyx"))
+    Extension(
+        ".".join(["kvfold", *source.with_suffix("").parts]), [str(source)], extra_compile_args=FLAGS
+    )
+    for source in sorted(Path("cext").rglob("*.pyx"))
 ]
 setup(
     ext_modules=cythonize(

@@ -12,7 +12,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from tempfile import TemporaryDirectory
 
-from kvfold.indexer.keeper import UNFINISHED
+from kvfold.indexer.storage.snapshot_store import UNFINISHED
 
 from .churn import PODS, PROMPT_BLOCKS, Churn, Stored
 from .index import Indexed

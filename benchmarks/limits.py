@@ -16,9 +16,9 @@ from typing import Any
 import msgpack
 import zmq
 
-from kvfold.cext.batch import MAX_EVENTS, MAX_PAYLOAD_BYTES
+from kvfold.cext.wire.batch import MAX_EVENTS, MAX_PAYLOAD_BYTES
 from kvfold.decoder.lines import zstd
-from kvfold.replay.vocabulary import write_tokenizer
+from kvfold.replay.pod.vocabulary import write_tokenizer
 from kvfold.tier import protocol
 from kvfold.tier.publisher import Publisher
 from tests.servers import KVFOLD, Client, gateway_process, wait_until
@@ -27,7 +27,7 @@ from tests.wire import batch, group, stored, tokens
 
 from .measure import Row, WrongAnswer, key_kept_in
 
-MOST_BYTES, MOST_CPU_S = 1 << 30, 120  # for a process, over all its cases
+MAX_BYTES, MAX_CPU_S = 1 << 30, 120  # for a process, over all its cases
 QUICK_S = 3
 MiB = 1 << 20
 
@@ -48,8 +48,8 @@ def rows(rounds: int) -> Iterator[Row]:
 
 
 def _cap(pid: int = 0) -> None:
-    resource.prlimit(pid, resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
-    resource.prlimit(pid, resource.RLIMIT_CPU, (MOST_CPU_S, MOST_CPU_S))
+    resource.prlimit(pid, resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
+    resource.prlimit(pid, resource.RLIMIT_CPU, (MAX_CPU_S, MAX_CPU_S))
 
 
 def _gateway(folder: Path, stack: contextlib.ExitStack) -> Iterator[Case]:

@@ -20,15 +20,15 @@ from tempfile import TemporaryDirectory
 import httpx
 
 from benchmarks.routers import MODEL, ROUTERS
-from kvfold.replay.demo import Outcome
-from kvfold.replay.traffic import Chat, TrafficError, make_chats, send_chats
+from kvfold.replay.demo.demo import Outcome
+from kvfold.replay.demo.traffic import Chat, TrafficError, make_chats, send_chats
 from tests.engine.pods import EnginePod, running_pods
 
 PODS = 4
 CHATS_PER_SECOND = 1.5  # of 5.5 turns on average
 THINK_SECONDS = (1.0, 3.0)
 BLOCKS = 384  # of 16 tokens: the open chats overflow one pod, and nearly fill the fleet
-MOST_TOKENS = 4096  # of one request
+MAX_TOKENS = 4096  # of one request
 # Round-robin's pods prefill about half the time: overload would inflate its times without limit.
 TOKEN_MS = 0.25
 STEP_MS = 15
@@ -93,7 +93,7 @@ def _start_pods(logs: Path) -> contextlib.AbstractContextManager[list[EnginePod]
     return running_pods(
         ["full"] * PODS,
         logs,
-        flags=["--num-gpu-blocks-override", str(BLOCKS), "--max-model-len", str(MOST_TOKENS)],
+        flags=["--num-gpu-blocks-override", str(BLOCKS), "--max-model-len", str(MAX_TOKENS)],
         environment={
             "STANDIN_TOKEN_MS": str(TOKEN_MS),
             "STANDIN_STEP_MS": str(STEP_MS),

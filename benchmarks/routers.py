@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 
 from benchmarks.measure import PEERS, key_kept_in
-from kvfold.replay.traffic import TrafficError
+from kvfold.replay.demo.traffic import TrafficError
 from tests.engine.chats import catch_up, pod_flags
 from tests.engine.pods import EnginePod
 from tests.ports import free_ports

@@ -12,8 +12,8 @@ from pathlib import Path
 from statistics import geometric_mean
 from unittest.mock import patch
 
-from kvfold.replay.simulation import Result, Setup, simulate
-from kvfold.replay.trace import read_trace
+from kvfold.replay.simulator.simulation import Result, Setup, simulate
+from kvfold.replay.simulator.trace import read_trace
 
 CACHES = {"tight": 460_800, "roomy": 1_843_200}
 SPEEDS = {  # for each cache: about 75% of what the best comparison policy can carry
@@ -24,7 +24,7 @@ SPEEDS = {  # for each cache: about 75% of what the best comparison policy can c
 }
 PEERS = "llm-d", "smg", "lmetric", "min-ttft"
 FIGURES = "ttft_mean", "ttft_p50", "ttft_p99", "ttft_max", "tpot_mean", "hit_ratio"
-MOST_MEAN, MOST_P99, LEAST_HITS = 1.0, 1.1, 0.95
+MAX_MEAN, MAX_P99, MIN_HITS = 1.0, 1.1, 0.95
 NEVER = 10**9
 ABLATIONS = {
     "holding": {"router.policy.STEP_WORK": NEVER},
@@ -67,7 +67,7 @@ def main() -> int:
         parser.error(f"not found: {', '.join(missing)}")
 
     cells, table, base = [], {}, Setup(seed=args.seed)
-    row("Cell", ["Policy", *FIGURES, "CPU s"])
+    row("Cell", ["Scheduler", *FIGURES, "CPU s"])
     for name, speeds in SPEEDS.items():
         trace = read_trace(paths[name], args.seed)
         for (size, tokens), speed in zip(CACHES.items(), speeds, strict=True):
@@ -90,7 +90,7 @@ def main() -> int:
             patch(f"kvfold.{name}", value).start()
         summarize(f"no {term}", [ratios(simulate(t, "kvfold", s), peers) for t, s, peers in cells])
         patch.stopall()
-    return int(mean > MOST_MEAN or p99 > MOST_P99 or hits < LEAST_HITS)
+    return int(mean > MAX_MEAN or p99 > MAX_P99 or hits < MIN_HITS)
 
 
 if __name__ == "__main__":

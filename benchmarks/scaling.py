@@ -16,14 +16,15 @@ from kvfold.config import load_settings
 from kvfold.decoder import decode_batch
 from kvfold.decoder.log import read_log
 from kvfold.decoder.records import BatchRecord, PodRecord
-from kvfold.indexer import PrefixIndex, snapshot
-from kvfold.indexer.recovery import Stream
-from kvfold.replay.player import Player
-from kvfold.replay.vocabulary import write_tokenizer
-from kvfold.router.bodies import read_body
+from kvfold.indexer import PrefixIndex
+from kvfold.indexer.core import snapshot
+from kvfold.indexer.events.sequencer import Sequencer
+from kvfold.replay.log.player import Player
+from kvfold.replay.pod.vocabulary import write_tokenizer
+from kvfold.router.engines.usage import UsageReader
+from kvfold.router.net.bodies import read_body
 from kvfold.router.rendering.prompt import render
 from kvfold.router.rendering.tokenizer import Tokenizer
-from kvfold.router.usage import UsageReader
 from kvfold.tier import protocol
 from kvfold.tier.announcer import Announcer
 from kvfold.tier.protocol import Content
@@ -34,7 +35,7 @@ from tests.wire import batch, removed, stored, tokens
 from .measure import Row, interleaved
 
 MOST = 15  # "about ten": larger input also fits the processor's caches less well
-LEAST_S = 0.05  # of one measurement
+MIN_S = 0.05  # of one measurement
 
 Work = Callable[[], object]
 
@@ -66,7 +67,7 @@ def rows(rounds: int) -> Iterator[Row]:
 
 def _cpu_ms(work: Work) -> float:
     began, runs = time.process_time(), 0
-    while (took := time.process_time() - began) < LEAST_S:
+    while (took := time.process_time() - began) < MIN_S:
         work()
         runs += 1
     return 1000 * took / runs
@@ -88,7 +89,7 @@ def _lookup(blocks: int) -> Work:
 
 
 def _snapshot(blocks: int) -> Work:
-    (stream := Stream(PrefixIndex(seed=1).add_pod("a", "m"))).on_live(0, _stores(blocks), 0)
+    (stream := Sequencer(PrefixIndex(seed=1).add_pod("a", "m"))).on_live(0, _stores(blocks), 0)
 
     def work() -> None:
         (saved,) = snapshot.decode(b"".join(snapshot.encode(1, [stream.save()]))).pods
@@ -99,7 +100,7 @@ def _snapshot(blocks: int) -> Work:
 
 def _gaps(count: int) -> Work:
     def work() -> None:
-        stream, payload = Stream(PrefixIndex().add_pod("a", "m"), can_replay=True), _stores(1)
+        stream, payload = Sequencer(PrefixIndex().add_pod("a", "m"), can_replay=True), _stores(1)
         for seq in range(1, 2 * count, 2):
             stream.on_live(seq, payload, 0)
         for now in (10, 20):  # the replay socket is silent

@@ -24,9 +24,9 @@ import msgpack
 import uvloop
 
 from kvfold.decoder.log import read_log
-from kvfold.replay.engine import Layout
-from kvfold.replay.player import Player
-from kvfold.replay.vocabulary import write_tokenizer
+from kvfold.replay.log.player import Player
+from kvfold.replay.pod.block_pool import Layout
+from kvfold.replay.pod.vocabulary import write_tokenizer
 from tests.ports import free_ports
 from tests.servers import Client, gateway_process, wait_until
 

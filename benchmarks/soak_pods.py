@@ -15,8 +15,8 @@ import msgpack
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from kvfold.replay.engine import Request
 from kvfold.replay.pod import SimulatedPod
+from kvfold.replay.pod.block_pool import Request
 
 LOST_SHARE = 0.02  # of batches
 PROBE_TOKENS = 16  # the gateway's own test of an engine is shorter, and no client's prompt is

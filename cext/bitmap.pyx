@@ -5,7 +5,7 @@ from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcmp
 
-from kvfold.cext.machine cimport ALL_ONES, ONE, leading_zeros, trailing_zeros
+from kvfold.cext.base.machine cimport ALL_ONES, ONE, leading_zeros, trailing_zeros
 
 
 cdef inline Py_ssize_t _word_count(Py_ssize_t size) noexcept nogil:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from ..replay.demo import Report
+    from ..replay.demo.demo import Report
 
 
 def demo(
@@ -24,8 +24,8 @@ def demo(
 
     import uvloop
 
-    from ..replay.demo import EXAMPLE_CHAT, demonstrating
-    from ..replay.traffic import TrafficError
+    from ..replay.demo.demo import EXAMPLE_CHAT, demonstrating
+    from ..replay.demo.traffic import TrafficError
 
     async def run() -> None:
         task = asyncio.current_task()

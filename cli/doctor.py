@@ -15,7 +15,7 @@ from .logs import printable
 from .process import CHECK_FAILED, ChatTemplate, ConfigFile, Pods, Tokenizer, allow_many_files
 
 if TYPE_CHECKING:
-    from ..router.doctor.diagnosis import Finding
+    from ..doctor.diagnosis import Finding
 
 PODS_AT_ONCE = 16
 
@@ -48,11 +48,11 @@ def doctor(
 
 
 async def _examine(settings: Settings) -> list[list["Finding"]]:
-    from ..router import tls
-    from ..router.doctor.diagnosis import diagnose
-    from ..router.doctor.probing import examine
+    from ..doctor.diagnosis import diagnose
+    from ..doctor.probing import examine
+    from ..router.net import tls
+    from ..router.net.upstream import Pool
     from ..router.rendering.tokenizer import Tokenizer as Loaded
-    from ..router.upstream import Pool
 
     turns = asyncio.Semaphore(PODS_AT_ONCE)
 

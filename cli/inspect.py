@@ -31,7 +31,7 @@ def inspect(
     as_json: Annotated[bool, Option("--json", help="Print each in full, as JSON.")] = False,
 ) -> None:
     """Print the KV events in logs, one a line. Each filter may be repeated."""
-    from ..replay.events import describe_event, events_in, mentions, parse_hash, parse_type
+    from ..replay.log.inspect import describe_event, events_in, mentions, parse_hash, parse_type
 
     types = set(map(parse_type, kind or ()))
     hashes = {each for text in block or () for each in parse_hash(text)}

@@ -54,18 +54,18 @@ async def _record(settings: Settings) -> bool:
 
     from ..decoder.log_file import LogFile
     from ..indexer import PrefixIndex
-    from ..indexer.recorder import Recorder
-    from ..router import tls
-    from ..router.fleet import Fleet
-    from ..router.policy import Policy
-    from ..router.upstream import Pool
+    from ..indexer.storage.recorder import Recorder
+    from ..router.fleet.fleet import Fleet
+    from ..router.net import tls
+    from ..router.net.upstream import Pool
+    from ..router.scheduling.scheduler import Scheduler
 
     with contextlib.closing(Pool(tls.for_pods(settings))) as pool:
         assert settings.record
         file = LogFile(settings.record, settings.record_keep)
         recorder = Recorder(file, settings.record_max_bytes, PATIENCE_S)
         index = PrefixIndex(max_blocks_per_pod=settings.max_blocks_per_pod)
-        fleet = Fleet(index, Policy(index), pool, lambda _: None, recorder=recorder)
+        fleet = Fleet(index, Scheduler(index), pool, lambda _: None, recorder=recorder)
         fleet.api_key = settings.pod_api_key
         try:
             for config in settings.pods:

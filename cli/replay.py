@@ -29,7 +29,7 @@ from .process import (
 )
 
 if TYPE_CHECKING:
-    from ..replay.player import Player
+    from ..replay.log.player import Player
 
 log = logging.getLogger(__name__)
 
@@ -69,9 +69,9 @@ def replay(
     chat_template: ChatTemplate = None,
 ) -> None:
     """Run captured event logs through the index, and answer their queries."""
-    from ..replay.moments import parse_moment, up_to
-    from ..replay.player import Player
-    from ..replay.summary import summary
+    from ..replay.log.player import Player
+    from ..replay.log.summary import summary
+    from ..replay.log.times import parse_moment, up_to
 
     if not serve and (host or port is not None):
         raise ConfigError("--host and --port need --serve")
@@ -132,9 +132,9 @@ def _progress(logs: list[Path], *, is_shown: bool) -> Iterator[Callable[[int], o
 
 
 async def _serve(settings: Settings, player: "Player") -> None:
-    from ..replay.past import PastGateway
-    from ..router.app import create_app
-    from ..router.server import serving
+    from ..replay.log.serve import PastGateway
+    from ..router.app.app import create_app
+    from ..router.app.server import serving
 
     settings = Settings(**{key: getattr(settings, key) for key in SERVING})
     app, stop = create_app(settings, partial(PastGateway, settings, player)), stop_event()

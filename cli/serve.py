@@ -26,7 +26,7 @@ from .process import (
 )
 
 if TYPE_CHECKING:
-    from ..router.gateway import Gateway
+    from ..router.app.gateway import Gateway
 
 log = logging.getLogger(__name__)
 
@@ -114,8 +114,8 @@ async def _serve(load: Callable[[], Settings]) -> None:
     settings = load()
     logs.set_format(settings.log_format)
 
-    from ..router.app import create_app
-    from ..router.server import serving
+    from ..router.app.app import create_app
+    from ..router.app.server import serving
 
     app, stop = create_app(settings), stop_event()
     gc.freeze()  # or a full collection would stall requests to walk every imported module

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, BadParameter, Option
 
 if TYPE_CHECKING:
-    from ..replay.simulation import Result
+    from ..replay.simulator.simulation import Result
 
-MOST_PODS = 10_000
+MAX_PODS = 10_000
 SPEEDS = 0.001, 1_000_000
 
 
@@ -21,7 +21,7 @@ def simulate(
         Path | None,
         Argument(help="In Mooncake's format: plain, .gz or .zst. Left out, one is generated."),
     ] = None,
-    pods: Annotated[int, Option(min=1, max=MOST_PODS, help="Pods in the fleet.")] = 8,
+    pods: Annotated[int, Option(min=1, max=MAX_PODS, help="Pods in the fleet.")] = 8,
     cache_tokens: Annotated[int, Option(min=1, help="Each pod's GPU cache.")] = 460_800,
     tier_tokens: Annotated[int, Option(min=0, help="Each CPU tier's size; 0 is no tier.")] = 0,
     pods_per_tier: Annotated[int, Option(min=1, help="Pods that share one CPU tier.")] = 1,
@@ -41,9 +41,9 @@ def simulate(
     from rich.console import Console
     from rich.progress import Progress
 
-    from ..replay import simulation
-    from ..replay.routers import POLICIES
-    from ..replay.trace import generate_trace, read_trace
+    from ..replay.simulator import simulation
+    from ..replay.simulator.baselines import POLICIES
+    from ..replay.simulator.trace import generate_trace, read_trace
 
     names = list(dict.fromkeys(policy or POLICIES))
     for name in names:

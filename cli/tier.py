@@ -14,7 +14,7 @@ from .process import allow_many_files
 if TYPE_CHECKING:
     from ..tier.protocol import Status
 
-LEAST_SIZE = 1 << 20
+MIN_SIZE = 1 << 20
 
 tier = Typer()
 Listen = Annotated[
@@ -111,7 +111,7 @@ def _size(text: str | None) -> int:
         size = int(TypeAdapter(Size).validate_python(text))
     except (ValueError, OverflowError):
         size = 0
-    if size < LEAST_SIZE:
+    if size < MIN_SIZE:
         raise BadParameter(f"{text!r} is not a size of 1MiB or more", param_hint="'--size'")
     return size
 

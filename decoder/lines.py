@@ -22,9 +22,9 @@ __all__ = ["BLANK", "CutShort", "LogError", "read_lines", "zstd"]
 
 BLANK = b" \t\r\n\0"  # after a power cut, a file may end in zeros
 READ_BYTES = 1 << 18
-MOST_PIECE_BYTES = 1 << 20  # however well it was packed
+MAX_PIECE_BYTES = 1 << 20  # however well it was packed
 PIECES_AHEAD = 8
-MOST_LINE_BYTES = 256 << 20  # several times the largest batch or request
+MAX_LINE_BYTES = 256 << 20  # several times the largest batch or request
 _GZIP_MAGIC, _GZIP_FRAMING = b"\x1f\x8b", 16 + zlib.MAX_WBITS
 _ZSTD_SKIPPABLE = b"\x2a\x4d\x18"  # after a first byte; pzstd writes such frames
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
@@ -69,8 +69,8 @@ def read_lines(path: Path, on_read: Callable[[int], object] = int) -> Iterator[t
             with closing(_ahead(_unpacked(read)) if is_packed else _unpacked(read)) as pieces:
                 file = io.BufferedReader(_Joined(pieces), READ_BYTES)
                 for number, line in enumerate(_in_utf8(file), start=1):
-                    if len(line) > MOST_LINE_BYTES:
-                        raise LogError(f"{name}, line {number}: it is over {MOST_LINE_BYTES} bytes")
+                    if len(line) > MAX_LINE_BYTES:
+                        raise LogError(f"{name}, line {number}: it is over {MAX_LINE_BYTES} bytes")
                     if line := line.removeprefix(codecs.BOM_UTF8).strip(BLANK):
                         yield f"{name}, line {number}", line
     except (OSError, EOFError, UnicodeError, zlib.error, zstd.ZstdError) as error:
@@ -93,7 +93,7 @@ def _unpacked(read: Callable[[], bytes]) -> Generator[bytes, None, None]:
         else:
             break
         while not unpacker.eof:
-            yield (piece := unpacker.decompress(data, MOST_PIECE_BYTES))
+            yield (piece := unpacker.decompress(data, MAX_PIECE_BYTES))
             data = getattr(unpacker, "unconsumed_tail", b"")  # Zstandard keeps its own
             is_dry = not (unpacker.eof or data) and getattr(unpacker, "needs_input", not piece)
             if is_dry and not (data := read()):
@@ -115,6 +115,6 @@ def _ahead(pieces: Iterator[bytes]) -> Generator[bytes, None, None]:
 def _in_utf8(file: Any) -> Iterable[bytes]:
     """Windows PowerShell's `>` writes UTF-16."""
     if not file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return iter(partial(file.readline, MOST_LINE_BYTES + 1), b"")
+        return iter(partial(file.readline, MAX_LINE_BYTES + 1), b"")
     text = io.TextIOWrapper(file, "utf-16", "replace")
-    return map(str.encode, iter(partial(text.readline, MOST_LINE_BYTES + 1), ""))
+    return map(str.encode, iter(partial(text.readline, MAX_LINE_BYTES + 1), ""))

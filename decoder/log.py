@@ -22,7 +22,7 @@ _KINDS = {kind.__struct_config__.tag for kind in (*get_args(Record), Header)}
 _UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 _START_OF_A_LOG = re.compile(rb'(?:\xef\xbb\xbf)?\{\s*"(?:kind":\s*"(?:header|pod)"|format":)')
 _BETWEEN = re.compile(b"(?:[%b]|%b)*+" % (BLANK, codecs.BOM_UTF8))
-MOST_CUTS = 100  # in one line; finding each takes a pass over it
+MAX_CUTS = 100  # in one line; finding each takes a pass over it
 _Placed = tuple[str, Record]
 
 
@@ -69,7 +69,7 @@ def _read_with_care(place: str, line: bytes) -> Iterator[Record | Header | CutSh
     text, at, cuts = line.decode("latin-1"), 0, 0  # so that characters are bytes
     while (gap := _BETWEEN.match(line, at)) and (at := gap.end()) < len(line):
         end = _end_of_object(text, at)
-        may_be_cut = end is None and text[at] == "{" and cuts < MOST_CUTS
+        may_be_cut = end is None and text[at] == "{" and cuts < MAX_CUTS
         if may_be_cut and (joint := _START_OF_A_LOG.search(line, at + 1)):
             log.warning("%s: a log is cut short, and another follows", place)
             at, cuts = joint.start(), cuts + 1
@@ -80,7 +80,7 @@ def _read_with_care(place: str, line: bytes) -> Iterator[Record | Header | CutSh
                 yield _DECODER.decode(part)
         except _UNREADABLE as error:
             looks_cut = "truncated" in str(error) or not part.endswith(b"}")
-            if end or cuts == MOST_CUTS or not (part.startswith(b"{") and looks_cut):
+            if end or cuts == MAX_CUTS or not (part.startswith(b"{") and looks_cut):
                 raise LogError(f"{place}: {error}") from None
             yield CutShort(f"{place}: the line is cut short")
 

@@ -1,8 +1,8 @@
 """The prefix index, and the subscriber that feeds it from the pods' sockets."""
 
-from ..cext.lookup import Hit
-from .cache import PodCache
-from .index import PrefixIndex
-from .sent import Prompt
+from ..cext.index.lookup import Hit
+from .core.cache import PodCache
+from .core.index import PrefixIndex
+from .core.recent_prompts import Prompt
 
 __all__ = ["Hit", "PodCache", "PrefixIndex", "Prompt"]

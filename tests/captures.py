@@ -4,7 +4,7 @@ import json
 import lzma
 from pathlib import Path
 
-from tests.router.tiny_model import write_model
+from tests.router.rendering.tiny_model import write_model
 
 DATA = Path(__file__).parent / "data" / "render"
 APIS = {

@@ -7,8 +7,8 @@ from anyio.from_thread import start_blocking_portal
 from hypothesis import HealthCheck, settings
 
 from kvfold.config import Settings
-from kvfold.router import fleet
-from kvfold.router.server import serving
+from kvfold.router.app.server import serving
+from kvfold.router.fleet import fleet
 from kvfold.tier.publisher import Publisher
 from tests.ports import free_ports
 from tests.scripted import ScriptedPod

@@ -14,8 +14,8 @@ from prometheus_client import generate_latest
 from kvfold import cli
 from kvfold.config import GroupConfig, MediumWeights, ModelConfig, PodConfig, Settings
 from kvfold.indexer import PrefixIndex
-from kvfold.router.app import create_app
-from kvfold.router.server import serving
+from kvfold.router.app.app import create_app
+from kvfold.router.app.server import serving
 from kvfold.tier.metrics import TierCollector
 from kvfold.tier.protocol import Counters, Status
 

@@ -6,7 +6,7 @@ import time
 
 from aiohttp import web
 
-from kvfold.router.forwarded import BY_LOAD
+from kvfold.router.api.inference import BY_LOAD
 from kvfold.tier.publisher import Publisher
 from tests.ports import free_ports
 from tests.wire import batch, stored, tokens

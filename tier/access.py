@@ -11,7 +11,7 @@ from zmq.utils import z85
 
 from .protocol import TierError
 
-LEAST_KEY_BYTES = 32
+MIN_KEY_BYTES = 32
 HOW_TO_MAKE = "make one with `openssl rand -hex 32`"
 
 
@@ -60,8 +60,8 @@ def key_for(address: str, file: str | None, option: str) -> SharedKey | None:
     if "\ufffd" in text or "\0" in text:
         raise TierError(f"{option}: {file} is not text in UTF-8; {HOW_TO_MAKE}")
     secret = "".join(text.split()).encode()
-    if len(secret) < LEAST_KEY_BYTES:
-        raise TierError(f"{option}: {file} has under {LEAST_KEY_BYTES} bytes; {HOW_TO_MAKE}")
+    if len(secret) < MIN_KEY_BYTES:
+        raise TierError(f"{option}: {file} has under {MIN_KEY_BYTES} bytes; {HOW_TO_MAKE}")
     return SharedKey(secret)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from ..cext.paging import Pager
+from ..cext.page_copy import Pager
 from .protocol import Slot
 
 Blocks = Sequence[int | None]  # one group's, of one chunk; None is one to leave alone

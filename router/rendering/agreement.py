@@ -11,7 +11,7 @@ FIRST_SAMPLES = 8  # of a shape; they reach the turns in which a conversation ha
 SAMPLE_EVERY_S = 10.0  # after those
 EQUAL_TO_TRUST = 16  # comparisons in a row, since only some requests of a shape may differ
 DOUBT_AT = 5  # wrong lengths more than right ones, lately; a rare odd request never gets there
-MOST_DOUBT = 7  # so three right lengths restore trust
+MAX_DOUBT = 7  # so three right lengths restore trust
 DOUBT_LASTS_S = 60.0  # after the last wrong length, since many streams state none
 OPTIONS = frozenset(  # the fields of a request that can change how its messages are rendered
     {
@@ -56,7 +56,7 @@ class Agreement:
         if agreed:
             self._doubts[shape] = max(doubt - 1, 0), until
         else:
-            self._doubts[shape] = min(doubt + 1, MOST_DOUBT), now + DOUBT_LASTS_S
+            self._doubts[shape] = min(doubt + 1, MAX_DOUBT), now + DOUBT_LASTS_S
 
     def note_ids(self, shape: Shape, agreed: bool) -> None:
         self.ids["agreed" if agreed else "disagreed"] += 1

@@ -5,11 +5,11 @@ import logging
 from array import array
 from typing import NamedTuple
 
-from ..discovery import PodError
-from ..errors import RenderError
+from ..engines.client import PodError
+from ..net.errors import RenderError
 from .agreement import Agreement, Shape
-from .asking import MAX_PLAIN_BYTES, Answer, Asker, Question
-from .turns import Ids
+from .remote import MAX_PLAIN_BYTES, Answer, Question, RemoteRenderer
+from .token_cache import Ids
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Local(NamedTuple):
 
 
 class Comparer:
-    def __init__(self, asker: Asker, agreement: Agreement) -> None:
+    def __init__(self, asker: RemoteRenderer, agreement: Agreement) -> None:
         self._asker = asker
         self._agreement = agreement
         self._tasks: set[asyncio.Task[None]] = set()

@@ -14,7 +14,7 @@ from blake3 import blake3
 
 from .chat import without_billing_line
 
-MOST_TEXTS = 64  # messages, parts of one, and texts in all; it bounds the work on a huge body
+MAX_TEXTS = 64  # messages, parts of one, and texts in all; it bounds the work on a huge body
 END_CHARS = 32_768  # of a longer text, its length and this much of each end are hashed
 PLAIN_CHARS = 512  # of a completion with no turns; a longer head would still be growing in many
 LEADING_TOKENS = 64  # of a prompt that came as token ids
@@ -31,7 +31,7 @@ def conversation_of(body: Mapping[str, Any], *scope: str | None) -> bytes | None
     """`scope` is all else that parts caches: model, adapter, salt. None if there is no text."""
     texts = [text for content in _leading(body) for text in _texts(content) if text]
     digest = blake3()
-    for text in (*(name or "" for name in scope), *texts[-MOST_TEXTS:]):
+    for text in (*(name or "" for name in scope), *texts[-MAX_TEXTS:]):
         sample = text if len(text) <= 2 * END_CHARS else text[:END_CHARS] + text[-END_CHARS:]
         digest.update(f"{len(text)}:{sample}".encode(errors="surrogatepass"))
     return digest.digest(16) if texts else None
@@ -50,7 +50,7 @@ def _leading(body: Mapping[str, Any]) -> Iterator[Any]:
         yield messages
         return
     has_user_spoken = False  # a greeting may come before that
-    for message in islice(messages, MOST_TEXTS):
+    for message in islice(messages, MAX_TEXTS):
         if isinstance(message, dict):
             role = message.get("role")
             if has_user_spoken and (role == "assistant" or message.get("type") in _MODELS_ITEMS):
@@ -70,7 +70,7 @@ def _token_ids(prompt: Any) -> "list[int] | array[int] | None":
 
 def _texts(content: Any) -> Iterator[str]:
     """Of an image, its address or data."""
-    for part in content[:MOST_TEXTS] if isinstance(content, list) else [content]:
+    for part in content[:MAX_TEXTS] if isinstance(content, list) else [content]:
         for keys in (("text", *_MEDIA_KEYS, "uuid"), ("url", "data")):
             if isinstance(part, dict):
                 part = next(filter(None, map(part.get, keys)), None)

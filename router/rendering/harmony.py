@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import openai_harmony as library
 
-from ..errors import RenderError
+from ..net.errors import RenderError
 from .chat import Json, field
 from .prompt import Api, salt_of
-from .turns import Ids, TurnCache
+from .token_cache import Ids, TokenCache
 
 START, CHANNEL, MESSAGE, END, CALL = 200006, 200005, 200008, 200007, 200012
 # The library keeps the GIL, for a time that grows with the square of a word's length. So it gets
@@ -52,7 +52,7 @@ class Harmony:
         return array("I", _encoding().encode(text, disallowed_special=()))
 
     def chat_ids(
-        self, chat: Mapping[str, Any], body: Mapping[str, Any], api: Api, cache: TurnCache
+        self, chat: Mapping[str, Any], body: Mapping[str, Any], api: Api, cache: TokenCache
     ) -> Ids:
         if api == "responses" and not _is_like_a_chat(body, chat):
             raise RenderError("unsupported", "harmony has no chat that is like this response")

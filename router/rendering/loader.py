@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from ..errors import RenderError
-from .lanes import Lane, T
+from ..net.errors import RenderError
+from .threads import Lane, T
 from .tokenizer import Tokenizer, TokenizerError
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ RELOAD_AFTER_S = 60.0
 LONG_BYTES = 1 << 16  # larger bodies have threads of their own, so they cannot starve the rest
 BUDGET_S = 0.5  # for the shortest body
 BUDGET_S_PER_BYTE = 4e-6  # five times what tokenizers 0.23 takes: 128K tokens get 2.6 s in all
-LONGEST_BUDGET_S = 4.0  # a job that is under way still fills the cache for the next turn
+MAX_BUDGET_S = 4.0  # a job that is under way still fills the cache for the next turn
 QUICK_S = 0.02  # generous, since a thread may wait for the GIL
 QUICK_STREAK = 16  # so many quick jobs in a row show that the event loop can try the next itself
 
@@ -59,7 +59,7 @@ class Loader:
                     raise
         if (is_long := body_bytes > LONG_BYTES) not in self._lanes:
             self._lanes[is_long] = Lane()
-        budget_s = min(BUDGET_S + BUDGET_S_PER_BYTE * body_bytes, LONGEST_BUDGET_S)
+        budget_s = min(BUDGET_S + BUDGET_S_PER_BYTE * body_bytes, MAX_BUDGET_S)
         job = partial(work, False) if is_long else partial(self._timed, work, False)
         return await self._lanes[is_long].run(job, budget_s)
 

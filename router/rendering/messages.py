@@ -4,14 +4,14 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import Reason, RenderError
+from ..net.errors import Reason, RenderError
 from .chat import BILLING_LINE, Json, field, with_tools
-from .habits import Habits
+from .quirks import Quirks
 
 _UNSEEN_BLOCKS = ("redacted_thinking", "tool_reference")
 
 
-def as_chat(body: Mapping[str, Any], habits: Habits) -> Json:
+def as_chat(body: Mapping[str, Any], habits: Quirks) -> Json:
     sent, system = field(body, "messages", list, []), body.get("system")
     lead = system if isinstance(system, str) else _system_text(body, "system")
     inline = [_system_text(m, "content") for m in sent if field(m, "role", str, "") == "system"]

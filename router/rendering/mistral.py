@@ -10,10 +10,10 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.protocol.instruct.validator import ValidationMode
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-from ..errors import RenderError
+from ..net.errors import RenderError
 from .chat import Json, field, tool_call
 from .prompt import Api
-from .turns import Ids, TurnCache
+from .token_cache import Ids, TokenCache
 
 ID_CHARS = 9  # vLLM keeps the end of a call's id, except in a response
 
@@ -30,7 +30,7 @@ class Mistral:
         return SimpleNamespace(ids=words.encode(text, bos=special, eos=False))
 
     def chat_ids(
-        self, chat: Mapping[str, Any], body: Mapping[str, Any], api: Api, cache: TurnCache
+        self, chat: Mapping[str, Any], body: Mapping[str, Any], api: Api, cache: TokenCache
     ) -> Ids:
         """The library takes only whole conversations, so the cache is of no use to it."""
         if body.get("chat_template_kwargs") or field(body, "output_config", dict, {}).get("format"):

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import RenderError
+from ..net.errors import RenderError
 from .chat import BILLING_LINE, Json, implied_arguments, is_all_text
-from .habits import USUAL, Habits, has_calls
 from .prompt import Api, as_chat
+from .quirks import USUAL, Quirks, has_calls
 
 MISTRAL_ID_CHARS = 9
 
 
-def as_plain_text(body: Json, api: Api, habits: Habits = USUAL) -> Mapping[str, Any] | None:
+def as_plain_text(body: Json, api: Api, habits: Quirks = USUAL) -> Mapping[str, Any] | None:
     """None if the request has media, or may have."""
     if api == "completions":
         return body if body.get("prompt_embeds") is None else None
@@ -30,7 +30,7 @@ def as_plain_text(body: Json, api: Api, habits: Habits = USUAL) -> Mapping[str, 
     return {**chat, "model": body.get("model"), "messages": messages, "tools": tools}
 
 
-def is_faithful(plain: Mapping[str, Any], body: Json, api: Api, habits: Habits) -> bool:
+def is_faithful(plain: Mapping[str, Any], body: Json, api: Api, habits: Quirks) -> bool:
     """Whether /tokenize gives `plain` the ids that the real route gives `body`, until truncated."""
     if api == "responses":  # /tokenize puts a call's arguments before its name
         return not (habits.prints_whole_calls and has_calls(body))

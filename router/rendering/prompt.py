@@ -10,12 +10,12 @@ from functools import lru_cache
 from math import inf
 from typing import Any, Literal
 
-from ..errors import RenderError, not_quick
+from ..net.errors import RenderError, not_quick
 from . import messages, responses
 from .chat import chat_text, check_all_text, field
-from .habits import EFFORTS, GREETING, USUAL, Habits, least_effort
+from .quirks import EFFORTS, GREETING, USUAL, Quirks, least_effort
+from .token_cache import Ids, TokenCache
 from .tokenizer import QUICK_CHARS, Frame, Tokenizer
-from .turns import Ids, TurnCache
 
 Api = Literal["chat", "completions", "responses", "messages"]
 MAX_TOKEN_ID = 2**32 - 1
@@ -31,7 +31,7 @@ def render(
     body: Mapping[str, Any],
     api: Api,
     tokenizer: Tokenizer | None,
-    cache: TurnCache | None = None,
+    cache: TokenCache | None = None,
     context: int | None = None,
     hurried: bool = False,
 ) -> list[Ids]:
@@ -55,7 +55,7 @@ def render(
         try:
             sent, body = body, as_chat(body, api, _habits(tokenizer, api))
             if tokenizer.library:
-                prompts = [_by_library(body, sent, api, tokenizer, cache or TurnCache(0))]
+                prompts = [_by_library(body, sent, api, tokenizer, cache or TokenCache(0))]
                 if (tokenizer.renderer, api) == ("harmony", "chat"):
                     return prompts  # vLLM does not truncate these
             else:
@@ -81,18 +81,18 @@ def render(
     return rendered
 
 
-def as_chat(body: Mapping[str, Any], api: Api, habits: Habits) -> Mapping[str, Any]:
+def as_chat(body: Mapping[str, Any], api: Api, habits: Quirks) -> Mapping[str, Any]:
     if api == "messages":
         return messages.as_chat(body, habits)
     return responses.as_chat(body, habits) if api == "responses" else body
 
 
 @lru_cache
-def _habits(tokenizer: Tokenizer, api: Api) -> Habits:
+def _habits(tokenizer: Tokenizer, api: Api) -> Quirks:
     """vLLM finds those of /v1/messages by trying the renderer, and so does this."""
     library = tokenizer.library
     if api != "messages":
-        return Habits(is_harmony=True) if library and tokenizer.renderer == "harmony" else USUAL
+        return Quirks(is_harmony=True) if library and tokenizer.renderer == "harmony" else USUAL
 
     def greeting(effort: str) -> object:
         chat = {"messages": GREETING, "reasoning_effort": effort}
@@ -103,7 +103,7 @@ def _habits(tokenizer: Tokenizer, api: Api) -> Habits:
 
     merges = any(template.wants_system_first for template in tokenizer.templates.values())
     effort = least_effort({effort: greeting(effort) for effort in EFFORTS})
-    return Habits(library.merges_system if library else merges, effort)
+    return Quirks(library.merges_system if library else merges, effort)
 
 
 def _by_library(
@@ -111,7 +111,7 @@ def _by_library(
     body: Mapping[str, Any],
     api: Api,
     tokenizer: Tokenizer,
-    cache: TurnCache,
+    cache: TokenCache,
 ) -> Ids:
     assert tokenizer.library
     check_all_text(chat)  # mistral-common would fetch an image's address
@@ -186,7 +186,7 @@ def _token_ids(prompt: Any) -> Ids:
 
 
 def _encode(
-    text: str, tokenizer: Tokenizer, cache: TurnCache | None, salt: str | None, hurried: bool
+    text: str, tokenizer: Tokenizer, cache: TokenCache | None, salt: str | None, hurried: bool
 ) -> Ids:
     try:
         if cache:

@@ -11,20 +11,20 @@ from weakref import WeakKeyDictionary
 
 from ...config import ModelConfig, Settings
 from ...indexer import Prompt
-from ..bodies import Body
-from ..discovery import ModelCard, PodError
-from ..errors import RenderError
-from ..fleet import Candidates
-from ..pod import Pod
-from ..upstream import Pool
+from ..engines.client import ModelCard, PodError
+from ..fleet.fleet import Candidates
+from ..fleet.pod import Pod
+from ..net.bodies import Body
+from ..net.errors import RenderError
+from ..net.upstream import Pool
 from .agreement import OPTIONS, Agreement, Shape
-from .asking import Asker, Authorization, Question
 from .comparing import Comparer, Local
 from .conversation import conversation_of
 from .loader import Loader
 from .prompt import Api, has_text, render, salt_of
+from .remote import Authorization, Question, RemoteRenderer
+from .token_cache import Ids, TokenCache
 from .tokenizer import Tokenizer
-from .turns import Ids, TurnCache
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +46,8 @@ class Rendering(NamedTuple):
 class Renderer:
     def __init__(self, settings: Settings, pool: Pool) -> None:
         self._settings = settings
-        self._asker = Asker(pool)
-        self._cache = TurnCache()
+        self._asker = RemoteRenderer(pool)
+        self._cache = TokenCache()
         self._agreement = Agreement()
         # /tokenize is not given the request itself, so it can be wrong too.
         self._of_tokenize = Agreement()

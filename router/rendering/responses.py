@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import RenderError
+from ..net.errors import RenderError
 from .chat import UNSET, Json, field, with_tools
-from .habits import Habits
+from .quirks import Quirks
 
 # vLLM shows these to the model as functions, in words that change from release to release.
 _REWRITTEN_TOOLS = ("custom", "namespace", "tool_search")
@@ -17,7 +17,7 @@ def has_rewritten_tools(body: Mapping[str, Any]) -> bool:
     return any(field(tool, "type", str, "") in _REWRITTEN_TOOLS for tool in tools)
 
 
-def as_chat(body: Mapping[str, Any], habits: Habits) -> Json:
+def as_chat(body: Mapping[str, Any], habits: Quirks) -> Json:
     items = body.get("input")
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items
     if not isinstance(items, list) or not items:
@@ -111,7 +111,7 @@ def _first_text(item: Json, key: str) -> str:
     return field(parts[0], "text", str, "") if parts else ""
 
 
-def _functions(tool: Any, habits: Habits) -> list[Json]:
+def _functions(tool: Any, habits: Quirks) -> list[Json]:
     """What the model sees of a tool. It sees nothing of the built-in ones."""
     kind = field(tool, "type", str, "")
     if kind == "tool_search":
@@ -125,7 +125,7 @@ def _functions(tool: Any, habits: Habits) -> list[Json]:
     return [tool] if kind == "function" else []
 
 
-def _custom_function(tool: Json, habits: Habits) -> Json:
+def _custom_function(tool: Json, habits: Quirks) -> Json:
     """A custom tool in the words of that release. It is only for pods that have no render route."""
     if habits.release < (0, 36):
         own, what = {"description": tool.get("description")}, "freeform text"

@@ -14,7 +14,7 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-LONGEST_RUN_S = 10.0  # nobody waits so long, and a runaway would keep its thread and take the GIL
+MAX_RUN_S = 10.0  # nobody waits so long, and a runaway would keep its thread and take the GIL
 QUICK_RUN_S = 0.002
 _DEADLINE = "the deadline"  # a variable that no template can name
 _OF_A_DICT = frozenset(dir(dict))
@@ -32,7 +32,7 @@ class ChatTemplate:
         self.knows_developer = any(f"{quote}developer{quote}" in source for quote in "'\"")
 
     def render(self, variables: Mapping[str, Any], hurried: bool = False) -> str:
-        deadline = time.monotonic() + (QUICK_RUN_S if hurried else LONGEST_RUN_S)
+        deadline = time.monotonic() + (QUICK_RUN_S if hurried else MAX_RUN_S)
         return self._compiled.render({**variables, _DEADLINE: deadline})
 
     @cached_property
@@ -40,7 +40,7 @@ class ChatTemplate:
         """vLLM tries a late system message in bare Jinja, and takes any failure for a refusal."""
         messages = [{"role": role, "content": "t"} for role in ("system", "user") * 2]
         bare = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
-        variables = {"messages": messages, _DEADLINE: time.monotonic() + LONGEST_RUN_S}
+        variables = {"messages": messages, _DEADLINE: time.monotonic() + MAX_RUN_S}
         try:
             bare.from_string(self.source).render(variables, add_generation_prompt=False)
         except Exception:

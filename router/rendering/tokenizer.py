@@ -13,9 +13,9 @@ from huggingface_hub import constants, hf_hub_download, model_info, try_to_load_
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from jinja2 import TemplateSyntaxError
 
-from ...cext.token_ids import pack_ids, pack_tensor
-from ..errors import RenderError
-from . import families, seams
+from ...cext.wire.token_ids import pack_ids, pack_tensor
+from ..net.errors import RenderError
+from . import families, split_points
 from .template import ChatTemplate
 
 if TYPE_CHECKING:  # each is imported only when a model needs it
@@ -55,7 +55,7 @@ class Tokenizer:
     templates: Mapping[str, ChatTemplate]  # by name: "default", and perhaps "tool_use"
     special_tokens: Mapping[str, str]  # variables of the templates, such as bos_token
     frame: Frame
-    _seams: seams.Seams | None
+    _seams: split_points.Seams | None
     renderer: str | None = None  # what vLLM renders chats with, if not with a template
     library: "Harmony | Mistral | None" = None  # that renderer, if its extra is installed
 
@@ -79,7 +79,7 @@ class Tokenizer:
             renderer = families.own_renderer(model)
             templates = given or ({} if renderer else _own_templates(file.parent, config))
             used = "\n".join([*named.values(), *(each.source for each in templates.values())])
-            cuts = seams.find_seams(list(added), used, encode)
+            cuts = split_points.find_seams(list(added), used, encode)
             has_harmony = not given and families.has_library(renderer)
             library = _harmony(file.parent, config) if has_harmony else None
             return cls(encoding, templates, named, _frame(encode), cuts, renderer, library)
@@ -105,7 +105,7 @@ class Tokenizer:
 
     def split(self, text: str) -> list[str]:
         """Pieces whose ids, put together, are those of `text`."""
-        return seams.split(text, self._seams)
+        return split_points.split(text, self._seams)
 
 
 def _harmony(folder: Path, config: dict[str, Any]) -> "Harmony":

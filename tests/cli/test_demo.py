@@ -13,9 +13,9 @@ from pathlib import Path
 import httpx
 import pytest
 
+from kvfold.replay.demo.traffic import TrafficError, make_chats, send_chats
 from kvfold.replay.pod import SimulatedPod
-from kvfold.replay.traffic import TrafficError, make_chats, send_chats
-from kvfold.replay.vocabulary import write_tokenizer
+from kvfold.replay.pod.vocabulary import write_tokenizer
 
 DEMO = [sys.executable, "-m", "kvfold.cli", "demo"]
 

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from kvfold.decoder.lines import zstd
-from kvfold.replay.routers import POLICIES
+from kvfold.replay.simulator.baselines import POLICIES
 from tests.servers import run_kvfold
 
 LINE = {"timestamp": 0, "input_length": 1100, "output_length": 9, "hash_ids": [1, 2, 3]}

@@ -11,10 +11,10 @@ import pytest
 from aiohttp import web
 
 from kvfold.replay.pod import SimulatedPod
-from kvfold.replay.vocabulary import write_tokenizer
+from kvfold.replay.pod.vocabulary import write_tokenizer
 from tests.cluster import parts
 from tests.cluster.parts import DESTINATION
-from tests.handover import handover_pods
+from tests.disaggregated import handover_pods
 from tests.proxying import answer, bearer, events, need_key
 from tests.scripted import usage
 from tests.servers import Client, gateway_process, wait_until

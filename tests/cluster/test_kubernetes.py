@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from kvfold.config import Settings
-from kvfold.router.cluster import kubernetes
+from kvfold.router.discovery import kubernetes
 from tests.cluster.parts import DEPLOY, Kubernetes
 from tests.scripted import port_of
 from tests.servers import wait_until

@@ -12,8 +12,8 @@ import valkey
 from aiohttp import web
 
 from kvfold.replay.pod import SimulatedPod
-from kvfold.replay.vocabulary import write_tokenizer
-from kvfold.router.cluster.replicas import HOMES, LOADS
+from kvfold.replay.pod.vocabulary import write_tokenizer
+from kvfold.router.routing.replicas import HOMES, LOADS
 from tests.cluster.parts import valkey_server
 from tests.servers import gateway_process, wait_until
 from tests.wire import prompt

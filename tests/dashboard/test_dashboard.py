@@ -3,7 +3,7 @@
 import pytest
 
 from kvfold.replay.pod import SimulatedPod
-from kvfold.replay.vocabulary import write_tokenizer
+from kvfold.replay.pod.vocabulary import write_tokenizer
 from tests.samples import LOGS
 from tests.servers import gateway_process, wait_until
 from tests.wire import group, offloaded, prompt, stored, tokens

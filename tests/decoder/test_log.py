@@ -106,7 +106,7 @@ def test_a_batch_is_of_the_recorded_rank_or_else_of_its_own():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch, encoding):
-    monkeypatch.setattr("kvfold.decoder.lines.MOST_LINE_BYTES", len(BATCH))
+    monkeypatch.setattr("kvfold.decoder.lines.MAX_LINE_BYTES", len(BATCH))
     assert read(tmp_path, CLEAN.decode().encode(encoding)) == RECORDS
     with pytest.raises(LogError, match=f"line 4: it is over {len(BATCH)} bytes"):
         read(tmp_path, (CLEAN + b" " + BATCH).decode().encode(encoding))

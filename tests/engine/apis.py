@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-MOST_TOKENS = 64  # more than the stand-in worker says
+MAX_TOKENS = 64  # more than the stand-in worker says
 
 
 class Api(NamedTuple):
@@ -34,7 +34,7 @@ def _read_chat_stream(chunks):
 def _ask_completion(client, model, system, messages, stream):
     prompt = "\n".join([system, *(message["content"] for message in messages)])
     create = client.completions.with_raw_response.create
-    return create(model=model, prompt=prompt, max_tokens=MOST_TOKENS, **_with_usage(stream))
+    return create(model=model, prompt=prompt, max_tokens=MAX_TOKENS, **_with_usage(stream))
 
 
 def _read_completion(reply):
@@ -62,7 +62,7 @@ def _read_response_stream(events):
 
 def _ask_message(client, model, system, messages, stream):
     return client.messages.with_raw_response.create(
-        model=model, system=system, messages=messages, max_tokens=MOST_TOKENS, stream=stream
+        model=model, system=system, messages=messages, max_tokens=MAX_TOKENS, stream=stream
     )
 
 

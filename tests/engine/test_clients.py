@@ -10,8 +10,8 @@ import anthropic
 import openai
 import pytest
 
-from kvfold.router.gauges import loads_by_rank
-from kvfold.router.policy import Load
+from kvfold.router.engines.load import loads_by_rank
+from kvfold.router.scheduling.scheduler import Load
 from tests.engine.apis import APIS
 from tests.engine.chats import Chat, anthropic_client, catch_up, openai_client, prose, serving
 from tests.engine.pods import running_pods
@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.timeout(900), pytest.mark.filterwarnings("ignore:depre
 
 KEY = "pod-key"
 ADAPTER = "pirate"
-MOST_RUNNING = 2  # requests on a pod; any more wait
+MAX_RUNNING = 2  # requests on a pod; any more wait
 CACHE_TOKENS = 4096 * 16
 LONG_REPLY = 6000  # tokens, which take a minute
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -46,7 +46,7 @@ def pods(tmp_path_factory, adapter_folder):
         tmp_path_factory.mktemp("pods"),
         flags=[
             *("--api-key", KEY, "--enable-lora", "--enable-prompt-token-ids"),
-            *("--max-num-seqs", str(MOST_RUNNING)),
+            *("--max-num-seqs", str(MAX_RUNNING)),
         ],
         first_flags=["--lora-modules", f"{ADAPTER}={adapter_folder}"],
         environment={
@@ -314,14 +314,14 @@ def test_a_real_metrics_page_gives_load_and_capacity(pods, ask_at_length):
 
     idle = Load(requests=0, waiting=0, used_share=0, capacity_tokens=CACHE_TOKENS)
     assert load() == idle
-    asking = [ask_at_length(pods[0]) for _ in range(MOST_RUNNING + 1)]
-    wait_until(lambda: pods[0].metric("num_requests_running") == MOST_RUNNING)
+    asking = [ask_at_length(pods[0]) for _ in range(MAX_RUNNING + 1)]
+    wait_until(lambda: pods[0].metric("num_requests_running") == MAX_RUNNING)
     wait_until(lambda: pods[0].metric("num_requests_waiting") == 1)
     least = pods[0].metric("kv_cache_usage_perc")
     busy = load()
     most = pods[0].metric("kv_cache_usage_perc")
     for each in asking:
         each.cancel()
-    assert (busy.requests, busy.waiting) == (MOST_RUNNING + 1, 1)
+    assert (busy.requests, busy.waiting) == (MAX_RUNNING + 1, 1)
     assert 0 < least <= busy.used_share <= most
     wait_until(lambda: load() == idle)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from kvfold.router.rendering import asking, families, loader
+from kvfold.router.rendering import families, loader, remote
 from kvfold.router.rendering.families import TYPES_THAT_IGNORE_CLASS
 from tests.captures import DATA, explained, rendering
 from tests.engine.chats import catch_up, prose
@@ -26,8 +26,8 @@ TURNS = 10
 
 @pytest.fixture(autouse=True)
 def _however_busy_the_machine_is(monkeypatch):
-    monkeypatch.setattr(asking, "BUDGET_S", 60)
-    monkeypatch.setattr(loader, "BUDGET_S", loader.LONGEST_BUDGET_S)
+    monkeypatch.setattr(remote, "BUDGET_S", 60)
+    monkeypatch.setattr(loader, "BUDGET_S", loader.MAX_BUDGET_S)
 
 
 @pytest.fixture(params=["tokenize", "local"])

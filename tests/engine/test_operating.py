@@ -11,7 +11,7 @@ import pytest
 from tests.engine.chats import Chat, catch_up, openai_client, pod_flags, prose
 from tests.engine.pods import EnginePod, wait_until_up
 from tests.ports import free_ports
-from tests.router.tiny_model import write_model
+from tests.router.rendering.tiny_model import write_model
 from tests.servers import KVFOLD, gateway_process, run_kvfold, wait_until
 
 pytestmark = pytest.mark.timeout(900)

@@ -14,8 +14,8 @@ import httpx
 import openai
 import pytest
 
-from kvfold.indexer import snapshot
-from kvfold.indexer.keeper import FILE_NAME
+from kvfold.indexer.core import snapshot
+from kvfold.indexer.storage.snapshot_store import FILE_NAME
 from tests.engine.chats import Chat, catch_up, openai_client, pod_flags, prose
 from tests.engine.pods import running_pods, wait_until_up
 from tests.servers import gateway_process, wait_until
@@ -24,7 +24,7 @@ pytestmark = [pytest.mark.timeout(900), pytest.mark.filterwarnings("ignore:depre
 
 LAYOUTS = ["full", "swa", "mamba"]
 LONG_BUFFER, SHORT_BUFFER = 150, 10  # batches
-MOST_BATCHES_A_TURN = 5  # one for the prompt, and one for each block that the reply fills or frees
+MAX_BATCHES_A_TURN = 5  # one for the prompt, and one for each block that the reply fills or frees
 THINKING_S = 0.5  # between a user's turns, which leaves the processor to whatever is starting
 BROKEN = (openai.APIConnectionError, httpx.TransportError)
 
@@ -169,7 +169,7 @@ def test_a_killed_gateway_resumes_from_its_last_snapshot(fleet, serve, dice, tmp
             busy[pod][number % 4].go_on(direct[pod])
 
     # However long the gateway is away, the buffer reaches back to the snapshot that was seen.
-    most_turns = LONG_BUFFER // MOST_BATCHES_A_TURN - len(busy[fleet[0]]) - 2
+    most_turns = LONG_BUFFER // MAX_BATCHES_A_TURN - len(busy[fleet[0]]) - 2
     with traffic(fleet, take_turn, most_turns) as wait_for_turns:
         wait_for_turns()
         process.kill()

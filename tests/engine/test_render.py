@@ -5,7 +5,7 @@ import os
 import pytest
 
 from kvfold.router.rendering import agreement
-from kvfold.router.rendering.habits import has_calls
+from kvfold.router.rendering.quirks import has_calls
 from tests.captures import APIS, CONTEXT, DATA, captures, explained, rendering
 from tests.engine.pods import START_TIMEOUT_S, running_pods
 from tests.servers import wait_until

@@ -25,7 +25,7 @@ from tests.servers import NO_AUTHORITIES, Client, wait_until
 pytestmark = pytest.mark.timeout(900)
 
 KEY, SECOND_KEY = "pod-key", "second-key"  # the pods take both, and the gateway has the first
-MOST_RUNNING, MOST_QUEUED = 40, 48  # requests on a pod; the second counts those that run
+MAX_RUNNING, MAX_QUEUED = 40, 48  # requests on a pod; the second counts those that run
 STEP_MS = 20
 SHORT_REPLY, LONG_REPLY, ENDLESS_REPLY = 8, 300, 8000  # tokens
 STALL_S = 30  # within which a frozen pod must lose its traffic
@@ -41,7 +41,7 @@ each_refused_key = pytest.mark.parametrize("key", [None, "wrong"])
 def pods(tmp_path_factory):
     flags = (
         f"--api-key {KEY} {SECOND_KEY} --enable-scale-out "
-        f"--max-num-seqs {MOST_RUNNING} --max-num-queued-reqs {MOST_QUEUED}"
+        f"--max-num-seqs {MAX_RUNNING} --max-num-queued-reqs {MAX_QUEUED}"
     )
     with running_pods(
         ["full", "full"],
@@ -275,7 +275,7 @@ def test_a_flood_without_the_key_takes_no_room_from_a_client_with_it(scene, pods
     head = "POST /v1/completions HTTP/1.1\r\nhost: gateway\r\ncontent-type: application/json"
     request = f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
 
-    with scene.filled(pods[0], MOST_RUNNING), scene.filled(pods[1], MOST_RUNNING):
+    with scene.filled(pods[0], MAX_RUNNING), scene.filled(pods[1], MAX_RUNNING):
         # Behind these prefills, the gateway holds whatever it lets in.
         keyed = [scene.start("completions", True, long_prompt()) for _ in range(4)]
         wait_until(lambda: any(pod["in_flight"] for pod in scene.gateway.pods()))
@@ -355,7 +355,7 @@ def test_a_pod_that_sleeps_under_traffic_costs_no_request(scene, level):
 
 
 def test_requests_that_wait_on_a_pod_when_it_sleeps_are_served_by_another(scene):
-    with scene.filled(scene.bad, MOST_RUNNING):
+    with scene.filled(scene.bad, MAX_RUNNING):
         with scene.only_the_bad_pod():
             futures = scene.one_of_each()
             wait_until(lambda: scene.bad.metric("num_requests_waiting") == len(SHAPES))
@@ -402,7 +402,7 @@ def test_a_pod_that_freezes_under_traffic_costs_no_request(scene, only_engine):
 
 def test_a_pod_whose_queue_is_full_costs_no_request(scene):
     requests = scene.cached_on_bad_pod(words=4000)  # worth more than its load costs
-    with scene.filled(scene.bad, MOST_QUEUED):
+    with scene.filled(scene.bad, MAX_QUEUED):
         for api, stream, prompt in requests:
             assert post(scene.bad, PATHS[api], body_of(api, prompt, 1, stream)).status_code == 503
         with scene.traffic(requests) as futures:

@@ -8,7 +8,7 @@ import pytest
 
 from kvfold.decoder.log import read_log
 from kvfold.decoder.records import QueryRecord
-from kvfold.replay.player import Player
+from kvfold.replay.log.player import Player
 from tests.engine.truth.layouts import LAYOUTS
 
 SCRIPT = Path(__file__).parent / "truth" / "main.py"

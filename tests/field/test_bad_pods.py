@@ -178,7 +178,7 @@ def test_the_word_error_in_a_reply_is_no_failure(start_fleet, pods):
 
 
 def test_all_views_agree_on_an_ejected_pod_and_it_returns(start_fleet, pods, monkeypatch):
-    monkeypatch.setattr("kvfold.router.outliers.EJECTION_S", 4)
+    monkeypatch.setattr("kvfold.router.fleet.outliers.EJECTION_S", 4)
     gateway, bad = start_fleet(), pods[0]
     bad.reply = answer(429)
     for _ in range(3):
@@ -262,7 +262,7 @@ def test_requests_with_no_key_go_to_the_pod_that_needs_none(start_gateway, a, b)
 
 def test_a_key_that_one_pod_of_many_takes_goes_on_working(start_gateway, start_pod, monkeypatch):
     for name in ("TAKEN_S", "REFUSED_S"):
-        monkeypatch.setattr(f"kvfold.router.client_keys.{name}", 0)
+        monkeypatch.setattr(f"kvfold.router.auth.client_keys.{name}", 0)
     pods = [start_pod(name) for name in "abcdefgh"]
     for pod in pods:
         need_key(pod, "old", *["new"] * (pod.name == "a"))
@@ -298,7 +298,7 @@ def test_a_stall_shows_though_every_client_leaves(start_fleet, pods, reply, stac
 
 @pytest.mark.usefixtures("quick_stalls")
 def test_a_stall_shows_though_its_only_stream_has_moved(start_fleet, pods, monkeypatch):
-    monkeypatch.setattr("kvfold.router.progress.STUCK_S", 1)
+    monkeypatch.setattr("kvfold.router.fleet.progress.STUCK_S", 1)
     gateway, pods[0].reply = start_fleet(), never_answer
     assert not fails(gateway)
     wait_until(lambda: "stalled" in gateway.pod("a")["problem"])
@@ -413,10 +413,10 @@ def test_a_pod_that_hangs_only_some_requests(start_fleet, pods, stack, monkeypat
 
     bad, counter = pods[0], itertools.count()
     bad.pages["/metrics"] = metrics
-    monkeypatch.setattr("kvfold.router.progress.STUCK_S", 0.5 if clients == "wait" else 60)
-    monkeypatch.setattr("kvfold.router.progress.DOUBT_S", 5)
+    monkeypatch.setattr("kvfold.router.fleet.progress.STUCK_S", 0.5 if clients == "wait" else 60)
+    monkeypatch.setattr("kvfold.router.fleet.progress.DOUBT_S", 5)
     if clients == "are impatient":
-        monkeypatch.setattr("kvfold.router.progress.OVERDUE_S", 60)
+        monkeypatch.setattr("kvfold.router.fleet.progress.OVERDUE_S", 60)
     gateway, bad.reply = start_fleet(), reply
     count_calls(bad, "/metrics")(2)
     for _ in range(3):

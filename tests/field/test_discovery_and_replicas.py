@@ -7,7 +7,7 @@ import pytest
 import zmq
 from aiohttp import web
 
-from kvfold.router.cluster import kubernetes, senders
+from kvfold.router.discovery import inbound, kubernetes
 from tests.ports import free_ports
 from tests.scripted import port_of
 from tests.servers import run_kvfold, wait_until
@@ -140,7 +140,7 @@ def test_an_unknown_sender_is_scored_until_it_has_long_been_silent(listening, co
     wait_until(lambda: [pod["last_seq"] for pod in gateway.pods()] == [0, 0])
     assert gateway.hits(prompt(1), model="org/m@2") == {"10.0.0.7": 16}
     assert gateway.pod("10.0.0.7")["url"] is None
-    monkeypatch.setattr(senders, "FORGOTTEN_S", 0)
+    monkeypatch.setattr(inbound, "FORGOTTEN_S", 0)
     wait_until(lambda: not gateway.pods())
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvfold.replay.pod import SimulatedPod
-from kvfold.replay.vocabulary import write_tokenizer
+from kvfold.replay.pod.vocabulary import write_tokenizer
 from tests.proxying import complete, count_calls, gauges, never_answer, routed, send_and_stay
 from tests.servers import wait_until
 from tests.wire import prompt, tokens

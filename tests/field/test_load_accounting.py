@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvfold.router import visits
+from kvfold.router.fleet import prober
 from tests.proxying import (
     COMPLETION,
     complete,
@@ -58,8 +58,8 @@ def test_aborted_requests_leave_no_count_behind(start_gateway, stack, a, b, mome
 
 
 def test_open_streams_stay_counted_across_health_checks(start_gateway, stack, a, monkeypatch):
-    monkeypatch.setattr(visits, "PROBE_INTERVAL_S", 0.01)
-    monkeypatch.setattr(visits, "DESCRIBE_INTERVAL_S", 0)
+    monkeypatch.setattr(prober, "PROBE_INTERVAL_S", 0.01)
+    monkeypatch.setattr(prober, "DESCRIBE_INTERVAL_S", 0)
     pause_streams(a)
     probed = count_calls(a, "/health")
     gateway = start_gateway(a.config)

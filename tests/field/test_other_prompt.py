@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from kvfold.replay.pod import SimulatedPod
-from kvfold.replay.vocabulary import write_tokenizer
+from kvfold.replay.pod.vocabulary import write_tokenizer
 from kvfold.router.rendering import loader, template
 from kvfold.router.rendering.tokenizer import Tokenizer
 from tests.captures import DATA, captures, explained, rendering, write_smollm2

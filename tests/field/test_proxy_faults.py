@@ -7,7 +7,8 @@ import httpx
 import pytest
 from aiohttp import web
 
-from kvfold.router import discovery, visits
+from kvfold.router.engines import client
+from kvfold.router.fleet import prober
 from tests.proxying import (
     COMPLETION,
     answer,
@@ -28,8 +29,8 @@ from tests.servers import wait_until
 
 @pytest.fixture
 def quick_probes(monkeypatch):
-    monkeypatch.setattr(visits, "PROBE_INTERVAL_S", 0.02)
-    monkeypatch.setattr(discovery, "TIMEOUT_S", 0.5)
+    monkeypatch.setattr(prober, "PROBE_INTERVAL_S", 0.02)
+    monkeypatch.setattr(client, "TIMEOUT_S", 0.5)
 
 
 @pytest.mark.parametrize("streaming", [False, True])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvfold.indexer import subscriber
+from kvfold.indexer.events import subscriber
 from tests.servers import wait_until
 from tests.wire import CLEARED, prompt, removed, stored, tokens
 

@@ -9,8 +9,9 @@ import stat
 import pytest
 import zmq
 
-from kvfold.indexer import recovery, snapshot
-from kvfold.router import visits
+from kvfold.indexer.core import snapshot
+from kvfold.indexer.events import sequencer
+from kvfold.router.fleet import prober
 from tests.servers import gateway_process, run_kvfold, wait_until
 from tests.wire import batch, prompt, removed, stored, tokens
 
@@ -145,7 +146,7 @@ def test_a_pod_with_no_replay_socket_is_not_trusted(start_gateway, a, folder):
 def test_nothing_saved_is_served_before_the_pod_has_been_checked(
     run_gateway, bind, a, folder, monkeypatch
 ):
-    monkeypatch.setattr(recovery, "REPLAY_SILENCE_S", 60)  # however busy the machine is
+    monkeypatch.setattr(sequencer, "REPLAY_SILENCE_S", 60)  # however busy the machine is
     last = batch()
     with run_gateway(a.config, state_dir=folder) as gateway:
         warm_up(gateway, a)
@@ -168,7 +169,7 @@ def test_nothing_saved_is_served_before_the_pod_has_been_checked(
 def test_a_pod_that_is_down_at_the_start_resumes_when_it_answers(
     run_gateway, a, folder, monkeypatch, restarts
 ):
-    monkeypatch.setattr(visits, "PROBE_INTERVAL_S", 0.02)
+    monkeypatch.setattr(prober, "PROBE_INTERVAL_S", 0.02)
     a.pages["/health"] = 503
     for _ in range(restarts - 1):
         with run_gateway(a.config, state_dir=folder):

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from kvfold.replay.vocabulary import write_tokenizer
+from kvfold.replay.pod.vocabulary import write_tokenizer
 from tests.ports import free_ports
 from tests.proxying import complete, refusal, routed
 from tests.scripted import source_of

@@ -8,12 +8,13 @@ from pathlib import Path
 from kvfold.decoder.lines import LogError, zstd
 from kvfold.decoder.log import read_log
 from kvfold.decoder.records import BatchRecord, TierBatchRecord
-from kvfold.indexer import PrefixIndex, snapshot
-from kvfold.replay.events import describe_event, events_in
-from kvfold.replay.player import Player
-from kvfold.replay.summary import summary
+from kvfold.indexer import PrefixIndex
+from kvfold.indexer.core import snapshot
+from kvfold.replay.log.inspect import describe_event, events_in
+from kvfold.replay.log.player import Player
+from kvfold.replay.log.summary import summary
 from tests.fuzz.events import check
-from tests.indexer.test_snapshot import HEALED, KEYED, VERSION_1, history, sealed
+from tests.indexer.storage.test_snapshot import HEALED, KEYED, VERSION_1, history, sealed
 from tests.samples import DATA
 
 

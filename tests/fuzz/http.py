@@ -12,20 +12,20 @@ from typing import get_args
 from starlette.requests import Request
 from yarl import URL
 
-from kvfold.replay.vocabulary import write_tokenizer
-from kvfold.router.bodies import read_body, read_form
-from kvfold.router.errors import ApiError, RenderError
-from kvfold.router.failures import Kind, failure_in, is_preamble
-from kvfold.router.gauges import loads_by_rank, total_of
+from kvfold.replay.pod.vocabulary import write_tokenizer
+from kvfold.router.engines.failures import Kind, failure_in, is_preamble
+from kvfold.router.engines.load import loads_by_rank, total_of
+from kvfold.router.engines.usage import UsageReader
+from kvfold.router.net.blocked_fields import EXTRAS, RESERVED, has_reserved
+from kvfold.router.net.bodies import read_body, read_form
+from kvfold.router.net.errors import ApiError, RenderError
+from kvfold.router.net.upstream import Connection
 from kvfold.router.rendering.conversation import conversation_of
 from kvfold.router.rendering.plain import as_plain_text, is_faithful
 from kvfold.router.rendering.prompt import Api, render
 from kvfold.router.rendering.tokenizer import Tokenizer
-from kvfold.router.reserved import EXTRAS, RESERVED, has_reserved
-from kvfold.router.upstream import Connection
-from kvfold.router.usage import UsageReader
-from tests.cext import test_token_ids
-from tests.router.test_upstream import CHUNKED, OK, SIZED
+from tests.cext.wire import test_token_ids
+from tests.router.net.test_upstream import CHUNKED, OK, SIZED
 from tests.samples import DATA
 
 FORM = b"multipart/form-data; boundary=x"

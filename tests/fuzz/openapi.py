@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from anyio.from_thread import start_blocking_portal
 
 from kvfold.replay.pod import SimulatedPod
-from kvfold.replay.vocabulary import write_tokenizer
+from kvfold.replay.pod.vocabulary import write_tokenizer
 from tests.ports import free_ports
 from tests.servers import gateway_process, keep_to_loopback
 

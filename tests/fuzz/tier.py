@@ -3,7 +3,7 @@
 import contextlib
 
 from kvfold.indexer import PrefixIndex
-from kvfold.indexer.tier import TierCache
+from kvfold.indexer.core.shared_tier import TierCache
 from kvfold.tier import protocol as p
 from kvfold.tier.announcer import Announcer
 from kvfold.tier.pages import HostPages, Move, Region

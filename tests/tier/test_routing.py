@@ -4,7 +4,7 @@ import pytest
 
 from kvfold.config import PodConfig
 from kvfold.decoder.log import read_log
-from kvfold.replay.player import Player
+from kvfold.replay.log.player import Player
 from tests.servers import wait_until
 from tests.tier.rig import namespace, text
 from tests.wire import stored
@@ -110,7 +110,7 @@ def test_a_dead_tier_shows_in_the_log_the_metrics_and_problem(
 ):
     gateway = start_gateway(*(pod.config | {"tier": tier.events} for pod in (a, b)))
     wait_until(lambda: gateway.metric("pod_tier_subscribed") == 2)
-    monkeypatch.setattr("kvfold.router.tiers.DOWN_S", 0)
+    monkeypatch.setattr("kvfold.indexer.service.tiers.DOWN_S", 0)
     tier.kill()
     wait_until(lambda: all("does not answer" in (pod["problem"] or "") for pod in gateway.pods()))
     assert (gateway.metric("pod_tier_subscribed"), caplog.text.count("does not answer")) == (0, 1)

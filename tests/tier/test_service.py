@@ -10,7 +10,7 @@ import pytest
 
 from kvfold.decoder import BlockStored, decode_batch
 from kvfold.indexer import PrefixIndex, Prompt
-from kvfold.indexer.tier import TierCache
+from kvfold.indexer.core.shared_tier import TierCache
 from kvfold.tier import protocol as p
 from kvfold.tier.announcer import Announcer
 from kvfold.tier.service import SILENCE_S, Service

@@ -22,7 +22,7 @@ from .adapters import Adapter
 from .faults import contained
 from .messages import Plan
 
-MOST_HELD = 0.5  # of the engine's blocks; past it stores wait, so that a slow tier stalls nothing
+MAX_HELD = 0.5  # of the engine's blocks; past it stores wait, so that a slow tier stalls nothing
 
 
 class _Tracked(NamedTuple):
@@ -63,7 +63,7 @@ class SchedulerSide:
     def plan(self, step: SchedulerOutput) -> Plan:
         plan, self._plan = self._plan, Plan()
         with contained("planning a step's stores"):
-            if sum(map(len, self.held.values())) > MOST_HELD * self._pool.num_gpu_blocks:
+            if sum(map(len, self.held.values())) > MAX_HELD * self._pool.num_gpu_blocks:
                 return plan
             offers = step.kv_connector_block_state.boundary_state_offloads
             for name in step.num_scheduled_tokens | offers:

@@ -11,7 +11,7 @@ import zmq
 
 from kvfold.config import GroupConfig
 from kvfold.indexer import PrefixIndex, Prompt
-from kvfold.indexer.tier import TierCache
+from kvfold.indexer.core.shared_tier import TierCache
 from kvfold.tier.client import Client
 from kvfold.tier.layout import Group, Layout, Namespace
 from tests.tier.rig import key_of

@@ -1,0 +1,1 @@
+"""The arithmetic of a request's cost on each target."""

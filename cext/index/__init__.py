@@ -1,0 +1,1 @@
+"""Applying events to the index, and looking prompts up in it."""

@@ -1,0 +1,1 @@
+"""Untrusted bytes, read into structs."""

@@ -1,0 +1,58 @@
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
+
+from kvfold.cext.base.prefix_hash cimport MarkKind
+from kvfold.cext.wire.reader cimport Item
+from kvfold.cext.base.vector cimport Vector
+
+
+cdef enum EventType:
+    STORED, REMOVED, CLEARED, UNKNOWN_TYPE
+
+
+cdef enum:  # in the order of decoder.Medium
+    GPU, CPU, STORAGE, UNKNOWN_MEDIUM, MEDIA
+
+
+cdef enum:  # in the order of KIND_NAMES
+    NO_KIND, FULL, MLA, SINK, WINDOWED, WINDOWED_MLA, CHUNKED_LOCAL, MAMBA, UNKNOWN_KIND
+
+
+cdef enum:  # of a copy: the engine, the one secondary tier that engines name, or another
+    ENGINE, KVCR, UNKNOWN_OWNER
+
+
+cdef struct Mark:  # an extra key of one listed block
+    size_t block  # index into the event's hashes
+    uint64_t offset  # tokens from the block's start
+    MarkKind kind
+    Item text
+
+
+cdef struct Range:  # of one of the batch's vectors
+    size_t first
+    size_t count
+
+
+cdef struct Event:
+    EventType type
+    Range hashes, tokens, marks
+    const uint8_t *hash_at  # the first one, in the payload
+    size_t merged  # later removals whose hashes it has taken over
+    bint has_parent
+    uint64_t parent
+    uint32_t block_size, group, kind, window, medium, owner
+    uint32_t lookahead  # tokens past a block that its hash covers; the last block's follow `tokens`
+    bint has_group, has_lora_id
+    bint paired  # tokens came as [token, next], which is a lookahead of one
+    bint pinned  # the medium was spelled as SGLang's host tier is
+    bint misaligned  # `extra_keys` or `lookahead_token_ids` is not one like entry a hash
+    Item lora_name, cache_salt  # `value` is 0 if it was not sent
+    uint64_t guessed_start  # not from the wire: see `guess_from_the_tail`
+
+
+cdef struct Batch:  # all zeros is an empty one; its items point into the payload
+    Vector events, hashes, tokens, marks
+
+
+cdef int parse_batch(Batch *batch, const uint8_t *payload, size_t size) except -1 nogil
+cdef void free_batch(Batch *batch) noexcept nogil

@@ -1,0 +1,1 @@
+"""What each pod has cached. No I/O."""

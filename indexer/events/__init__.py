@@ -1,0 +1,1 @@
+"""Ordered batches of events from ZMQ."""

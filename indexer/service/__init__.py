@@ -1,0 +1,1 @@
+"""`Indexer`, which serving, `record` and `replay` drive."""

@@ -1,0 +1,170 @@
+"""The state folder: reading its snapshot at the start, and writing it on a timer and at the end."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import secrets
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from ...config import ConfigError
+from ..core import snapshot
+from ..core.cache import PodCache
+from ..core.snapshot import SavedPod, Snapshot, SnapshotError
+from ..events.subscriber import Subscriber, Subscription
+
+log = logging.getLogger(__name__)
+
+FILE_NAME = "index.snapshot"
+UNFINISHED = ".unfinished"
+CLAIM_WITHIN_S = 600.0  # for a saved pod to answer or be posted again; until then it is carried on
+REST_FACTOR = 10  # a large index is saved less often, so that saving takes a tenth of the time
+
+
+class SnapshotStore:
+    def __init__(self, folder: Path | None, interval_s: float) -> None:
+        """Raises `ConfigError` if the folder cannot be used. With none, nothing is written."""
+        self._path = folder / FILE_NAME if folder else None
+        self._interval_s = interval_s
+        self.seed = secrets.randbits(64)
+        self._unclaimed: dict[tuple[str, int, str], SavedPod] = {}
+        self._unlock: Callable[[], object] = lambda: None
+        try:
+            if self._path:
+                self._unlock = weakref.finalize(self, os.close, _lock(self._path.parent))
+                _prepare(self._path.parent)
+                self.start_from(_read(self._path))
+        except (OSError, ValueError) as error:
+            self._unlock()
+            raise ConfigError(f"state_dir: cannot use {folder}: {_cause(error)}") from None
+        self._written: object = None
+        self._problem: str | None = None  # with the last write
+        self._failures = 0
+        self._closing = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start_from(self, found: Snapshot | None) -> None:
+        """Before the index is made. An empty one does not replace what was found before."""
+        if found and (found.pods or not self._unclaimed):
+            self.seed = found.seed
+            self._unclaimed = {(pod.name, pod.dp_rank, pod.model): pod for pod in found.pods}
+
+    def claim(self, cache: PodCache) -> SavedPod | None:
+        """What was saved of that publisher, once."""
+        return self._unclaimed.pop((cache.name, cache.dp_rank, cache.model), None)
+
+    def give_back(self, saved: SavedPod) -> None:
+        """It was claimed for an endpoint that turned out not to be the publisher's."""
+        self._unclaimed[saved.name, saved.dp_rank, saved.model] = saved
+
+    def describe(self) -> dict[str, Any] | None:
+        """Its part of GET /kv/v1/status."""
+        if self._path is None:
+            return None
+        return {"file": str(self._path), "problem": self._problem, "failures": self._failures}
+
+    def start(self, subscriber: Subscriber) -> None:
+        self._thread = threading.Thread(
+            target=self._run, args=[subscriber], name="kvfold-snapshots", daemon=True
+        )
+        self._thread.start()
+
+    def close(self) -> None:
+        """Write a last snapshot. The subscriber must still be running."""
+        self._closing.set()
+        if self._thread:
+            self._thread.join()
+        self._unlock()
+
+    def _run(self, subscriber: Subscriber) -> None:
+        give_up_at, took = time.monotonic() + CLAIM_WITHIN_S, 0.0
+        while not self._closing.wait(max(self._interval_s, REST_FACTOR * took)):
+            began = time.monotonic()
+            if began > give_up_at:
+                self._unclaimed.clear()
+            self._save(subscriber)
+            took = time.monotonic() - began
+        self._written = None
+        self._save(subscriber)
+
+    def _save(self, subscriber: Subscriber) -> None:
+        if self._path is None:
+            return
+        try:
+            unclaimed = self._unclaimed.copy()  # first, so that one claimed meanwhile is not lost
+            feeds = subscriber.feeds().result()
+            state = [list(unclaimed), *map(_progress, feeds)]
+            if state != self._written:
+                # Of a publisher that comes twice, the later is read.
+                pods = chain(unclaimed.values(), subscriber.saved_pods())
+                _write(self._path, snapshot.encode(self.seed, pods))
+            self._written, self._problem = state, None
+        except Exception as error:  # a full disk, say; the last snapshot stays, and so do we
+            if not self._problem:
+                log.warning("cannot write %s, and will keep trying: %s", self._path, error)
+            self._written = None
+            self._failures += 1
+            self._problem = _cause(error)
+
+
+def _progress(feed: Subscription) -> object:
+    return feed, feed.sequencer.restarts, feed.sequencer.last_seq, feed.sequencer.cache.blocks
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error) or repr(error)
+
+
+def _lock(folder: Path) -> int:
+    """The folder is ours until this descriptor is closed, which any end of the process does."""
+    if folder.is_file():
+        raise ValueError("it is not a folder")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise ValueError("another gateway is using it; give each its own") from None
+    except OSError as error:  # some network file systems have no locks
+        log.warning("cannot lock %s, so let no other gateway use it: %s", folder, _cause(error))
+    return descriptor
+
+
+def _prepare(folder: Path) -> None:
+    tempfile.TemporaryFile(dir=folder).close()
+    for leftover in folder.glob(f"{FILE_NAME}.*{UNFINISHED}"):
+        leftover.unlink(missing_ok=True)
+
+
+def _read(path: Path) -> Snapshot | None:
+    try:
+        return snapshot.decode(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except (SnapshotError, OSError) as error:
+        aside = path.rename(f"{path}.set-aside-{time.time_ns()}")
+        log.warning("the snapshot cannot be used, and is set aside as %s: %s", aside, error)
+        return None
+
+
+def _write(path: Path, pieces: Iterable[snapshot.Piece]) -> None:
+    """Whenever the process or the machine stops, the file is the old snapshot or the new."""
+    descriptor, name = tempfile.mkstemp(UNFINISHED, f"{path.name}.", path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        Path(name).replace(path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            Path(name).unlink()
+        raise

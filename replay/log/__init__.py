@@ -1,0 +1,1 @@
+"""`kvfold replay` and `kvfold inspect`."""

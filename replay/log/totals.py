@@ -1,0 +1,70 @@
+"""A publisher's counts, which go on from one recording to the next."""
+
+from collections import Counter
+from typing import Generic, NamedTuple
+
+from ...cext.index.lifetimes import Lifetimes
+from ...decoder.records import BatchRecord, TierBatchRecord
+from ...indexer import PodCache
+from ...indexer.events.sequencer import Cache, Sequencer
+
+
+class _Joint(NamedTuple):
+    """A recording's last batch, and the totals after it."""
+
+    payload: bytes
+    batches: int
+    counts: Counter[str]
+    lifetimes: tuple[list[float], list[float]]
+
+
+class Totals(Generic[Cache]):
+    """A recorder that starts again reads the replay buffer again.
+
+    That shows when it comes to an earlier recording's last batch, so the totals then go back to
+    what they were after that one.
+    """
+
+    def __init__(self) -> None:
+        self.lifetimes = Lifetimes()
+        self.batches = 0
+        self.repeats = 0  # batches that are not among those
+        self._stream: Sequencer[Cache] | None = None
+        self._earlier: Counter[str] = Counter()
+        self._newest: BatchRecord | TierBatchRecord | None = None
+        self._joints: dict[int, _Joint] = {}  # by sequence number
+
+    @property
+    def is_attached(self) -> bool:
+        return self._stream is not None
+
+    def attach(self, stream: Sequencer[Cache]) -> None:
+        self._stream = stream
+
+    def detach(self) -> None:
+        self._earlier, self._stream = self.counts(), None
+        if last := self._newest:  # it may have been stopped short of an earlier joint
+            self._joints = {seq: joint for seq, joint in self._joints.items() if seq > last.seq}
+            totals = self.batches, self.counts(), self.lifetimes.sums
+            self._joints[last.seq] = _Joint(last.payload, *totals)
+
+    def counts(self) -> Counter[str]:
+        counts = self._earlier.copy()
+        if stream := self._stream:
+            counts.update(gaps=stream.gaps, restarts=stream.restarts)
+            counts.update(malformed_batches=stream.malformed_batches)
+            if isinstance(stream.cache, PodCache):
+                _, stored, removed = stream.cache.turnover
+                counts.update(stored_blocks=stored, removed_blocks=removed)
+        return counts
+
+    def note(self, record: BatchRecord | TierBatchRecord) -> None:
+        """After the batch has been applied."""
+        self.batches += 1
+        self._newest = record
+        joint = self._joints.pop(record.seq, None)
+        if joint and joint.payload == record.payload:
+            self._earlier.subtract(self.counts())
+            self._earlier.update(joint.counts)
+            self.repeats += self.batches - joint.batches
+            self.batches, self.lifetimes.sums = joint.batches, joint.lifetimes

@@ -1,0 +1,5 @@
+"""A simulated vLLM server."""
+
+from .server import SimulatedPod
+
+__all__ = ["SimulatedPod"]

@@ -1,0 +1,1 @@
+"""`kvfold simulate`."""

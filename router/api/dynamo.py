@@ -1,0 +1,186 @@
+"""The routes of Dynamo's standalone indexer, as of its 1.6.1, under /kv/compat.
+
+An instance is a pod with no `url`, named `ID` in the default routing group and else `ID@GROUP`.
+"""
+
+from array import array
+from collections.abc import Awaitable, Callable
+from functools import wraps
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+
+from ...config import PodConfig
+from ...config.settings import MAX_DP_SIZE, Endpoint, Name
+from ...indexer import Hit, Prompt
+from ..app.gateway import Gateway
+from ..fleet.pod import Pod
+from ..net.bodies import read_body
+from ..net.errors import ApiError
+from .rest import Admin, Guarded, Json, gateway_of, guarded, json_body, validated
+from .score_body import refuse_lookalikes
+
+DEFAULT_GROUP = "default"
+_Label = Annotated[str, Field(pattern=r"^[ -?A-~]{1,200}$")]
+_Rank = Annotated[int, Field(ge=0, lt=MAX_DP_SIZE)]
+_Route = Callable[[Request, Gateway], Awaitable[Response]]
+
+routes = APIRouter(prefix="/kv/compat", tags=["compat"])
+
+
+class _Instance(BaseModel):
+    instance_id: Annotated[int, Field(ge=0, lt=2**64, strict=True)] | _Label
+    model_name: Name
+    routing_group: _Label | None = None
+    dp_rank: _Rank | None = None
+
+
+class _Registration(_Instance):
+    endpoint: Endpoint
+    replay_endpoint: Endpoint | None = None
+
+
+class _Query(BaseModel):
+    model_name: Name
+    token_ids: list[Annotated[int, Field(ge=0, lt=2**32, strict=True)]] = Field(fail_fast=True)
+    routing_group: _Label | None = None
+    lora_name: str | None = None
+    cache_salt: str | None = None
+
+
+def _with_plain_errors(route: _Route) -> _Route:
+    @wraps(route)
+    async def answer(request: Request, gateway: Gateway) -> Response:
+        try:
+            return await route(request, gateway)
+        except ApiError as error:
+            return Json({"error": str(error)}, error.status)
+
+    return answer
+
+
+@routes.post(
+    "/register",
+    status_code=201,
+    openapi_extra=json_body({"instance_id": 1, "model_name": "m", "endpoint": "127.0.0.1:5557"}),
+)
+@_with_plain_errors
+async def register(request: Request, gateway: Admin) -> Response:
+    """Follow one rank of an instance. Its block size is learned, so `block_size` is not needed."""
+    gateway.check_is_live()
+    body = await read_body(request, gateway.settings.max_body_bytes)
+    asked = validated(_Registration, body.fields)
+    name, rank = _name(asked.instance_id, asked.routing_group), asked.dp_rank or 0
+    ends = {"events": asked.endpoint, "replay": asked.replay_endpoint}
+    validated(PodConfig, {"model": asked.model_name, **ends})
+    pod = gateway.fleet.pods.get(name)
+    if pod and (not pod.pinned or pod.config.url or pod.model != asked.model_name):
+        raise ApiError(409, f"there is already another pod named {name!r}")
+    if pod and rank in pod.pinned:
+        raise ApiError(409, f"instance {asked.instance_id} dp_rank {rank} already registered")
+    pod = pod or gateway.fleet.add(PodConfig.model_construct(name=name, model=asked.model_name))
+    pod.pin(rank, asked.endpoint, asked.replay_endpoint)
+    return Json({"status": "ok"}, 201)
+
+
+@routes.post("/unregister", openapi_extra=json_body({"instance_id": 1, "model_name": "m"}))
+@_with_plain_errors
+async def unregister(request: Request, gateway: Admin) -> Response:
+    """With no `dp_rank`, all its ranks; with no `routing_group`, from every group."""
+    gateway.check_is_live()
+    body = await read_body(request, gateway.settings.max_body_bytes)
+    asked = validated(_Instance, body.fields)
+    pods = [
+        pod
+        for pod in _serving(gateway, asked.model_name, asked.routing_group)
+        if _id(pod.name) == str(asked.instance_id) and asked.dp_rank in (None, *pod.pinned)
+    ]
+    if not pods:
+        raise ApiError(404, f"instance {asked.instance_id} not found")
+    for pod in pods:
+        if asked.dp_rank is None or len(pod.targets) == 1:
+            gateway.fleet.remove(pod.name)
+        else:
+            pod.pin(asked.dp_rank, None)
+    return Json({"status": "ok"})
+
+
+@routes.post("/query", openapi_extra=json_body({"model_name": "m", "token_ids": [1, 2, 3]}))
+@_with_plain_errors
+async def query(request: Request, gateway: Guarded) -> Response:
+    """Each instance's hit. `scores` and `dp` are of the GPU, and tiers are cumulative."""
+    fields = (await read_body(request, gateway.settings.max_body_bytes, "token_ids")).fields
+    refuse_lookalikes(fields)
+    ids = fields.get("token_ids")
+    asked = validated(_Query, fields | {"token_ids": []} if isinstance(ids, array) else fields)
+    group = asked.routing_group or DEFAULT_GROUP
+    names = {pod.name for pod in _serving(gateway, asked.model_name, group)}
+    if not names:
+        raise ApiError(404, f"no indexer for model={asked.model_name[:200]} routing_group={group}")
+    tokens = ids if isinstance(ids, array) else asked.token_ids
+    by_instance: dict[str, list[Hit]] = {}
+    for hit in gateway.index.score(
+        asked.model_name, Prompt(tokens, asked.lora_name, asked.cache_salt)
+    ):
+        if hit.pod.name in names:
+            by_instance.setdefault(_id(hit.pod.name), []).append(hit)
+    instances = {name: _matched(hits) for name, hits in by_instance.items()}
+    scores = {name: matched["dp"] for name, matched in instances.items() if matched["dp"]}
+    return Json({"scores": scores, "frequencies": [], "instances": instances})
+
+
+@routes.get("/workers")
+async def workers(gateway: Guarded) -> Response:
+    """Every pod that has events."""
+    return Json([_worker(pod) for pod in gateway.fleet.pods.values() if pod.feeds])
+
+
+@routes.get("/health")
+async def health(request: Request) -> Response:
+    if gateway_of(request).fleet.has_keys():
+        await guarded(request)
+    return Response()
+
+
+def _name(instance_id: int | str, group: str | None) -> str:
+    return str(instance_id) if group in (None, DEFAULT_GROUP) else f"{instance_id}@{group}"
+
+
+def _id(name: str) -> str:
+    return name.partition("@")[0]
+
+
+def _group(name: str) -> str:
+    return name.partition("@")[2] or DEFAULT_GROUP
+
+
+def _serving(gateway: Gateway, model: str, group: str | None) -> list[Pod]:
+    pods = gateway.fleet.roster(model).pods
+    return [pod for pod in pods if pod.model == model and group in (None, _group(pod.name))]
+
+
+def _matched(hits: list[Hit]) -> dict[str, Any]:
+    gpu = {str(hit.pod.dp_rank): n for hit in hits if (n := hit.by_medium.get("GPU"))}
+    cpu = max(hit.by_medium.get("GPU", 0) + hit.by_medium.get("CPU", 0) for hit in hits)
+    longest = max(hit.hit_tokens for hit in hits)
+    tiers = {"gpu": max(gpu.values(), default=0), "cpu": cpu, "disk": longest}
+    return {"longest_matched": longest, **tiers, "dp": gpu}
+
+
+def _worker(pod: Pod) -> dict[str, Any]:
+    name, feeds = _id(pod.name), pod.feeds
+    status = {rank: "active" if f.stream.is_connected else "pending" for rank, f in feeds.items()}
+    return {
+        "instance_id": int(name) if name.isascii() and name.isdigit() and len(name) < 21 else name,
+        "source": "zmq",
+        "status": max(status.values()),
+        "model_name": pod.model,
+        "routing_group": _group(pod.name),
+        "block_size": max(feed.stream.cache.block_size for feed in feeds.values()),
+        "endpoints": {str(rank): feed.events for rank, feed in feeds.items()},
+        "listeners": {
+            str(rank): {"endpoint": feed.events, "status": status[rank]}
+            for rank, feed in feeds.items()
+        },
+    }

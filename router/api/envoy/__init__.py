@@ -1,0 +1,1 @@
+"""The endpoint picker for Envoy."""

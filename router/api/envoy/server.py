@@ -1,0 +1,67 @@
+"""The endpoint picker's gRPC server, with its health check."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+
+from ....config import ConfigError
+from ....config.addresses import join
+from ...app.gateway import Gateway
+from . import extproc
+from .picker import Addresses, Pick
+
+log = logging.getLogger(__name__)
+
+SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
+SERVING, NOT_SERVING = 1, 2
+NOTICE_S = 2.5  # of a stop, for a proxy that checks our health each second
+FRAMING_BYTES = 1 << 20  # of a message, besides a body
+
+
+@asynccontextmanager
+async def picking(gateway: Gateway) -> AsyncIterator[int]:
+    """Gives its port. At the end, open streams get `drain_s`, since Envoy cuts their responses."""
+    settings, addresses = gateway.settings, Addresses()
+    is_watched = is_stopping = False
+
+    async def process(_: object, stream: Any) -> None:
+        await Pick(gateway, addresses, stream).run()
+
+    async def check(request: Any, context: Any) -> Any:
+        nonlocal is_watched
+        is_watched = True
+        if request.service not in (b"", b"liveness", b"readiness", SERVICE.encode()):
+            await context.abort(grpc.StatusCode.NOT_FOUND, "there is no such service")
+        is_serving = request.service == b"liveness" or not (is_stopping or gateway.not_started())
+        return extproc.Code(code=SERVING if is_serving else NOT_SERVING)
+
+    most_bytes = min(settings.max_body_bytes + FRAMING_BYTES, 2**31 - 1)
+    options = {"grpc.so_reuseport": 0, "grpc.max_receive_message_length": most_bytes}
+    server = grpc.aio.server(options=list(options.items()))
+    processing = grpc.stream_stream_rpc_method_handler(
+        process, extproc.Request.FromString, extproc.Response.SerializeToString
+    )
+    checking = grpc.unary_unary_rpc_method_handler(
+        check, extproc.HealthRequest.FromString, extproc.Code.SerializeToString
+    )
+    services = {SERVICE: {"Process": processing}, "grpc.health.v1.Health": {"Check": checking}}
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(*service) for service in services.items()]
+    )
+    address = join(settings.host, settings.picker_port)
+    try:
+        port = server.add_insecure_port(address)
+    except RuntimeError:
+        raise ConfigError(f"picker_port: cannot listen on {address}") from None
+    await server.start()
+    log.info("the endpoint picker is on %s", join(settings.host, port))
+    try:
+        yield port
+    finally:
+        is_stopping = True
+        await asyncio.sleep(min(NOTICE_S, settings.drain_s) if is_watched else 0)
+        await server.stop(settings.drain_s)

@@ -1,0 +1,164 @@
+"""Whether the pods would take a client's key, found out before its request costs anything.
+
+kvfold keeps no list of keys. It shows a new one to a few pods, and remembers their answer.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import random
+import secrets
+import time
+from collections import OrderedDict
+from typing import NamedTuple
+
+from starlette.types import Scope
+
+from ..engines.client import EngineClient, PodError
+from ..fleet.fleet import Fleet, no_healthy_pod
+from ..fleet.pod import Pod
+from ..net.errors import ApiError
+from ..net.upstream import Headers, Pool
+
+KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key")
+PODS_ASKED = 4
+MAX_ASKING = 32  # keys at once
+TAKEN_S = 10.0  # after which the pods are asked again, while requests go on
+REFUSED_S = 1.0
+MAX_REMEMBERED = 10_000  # of each sort, so that wrong keys cannot push out right ones
+
+
+class Verdict(NamedTuple):
+    is_taken: bool | None  # None if no pod answered
+    only: frozenset[Pod] | None = None  # those that take a key which most pods refuse
+    refusing: set[Pod] | None = None  # requests add to it, if the key is not the fleet's own
+    taker: Pod | None = None  # to be asked again
+    until: float = 0.0
+
+
+_TAKEN, _REFUSED = Verdict(True), Verdict(False)
+_Question = tuple[bytes, str | None]  # a key's hash, and a base model
+
+
+class ClientKeys:
+    def __init__(self, fleet: Fleet, pool: Pool) -> None:
+        self._fleet, self._pool = fleet, pool
+        self._taken: OrderedDict[_Question, Verdict] = OrderedDict()
+        self._refused: OrderedDict[_Question, Verdict] = OrderedDict()
+        self._asking: dict[_Question, asyncio.Task[Verdict]] = {}
+        self._turns = asyncio.Semaphore(MAX_ASKING)
+
+    async def admit(self, scope: Scope) -> None:
+        """Before a body names its model: raises `ApiError` unless some model takes the key."""
+        key, models = _key_in(scope), self._fleet.by_model()
+        known = (self._known(key, model) for model in models)
+        if not any(verdict and verdict.is_taken for verdict in known):
+            await self.models_for(scope)
+
+    async def check(self, scope: Scope, model: str | None) -> Verdict:
+        """Raises `ApiError` unless the pods of that base model take the key."""
+        verdict = await self._verdict(_key_in(scope), model)
+        if not verdict.is_taken:
+            raise _refusal([verdict])
+        return verdict
+
+    async def models_for(self, scope: Scope) -> set[str | None]:
+        """The base models whose pods take the key. Raises `ApiError` if there is none."""
+        key, models = _key_in(scope), list(self._fleet.by_model())
+        verdicts = await asyncio.gather(*(self._verdict(key, model) for model in models))
+        taken = {model for model, each in zip(models, verdicts, strict=True) if each.is_taken}
+        if models and not taken:
+            raise _refusal(verdicts)
+        return taken
+
+    def close(self) -> None:
+        for task in self._asking.values():
+            task.cancel()
+
+    async def _verdict(self, key: Headers, model: str | None) -> Verdict:
+        return self._known(key, model) or await asyncio.shield(self._ask_once(key, model))
+
+    def _known(self, key: Headers, model: str | None) -> Verdict | None:
+        """None if the pods must be asked first."""
+        group = self._fleet.by_model().get(model)
+        if group is None or not group.keyed:
+            return _TAKEN
+        if not key:
+            return Verdict(True, frozenset(group.keyless)) if group.keyless else _REFUSED
+        name, value = key[0]
+        if name == b"authorization" and group.key and secrets.compare_digest(value, group.key):
+            return _TAKEN
+        question, now = (_hash(key), model), time.monotonic()
+        if taken := self._taken.get(question):
+            if now > taken.until:
+                self._ask_once(key, model)
+            return taken
+        refused = self._refused.get(question)
+        return refused if refused and now < refused.until else None
+
+    def _ask_once(self, key: Headers, model: str | None) -> asyncio.Task[Verdict]:
+        question = _hash(key), model
+        if question not in self._asking:
+            task = self._asking[question] = asyncio.create_task(self._ask(key, question))
+            task.add_done_callback(lambda _: self._asking.pop(question))
+        return self._asking[question]
+
+    async def _ask(self, key: Headers, question: _Question) -> Verdict:
+        async with self._turns:
+            verdict = await self._poll(key, question[1], self._taken.get(question, _TAKEN).taker)
+        if verdict.is_taken is None:
+            verdict = self._taken.get(question, verdict)
+        self._taken.pop(question, None)
+        self._refused.pop(question, None)
+        kept, life_s = (self._taken, TAKEN_S) if verdict.is_taken else (self._refused, REFUSED_S)
+        kept[question] = verdict._replace(until=time.monotonic() + life_s)
+        if len(kept) > MAX_REMEMBERED:
+            kept.popitem(last=False)
+        return verdict
+
+    async def _poll(self, key: Headers, model: str | None, taker: Pod | None) -> Verdict:
+        group = self._fleet.by_model().get(model)
+        if group is None:
+            return Verdict(None)
+        up = [pod for pod in group.keyed if pod.healthy or model is None]
+        pods = random.sample(up, min(len(up), PODS_ASKED))
+        if taker in up and taker not in pods:
+            pods[0] = taker
+        taking, refusing = list(group.keyless), list[Pod]()
+
+        async def ask(pod: Pod) -> None:
+            inquiry = EngineClient(self._pool, pod.config.url or "", None)
+            with contextlib.suppress(PodError):
+                (taking if await inquiry.takes_key(key) else refusing).append(pod)
+
+        waiting = {asyncio.create_task(ask(pod)) for pod in pods}
+        try:
+            # Once half have taken it, the others' answers change nothing.
+            while waiting and len(taking) < len(refusing) + len(waiting):
+                _, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in waiting:
+                task.cancel()
+        return _tally(taking, refusing)
+
+
+def _tally(taking: list[Pod], refusing: list[Pod]) -> Verdict:
+    """The pods that were not asked are taken to be like most of those that were."""
+    if not taking:
+        return _REFUSED if refusing else Verdict(None)
+    only = frozenset(taking) if len(refusing) > len(taking) else None
+    return Verdict(True, only, set(refusing), taking[-1])
+
+
+def _key_in(scope: Scope) -> Headers:
+    return [header for header in scope["headers"] if header[0] in KEY_HEADERS]
+
+
+def _hash(key: Headers) -> bytes:
+    return hashlib.blake2b(b"\n".join(map(b":".join, key)), digest_size=16).digest()
+
+
+def _refusal(verdicts: list[Verdict]) -> ApiError:
+    if any(verdict.is_taken is None for verdict in verdicts):
+        return no_healthy_pod()
+    return ApiError(401, "the pods need their API key, as a bearer token", "invalid_api_key")

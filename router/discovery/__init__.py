@@ -1,0 +1,1 @@
+"""Finding pods that the settings do not list."""

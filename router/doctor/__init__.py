@@ -1,1 +1,0 @@
-"""`kvfold doctor`: gathering evidence about a pod, and what it means."""

@@ -1,0 +1,1 @@
+"""What vLLM and SGLang say over HTTP."""

@@ -1,0 +1,30 @@
+"""The engines' own routes for generating, read as the completions that they amount to."""
+
+import json
+from array import array
+from typing import Any
+
+from ..net.bodies import Body
+
+VLLM, SGLANG = "/inference/v1/generate", "/generate"
+IDS_IN = {VLLM: "token_ids", SGLANG: "input_ids"}
+_SAME = ("model", "stream", "priority", "cache_salt", "extra_key", "lora_path", "features")
+# With these, the engine's prompt is not what the body spells out.
+_MEDIA = ("content_parts", "image_data", "video_data", "audio_data", "input_embeds")
+
+
+def as_completion(body: Body, path: str) -> Body:
+    """For choosing a pod, which then gets the body as it came."""
+    fields, sampling = body.fields, body.fields.get("sampling_params")
+    sampling = sampling if isinstance(sampling, dict) else {}
+    found: dict[str, Any] = {name: fields[name] for name in _SAME if name in fields}
+    found["max_tokens"] = sampling.get("max_tokens", sampling.get("max_new_tokens"))
+    found["prompt_logprobs"] = sampling.get("prompt_logprobs")
+    if isinstance(adapter := fields.get("lora_path"), str):
+        found["model"] = adapter
+    if not any(fields.get(name) for name in _MEDIA):
+        found["prompt"] = fields.get(IDS_IN[path]) or fields.get("text")
+    # Only text may have to be tokenized by a pod.
+    has_ids = isinstance(found.get("prompt"), array) or fields.get(IDS_IN[path])
+    asked = {name: found[name] for name in ("model", "prompt") if name in found}
+    return Body(body.raw if has_ids else json.dumps(asked).encode(), found)

@@ -1,0 +1,1 @@
+"""Which pods exist, and how healthy they are."""

@@ -1,0 +1,91 @@
+"""Which pod has each stored response. vLLM keeps one in the memory of the server that made it."""
+
+import asyncio
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from ..engines.client import EngineClient
+from ..net.upstream import Pool
+from .pod import Pod
+
+MAX_REMEMBERED = 100_000  # about 25 MB
+MAX_ASKED = 64  # in a larger fleet, an unknown id is not worth a call to every pod
+SEARCH_BUDGET_S = 2.0
+MAX_ID = 200
+
+_ID = re.compile(rb'"id"\s*:\s*"(resp[^"\\]{0,%d})"' % MAX_ID)
+
+
+class Owner(NamedTuple):
+    pod: str
+    dp_rank: int | None  # any rank can serve it, but this one has its blocks
+
+
+class ResponseOwners:
+    def __init__(self, pods: Mapping[str, Pod], pool: Pool) -> None:
+        self._pods = pods
+        self._pool = pool
+        self._homes: OrderedDict[str, Owner] = OrderedDict()
+        self.on_new: Callable[[tuple[str, Owner]], None] | None = None  # of replies seen here
+
+    def remember(self, response_id: str, home: Owner) -> None:
+        if len(response_id) <= MAX_ID:
+            self._homes[response_id] = home
+            self._homes.move_to_end(response_id)
+            if len(self._homes) > MAX_REMEMBERED:
+                self._homes.popitem(last=False)
+
+    def watcher(self, home: Owner, chosen_id: object) -> Callable[[bytes], bool]:
+        """Takes a reply's chunks, until it returns True. A request may choose its response's id."""
+        tail = b""
+
+        def watch(chunk: bytes) -> bool:
+            nonlocal tail
+            seen = tail + chunk
+            tail = seen[-2 * MAX_ID :]
+            if isinstance(chosen_id, str):
+                response_id = chosen_id
+            elif found := _ID.search(seen):
+                response_id = found[1].decode(errors="replace")
+            else:
+                return False
+            self.remember(response_id, home)
+            if self.on_new and len(response_id) <= MAX_ID and response_id.isprintable():
+                self.on_new((response_id, home))
+            return True
+
+        return watch
+
+    async def find(self, response_id: str, authorization: str | None) -> Owner | None:
+        """An id from before a restart, or from another gateway, is looked for on the pods."""
+        home = self._homes.get(response_id)
+        if home is None or home.pod not in self._pods:
+            is_sane = len(response_id) <= MAX_ID and response_id.isprintable()
+            is_sane &= bool(response_id.strip(".")) and "/" not in response_id
+            home = await self._search(response_id, authorization) if is_sane else None
+        if home:
+            self.remember(response_id, home)
+        return home
+
+    async def _search(self, response_id: str, authorization: str | None) -> Owner | None:
+        async def ask(pod: Pod, url: str) -> Owner | None:
+            has_it = await EngineClient(self._pool, url, authorization).has_response(response_id)
+            return Owner(pod.name, None) if has_it else None
+
+        pods = [(pod, pod.config.url) for pod in self._pods.values() if pod.healthy]
+        if len(pods) > MAX_ASKED:
+            return None
+        asking = [asyncio.create_task(ask(pod, url)) for pod, url in pods if url]
+        try:
+            async with asyncio.timeout(SEARCH_BUDGET_S):
+                for answer in asyncio.as_completed(asking):
+                    if home := await answer:
+                        return home
+        except TimeoutError:
+            pass
+        finally:
+            for task in asking:
+                task.cancel()
+        return None

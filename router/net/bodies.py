@@ -1,0 +1,171 @@
+"""Reading a request's body, within a limit."""
+
+import asyncio
+import json
+import re
+import secrets
+import time
+from functools import partial
+from typing import Any, NamedTuple
+
+import msgspec
+from starlette.requests import Request
+
+from ...cext.wire.token_ids import read_ids
+from .blocked_fields import cut_reserved, has_reserved
+from .buffers import FREE_BYTES, ROOM, Room
+from .errors import ApiError
+
+INLINE_BYTES = 256 << 10  # this much takes a few milliseconds to parse, at worst
+INLINE_ID_BYTES = 4 << 20  # and so does this much, if it is token ids
+MAX_VALUES = 500_000  # strings, arrays and objects; a chat of 10,000 tool calls has half of that
+MAX_ITEMS = 3 << 20  # of any kind; more token ids than a request may have
+
+# The standard library's parser is vLLM's, so we refuse nothing that it would take.
+_PARSER = json.JSONDecoder()
+# It keeps the GIL from start to end, except where it calls back into Python.
+_YIELDING_PARSER = json.JSONDecoder(
+    object_hook=lambda members: members,
+    parse_int=lambda digits: int(digits),
+    parse_float=lambda digits: float(digits),
+)
+_START_OF_IDS = {
+    name: re.compile(rb'"%b"[ \t\n\r]*:[ \t\n\r]*\[' % name.encode())
+    for name in ("tokens", "token_ids", "input_ids", "prompt")
+}
+_STAND_IN = secrets.token_hex()  # for the ids; if it turns up as that member, they were that member
+_MODEL_IN_FORM = re.compile(
+    rb'; ?name="?model"?\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{1,4096})\r\n'
+)
+
+
+class Body(NamedTuple):
+    raw: bytes  # as the client sent it, less any reserved member
+    fields: dict[str, Any]
+
+
+def header(request: Request, name: bytes) -> str | None:
+    """As `request.headers.get`, at a fraction of its cost."""
+    value = dict(reversed(request.scope["headers"])).get(name)
+    return None if value is None else str(value, "latin-1")
+
+
+async def read_body(request: Request, limit: int, ids_in: str | None = None) -> Body:
+    """A JSON object, whatever the content type says. Ids in the member `ids_in` may be an array."""
+    raw = await read_bytes(request, limit)
+    if fields := (ids_in and _with_ids(raw, ids_in)) or _parse_quickly(raw):
+        return Body(raw, fields)
+    if len(raw) <= INLINE_BYTES:
+        return _parse(raw, _PARSER)
+    return await asyncio.to_thread(_parse, raw, _YIELDING_PARSER)
+
+
+async def read_form(request: Request, limit: int) -> Body:
+    """A multipart upload, of which only the field `model` is read."""
+    raw = await read_bytes(request, limit)
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise ApiError(400, "the body must be multipart/form-data")
+    found = _MODEL_IN_FORM.search(raw)
+    return Body(raw, {"model": found[1].decode(errors="replace")} if found else {})
+
+
+def _parse_quickly(raw: bytes) -> dict[str, Any] | None:
+    """None for all that is out of the ordinary."""
+    try:
+        fields = msgspec.json.decode(raw) if len(raw) <= INLINE_BYTES else None
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return None
+    return fields if isinstance(fields, dict) and not has_reserved(fields) else None
+
+
+def _with_ids(raw: bytes, name: str) -> dict[str, Any] | None:
+    start = _START_OF_IDS[name].search(raw, 0, INLINE_BYTES)
+    if not (start and len(raw) <= INLINE_ID_BYTES and (found := read_ids(raw, start.end()))):
+        return None
+    ids, end = found
+    fields = _parse_quickly(b'%b"%b"%b' % (raw[: start.end() - 1], _STAND_IN.encode(), raw[end:]))
+    return fields | {name: ids} if fields and fields.get(name) == _STAND_IN else None
+
+
+def _parse(raw: bytes, parser: json.JSONDecoder) -> Body:
+    try:
+        text = raw.decode(encoding := json.detect_encoding(raw), "surrogatepass")
+        _check_values(text)
+        fields = parser.decode(text)
+        if not isinstance(fields, dict):
+            raise ApiError(400, "the body must be a JSON object")
+        if has_reserved(fields):
+            text = cut_reserved(text, parser)
+            raw, fields = text.encode(encoding, "surrogatepass"), parser.decode(text)
+    except ValueError as error:
+        raise ApiError(400, f"the body is not JSON: {error}") from None
+    except RecursionError:
+        raise ApiError(400, "the body is nested too deeply") from None
+    return Body(raw, fields)
+
+
+def _check_values(text: str) -> None:
+    """Millions of tiny values would keep the GIL for seconds, and take gigabytes."""
+    is_small = len(text) <= MAX_VALUES
+    if is_small or (sum(map(text.count, '"[{')) <= MAX_VALUES and text.count(",") < MAX_ITEMS):
+        return
+    unescaped = text.replace("\\\\", "").replace('\\"', "")
+    strings = unescaped.count('"') // 2
+    outside = "".join(unescaped.split('"')[::2]) if strings <= MAX_VALUES else ""
+    if strings + sum(map(outside.count, "[{")) > MAX_VALUES:
+        excess = f"has over {MAX_VALUES} strings, arrays and objects"
+        raise ApiError(400, f"the body is nested too deeply, or {excess}")
+    if outside.count(",") >= MAX_ITEMS:
+        raise ApiError(400, f"the body has over {MAX_ITEMS} values")
+
+
+async def read_bytes(request: Request, limit: int) -> bytes:
+    stated = int(header(request, b"content-length") or 0)
+    _check_size(stated, limit)
+    chunks, size, has_more = [], 0, True
+    room: Room | None = request.scope.get(ROOM)
+    while has_more and (size <= FREE_BYTES or room is None):
+        chunk, has_more = await _next_chunk(request)
+        chunks.append(chunk)
+        _check_size(size := size + len(chunk), limit)
+    if room is None or size <= FREE_BYTES:
+        return b"".join(chunks)
+    try:
+        async with asyncio.timeout(None) as deadline:
+            room.give_up = partial(_expire, deadline)
+            counted = room.received = size
+            await (room.reserve(stated) if stated else room.grow(size, limit))
+            while has_more:
+                chunk, has_more = await _next_chunk(request)
+                chunks.append(chunk)
+                _check_size(size := size + len(chunk), limit)
+                room.received = size
+                if size > room.size:  # it has stated no length, or has lent its room
+                    await (room.reserve(stated) if stated else room.grow(size, limit))
+                if size >= counted + FREE_BYTES:
+                    counted, room.grew_at = size, time.monotonic()
+    except TimeoutError:
+        cause = "there is no room for this body now; see the setting `max_buffered_bytes`"
+        raise ApiError(503, cause, "overloaded") from None
+    finally:
+        room.complete(size)
+    return b"".join(chunks)
+
+
+async def _next_chunk(request: Request) -> tuple[bytes, bool]:
+    """And whether more follow."""
+    message = await request.receive()
+    if message["type"] != "http.request":
+        raise ApiError(400, "the client left, or took too long, before its body was complete")
+    return message.get("body", b""), message.get("more_body", False)
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(413, f"the body is over {limit} bytes; see the setting `max_body_bytes`")
+
+
+def _expire(deadline: asyncio.Timeout) -> bool:
+    if not deadline.expired():
+        deadline.reschedule(0)
+    return True

@@ -1,0 +1,174 @@
+"""The client's end of a request: its deadlines, noticing that it has left, and writing to it.
+
+The last two each have a way through ASGI, and a cheaper one for when nothing stands between kvfold
+and uvicorn.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import httptools
+from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from .errors import ApiError
+from .upstream import Headers
+
+MAX_HEAD_BYTES = 256 << 10  # uvicorn would gather a header of any length
+MIN_UPLOAD_RATE = 1000  # bytes a second, over each `client_timeout_s`
+_CONNECTION = "kvfold_connection"  # in a scope's `state`
+
+
+class ClientConnection(HttpToolsProtocol):
+    """uvicorn's own, but its requests can find it, have limits, and may offer an upgrade."""
+
+    on_leave: Callable[[], None] | None = None
+
+    _framing = 0  # bytes in a row that are not of a body
+
+    _uploaded = 0  # bytes of bodies
+    _plain_head = b""  # of a request that offers an upgrade, without the offer
+    _awaited: object = None  # what the client has yet to send, as of the last check
+    _awaited_since = 0.0
+
+    def check_deadline(self, now: float, limit_s: float) -> None:
+        """Close the connection if the client has taken that long over a head or a piece of body."""
+        cycle = self.cycle
+        awaited: object = None
+        is_between = cycle is None or cycle.response_complete
+        if is_between and self.timeout_keep_alive_task is None:
+            awaited = "a head", cycle  # however it trickles
+        elif not is_between and cycle.more_body and not self.flow.read_paused:
+            awaited = self._uploaded // (MIN_UPLOAD_RATE * limit_s), cycle
+        if awaited is None or awaited != self._awaited:
+            self._awaited, self._awaited_since = awaited, now
+        elif now >= self._awaited_since + limit_s and not self.transport.is_closing():
+            if not (is_between or cycle.response_started):
+                self._write_timeout(limit_s)
+            self.transport.close()
+
+    def _write_timeout(self, limit_s: float) -> None:
+        cause = f"the body stalled for {limit_s:g} s; see the setting `client_timeout_s`"
+        refusal = ApiError(408, cause).response(self.cycle.scope["path"])
+        headers = b"\r\n".join(map(b": ".join, [*refusal.raw_headers, (b"connection", b"close")]))
+        self.transport.write(b"HTTP/1.1 408 Request Timeout\r\n%b\r\n\r\n" % headers + refusal.body)
+
+    def data_received(self, data: bytes) -> None:
+        self._framing += len(data)
+        self._unset_keepalive_if_required()
+        while data:
+            try:
+                self.parser.feed_data(data)
+                break
+            except httptools.HttpParserError:
+                return self.send_400_response("Invalid HTTP request received.")
+            except httptools.HttpParserUpgrade as upgrade:
+                # The parser has passed over the body, so it gets the request again with no offer.
+                if not self._plain_head:
+                    return self.send_400_response("CONNECT is not supported.")
+                data, self._plain_head = self._plain_head + data[upgrade.args[0] :], b""
+                self.parser = httptools.HttpRequestParser(self)
+        if self._framing > MAX_HEAD_BYTES and not self.transport.is_closing():
+            if self.cycle is None or self.cycle.response_complete:
+                self.send_400_response(f"The request's head is over {MAX_HEAD_BYTES} bytes.")
+            self.transport.close()
+        return None
+
+    def on_headers_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+        elif (method := self.parser.get_method()) != b"CONNECT":
+            first = b"%b %b HTTP/%b" % (method, self.url, self.parser.get_http_version().encode())
+            lines = (b": ".join(header) for header in self.headers if header[0] != b"upgrade")
+            self._plain_head = b"\r\n".join([first, *lines, b"", b""])
+
+    def on_body(self, body: bytes) -> None:
+        self._framing, self._uploaded = 0, self._uploaded + len(body)
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._framing = 0
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self.app_state = {**self.app_state, _CONNECTION: self}
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        del self.app_state[_CONNECTION]
+        if self.on_leave:
+            self.on_leave()
+
+
+class UnlessClientLeaves:
+    """A block that ends quietly as soon as the client has gone. The body has been read."""
+
+    def __init__(self, scope: Scope, receive: Receive) -> None:
+        self._connection: ClientConnection | None = scope.get("state", {}).get(_CONNECTION)
+        self._receive = receive
+        self._task: Any = asyncio.current_task()
+        self._watching: asyncio.Task[None] | None = None
+        self._has_left = False
+
+    def __enter__(self) -> None:
+        if self._connection and not self._connection.transport.is_closing():
+            self._connection.on_leave = self._leave
+            self._connection.flow.resume_reading()  # a large body has paused it
+        else:
+            self._watching = asyncio.create_task(self._watch())
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
+        if self._watching:
+            self._watching.cancel()
+        elif self._connection and self._connection.on_leave == self._leave:
+            self._connection.on_leave = None
+        return self._has_left and not self._task.uncancel() and kind is asyncio.CancelledError
+
+    async def _watch(self) -> None:
+        await self._receive()
+        self._leave()
+
+    def _leave(self) -> None:
+        self._has_left = True
+        self._task.cancel()
+
+
+def answer_at_once(send: Send, headers: Headers, body: bytes) -> bool:
+    """Send a whole 200 in one write, where `send` would take two. False if nothing was sent."""
+    cycle = _unhindered(send)
+    if not (cycle and cycle.keep_alive and (b"content-length", b"%d" % len(body)) in headers):
+        return False
+    lines = b"\r\n".join(map(b": ".join, cycle.default_headers + headers))
+    cycle.transport.write(b"HTTP/1.1 200 OK\r\n%b\r\n\r\n%b" % (lines, body))
+    cycle.response_started = cycle.response_complete = True
+    cycle.message_event.set()
+    cycle.on_response()
+    return True
+
+
+def _unhindered(send: Send) -> RequestResponseCycle | None:
+    """uvicorn's side of the request, if `send` is its own, would not wait, and would not log."""
+    cycle = getattr(send, "__self__", None)
+    if type(cycle) is not RequestResponseCycle or cycle.access_log:
+        return None
+    return None if cycle.flow.write_paused or cycle.disconnected else cycle
+
+
+def chunk_writer(send: Send, on_chunk: Callable[[bytes], None]) -> Callable[[bytes], bool] | None:
+    """Does what `send` would with a chunk, unless that is to wait, and needs no task for it."""
+    cycle = _unhindered(send)
+    if not (cycle and cycle.chunked_encoding):
+        return None
+    flow, write = cycle.flow, cycle.transport.write
+
+    def write_chunk(chunk: bytes) -> bool:
+        if flow.write_paused or cycle.disconnected:
+            return False
+        on_chunk(chunk)
+        write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+        return True
+
+    return write_chunk

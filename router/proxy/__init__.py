@@ -1,0 +1,1 @@
+"""Carrying one request to a pod, and its response back."""

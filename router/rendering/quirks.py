@@ -1,0 +1,102 @@
+"""What vLLM does for one model and not for another when it turns a request into a chat."""
+
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..engines.client import PodError
+from .chat import Json
+
+EFFORTS = ("none", "low", "medium", "high", "xhigh", "max")
+GREETING = [{"role": "user", "content": "Hi"}]
+LATEST = (0, 36)
+HARMONY_START = [200006, 17360, 200008]  # <|start|>system<|message|>
+
+
+class Quirks(NamedTuple):
+    merges_system: bool = False  # later system messages of /v1/messages join the first
+    least_effort: str = "none"  # the `reasoning_effort` that stands for disabled thinking
+    is_harmony: bool = False  # each item of /v1/responses stays a message of its own
+    prints_whole_calls: bool = False  # as JSON, so the order of a call's keys changes the ids
+    release: tuple[int, int] = LATEST  # of vLLM, which words custom tools its own way
+
+
+USUAL = Quirks()
+
+
+class Refused(PodError):
+    """A pod has answered 400."""
+
+
+def depends_on_habits(body: Json, api: str) -> bool:
+    if api == "responses":
+        has_custom_tools = _has(body.get("tools"), "type", "custom", "namespace")
+        return has_custom_tools or has_calls(body) or _has(body.get("input"), "type", "reasoning")
+    return api == "messages" and (
+        _has(body.get("messages"), "role", "system")
+        or _has([body.get("thinking")], "type", "disabled", "between_tools")
+    )
+
+
+def has_calls(response: Json) -> bool:
+    return _has(response.get("input"), "type", "function_call", "custom_tool_call")
+
+
+def _has(items: Any, key: str, *values: str) -> bool:
+    items = items if isinstance(items, list) else ()
+    return any(isinstance(item, dict) and item.get(key) in values for item in items)
+
+
+def least_effort(prompts: Mapping[str, object]) -> str:
+    """A model that refuses "none", or takes it for another effort, gets "low".
+
+    `prompts` has the greeting at each effort, or None where that was refused.
+    """
+    others = (prompts[effort] for effort in EFFORTS[1:])
+    return "low" if prompts["none"] in (None, *others) else "none"
+
+
+def is_harmony(ids: Sequence[int]) -> bool:
+    return list(ids[: len(HARMONY_START)]) == HARMONY_START
+
+
+def release_of(version: str) -> tuple[int, int]:
+    """A build from source with no tags calls itself 0.1."""
+    found = re.match(r"0\.(\d\d)\b", version)
+    return min((0, int(found[1])), LATEST) if found else LATEST
+
+
+def _one_call(**extra: str) -> Json:
+    function, call_id = {"name": "f", "arguments": "{}", **extra}, "123456789"
+    call = {"id": call_id, "type": "function", "function": function}
+    result = {"role": "tool", "tool_call_id": call_id, "content": "Done"}
+    return {"messages": [*GREETING, {"role": "assistant", "tool_calls": [call]}, result]}
+
+
+async def probe(
+    api: str,
+    tokenize: Callable[[Json], Awaitable[Sequence[int]]],
+    count_tokens: Callable[[Json], Awaitable[int]],
+) -> Quirks:
+    """Find out the habits that matter to `api`, through two routes that every pod has."""
+    if api == "responses":
+        if is_harmony(await tokenize({"messages": GREETING})):
+            return Quirks(is_harmony=True)
+        try:
+            usual, marked = await tokenize(_one_call()), await tokenize(_one_call(unknown="key"))
+        except Refused:  # a template that prints whatever it is given would have taken both
+            return USUAL
+        return Quirks(prints_whole_calls=usual != marked)
+    prompts: dict[str, object] = {}
+    for effort in EFFORTS:
+        try:
+            prompts[effort] = await tokenize({"messages": GREETING, "reasoning_effort": effort})
+        except Refused:
+            prompts[effort] = None
+    late = [*GREETING, {"role": "system", "content": " b"}]
+    merged = await count_tokens({"system": "a b", "messages": GREETING})
+    try:
+        merges = await count_tokens({"system": "a", "messages": late}) == merged
+    except Refused:  # a merged message would have been taken
+        merges = False
+    return Quirks(merges, least_effort(prompts))

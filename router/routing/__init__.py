@@ -1,0 +1,1 @@
+"""`Router`, which chooses a pod and counts its load."""

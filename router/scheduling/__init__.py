@@ -1,0 +1,1 @@
+"""The cost of a request, and the queue. No I/O and no clock."""

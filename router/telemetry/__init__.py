@@ -1,0 +1,1 @@
+"""Finished requests, as metrics, history and log lines."""

@@ -1,0 +1,135 @@
+"""What became of requests: the newest one by one, and all of them over time. No I/O, no clock."""
+
+from collections import deque
+from typing import Any, Literal
+
+import msgspec
+
+from ..scheduling.costs import Cost
+
+KEPT_DECISIONS = 200
+MAX_POINTS = 300
+LIVE_STEP_S = 2.0
+_FAILED_AS: dict[str | None, int] = {
+    "broke_off": 502,
+    "failed_in_stream": 502,
+    "refused_in_stream": 400,
+}
+
+Why = Literal["cached", "no_hit", "load", "copy", "retry", "conversation", "no_tokens", "home"]
+
+
+class Decision(msgspec.Struct):
+    """One request, with nothing of its prompt but the length. docs/api.md has the fields."""
+
+    id: str
+    t: float
+    trace_id: str | None = None
+    status: int | None = None
+    error: str | None = None
+    model: str | None = None
+    pod: str | None = None
+    dp_rank: int | None = None
+    prefill_pod: str | None = None
+    reason: Why | None = None
+    fallback: str | None = None
+    prompt_tokens: int = 0
+    available_tokens: int = 0
+    available_on: str | None = None
+    predicted_tokens: int = 0
+    delivered_tokens: int | None = None
+    cost: Cost | None = None
+    routing_s: float | None = None
+    hold_s: float = 0.0
+    ttft_s: float | None = None
+
+    def outcome(self) -> int | None:
+        """Its status, or if its reply began as a success and failed, the one that it deserved."""
+        return _FAILED_AS.get(self.error, self.status)
+
+    def reason_by_hits(self) -> Why:
+        if self.predicted_tokens >= self.available_tokens:
+            return "cached" if self.predicted_tokens else "no_hit"
+        return "copy" if self.cost and self.cost.recompute < 0 else "load"
+
+    def describe(self) -> dict[str, Any]:
+        fields = msgspec.structs.asdict(self)
+        return {
+            **{key: round(v, 6) if isinstance(v, float) else v for key, v in fields.items()},
+            "cost": self.cost and self.cost.describe(),
+        }
+
+
+class Point(msgspec.Struct):
+    """Sums over one step of time."""
+
+    requests: int = 0
+    prompt_tokens: int = 0
+    available_tokens: int = 0
+    predicted_tokens: int = 0
+    reported_tokens: int = 0  # of the prompts whose hit the engine reported
+    delivered_tokens: int = 0
+    timed_requests: int = 0
+    ttft_sum_s: float = 0.0
+    ttft_max_s: float = 0.0
+    blocks: int | None = None  # in the index, at the step's start; only of a log
+
+    def __add__(self, later: "Point") -> "Point":
+        pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(later), strict=True)
+        both = Point(*[first + second for first, second in list(pairs)[:-2]])
+        both.ttft_max_s = max(self.ttft_max_s, later.ttft_max_s)
+        both.blocks = later.blocks if self.blocks is None else self.blocks
+        return both
+
+
+class Activity:
+    """Past `MAX_POINTS` the oldest goes, or if it `keeps_all`, steps become twice as long."""
+
+    def __init__(self, step_s: float = LIVE_STEP_S, *, keeps_all: bool = False) -> None:
+        self.decisions: deque[Decision] = deque(maxlen=KEPT_DECISIONS)
+        self._step_s = step_s
+        self._keeps_all = keeps_all
+        self._points: dict[int, Point] = {}
+
+    def add_prediction(self, decision: Decision, t: float) -> None:
+        point = self.point_at(t)
+        point.requests += 1
+        point.prompt_tokens += decision.prompt_tokens
+        point.available_tokens += decision.available_tokens
+        point.predicted_tokens += decision.predicted_tokens
+
+    def add_outcome(self, decision: Decision, t: float) -> None:
+        point = self.point_at(t)
+        if decision.delivered_tokens is not None:
+            point.reported_tokens += decision.prompt_tokens
+            point.delivered_tokens += decision.delivered_tokens
+        if decision.ttft_s is not None:
+            point.timed_requests += 1
+            point.ttft_sum_s += decision.ttft_s
+            point.ttft_max_s = max(point.ttft_max_s, decision.ttft_s)
+
+    def point_at(self, t: float) -> Point:
+        while (step := int(t // self._step_s)) not in self._points:
+            if len(self._points) < MAX_POINTS:
+                self._points[step] = Point()
+            elif self._keeps_all:
+                self._coarsen()
+            else:
+                del self._points[next(iter(self._points))]
+        return self._points[step]
+
+    def history(self, now: float) -> dict[str, Any]:
+        """The reply to GET /kv/v1/history. Steps in which nothing happened are left out."""
+        since = -float("inf") if self._keeps_all else now / self._step_s - MAX_POINTS
+        points = [
+            {"t": step * self._step_s, **msgspec.structs.asdict(self._points[step])}
+            for step in sorted(self._points)
+            if step >= since
+        ]
+        return {"now": now, "step_s": self._step_s, "points": points}
+
+    def _coarsen(self) -> None:
+        finer, self._points = self._points, {}
+        self._step_s *= 2
+        for step in sorted(finer):
+            self._points[step // 2] = self._points.get(step // 2, Point()) + finer[step]

@@ -1,0 +1,99 @@
+import time
+
+import pytest
+import zmq
+
+from kvfold.indexer import PrefixIndex
+from kvfold.indexer.events.subscriber import Subscriber
+from kvfold.indexer.events.wire import END_OF_REPLAY
+from tests.servers import wait_until
+from tests.wire import batch, prompt, stored, tokens
+
+
+@pytest.fixture
+def index():
+    return PrefixIndex()
+
+
+@pytest.fixture
+def subscriber(index):
+    subscriber = Subscriber(index)
+    yield subscriber
+    subscriber.close()
+
+
+@pytest.fixture
+def follow(index, subscriber):
+    def follow(events, replay=None):
+        return subscriber.subscribe(index.add_pod("a", "m"), events, replay)
+
+    return follow
+
+
+def reach(feed, seq, history="complete"):
+    wait_until(lambda: (feed.sequencer.last_seq, feed.sequencer.history) == (seq, history))
+
+
+def hit(index, ids):
+    return sum(hit.hit_tokens for hit in index.score("m", ids))
+
+
+def test_a_long_history_is_replayed_whole(follow, start_publisher):
+    pod = start_publisher()
+    for seq in range(10_000):
+        pod.publish(batch(stored([seq], tokens(1, start=seq))))
+    feed = follow(pod.events, pod.replay)
+    reach(feed, 9999)
+    assert feed.sequencer.cache.blocks == {"GPU": 10_000}
+
+
+def test_a_silent_replay_socket_only_delays_live_events(index, follow, bind, start_publisher):
+    pod, (_, silent) = start_publisher(), bind(zmq.ROUTER)
+    pod.publish(batch(), lose=True)
+    feed = follow(pod.events, silent)
+    pod.wait_for_subscriber()
+    reach(feed, pod.publish(batch(stored([1], tokens(1)))), "partial")
+    assert hit(index, prompt(1)) == 16
+
+
+def test_many_pods_come_and_go(index, subscriber, follow, start_publisher):
+    pod = start_publisher()
+    pod.publish(batch(stored([1], tokens(1))))
+    for _ in range(3):
+        feeds = [follow(pod.events, pod.replay) for _ in range(70)]
+        for feed in feeds:
+            reach(feed, 0)
+        assert len(index.score("m", prompt(1))) == 70
+        for feed in feeds:
+            subscriber.unsubscribe(feed)
+        wait_until(lambda: not index.score("m", prompt(1)))
+
+
+def test_a_backlog_of_many_bursts_is_read_to_its_end(follow, start_publisher):
+    pod = start_publisher()
+    feed = follow(pod.events)
+    pod.wait_for_subscriber()
+    with feed.sequencer.cache._writing:
+        for seq in range(900):
+            pod.publish(batch(stored([seq], tokens(1, start=seq), padding=bytes(4 * seq))))
+    reach(feed, 899)
+    assert (feed.sequencer.cache.blocks, feed.sequencer.arrivals) == ({"GPU": 900}, 900)
+
+
+def test_a_replay_that_comes_during_other_work_is_read_without_pauses(
+    monkeypatch, follow, bind, start_publisher
+):
+    monkeypatch.setattr("kvfold.indexer.events.subscriber.TICK_S", 60)
+    pod, other, (replay, endpoint) = start_publisher(), start_publisher(), bind(zmq.ROUTER)
+    busy = follow(other.events)
+    other.wait_for_subscriber()
+    feed = follow(pod.events, endpoint)
+    client, *_ = replay.recv_multipart()
+    with busy.stream.cache._writing:
+        other.publish(batch())
+        wait_until(lambda: busy.stream.arrivals)
+        for seq in range(900):
+            replay.send_multipart([client, b"", seq.to_bytes(8), batch()])
+        replay.send_multipart([client, b"", END_OF_REPLAY, b""])
+        time.sleep(0.2)  # nothing tells when it has all arrived
+    wait_until(lambda: feed.sequencer.last_seq == 899)

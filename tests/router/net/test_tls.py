@@ -1,0 +1,87 @@
+"""Certificates and keys, towards pods and towards clients."""
+
+import ssl
+
+import httpx
+import pytest
+import trustme
+from aiohttp import web
+
+from kvfold.config import Settings
+from kvfold.router.app.server import serving
+from tests.proxying import complete, refusal, routed
+from tests.scripted import ScriptedPod
+from tests.servers import Client, run_kvfold
+
+
+@pytest.fixture(scope="module")
+def authority():
+    return trustme.CA()
+
+
+def test_an_https_pod_works_once_its_authority_is_trusted(
+    authority, enter, start_publisher, start_gateway, tmp_path
+):
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    pod = enter(ScriptedPod("a", start_publisher()).serving(context))
+    wary = start_gateway(pod.config)
+    assert refusal(complete(wary)) == 503
+    assert "certificate" in wary.pod("a")["problem"]
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    assert routed(complete(start_gateway(pod.config, pod_ca=tmp_path / "ca.pem"))) == ("a", 0)
+
+
+@pytest.mark.parametrize("one_file", [False, True])
+def test_kvfold_serves_https(authority, enter, a, tmp_path, one_file):
+    issued, files = authority.issue_cert("127.0.0.1"), {"tls_cert": tmp_path / "cert.pem"}
+    if one_file:
+        issued.private_key_and_cert_chain_pem.write_to_path(files["tls_cert"])
+    else:
+        issued.cert_chain_pems[0].write_to_path(files["tls_cert"])
+        issued.private_key_pem.write_to_path(files.setdefault("tls_key", tmp_path / "key.pem"))
+    url = enter(serving(Settings(pods=[a.config], port=0, **files)))
+    trust = ssl.create_default_context()
+    authority.configure_trust(trust)
+    with Client(url, verify=trust) as gateway:
+        assert (url[:8], routed(complete(gateway))) == ("https://", ("a", 0))
+    with Client(url.replace("https", "http")) as plain, pytest.raises(httpx.TransportError):
+        complete(plain)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ("tls_cert: missing.pem", "missing.pem"),
+        ("tls_cert: settings.yaml", "PEM"),
+        ("tls_key: key.pem", "`tls_cert`"),
+        ("pod_ca: settings.yaml", "pod_ca"),
+        ('pod_api_key: "sec\\nret"', "pod_api_key"),
+    ],
+)
+def test_a_bad_certificate_or_key_is_refused_at_the_start(tmp_path, settings, named):
+    (tmp_path / "settings.yaml").write_text(settings)
+    ran = run_kvfold("serve", "--port", 0, "--config", "settings.yaml", cwd=tmp_path)
+    assert (ran.returncode, ran.stderr.count("\n")) == (2, 1)
+    assert named in ran.stderr
+
+
+def test_kvfolds_own_calls_carry_the_pods_key_and_no_client_gets_its_use(start_gateway, a, b):
+    def guard(pod, key):
+        async def models(request):
+            is_known = request.headers.get("authorization") == f"Bearer {key}"
+            return web.json_response({"data": [{"id": "m"}]}, status=200 if is_known else 401)
+
+        pod.pages["/v1/models"] = models
+
+    guard(a, "common")
+    guard(b, "its own")
+    assert "pod_api_key" in start_gateway(a.config).pod("a")["problem"]
+    gateway = start_gateway(a.config, b.config | {"api_key": "its own"}, pod_api_key="common")
+    assert [pod["healthy"] for pod in gateway.pods()] == [True, True]
+    assert (complete(gateway).status_code, a.requests + b.requests) == (401, [])
+    gateway.headers["authorization"] = "Bearer common"
+    assert {routed(complete(gateway, prompt=[n]))[0] for n in range(2)} == {"a", "b"}
+    sent = [request.headers["authorization"] for request, _ in a.requests + b.requests]
+    assert sent == ["Bearer common"] * 2
+    assert "its own" not in gateway.get("/kv/v1/pods").text
