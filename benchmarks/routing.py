@@ -14,6 +14,7 @@ from unittest.mock import patch
 
 from kvfold.replay.simulator.simulation import Result, Setup, simulate
 from kvfold.replay.simulator.trace import read_trace
+from kvfold.router.scheduling import constants
 
 CACHES = {"tight": 460_800, "roomy": 1_843_200}
 SPEEDS = {  # for each cache: about 75% of what the best comparison policy can carry
@@ -27,13 +28,13 @@ FIGURES = "ttft_mean", "ttft_p50", "ttft_p99", "ttft_max", "tpot_mean", "hit_rat
 MAX_MEAN, MAX_P99, MIN_HITS = 1.0, 1.1, 0.95
 NEVER = 10**9
 ABLATIONS = {
-    "holding": {"router.policy.STEP_WORK": NEVER},
-    "shortest first": {"router.policy.AGEING": NEVER},
-    "recompute": {"cext.prices.RECOMPUTE_WEIGHT": 0},
-    "sharing": {"cext.prices.STALL_WEIGHT": 0, "cext.prices.DECODE_WEIGHT": 0},
-    "memory": {"cext.prices.MEMORY_WEIGHT": 0},
-    "copies for busy prefixes": {"router.costs.HOT_REQUESTS": NEVER},
-    "copies for new conversations": {"router.costs.FORKS_PER_COPY": NEVER},
+    "holding": {"STEP_WORK": NEVER},
+    "shortest first": {"AGEING": NEVER},
+    "recompute": {"RECOMPUTE_WEIGHT": 0},
+    "sharing": {"STALL_WEIGHT": 0, "DECODE_WEIGHT": 0},
+    "memory": {"MEMORY_WEIGHT": 0},
+    "copies for busy prefixes": {"HOT_REQUESTS": NEVER},
+    "copies for new conversations": {"BRANCHES_PER_COPY": NEVER},
 }
 
 
@@ -67,7 +68,7 @@ def main() -> int:
         parser.error(f"not found: {', '.join(missing)}")
 
     cells, table, base = [], {}, Setup(seed=args.seed)
-    row("Cell", ["Scheduler", *FIGURES, "CPU s"])
+    row("Cell", ["Policy", *FIGURES, "CPU s"])
     for name, speeds in SPEEDS.items():
         trace = read_trace(paths[name], args.seed)
         for (size, tokens), speed in zip(CACHES.items(), speeds, strict=True):
@@ -87,7 +88,7 @@ def main() -> int:
     mean, _, p99, _, _, hits = summarize("geometric mean", list(table.values()))
     for term, values in ABLATIONS.items() if args.ablate else ():
         for name, value in values.items():
-            patch(f"kvfold.{name}", value).start()
+            patch.object(constants, name, value).start()
         summarize(f"no {term}", [ratios(simulate(t, "kvfold", s), peers) for t, s, peers in cells])
         patch.stopall()
     return int(mean > MAX_MEAN or p99 > MAX_P99 or hits < MIN_HITS)

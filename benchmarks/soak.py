@@ -251,7 +251,7 @@ class Soak:
 
     def replay(self, log: Path, held: dict[str, int]) -> None:
         list((player := Player()).play(read_log(log)))
-        caches = (rank.stream.cache for rank in player.publishers.ranks())
+        caches = (rank.sequencer.cache for rank in player.publishers.ranks())
         if (replayed := {cache.name: sum(cache.blocks.values()) for cache in caches}) != held:
             self.faults.append(f"the last recording ends with {replayed}, not {held}")
 

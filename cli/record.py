@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import errno
 import logging
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -53,33 +51,34 @@ async def _record(settings: Settings) -> bool:
     stop = stop_event()
 
     from ..decoder.log_file import LogFile
-    from ..indexer import PrefixIndex
+    from ..indexer.events.subscriber import Subscriber
+    from ..indexer.service.indexer import Indexer
     from ..indexer.storage.recorder import Recorder
     from ..router.fleet.fleet import Fleet
+    from ..router.fleet.prober import Prober
     from ..router.net import tls
     from ..router.net.upstream import Pool
-    from ..router.scheduling.scheduler import Scheduler
 
     with contextlib.closing(Pool(tls.for_pods(settings))) as pool:
         assert settings.record
         file = LogFile(settings.record, settings.record_keep)
         recorder = Recorder(file, settings.record_max_bytes, PATIENCE_S)
-        index = PrefixIndex(max_blocks_per_pod=settings.max_blocks_per_pod)
-        fleet = Fleet(index, Scheduler(index), pool, lambda _: None, recorder=recorder)
-        fleet.api_key = settings.pod_api_key
+        indexer, prober = Indexer(settings, Subscriber(), recorder=recorder), Prober(pool)
+        fleet = Fleet(indexer, prober, settings.pod_api_key)
         try:
             for config in settings.pods:
                 fleet.add(config)
             log.info("recording to %s; Ctrl-C ends it", settings.record)
-            while not stop.is_set() and recorder.describe()["problem"] != os.strerror(errno.EPIPE):
+            while not (stop.is_set() or recorder.is_pipe_broken):
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(stop.wait(), LOOK_S)
         finally:
-            await fleet.close()
-    for entry in fleet.describe():
-        said = f"pod {entry['name']} rank {entry['dp_rank']}"
-        if entry["last_seq"] is None:
+            await prober.close()
+            indexer.close()
+    for entry in fleet.status():
+        said = f"pod {entry.name} rank {entry.dp_rank}"
+        if entry.last_seq is None:
             log.warning("%s: no event came; `kvfold doctor` finds out why", said)
         else:
-            log.info("%s: recorded up to batch %d", said, entry["last_seq"])
-    return not recorder.describe()["losses"]
+            log.info("%s: recorded up to batch %d", said, entry.last_seq)
+    return not recorder.status().losses

@@ -33,19 +33,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# All other settings would make it act as a live gateway.
-SERVING = (
-    "host",
-    "port",
-    "tokenizer",
-    "chat_template",
-    "models",
-    "admin_key",
-    "client_timeout_s",
-    "tls_cert",
-    "tls_key",
-)
-
 
 def replay(
     logs: Logs,
@@ -132,13 +119,10 @@ def _progress(logs: list[Path], *, is_shown: bool) -> Iterator[Callable[[int], o
 
 
 async def _serve(settings: Settings, player: "Player") -> None:
-    from ..replay.log.serve import PastGateway
-    from ..router.app.app import create_app
-    from ..router.app.server import serving
+    from ..replay.log.serve import serving_replay
 
-    settings = Settings(**{key: getattr(settings, key) for key in SERVING})
-    app, stop = create_app(settings, partial(PastGateway, settings, player)), stop_event()
-    async with serving(settings, app) as url:
+    stop = stop_event()
+    async with serving_replay(settings, player) as (url, admin_key):
         log.info("listening on %s", url)
-        show_dashboard_link(url, settings, app.state.gateway.admin_key)
+        show_dashboard_link(url, settings, admin_key)
         await stop.wait()

@@ -26,7 +26,7 @@ from .process import (
 )
 
 if TYPE_CHECKING:
-    from ..router.app.gateway import Gateway
+    from ..router.app.parts import Reloader
 
 log = logging.getLogger(__name__)
 
@@ -122,24 +122,22 @@ async def _serve(load: Callable[[], Settings]) -> None:
     gc.set_threshold(YOUNG_OBJECTS)
     async with serving(settings, app) as url:
         log.info("listening on %s", url)
-        show_dashboard_link(url, settings, app.state.gateway.admin_key)
+        show_dashboard_link(url, settings, app.state.guard.admin_key)
         if not (settings.pods or settings.k8s_selector or settings.events_listen):
             log.warning("there are no pods yet; give --pod URL, or POST one to /kv/v1/pods")
-        reloading = asyncio.create_task(_reload_on(hangup, load, app.state.gateway))
+        reloading = asyncio.create_task(_reload_on(hangup, load, app.state.reloader))
         await stop.wait()
         reloading.cancel()
 
 
 async def _reload_on(
-    hangup: asyncio.Event, load: Callable[[], Settings], gateway: "Gateway"
+    hangup: asyncio.Event, load: Callable[[], Settings], reloader: "Reloader"
 ) -> None:
     while await hangup.wait():
         hangup.clear()
         try:
-            await gateway.reload(await asyncio.to_thread(load))
+            await reloader.reload(await asyncio.to_thread(load))
         except ConfigError as error:
             log.error("nothing was reloaded: %s", error)
         except Exception:  # the next signal must still be heard
             log.exception("the settings could not be reloaded")
-        else:
-            log.info("reloaded the settings; there are %d pods", len(gateway.fleet.pods))

@@ -2,11 +2,19 @@
 
 import ipaddress
 from functools import lru_cache
+from typing import NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
 MAX_PORT = 65535
 MAX_SOCKET_PATH = 107
 DEFAULT_TIER = "ipc:///run/kvfold/tier"
+
+
+class Endpoints(NamedTuple):
+    """The ZMQ addresses of one publisher."""
+
+    events: str
+    replay: str | None = None
 
 
 def pod_url(text: str) -> str:

@@ -12,20 +12,20 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter
 
 from ..config import PodConfig, Settings
+from ..config.addresses import Endpoints
 from ..decoder import BlockStored, DecodeError, decode_batch
 from ..indexer import PodCache, PrefixIndex
-from ..indexer.service.tiers import address_of
 from ..router.engines.client import (
-    Endpoints,
     EngineClient,
-    ModelCard,
     PodError,
     endpoints_by_rank,
     first_rank,
     reachable,
+    tier_endpoints,
 )
-from ..router.net.errors import RenderError
+from ..router.engines.models import ModelCard
 from ..router.net.upstream import Pool
+from ..router.rendering.errors import RenderError
 from ..router.rendering.prompt import Api, render
 from ..router.rendering.renderer import tokenizer_source
 from ..router.rendering.tokenizer import Tokenizer, TokenizerError
@@ -144,7 +144,7 @@ async def examine(
         own = reported[dp_rank].events if dp_rank in reported else None
         cache = index.add_pod(config.name, f"rank {dp_rank}", groups=config.groups)
         evidence.ranks.append(RankEvidence(dp_rank, endpoints, own, cache))
-    evidence.tier, _ = address_of(config) or (None, None)
+    evidence.tier, _ = tier_endpoints(config) or (None, None)
     async with (
         event_probe.listening(evidence.tier) if evidence.tier else contextlib.nullcontext() as tiers
     ):
@@ -285,7 +285,7 @@ async def _compare_tokens(
     if not (card := evidence.card):
         return
     named, tokenizer = settings.for_model(card.id), None
-    evidence.tokenizer = tokenizer_source(named, card)
+    evidence.tokenizer = tokenizer_source(named, card.root or card.id)
     evidence.tokenizer_is_named = named.tokenizer is not None
     try:
         if evidence.tokenizer:

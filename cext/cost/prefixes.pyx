@@ -15,7 +15,6 @@ cdef enum:
     STEP_DIVISOR = 32  # or 3% of the length, so that a long prompt needs few keys
     STEPS = 512  # these reach past 2**32 tokens
 
-RECENT_PROMPTS = 1024  # so a prefix with under 1% of new prompts is not copied for them
 NO_TOKENS = array.array("I")
 
 cdef uint64_t ODD = 0x9E3779B97F4A7C15ULL
@@ -61,7 +60,7 @@ cdef class Prefixes:
         self._root = _key_of(prompt.lora_name, prompt.cache_salt)
 
     cdef list _keys(self):
-        """Made when first needed, which is never where kvfold only gives scores."""
+        """The keys, made when first needed. A gateway that only gives scores needs none."""
         cdef uint64_t key = self._root
         cdef size_t i
         if self._made is None:
@@ -101,17 +100,18 @@ cdef class Prefixes:
 
 
 @cython.final
-cdef class Forks:
-    """How many different recent prompts left the cache at one place, such as a system prompt's end.
+cdef class Branches:
+    """Counts the recent prompts that branch off after each cached prefix, such as a system prompt.
 
-    A chat's later turns each leave it at a new place, and a repeated prompt counts once.
+    A chat's later turns each branch off at a new place, and a repeated prompt counts once.
     """
 
     cdef object _places  # by whole prompt
     cdef dict _counts
+    cdef long _max_prompts
 
-    def __cinit__(self):
-        self._places, self._counts = OrderedDict(), {}
+    def __cinit__(self, max_prompts):
+        self._places, self._counts, self._max_prompts = OrderedDict(), {}, max_prompts
 
     def count(self, prefixes, hit):
         return self._counts.get(prefixes.key(hit), 0) if hit and self._counts else 0
@@ -121,7 +121,7 @@ cdef class Forks:
         if whole not in self._places:
             self._places[whole] = prefixes.key(hit)
             _count(self._counts, self._places[whole], 1)
-        if len(self._places) > RECENT_PROMPTS:
+        if len(self._places) > self._max_prompts:
             _count(self._counts, self._places.popitem(False)[1], -1)
 
 

@@ -19,7 +19,7 @@ import zlib
 from array import array
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING, Generic
+from typing import Generic, Protocol
 
 from typing_extensions import TypeVar
 
@@ -27,9 +27,6 @@ from ...cext.wire.batch import MAX_PAYLOAD_BYTES
 from ..core.cache import PodCache
 from ..core.shared_tier import TierCache
 from ..core.snapshot import SavedPod
-
-if TYPE_CHECKING:
-    from ..storage.stream_recorder import StreamRecorder
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +48,15 @@ class History(StrEnum):
     SILENT = "silent"  # it serves long prompts, yet nothing arrives; only a gateway can tell
 
 
+class StreamObserver(Protocol):
+    """Is told what a sequencer does to its cache, in the sequencer's thread."""
+
+    def note_batches(self, first_seq: int, payloads: list[bytes]) -> None: ...
+    def note_restart(self) -> None: ...
+    def note_resumed(self) -> None: ...
+    def note_reach(self) -> None: ...
+
+
 @dataclass(eq=False)
 class ReplayRequest:
     start_seq: int
@@ -69,7 +75,7 @@ class Sequencer(Generic[Cache]):
         self, cache: Cache, *, can_replay: bool = False, saved: SavedPod | None = None
     ) -> None:
         self.cache = cache
-        self.journal: StreamRecorder | None = None
+        self.observer: StreamObserver | None = None
         self.request: ReplayRequest | None = None
         self.last_seq: int | None = None  # the newest batch that scores reflect
         self.is_connected = False
@@ -248,8 +254,8 @@ class Sequencer(Generic[Cache]):
 
     def _apply(self, payloads: list[bytes], now: float) -> None:
         self._is_unsure = False
-        if self.journal:  # first, so that no query that saw them is logged before them
-            self.journal.note_batches(self._due, payloads)
+        if self.observer:  # first, so that no query that saw them is logged before them
+            self.observer.note_batches(self._due, payloads)
         while payloads:
             taken, is_well_formed = self.cache.apply_some(payloads)
             if not is_well_formed:
@@ -319,8 +325,8 @@ class Sequencer(Generic[Cache]):
             return False
         log.info("pod %s: resumed from the snapshot, at batch %d", saved.name, saved.last_seq)
         self._saved, self.last_seq, self._lost = None, saved.last_seq, saved.is_partial
-        if self.journal:
-            self.journal.note_resumed()
+        if self.observer:
+            self.observer.note_resumed()
         return True
 
     def _give_up(self, now: float, *, in_doubt: bool = False) -> None:
@@ -346,8 +352,8 @@ class Sequencer(Generic[Cache]):
         self._saved, self.last_seq, self._due, self._first_applied = None, None, 0, 0
         if self._can_replay:
             self._ask(now)
-        if self.journal:
-            self.journal.note_restart()
+        if self.observer:
+            self.observer.note_restart()
         self.cache.clear()
         self.restarts += 1
         self._lost = False

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -13,12 +13,8 @@ from uuid import uuid4
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from ..core.cache import PodCache
-from ..core.index import PrefixIndex
 from ..core.shared_tier import TierCache, with_topic
 from ..core.snapshot import SavedPod
-from ..storage.recorder import Recorder
-from ..storage.stream_recorder import StreamRecorders
 from .inbox import TOPIC_PREFIX, InboundPublisher, Inbox, sender_of
 from .reactor import Reactor, Socket, survive
 from .sequencer import Cache, ReplayRequest, Sequencer
@@ -40,12 +36,19 @@ _NO_SEQUENCE = "its message has no 8-byte sequence frame"
 
 @dataclass(eq=False)
 class Subscription(Generic[Cache]):
-    """A subscription to one publisher. Other threads may read it, and must not change it."""
+    """A subscription to one publisher. Only the subscriber's thread changes the public fields."""
 
     events: str
     replay: str | None
     sequencer: Sequencer[Cache]
     problem: str | None = None  # why it is not connected, if something does listen there
+    _connected_at: float | None = None
+
+    def disconnected_s(self, now: float) -> float:
+        """For how long it has had no connection, as far as calls of this method have seen."""
+        if self.sequencer.is_connected or self._connected_at is None:
+            self._connected_at = now
+        return now - self._connected_at
 
 
 @dataclass(eq=False)
@@ -62,10 +65,7 @@ class _Link:
 class Subscriber:
     """Follows any number of publishers. Its methods return at once, from any thread."""
 
-    def __init__(self, index: PrefixIndex, recorder: Recorder | None = None) -> None:
-        self._index = index
-        self._recorder = recorder
-        self._journals = StreamRecorders(recorder, index.seed) if recorder else None
+    def __init__(self) -> None:
         self._links: dict[Subscription[Any], _Link] = {}
         self._recovering: dict[Subscription[Any], _Link] = {}
         self._dropped: dict[_Link, float] = {}  # when to dial again, unless ZMQ does
@@ -77,43 +77,24 @@ class Subscriber:
         self._contradicted: set[Subscription] = set()
         self._rest_until = 0.0
         self._reactor = Reactor(self._after_reads)
-        if recorder and self._journals:
-            recorder.start(partial(self._reactor.send, self._journals.open_anew))
 
-    def subscribe(
-        self,
-        cache: PodCache,
-        events: str,
-        replay: str | None = None,
-        saved: SavedPod | None = None,
-        tier: str | None = None,
-    ) -> Subscription:
-        """`tier` is the name of the pod's `TierCache`, for a recording."""
-        feed = Subscription(
-            events, replay, Sequencer(cache, can_replay=replay is not None, saved=saved)
-        )
-        self._reactor.send(partial(self._open, feed, tier))
-        return feed
-
-    def subscribe_tier(
-        self, cache: TierCache, events: str, replay: str | None
-    ) -> Subscription[TierCache]:
-        feed = Subscription(events, replay, Sequencer(cache, can_replay=replay is not None))
-        cache.is_reachable = feed.sequencer.is_current
+    def subscribe(self, feed: Subscription[Any]) -> None:
         self._reactor.send(partial(self._open, feed))
-        return feed
 
     def unsubscribe(self, feed: Subscription[Any]) -> None:
-        """Close its sockets, and remove its cache from the index."""
         self._reactor.send(partial(self._shut, feed))
 
-    def feeds(self) -> "Future[list[Subscription]]":
+    def run(self, action: Callable[[], None]) -> None:
+        """Run it in the subscriber's thread, between two batches and after all earlier calls."""
+        self._reactor.send(action)
+
+    def subscriptions(self) -> "Future[list[Subscription]]":
         """The pods'. A tier's replay socket can always tell all that it holds."""
         return self._reactor.call(lambda: [feed for feed in self._links if not _is_tier(feed)])
 
     def saved_pods(self) -> Iterator[SavedPod]:
         """Each as it is between two batches. Unlike the rest, this waits."""
-        for feed in self.feeds().result():
+        for feed in self.subscriptions().result():
             if saved := self._reactor.call(partial(self._save, feed)).result():
                 yield saved
 
@@ -121,11 +102,11 @@ class Subscriber:
         """Bind, for pods that connect. Subscribe to one by giving its topic as `events`."""
         return self._reactor.call(partial(self._bind, endpoints))
 
-    def strangers(self) -> "Future[list[InboundPublisher]]":
+    def unmatched(self) -> "Future[list[InboundPublisher]]":
         """Those whose batches have come there, and wait for a subscription."""
         return self._reactor.call(lambda: self._inbox.senders(time.monotonic()))
 
-    def turn_away(self, sender: InboundPublisher) -> None:
+    def discard(self, sender: InboundPublisher) -> None:
         """Drop the batches of one of those."""
         self._reactor.call(partial(self._inbox.take, sender))
 
@@ -134,8 +115,6 @@ class Subscriber:
         self._reactor.send(partial(self._contradicted.add, feed))
 
     def close(self) -> None:
-        if self._recorder:
-            self._recorder.close()
         self._reactor.close()
 
     def _after_reads(self) -> float | None:
@@ -173,9 +152,7 @@ class Subscriber:
             sequencer.on_idle(now)
             self._follow_up(link)
 
-    def _open(self, feed: Subscription[Any], tier: str | None = None) -> None:
-        if self._journals:
-            self._journals.follow(feed.sequencer, tier)
+    def _open(self, feed: Subscription[Any]) -> None:
         link = self._links[feed] = _Link(feed)
         if feed.replay:
             self._looked_at = self._looked_at if self._turns else time.monotonic()
@@ -254,8 +231,6 @@ class Subscriber:
         return feed.sequencer.save() if feed in self._links else None
 
     def _shut(self, feed: Subscription[Any]) -> None:
-        if self._journals:
-            self._journals.leave(feed.sequencer)
         self._recovering.pop(feed, None)
         if link := self._links.pop(feed, None):
             self._dropped.pop(link, None)
@@ -265,10 +240,6 @@ class Subscriber:
                 self._inbound = {s: each for s, each in self._inbound.items() if each is not link}
             self._hang_up(link)
             self._reactor.discard(link.dealer)
-        if _is_tier(feed):
-            feed.sequencer.cache.clear()
-        else:
-            self._index.remove_pod(feed.sequencer.cache)
 
     def _read_monitor(self, link: _Link) -> None:
         assert link.monitor
@@ -336,8 +307,8 @@ class Subscriber:
         self._follow_up(link)
 
     def _follow_up(self, link: _Link) -> None:
-        if (journal := link.feed.sequencer.journal) and journal.is_tier:
-            journal.note_reach()
+        if observer := link.feed.sequencer.observer:
+            observer.note_reach()
         self._follow_request(link)
 
     def _follow_request(self, link: _Link) -> None:

@@ -10,7 +10,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
 
 from ...decoder.records import LostRecord, Record
 
@@ -25,6 +27,14 @@ RECORD_BYTES = 256  # of memory, besides its payload or tokens
 SLOW_S = 2.0  # behind, before the disk is called slow
 FIRST_RETRY_S, MAX_RETRY_S = 1.0, 60.0  # an opening reads the whole index, so they back off
 CLOSE_S = 5.0  # for the last writes
+
+
+class RecordingStatus(msgspec.Struct):
+    file: str
+    problem: str | None  # why records are being lost
+    behind_s: float
+    written_bytes: int
+    losses: int
 
 
 class _Entry(NamedTuple):
@@ -42,6 +52,7 @@ class Recorder:
 
         With no room in memory, `add` waits up to `patience_s` before it gives up.
         """
+        self.is_pipe_broken = False  # its reader has gone
         self._patience_s = patience_s
         self._file = file
         self._max_bytes = max_bytes
@@ -85,16 +96,11 @@ class Recorder:
             self._waiting.append(_Entry(records, 0, time.monotonic(), opens=True))
             self._loss = None
 
-    def describe(self) -> dict[str, Any]:
-        """Its part of GET /kv/v1/status."""
+    def status(self) -> RecordingStatus:
         oldest, loss = self._oldest, self._loss
-        return {
-            "file": str(self._file.path),
-            "problem": loss.cause if loss else None,
-            "behind_s": round(time.monotonic() - oldest, 3) if oldest else 0.0,
-            "written_bytes": self._written_bytes,
-            "losses": self._losses,
-        }
+        behind_s = round(time.monotonic() - oldest, 3) if oldest else 0.0
+        figures = behind_s, self._written_bytes, self._losses
+        return RecordingStatus(str(self._file.path), loss.cause if loss else None, *figures)
 
     def close(self) -> None:
         self._closing.set()
@@ -148,6 +154,7 @@ class Recorder:
                 self._write([loss])
                 self._is_marked = True
         except Exception as error:  # a full disk, most often
+            self.is_pipe_broken = isinstance(error, BrokenPipeError)
             with self._lock:
                 if entries or not self._loss:  # or it is only the mark that does not fit yet
                     self._lose(getattr(error, "strerror", None) or repr(error))

@@ -12,7 +12,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from itertools import chain
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from ...config import ConfigError
 from ..core import snapshot
@@ -26,6 +27,12 @@ FILE_NAME = "index.snapshot"
 UNFINISHED = ".unfinished"
 CLAIM_WITHIN_S = 600.0  # for a saved pod to answer or be posted again; until then it is carried on
 REST_FACTOR = 10  # a large index is saved less often, so that saving takes a tenth of the time
+
+
+class SnapshotStatus(msgspec.Struct):
+    file: str
+    problem: str | None  # with the last write
+    failures: int
 
 
 class SnapshotStore:
@@ -64,11 +71,9 @@ class SnapshotStore:
         """It was claimed for an endpoint that turned out not to be the publisher's."""
         self._unclaimed[saved.name, saved.dp_rank, saved.model] = saved
 
-    def describe(self) -> dict[str, Any] | None:
-        """Its part of GET /kv/v1/status."""
-        if self._path is None:
-            return None
-        return {"file": str(self._path), "problem": self._problem, "failures": self._failures}
+    def status(self) -> SnapshotStatus | None:
+        path = self._path
+        return SnapshotStatus(str(path), self._problem, self._failures) if path else None
 
     def start(self, subscriber: Subscriber) -> None:
         self._thread = threading.Thread(
@@ -99,7 +104,7 @@ class SnapshotStore:
             return
         try:
             unclaimed = self._unclaimed.copy()  # first, so that one claimed meanwhile is not lost
-            feeds = subscriber.feeds().result()
+            feeds = subscriber.subscriptions().result()
             state = [list(unclaimed), *map(_progress, feeds)]
             if state != self._written:
                 # Of a publisher that comes twice, the later is read.

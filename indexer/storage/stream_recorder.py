@@ -51,7 +51,7 @@ class StreamRecorder:
         self._recorder.add(self.state())
 
     def note_reach(self) -> None:
-        if self.sequencer.is_current() != self._was_reachable:
+        if self.is_tier and self.sequencer.is_current() != self._was_reachable:
             self._recorder.add([self.declaration()])
 
     def declaration(self) -> Record:
@@ -103,12 +103,12 @@ class StreamRecorders:
         # A reload starts a changed pod before it ends the old one, and a log has only the name.
         for namesake in [each for each in self._journals.values() if each.whose == journal.whose]:
             self.leave(namesake.sequencer)
-        sequencer.journal = self._journals[sequencer] = journal
+        sequencer.observer = self._journals[sequencer] = journal
         self._recorder.add([journal.declaration()])
 
     def leave(self, sequencer: Sequencer[Any]) -> None:
         if journal := self._journals.pop(sequencer, None):
-            sequencer.journal = None
+            sequencer.observer = None
             self._recorder.add([RemovedRecord(**journal.whose, t=time.time())])
 
     def open_anew(self) -> None:

@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from ...config import Settings
@@ -13,13 +14,14 @@ from ...decoder import records
 from ...decoder.log import LogError
 from ...decoder.records import Observed, QueryRecord, Record, ResultRecord
 from ...indexer import Prompt
-from ...indexer.service.accuracy import AccuracyCheck, Case
-from ...router.engines.usage import Usage
-from ...router.routing.scores import score_reply
+from ...indexer.service.accuracy import Prediction, Query
+from ...indexer.service.followed import FollowedPod
+from ...router.routing.scores import PodScore, scores_of
+from ...router.scheduling.costs import Lookup
 from ...router.scheduling.scheduler import Scheduler
-from ...router.telemetry.decisions import Activity, Decision
-from .publishers import Misfit, Publishers, undeclared
-from .tally import Prediction, Tally
+from ...router.telemetry.decisions import Decision, DecisionLog, reason_by_hits
+from .publishers import MisplacedRecord, Publishers, undeclared
+from .tally import PredictedHit, Tally
 from .times import describe_moment
 
 log = logging.getLogger(__name__)
@@ -31,27 +33,32 @@ FIRST_STEP_S = 1 / 64  # of its history
 Reply = dict[str, Any]
 
 
+class _Sent(NamedTuple):
+    pod: FollowedPod
+    prediction: Prediction
+
+
 class _Awaited(NamedTuple):
-    predictions: list[Prediction]
+    predictions: list[PredictedHit]
     decision: Decision
     is_routed: bool
-    best: Reply
+    best: PodScore
     observed: dict[str, Observed]  # in the query; its result may say the same again
-    case: tuple[AccuracyCheck, Case] | None  # if it was sent to a pod that the log has
+    sent: _Sent | None  # if it was sent to a pod that the log has
 
 
 class Player:
     def __init__(self, settings: Settings | None = None) -> None:
         """Of the settings it takes `medium_weights` and `max_blocks_per_pod`."""
         self.publishers = Publishers(settings or Settings())
-        self.activity = Activity(FIRST_STEP_S, keeps_all=True)
+        self.log = DecisionLog(FIRST_STEP_S, keeps_all=True)
         self.tally = Tally()
         self.counts: Counter[str] = Counter()
         self.weighted_tokens = 0.0  # the best pods' scores
         self.last_loss: records.LostRecord | None = None
         self.now = 0.0
         self._is_recorded = False  # by a gateway, so that a query which is not routed is a score
-        self._policy = Scheduler(self.publishers.index)
+        self._scheduler = Scheduler(self.publishers.indexer.lookup)
         self._awaiting: OrderedDict[object, _Awaited] = OrderedDict()
 
     def play(self, placed: Iterable[tuple[str, Record]]) -> Iterator[Reply]:
@@ -69,10 +76,10 @@ class Player:
                     yield self._answer(record, place)
                 else:
                     self._note(record, place)
-            except Misfit as error:
+            except MisplacedRecord as error:
                 raise LogError(f"{place}: {error}") from None
         self._check_snapshot()
-        self.activity.point_at(self.now).blocks = self._blocks()
+        self.log.point_at(self.now).blocks = self._blocks()
 
     def _check_joint(self, start: records.StartRecord, place: str) -> None:
         self._check_snapshot()
@@ -89,18 +96,18 @@ class Player:
 
     def _move_to(self, now: float) -> None:
         self.now = now
-        if (point := self.activity.point_at(now)).blocks is None:
+        if (point := self.log.point_at(now)).blocks is None:
             point.blocks = self._blocks()
 
     def _blocks(self) -> int:
-        return sum(sum(rank.stream.cache.blocks.values()) for rank in self.publishers.ranks())
+        return sum(sum(rank.sequencer.cache.blocks.values()) for rank in self.publishers.ranks())
 
     def _note(self, record: Record, place: str) -> None:
         publishers = self.publishers
         match record:
             case records.StartRecord():
                 publishers.start(int(record.seed, 16))
-                self._policy, self._is_recorded = Scheduler(publishers.index), True
+                self._scheduler, self._is_recorded = Scheduler(publishers.indexer.lookup), True
             case records.PodRecord():
                 publishers.declare(record)
             case records.TierRecord():
@@ -128,33 +135,34 @@ class Player:
         images = [(image.hash, image.offset) for image in query.mm or ()]
         prompt = Prompt(array("I", query.tokens), query.lora_name, query.cache_salt, images)
         ranks = (rank for rank in self.publishers.ranks() if rank.target.model == query.model)
-        reply = score_reply(self._policy.quote((rank.target for rank in ranks), [prompt]))
+        targets, lookup = [rank.target for rank in ranks], Lookup([prompt])
+        scores = scores_of(lookup, self._scheduler.score(lookup, targets), set(targets))
         self.counts["queries"] += 1
         predictions = [
-            Prediction(p["pod"], p["dp_rank"], p["hit_tokens"], p["by_medium"].get("GPU", 0))
-            for p in reply["pods"]
+            PredictedHit(each.pod, each.dp_rank, each.hit_tokens, each.by_medium.get("GPU", 0))
+            for each in scores.pods
         ]
         decision = self._decision(query, predictions)
-        case = self._send(query, prompt, decision.predicted_tokens)
-        best = next(iter(reply["pods"]), {"hit_tokens": 0, "score": 0.0})
+        sent = self._send(query, prompt, decision.predicted_tokens)
+        best = next(iter(scores.pods), PodScore("", 0, 0, {}, 0.0))
         is_routed = query.routed is not None
-        awaited = _Awaited(predictions, decision, is_routed, best, query.observed or {}, case)
+        awaited = _Awaited(predictions, decision, is_routed, best, query.observed or {}, sent)
         if query.routed or not self._is_recorded:
-            self.activity.decisions.append(decision)
+            self.log.decisions.append(decision)
         if not query.routed:  # else only once it is known to have been served
             self._count_tokens(awaited)
         self._compare(awaited, query, place)
         self._await(query.id, awaited)
-        return {"id": query.id, **reply}
+        return {"id": query.id, **to_builtins(scores)}
 
     def _count_tokens(self, awaited: _Awaited) -> None:
         decision, best = awaited.decision, awaited.best
-        self.counts.update(prompt_tokens=decision.prompt_tokens, hit_tokens=best["hit_tokens"])
-        self.weighted_tokens += best["score"]
+        self.counts.update(prompt_tokens=decision.prompt_tokens, hit_tokens=best.hit_tokens)
+        self.weighted_tokens += best.score
         if awaited.is_routed or not self._is_recorded:
-            self.activity.add_prediction(decision, decision.t)
+            self.log.add_prediction(decision, decision.t)
 
-    def _decision(self, query: QueryRecord, predictions: list[Prediction]) -> Decision:
+    def _decision(self, query: QueryRecord, predictions: list[PredictedHit]) -> Decision:
         """For the pod that it was sent to, if the log tells, or else for the best."""
         name = "" if query.id is None else str(query.id)
         decision = Decision(name, self.now, model=query.model, prompt_tokens=len(query.tokens))
@@ -165,28 +173,27 @@ class Player:
         decision.pod, decision.dp_rank, decision.predicted_tokens, _ = chosen
         decision.available_tokens = longest.hit_tokens
         decision.available_on = None if longest is chosen else longest.pod
-        decision.reason = decision.reason_by_hits()
+        decision.reason = reason_by_hits(chosen.hit_tokens, longest.hit_tokens)
         return decision
 
-    def _send(
-        self, query: QueryRecord, prompt: Prompt, hit: int
-    ) -> tuple[AccuracyCheck, Case] | None:
+    def _send(self, query: QueryRecord, prompt: Prompt, hit: int) -> _Sent | None:
         """A gateway learns from the prompts that it routes, and so must their replay."""
         pod = self.publishers.pods.get(routed.pod) if (routed := query.routed) else None
         if not (routed and pod and (rank := pod.ranks.get(routed.dp_rank))):
             return None
         if routed.hit_tokens is not None:
             self.counts.update(routed=1, as_live=routed.hit_tokens == hit)
-        body = b"%d" % hash(tuple(query.tokens))  # it only tells prompts apart
-        return rank.audit, rank.audit.open(body, [prompt], len(prompt.tokens), hit)
+        is_unchecked = self._is_recorded and routed.hit_tokens is None  # as it was live
+        sent = Query([prompt], len(prompt.tokens), None if is_unchecked else hit)
+        return _Sent(rank.followed, self.publishers.indexer.expect(rank.followed, sent))
 
     def _await(self, query_id: object, awaited: _Awaited) -> None:
         given_up = self._awaiting.pop(query_id, None)
         self._awaiting[query_id] = awaited
         if len(self._awaiting) > AWAITED_RESULTS:
             _, given_up = self._awaiting.popitem(last=False)
-        if given_up and given_up.case:
-            given_up.case[0].close(given_up.case[1], None, self.now)
+        if given_up and given_up.sent:
+            self.publishers.indexer.report(*given_up.sent, None, self.now)
 
     def _conclude(self, awaited: _Awaited, result: ResultRecord, place: str) -> None:
         awaited.decision.ttft_s = result.ttft_s
@@ -195,18 +202,18 @@ class Player:
         elif awaited.is_routed:
             self._count_tokens(awaited)
         self._compare(awaited, result, place)
-        if awaited.case:
-            audit, case = awaited.case
-            cached = awaited.decision.delivered_tokens
-            case = case._replace(predicted=None) if cached is None else case
-            usage = Usage(result.prompt_tokens, cached) if result.served else None
-            audit.close(case, usage, self.now)
+        if awaited.sent:
+            (pod, prediction), cached = awaited.sent, awaited.decision.delivered_tokens
+            if cached is None:
+                prediction = prediction._replace(query=prediction.query._replace(hit_tokens=None))
+            usage = (result.prompt_tokens, cached) if result.served else None
+            self.publishers.indexer.report(pod, prediction, usage, self.now)
 
     def _compare(self, awaited: _Awaited, record: QueryRecord | ResultRecord, place: str) -> None:
         decision, answers = awaited.decision, record.observed or {}
-        for name, observed in answers.items():
-            if awaited.is_routed and not awaited.case:  # to a pod that has no events
-                break
+        # A pod with no events has no prediction, and a gateway says which others it left unchecked.
+        is_checked = awaited.sent and awaited.sent.prediction.query.hit_tokens is not None
+        for name, observed in answers.items() if is_checked or not awaited.is_routed else ():
             if name not in self.publishers.seen:
                 raise undeclared("pod", name)
             if isinstance(record, ResultRecord) and awaited.observed.get(name) == observed:
@@ -217,15 +224,15 @@ class Player:
             decision = replace(decision, delivered_tokens=None)
         elif decision.pod in answers:
             decision.delivered_tokens = answers[decision.pod].hit_tokens
-        self.activity.add_outcome(decision, decision.t)
+        self.log.add_outcome(decision, decision.t)
 
-    def _count(self, what: str, predicted: Prediction, observed: Observed) -> None:
+    def _count(self, what: str, predicted: PredictedHit, observed: Observed) -> None:
         self.tally.add(what, predicted, observed)
         ranks = self.publishers.seen[predicted.pod]
         rank = ranks.get(predicted.dp_rank) or ranks[min(ranks)]
         rank.tally.add(what, predicted, observed)
 
 
-def _prediction(predictions: list[Prediction], pod: str, dp_rank: int | None) -> Prediction:
+def _prediction(predictions: list[PredictedHit], pod: str, dp_rank: int | None) -> PredictedHit:
     ours = (each for each in predictions if each.pod == pod and dp_rank in (None, each.dp_rank))
-    return next(ours, Prediction(pod, dp_rank or 0))
+    return next(ours, PredictedHit(pod, dp_rank or 0))

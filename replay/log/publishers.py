@@ -1,4 +1,4 @@
-"""A log's pods and tiers, kept by the same index and ordering rules as a gateway's."""
+"""A log's pods and tiers, fed to the same `Indexer` as a gateway's."""
 
 import struct
 from collections import defaultdict
@@ -9,53 +9,55 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from ...config import GroupConfig, Settings
+from ...config.addresses import Endpoints
 from ...config.loading import describe_errors
 from ...decoder import records
-from ...indexer import PodCache, PrefixIndex
 from ...indexer.core import snapshot
 from ...indexer.core.shared_tier import TierCache, with_topic
 from ...indexer.events.sequencer import Sequencer
-from ...indexer.service.accuracy import AccuracyCheck
-from ...router.scheduling.scheduler import Target
+from ...indexer.service.followed import FollowedPod
+from ...indexer.service.indexer import Indexer
+from ...router.scheduling.target import Target
 from .tally import Tally
 from .times import EPOCH_S
 from .totals import Totals
 
 _GROUPS = TypeAdapter(list[GroupConfig])
+THE_LOG = Endpoints("the log")  # in place of a pod's sockets
 _FLOAT_64 = b"\xcb"  # msgpack's tag
 
 
-class Misfit(ValueError):
+class MisplacedRecord(ValueError):
     """A record that makes no sense where it stands."""
 
 
 class Rank:
     """One publisher of a pod. Its totals go on when the log gives it a new cache."""
 
-    def __init__(self, cache: PodCache) -> None:
-        self.totals: Totals[PodCache] = Totals()
+    def __init__(self, followed: FollowedPod) -> None:
+        self.totals: Totals = Totals()
         self.tally = Tally()
-        self.attach(cache)
+        self.attach(followed)
 
-    def attach(self, cache: PodCache) -> None:
-        self.stream = Sequencer(cache)
-        self.stream.is_connected = True
-        self.target = Target(cache.name, cache.dp_rank, cache.model, cache)
-        self.audit = AccuracyCheck(cache.name, self.stream, cache.reconcile)
+    def attach(self, followed: FollowedPod) -> None:
+        assert followed.subscription
+        self.followed, self.sequencer = followed, followed.subscription.sequencer
+        self.sequencer.is_connected = True
+        self.target = Target(followed.name, followed.dp_rank, followed.model, followed.cache)
         self.was_redeclared = False
-        self.totals.attach(self.stream)
+        self.totals.attach(self.sequencer)
 
     def apply(self, record: records.BatchRecord, now: float) -> None:
-        stream, payload, lifetimes = self.stream, record.payload, self.totals.lifetimes
-        stream.cache.sent.expire(now)
-        before, losses = stream.last_seq, stream.gaps + stream.restarts
+        sequencer, payload, lifetimes = self.sequencer, record.payload, self.totals.lifetimes
+        sequencer.cache.sent.expire(now)
+        before, losses = sequencer.last_seq, sequencer.gaps + sequencer.restarts
         if self.was_redeclared and record.seq == 0 and before is not None:
-            stream.on_restart(now)  # another log, though its bytes may be the same
+            sequencer.on_restart(now)  # another log, though its bytes may be the same
         self.was_redeclared = False
-        stream.on_live_run(record.seq, [payload], now)
-        if before is None or stream.gaps + stream.restarts != losses:
+        sequencer.on_live_run(record.seq, [payload], now)
+        if before is None or sequencer.gaps + sequencer.restarts != losses:
             lifetimes.forget()
-        if stream.last_seq != before:
+        if sequencer.last_seq != before:
             lifetimes.note(payload, _published_at(payload, now))
         self.totals.note(record)
 
@@ -64,7 +66,7 @@ class Rank:
 class Pod:
     model: str
     groups: list[GroupConfig]
-    tier: str | None = None
+    tier: Endpoints | None = None
     ranks: dict[int, Rank] = field(default_factory=dict)
     has_stand_in: bool = False  # rank 0, until batches show which ranks there are
 
@@ -90,44 +92,41 @@ class Publishers:
     def start(self, seed: int | None) -> None:
         for rank in self.ranks():
             rank.totals.detach()
-            self.index.remove_pod(rank.stream.cache)
+            self.indexer.unfollow(rank.followed)
         for name in self.tiers:
             self.tier_totals[name].detach()
         self.pods, self.tiers, self.pieces = {}, {}, []
-        weights, cap = self._settings.medium_weights, self._settings.max_blocks_per_pod
-        self.index: PrefixIndex = PrefixIndex(weights, max_blocks_per_pod=cap, seed=seed)
+        self.indexer: Indexer = Indexer(self._settings, seed=seed)
 
     def declare(self, record: records.PodRecord) -> None:
         try:
             groups = _GROUPS.validate_python([_known(group) for group in record.groups or []])
         except ValidationError as error:
-            raise Misfit(f"groups.{describe_errors(error.errors())}") from None
+            raise MisplacedRecord(f"groups.{describe_errors(error.errors())}") from None
         pod = self.pods.get(record.pod)
         if pod is None or (pod.model, pod.groups) != (record.model, groups):
             for dp_rank in list(pod.ranks) if pod else ():
                 self._drop(record.pod, dp_rank)
             pod = self.pods[record.pod] = Pod(record.model, groups)
             pod.has_stand_in = record.dp_rank is None
-        pod.tier = record.tier
+        pod.tier = None if record.tier is None else Endpoints(record.tier)
         for rank in pod.ranks.values():
+            self.indexer.set_tier(rank.followed, pod.tier)
             rank.was_redeclared |= record.dp_rank in (None, rank.target.dp_rank)
         if record.dp_rank is not None or not pod.ranks:
             self._rank(record.pod, record.dp_rank or 0)
-        self._share()
 
     def declare_tier(self, record: records.TierRecord) -> None:
         if record.tier not in self.tiers:
-            stream = self.tiers[record.tier] = Sequencer(TierCache(record.tier, self.index))
-            stream.cache.is_reachable = stream.is_current
-            self.tier_totals[record.tier].attach(stream)
-            self._share()
+            sequencer = self.tiers[record.tier] = self.indexer.follow_tier(Endpoints(record.tier))
+            self.tier_totals[record.tier].attach(sequencer)
         self.tiers[record.tier].is_connected = record.reachable
 
     def apply(self, record: records.BatchRecord, place: str, now: float) -> None:
         pod, dp_rank = self._pod(record.pod), record.rank()
         if dp_rank is None and len(pod.ranks) > 1:  # its number could be of any rank's sequence
-            stream = pod.ranks[min(pod.ranks)].stream
-            stream.on_malformed(f"{place}: its rank cannot be read", now)
+            sequencer = pod.ranks[min(pod.ranks)].sequencer
+            sequencer.on_malformed(f"{place}: its rank cannot be read", now)
             return
         dp_rank = min(pod.ranks, default=0) if dp_rank is None else dp_rank
         self._rank(record.pod, dp_rank).apply(record, now)
@@ -146,36 +145,37 @@ class Publishers:
         self.pieces.append(record.data)
         if record.more:
             return
-        data, self.pieces, stream = b"".join(self.pieces), [], self._stream(record)
+        data, self.pieces, sequencer = b"".join(self.pieces), [], self._sequencer(record)
         try:
             seed, saved = snapshot.decode(data)
-            if seed != self.index.seed:
+            if seed != self.indexer.seed:
                 raise ValueError("no earlier line of kind `start` has its seed")
             if record.tier is None and len(saved) != 1:
                 raise ValueError("it is not of one pod")
-            stream.cache.load(saved[0].blocks if record.tier is None else saved)
+            sequencer.cache.load(saved[0].blocks if record.tier is None else saved)
         except ValueError as error:
-            raise Misfit(f"the snapshot cannot be used: {error}") from None
-        stream.on_loaded(record.seq, any(each.is_partial for each in saved))
+            raise MisplacedRecord(f"the snapshot cannot be used: {error}") from None
+        sequencer.on_loaded(record.seq, any(each.is_partial for each in saved))
 
     def restart(self, record: records.RestartRecord, now: float) -> None:
-        self._stream(record).on_restart(now)
+        self._sequencer(record).on_restart(now)
         if record.pod is not None:
             self._rank(record.pod, record.dp_rank).totals.lifetimes.forget()
 
     def remove(self, record: records.RemovedRecord) -> None:
-        stream = self._stream(record)
+        sequencer = self._sequencer(record)
         if record.pod is not None:
             self._rank(record.pod, record.dp_rank).totals.lifetimes.forget()
             self._drop(record.pod, record.dp_rank)
         else:
-            self.tier_totals[stream.cache.name].detach()
-            self.tiers.pop(stream.cache.name).cache.clear()
+            self.tier_totals[sequencer.cache.name].detach()
+            del self.tiers[sequencer.cache.name]
+            self.indexer.unfollow_tier(Endpoints(sequencer.cache.name))
 
-    def _stream(self, record: records.AboutPublisher) -> Sequencer[Any]:
+    def _sequencer(self, record: records.AboutPublisher) -> Sequencer[Any]:
         if record.pod is None:
             return self._tier(record.tier or "")
-        return self._rank(record.pod, record.dp_rank).stream
+        return self._rank(record.pod, record.dp_rank).sequencer
 
     def _pod(self, name: str) -> Pod:
         if name not in self.pods:
@@ -190,32 +190,23 @@ class Publishers:
     def _rank(self, name: str, dp_rank: int) -> Rank:
         pod = self._pod(name)
         if dp_rank not in pod.ranks:
-            cache = self.index.add_pod(name, pod.model, dp_rank=dp_rank, groups=pod.groups)
+            followed = self.indexer.follow(name, dp_rank, pod.model, THE_LOG, pod.groups, pod.tier)
             seen = self.seen.setdefault(name, {})
             if dp_rank in seen:
-                seen[dp_rank].attach(cache)
+                seen[dp_rank].attach(followed)
             else:
-                seen[dp_rank] = Rank(cache)
+                seen[dp_rank] = Rank(followed)
             pod.ranks[dp_rank] = seen[dp_rank]
-            self._share()
         return pod.ranks[dp_rank]
 
     def _drop(self, name: str, dp_rank: int) -> None:
         rank = self.pods[name].ranks.pop(dp_rank)
         rank.totals.detach()
-        self.index.remove_pod(rank.stream.cache)
-        self._share()
-
-    def _share(self) -> None:
-        users: dict[str | None, list[PodCache]] = {}
-        for pod in self.pods.values() if self.tiers else ():
-            users.setdefault(pod.tier, []).extend(r.stream.cache for r in pod.ranks.values())
-        for name, stream in self.tiers.items():
-            stream.cache.users = tuple(users.get(name, ()))
+        self.indexer.unfollow(rank.followed)
 
 
-def undeclared(kind: str, name: str) -> Misfit:
-    return Misfit(f"no earlier line of kind `{kind}` declares {name!r}")
+def undeclared(kind: str, name: str) -> MisplacedRecord:
+    return MisplacedRecord(f"no earlier line of kind `{kind}` declares {name!r}")
 
 
 def _known(group: Mapping[str, object]) -> dict[str, object]:

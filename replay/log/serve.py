@@ -1,41 +1,46 @@
-"""A gateway that stands still at the moment where a replay stopped."""
+"""`kvfold replay --serve`: the gateway's read-only routes, at the moment where a replay stopped."""
 
-import math
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from fastapi import Request, Response
 
 from ...config import PodConfig, Settings
-from ...indexer.events.subscriber import Subscription
-from ...router.app.gateway import Gateway
+from ...router.api.rest import Json
+from ...router.app.app import create_app
+from ...router.app.server import serving
 from ...router.net.errors import ApiError
-from ...router.net.upstream import Pool
-from ...router.scheduling.scheduler import Target
 from .player import Player
 
+# All other settings would make it act as a live gateway.
+SERVING = (
+    *("host", "port", "admin_key", "client_timeout_s", "tls_cert", "tls_key"),
+    *("tokenizer", "chat_template", "models"),
+)
+_QUESTIONS = ("/kv/v1/score", "/kv/compat/query")
 
-class PastGateway(Gateway):
-    def __init__(self, settings: Settings, player: Player, pool: Pool, admin_key: str) -> None:
-        super().__init__(settings, pool, admin_key, index=player.publishers.index)
-        self.monitor.activity, self._now = player.activity, player.now
+
+@asynccontextmanager
+async def serving_replay(settings: Settings, player: Player) -> AsyncIterator[tuple[str, str]]:
+    """Serve for the length of the block, which gets the URL and the admin key."""
+    settings = Settings(**{key: getattr(settings, key) for key in SERVING})
+    app = create_app(settings, player.publishers.indexer)
+
+    @app.middleware("http")
+    async def only_answer(request: Request, call: Callable[..., Awaitable[Response]]) -> Response:
+        path, is_read = request.url.path, request.method in ("GET", "HEAD")
+        if path.startswith("/v1/responses") or not (is_read or path in _QUESTIONS):
+            said = "this is the replay of a log, which only answers questions"
+            return ApiError(409, said, "replay").response(path)
+        response = await call(request)
+        is_history = path == "/kv/v1/history" and response.status_code == 200
+        return Json(player.log.history(player.now)) if is_history else response
+
+    async with serving(settings, app) as url:
+        app.state.decisions = player.log
+        app.state.reporter.optional["replay"] = lambda: {"t": player.now}
         for name, logged in player.publishers.pods.items():
-            if not logged.ranks:
-                continue
-            # With neither `url` nor `events`, it opens no socket.
-            pod = self.fleet.add(PodConfig.model_construct(name=name, model=logged.model))
-            if tier := player.publishers.tiers.get(logged.tier or ""):
-                self.fleet.tiers.show(pod, Subscription(tier.cache.name, None, tier))
-            pod.targets.clear()
-            for dp_rank, rank in sorted(logged.ranks.items()):
-                pod.targets[dp_rank] = Target(name, dp_rank, logged.model, rank.stream.cache, pod)
-                pod.audits[dp_rank] = rank.audit
-                pod.feeds[dp_rank] = Subscription("the log", None, rank.stream)
-                pod.engines[dp_rank].connected_at = math.inf  # no time passes here
-            pod.on_change()
-
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {"replay": {"t": self._now}}
-
-    def history(self) -> dict[str, Any]:
-        return self.monitor.activity.history(self._now)
-
-    def check_is_live(self) -> None:
-        raise ApiError(409, "this is the replay of a log, which only answers questions", "replay")
+            if ranks := [logged.ranks[rank].followed for rank in sorted(logged.ranks)]:
+                config = PodConfig.model_construct(name=name, model=logged.model)
+                app.state.fleet.add(config).set_engines(ranks)
+        yield url, app.state.guard.admin_key

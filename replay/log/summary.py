@@ -15,8 +15,8 @@ def summary(player: Player) -> Iterator[str]:
     for ranks in publishers.seen.values():
         for dp_rank in sorted(ranks):
             yield from _of_rank(ranks[dp_rank])
-    for name, stream in publishers.tiers.items():
-        blocks = sum(map(stream.cache.blocks, {pod.model for pod in publishers.pods.values()}))
+    for name, sequencer in publishers.tiers.items():
+        blocks = sum(map(sequencer.cache.blocks, {pod.model for pod in publishers.pods.values()}))
         totals = publishers.tier_totals[name].counts()
         faults = f"{totals['gaps']} gaps, {totals['restarts']} restarts"
         yield f"tier {name!r}: {blocks} blocks, {faults}"
@@ -36,7 +36,7 @@ def summary(player: Player) -> Iterator[str]:
 
 
 def _of_rank(rank: Rank) -> Iterator[str]:
-    cache, totals, counts = rank.stream.cache, rank.totals, rank.totals.counts()
+    cache, totals, counts = rank.sequencer.cache, rank.totals, rank.totals.counts()
     faults = ("gaps", "malformed_batches", "restarts")
     yield (
         f"pod {cache.name!r} rank {cache.dp_rank}{'' if totals.is_attached else ' (removed)'}: "

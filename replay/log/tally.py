@@ -8,7 +8,7 @@ from ...decoder.records import Observed
 KEPT_MISMATCHES = 10
 
 
-class Prediction(NamedTuple):
+class PredictedHit(NamedTuple):
     pod: str = ""
     dp_rank: int = 0
     hit_tokens: int = 0
@@ -28,7 +28,7 @@ class Tally:
     def answers(self) -> int:
         return self.exact + self.over + self.under
 
-    def add(self, what: str, predicted: Prediction, observed: Observed) -> None:
+    def add(self, what: str, predicted: PredictedHit, observed: Observed) -> None:
         if observed.hit_tokens is not None:
             self.predicted_tokens += predicted.hit_tokens
             self.observed_tokens += observed.hit_tokens

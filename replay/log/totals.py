@@ -29,20 +29,20 @@ class Totals(Generic[Cache]):
         self.lifetimes = Lifetimes()
         self.batches = 0
         self.repeats = 0  # batches that are not among those
-        self._stream: Sequencer[Cache] | None = None
+        self._sequencer: Sequencer[Cache] | None = None
         self._earlier: Counter[str] = Counter()
         self._newest: BatchRecord | TierBatchRecord | None = None
         self._joints: dict[int, _Joint] = {}  # by sequence number
 
     @property
     def is_attached(self) -> bool:
-        return self._stream is not None
+        return self._sequencer is not None
 
-    def attach(self, stream: Sequencer[Cache]) -> None:
-        self._stream = stream
+    def attach(self, sequencer: Sequencer[Cache]) -> None:
+        self._sequencer = sequencer
 
     def detach(self) -> None:
-        self._earlier, self._stream = self.counts(), None
+        self._earlier, self._sequencer = self.counts(), None
         if last := self._newest:  # it may have been stopped short of an earlier joint
             self._joints = {seq: joint for seq, joint in self._joints.items() if seq > last.seq}
             totals = self.batches, self.counts(), self.lifetimes.sums
@@ -50,11 +50,11 @@ class Totals(Generic[Cache]):
 
     def counts(self) -> Counter[str]:
         counts = self._earlier.copy()
-        if stream := self._stream:
-            counts.update(gaps=stream.gaps, restarts=stream.restarts)
-            counts.update(malformed_batches=stream.malformed_batches)
-            if isinstance(stream.cache, PodCache):
-                _, stored, removed = stream.cache.turnover
+        if sequencer := self._sequencer:
+            counts.update(gaps=sequencer.gaps, restarts=sequencer.restarts)
+            counts.update(malformed_batches=sequencer.malformed_batches)
+            if isinstance(sequencer.cache, PodCache):
+                _, stored, removed = sequencer.cache.turnover
                 counts.update(stored_blocks=stored, removed_blocks=removed)
         return counts
 

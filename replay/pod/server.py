@@ -14,7 +14,7 @@ from typing import Any, Self
 import msgpack
 from aiohttp import web
 
-from ...router.net.errors import RenderError
+from ...router.rendering.errors import RenderError
 from ...router.rendering.prompt import Api, render
 from ...router.rendering.tokenizer import Tokenizer
 from ...tier.publisher import SEND_LIMIT, Publisher

@@ -9,7 +9,10 @@ from bisect import bisect_left
 from collections import OrderedDict, deque
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from ...config import MediumWeights
+from ...router.engines.load import Load
 from .trace import BLOCK_TOKENS, Request
 
 # Assumed, for an 8B model on an H100.
@@ -19,6 +22,7 @@ TOKEN_S = 25e-6  # prefilled or decoded
 PREFILL_PAIR_S = 1e-9  # for each query and key
 DECODE_CONTEXT_S = 45e-9  # for each token that a decoding request attends to
 TIER_LOAD_S = 5e-6  # for each token: 128 KiB at about 25 GB/s
+CPU_WEIGHT = MediumWeights().CPU
 
 
 def prefill_s(start: int, end: int) -> float:
@@ -33,6 +37,14 @@ def hit_tokens(request: Request, cache: Container[int]) -> int:
     """The last token is always computed."""
     most = (request.prompt_tokens - 1) // BLOCK_TOKENS
     return BLOCK_TOKENS * bisect_left(request.blocks, True, 0, most, key=lambda b: b not in cache)
+
+
+class AnnouncedHit(NamedTuple):
+    """What an exact index would say, going by the events that have reached it."""
+
+    pod: object
+    hit_tokens: int
+    score: float
 
 
 @dataclass(eq=False)
@@ -101,6 +113,17 @@ class TimedPod:
     def requests(self) -> int:
         chunks = len(self.step.chunks) if self.step else 0
         return len(self.waiting) + chunks + len(self._decoding)
+
+    def load(self) -> Load:
+        blocks = self.gpu.capacity
+        return Load(
+            self.requests, len(self.waiting), self.used_blocks / blocks, blocks * BLOCK_TOKENS
+        )
+
+    def announced_hit(self, request: Request, key: object = None) -> AnnouncedHit:
+        gpu = hit_tokens(request, self.gpu.announced)
+        cpu = max(0, hit_tokens(request, self.tier.announced) - gpu) if self.tier else 0
+        return AnnouncedHit(key, gpu + cpu, gpu + CPU_WEIGHT * cpu)
 
     def ends_at(self, step: Step, count: int) -> float:
         batch = len(self._decoding)

@@ -1,16 +1,16 @@
 """A trace through one router and a fleet of timed pods, event by event. It is deterministic."""
 
-import heapq
-import itertools
+import asyncio
 import math
+import selectors
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from statistics import fmean
+from typing import cast
 
 from ...decoder.log import LogError
-from ...router.scheduling.scheduler import TICK_S
-from .baselines import RULES, Kvfold, Peer, Sends
+from .baselines import RULES, Peer
+from .gateway import Kvfold
 from .pod_model import Cache, Job, Step, TimedPod, blocks_needed
 from .trace import BLOCK_TOKENS, Request
 
@@ -57,7 +57,8 @@ def simulate(
                 f" and --cache-tokens is {setup.cache_tokens}"
             )
     jobs = [Job(request._replace(arrival=request.arrival / setup.speed)) for request in trace]
-    _Run(policy, setup, on_finish).play(jobs)
+    with asyncio.Runner(loop_factory=_SimulatedLoop) as runner:
+        runner.run(_play(jobs, policy, setup, on_finish))
     return _measure(policy, jobs[int(setup.warmup * len(jobs)) :])
 
 
@@ -74,8 +75,36 @@ def _measure(policy: str, jobs: Sequence[Job]) -> Result:
     return Result(policy, len(jobs), *(round(figure, 6) for figure in figures))
 
 
+class _SimulatedLoop(asyncio.SelectorEventLoop):
+    """An event loop whose clock jumps to the next timer, where another would wait for it."""
+
+    def __init__(self) -> None:
+        self._now = 0.0
+        self.on_jump: Callable[[float], None] = lambda _: None
+        selector = selectors.SelectSelector()
+        selector.select = self._jump  # type: ignore[assignment]
+        super().__init__(selector)
+
+    def time(self) -> float:
+        return self._now
+
+    def _jump(self, seconds: float | None) -> list[object]:
+        assert seconds is not None, "a request waits for nothing"
+        self._now = math.nextafter(self._now + seconds, math.inf)  # or rounding could stop time
+        self.on_jump(self._now)
+        return []
+
+
+async def _play(jobs: list[Job], policy: str, setup: Setup, on_finish: Callable[[], None]) -> None:
+    run = _Run(policy, setup)
+    async with asyncio.TaskGroup() as tasks:
+        for job in sorted(jobs, key=lambda job: job.request.arrival):
+            await asyncio.sleep(job.request.arrival - run.loop.time())
+            tasks.create_task(run.serve(job)).add_done_callback(lambda _: on_finish())
+
+
 class _Run:
-    def __init__(self, policy: str, setup: Setup, on_finish: Callable[[], None]) -> None:
+    def __init__(self, policy: str, setup: Setup) -> None:
         tier_blocks = setup.tier_tokens // BLOCK_TOKENS
         tiers = [Cache(tier_blocks) if tier_blocks else None for _ in range(setup.pods)]
         pods = [
@@ -83,67 +112,44 @@ class _Run:
             for i in range(setup.pods)
         ]
         self._router = Peer(pods, RULES[policy], setup.seed) if policy in RULES else Kvfold(pods)
-        self._on_finish = on_finish
-        self._events: list[tuple[float, int, Callable[[], None]]] = []
-        self._order = itertools.count()
-        self._now = 0.0
-        self._ticking = False
+        self._finished: dict[Job, asyncio.Future[None]] = {}
+        self._polled = 0.0
+        self.loop = cast(_SimulatedLoop, asyncio.get_running_loop())
+        self.loop.on_jump = self._poll
 
-    def play(self, jobs: Sequence[Job]) -> None:
-        for job in jobs:
-            self._at(job.request.arrival, partial(self._arrive, job))
-        polled = 0.0
-        while self._events:
-            self._now, _, event = heapq.heappop(self._events)
-            if (due := self._now - self._now % self._router.poll_s) > polled:
-                polled = due  # nothing has changed since then
-                self._router.poll(polled)
-            event()
-
-    def _at(self, time: float, event: Callable[[], None]) -> None:
-        heapq.heappush(self._events, (time, next(self._order), event))
-
-    def _arrive(self, job: Job) -> None:
-        self._send(self._router.submit(job, self._now))
-
-    def _tick(self) -> None:
-        self._ticking = False
-        self._send(self._router.dispatch(self._now))
-
-    def _send(self, sends: Sends) -> None:
-        for job, pod in sends:
-            delay = SEND_S + SEND_TOKEN_S * job.request.prompt_tokens
-            self._at(self._now + delay, partial(self._enqueue, job, pod))
-        if self._router.is_holding and not self._ticking:
-            self._ticking = True
-            self._at(self._now + TICK_S, self._tick)
-
-    def _enqueue(self, job: Job, pod: TimedPod) -> None:
+    async def serve(self, job: Job) -> None:
+        pod = await self._router.acquire(job)
+        await asyncio.sleep(SEND_S + SEND_TOKEN_S * job.request.prompt_tokens)
         pod.waiting.append(job)
         if not pod.step:
-            self._await_end(pod, pod.begin(self._now))
+            self._await_end(pod, pod.begin(self.loop.time()))
         elif pod.step.count > 1:
-            pod.interrupt(pod.step, self._now)
+            pod.interrupt(pod.step, self.loop.time())
             self._await_end(pod, pod.step)
+        self._finished[job] = self.loop.create_future()
+        await self._finished[job]
+
+    def _poll(self, now: float) -> None:
+        if (due := now - now % self._router.poll_s) > self._polled:
+            self._polled = due  # nothing has changed since then
+            self._router.poll(due)
 
     def _await_end(self, pod: TimedPod, step: Step | None) -> None:
         if step:
-            self._at(pod.ends_at(step, step.count), partial(self._end, pod, step))
+            self.loop.call_at(pod.ends_at(step, step.count), self._end, pod, step)
 
     def _end(self, pod: TimedPod, step: Step) -> None:
         if pod.step is not step:  # it was cut short
             return
-        pod.end(step, self._now)
+        pod.end(step, self.loop.time())
         if step.events:
-            self._at(self._now + EVENT_LAG_S, partial(_announce, step))
+            self.loop.call_later(EVENT_LAG_S, _announce, step)
         for job in step.first_tokens:
-            self._router.first_token(job, pod, self._now)
+            self._router.first_token(job, pod)
         for job in step.finished:
-            self._router.finish(job, pod, self._now)
-            self._on_finish()
-        self._await_end(pod, pod.begin(self._now))
-        if step.first_tokens or step.finished:
-            self._send(self._router.dispatch(self._now))
+            self._router.release(job, pod)
+            self._finished.pop(job).set_result(None)
+        self._await_end(pod, pod.begin(self.loop.time()))
 
 
 def _announce(step: Step) -> None:

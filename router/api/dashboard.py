@@ -1,16 +1,11 @@
-"""The routes for watching a gateway that need no key: the dashboard's files, and /metrics."""
+"""The dashboard's files, which need no key."""
 
-import asyncio
 from functools import cache
 from importlib.resources import files
-from types import SimpleNamespace
-from typing import Any
 
-from fastapi import APIRouter, Request, Response
-from prometheus_client import generate_latest
+from fastapi import APIRouter, Response
 
 from ..net.errors import ApiError
-from .rest import gateway_of
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
@@ -22,16 +17,6 @@ _HEADERS = {
 }
 
 routes = APIRouter()
-
-
-@routes.get("/metrics")
-async def metrics(request: Request) -> Response:
-    """For Prometheus."""
-    gateway = gateway_of(request)
-    families = gateway.monitor.metrics.families(gateway)
-    collector: Any = SimpleNamespace(collect=lambda: families)
-    page = await asyncio.to_thread(generate_latest, collector)  # a large fleet's takes a while
-    return Response(page, media_type="text/plain; version=0.0.4")
 
 
 @routes.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)

@@ -14,17 +14,18 @@ from pydantic import BaseModel, Field
 from ...config import PodConfig
 from ...config.settings import MAX_DP_SIZE, Endpoint, Name
 from ...indexer import Hit, Prompt
-from ..app.gateway import Gateway
+from ...indexer.events.subscriber import Subscription
+from ...indexer.service.indexer import Indexer
+from ..fleet.fleet import Fleet
 from ..fleet.pod import Pod
-from ..net.bodies import read_body
 from ..net.errors import ApiError
-from .rest import Admin, Guarded, Json, gateway_of, guarded, json_body, validated
-from .score_body import refuse_lookalikes
+from .rest import ADMIN, GUARDED, Json, TheFleet, TheGuard, json_body, part, read_json, validated
+from .score import refuse_lookalikes
 
 DEFAULT_GROUP = "default"
 _Label = Annotated[str, Field(pattern=r"^[ -?A-~]{1,200}$")]
 _Rank = Annotated[int, Field(ge=0, lt=MAX_DP_SIZE)]
-_Route = Callable[[Request, Gateway], Awaitable[Response]]
+_Route = Callable[..., Awaitable[Response]]
 
 routes = APIRouter(prefix="/kv/compat", tags=["compat"])
 
@@ -51,9 +52,9 @@ class _Query(BaseModel):
 
 def _with_plain_errors(route: _Route) -> _Route:
     @wraps(route)
-    async def answer(request: Request, gateway: Gateway) -> Response:
+    async def answer(**arguments: Any) -> Response:
         try:
-            return await route(request, gateway)
+            return await route(**arguments)
         except ApiError as error:
             return Json({"error": str(error)}, error.status)
 
@@ -63,66 +64,71 @@ def _with_plain_errors(route: _Route) -> _Route:
 @routes.post(
     "/register",
     status_code=201,
+    dependencies=ADMIN,
     openapi_extra=json_body({"instance_id": 1, "model_name": "m", "endpoint": "127.0.0.1:5557"}),
 )
 @_with_plain_errors
-async def register(request: Request, gateway: Admin) -> Response:
+async def register(request: Request, fleet: TheFleet) -> Response:
     """Follow one rank of an instance. Its block size is learned, so `block_size` is not needed."""
-    gateway.check_is_live()
-    body = await read_body(request, gateway.settings.max_body_bytes)
-    asked = validated(_Registration, body.fields)
+    asked = validated(_Registration, (await read_json(request)).fields)
     name, rank = _name(asked.instance_id, asked.routing_group), asked.dp_rank or 0
     ends = {"events": asked.endpoint, "replay": asked.replay_endpoint}
     validated(PodConfig, {"model": asked.model_name, **ends})
-    pod = gateway.fleet.pods.get(name)
+    pod = fleet.pods.get(name)
     if pod and (not pod.pinned or pod.config.url or pod.model != asked.model_name):
         raise ApiError(409, f"there is already another pod named {name!r}")
     if pod and rank in pod.pinned:
         raise ApiError(409, f"instance {asked.instance_id} dp_rank {rank} already registered")
-    pod = pod or gateway.fleet.add(PodConfig.model_construct(name=name, model=asked.model_name))
+    pod = pod or fleet.add(PodConfig.model_construct(name=name, model=asked.model_name))
     pod.pin(rank, asked.endpoint, asked.replay_endpoint)
     return Json({"status": "ok"}, 201)
 
 
-@routes.post("/unregister", openapi_extra=json_body({"instance_id": 1, "model_name": "m"}))
+@routes.post(
+    "/unregister",
+    dependencies=ADMIN,
+    openapi_extra=json_body({"instance_id": 1, "model_name": "m"}),
+)
 @_with_plain_errors
-async def unregister(request: Request, gateway: Admin) -> Response:
+async def unregister(request: Request, fleet: TheFleet) -> Response:
     """With no `dp_rank`, all its ranks; with no `routing_group`, from every group."""
-    gateway.check_is_live()
-    body = await read_body(request, gateway.settings.max_body_bytes)
-    asked = validated(_Instance, body.fields)
+    asked = validated(_Instance, (await read_json(request)).fields)
     pods = [
         pod
-        for pod in _serving(gateway, asked.model_name, asked.routing_group)
+        for pod in _serving(fleet, asked.model_name, asked.routing_group)
         if _id(pod.name) == str(asked.instance_id) and asked.dp_rank in (None, *pod.pinned)
     ]
     if not pods:
         raise ApiError(404, f"instance {asked.instance_id} not found")
     for pod in pods:
-        if asked.dp_rank is None or len(pod.targets) == 1:
-            gateway.fleet.remove(pod.name)
+        if asked.dp_rank is None or len(pod.engines) == 1:
+            fleet.remove(pod.name)
         else:
             pod.pin(asked.dp_rank, None)
     return Json({"status": "ok"})
 
 
-@routes.post("/query", openapi_extra=json_body({"model_name": "m", "token_ids": [1, 2, 3]}))
+@routes.post(
+    "/query",
+    dependencies=GUARDED,
+    openapi_extra=json_body({"model_name": "m", "token_ids": [1, 2, 3]}),
+)
 @_with_plain_errors
-async def query(request: Request, gateway: Guarded) -> Response:
+async def query(
+    request: Request, fleet: TheFleet, indexer: Annotated[Indexer, part("indexer")]
+) -> Response:
     """Each instance's hit. `scores` and `dp` are of the GPU, and tiers are cumulative."""
-    fields = (await read_body(request, gateway.settings.max_body_bytes, "token_ids")).fields
+    fields = (await read_json(request, "token_ids")).fields
     refuse_lookalikes(fields)
     ids = fields.get("token_ids")
     asked = validated(_Query, fields | {"token_ids": []} if isinstance(ids, array) else fields)
     group = asked.routing_group or DEFAULT_GROUP
-    names = {pod.name for pod in _serving(gateway, asked.model_name, group)}
+    names = {pod.name for pod in _serving(fleet, asked.model_name, group)}
     if not names:
         raise ApiError(404, f"no indexer for model={asked.model_name[:200]} routing_group={group}")
     tokens = ids if isinstance(ids, array) else asked.token_ids
     by_instance: dict[str, list[Hit]] = {}
-    for hit in gateway.index.score(
-        asked.model_name, Prompt(tokens, asked.lora_name, asked.cache_salt)
-    ):
+    for hit in indexer.lookup(asked.model_name, Prompt(tokens, asked.lora_name, asked.cache_salt)):
         if hit.pod.name in names:
             by_instance.setdefault(_id(hit.pod.name), []).append(hit)
     instances = {name: _matched(hits) for name, hits in by_instance.items()}
@@ -130,16 +136,16 @@ async def query(request: Request, gateway: Guarded) -> Response:
     return Json({"scores": scores, "frequencies": [], "instances": instances})
 
 
-@routes.get("/workers")
-async def workers(gateway: Guarded) -> Response:
+@routes.get("/workers", dependencies=GUARDED)
+async def workers(fleet: TheFleet) -> Response:
     """Every pod that has events."""
-    return Json([_worker(pod) for pod in gateway.fleet.pods.values() if pod.feeds])
+    return Json([_worker(pod) for pod in fleet.pods.values() if _subscriptions(pod)])
 
 
 @routes.get("/health")
-async def health(request: Request) -> Response:
-    if gateway_of(request).fleet.has_keys():
-        await guarded(request)
+async def health(request: Request, fleet: TheFleet, guard: TheGuard) -> Response:
+    if fleet.has_keys():
+        guard.check(request)
     return Response()
 
 
@@ -155,8 +161,8 @@ def _group(name: str) -> str:
     return name.partition("@")[2] or DEFAULT_GROUP
 
 
-def _serving(gateway: Gateway, model: str, group: str | None) -> list[Pod]:
-    pods = gateway.fleet.roster(model).pods
+def _serving(fleet: Fleet, model: str, group: str | None) -> list[Pod]:
+    pods = fleet.serving(model).pods
     return [pod for pod in pods if pod.model == model and group in (None, _group(pod.name))]
 
 
@@ -168,19 +174,25 @@ def _matched(hits: list[Hit]) -> dict[str, Any]:
     return {"longest_matched": longest, **tiers, "dp": gpu}
 
 
+def _subscriptions(pod: Pod) -> dict[int, Subscription]:
+    return {r: s for r, engine in pod.engines.items() if (s := engine.followed.subscription)}
+
+
 def _worker(pod: Pod) -> dict[str, Any]:
-    name, feeds = _id(pod.name), pod.feeds
-    status = {rank: "active" if f.stream.is_connected else "pending" for rank, f in feeds.items()}
+    name, by_rank = _id(pod.name), _subscriptions(pod)
+    status = {
+        rank: "active" if f.sequencer.is_connected else "pending" for rank, f in by_rank.items()
+    }
     return {
         "instance_id": int(name) if name.isascii() and name.isdigit() and len(name) < 21 else name,
         "source": "zmq",
         "status": max(status.values()),
         "model_name": pod.model,
         "routing_group": _group(pod.name),
-        "block_size": max(feed.stream.cache.block_size for feed in feeds.values()),
-        "endpoints": {str(rank): feed.events for rank, feed in feeds.items()},
+        "block_size": max(each.sequencer.cache.block_size for each in by_rank.values()),
+        "endpoints": {str(rank): each.events for rank, each in by_rank.items()},
         "listeners": {
-            str(rank): {"endpoint": feed.events, "status": status[rank]}
-            for rank, feed in feeds.items()
+            str(rank): {"endpoint": each.events, "status": status[rank]}
+            for rank, each in by_rank.items()
         },
     }

@@ -1,21 +1,17 @@
 """The allow-list: only these routes reach a pod, which has administrative ones on the same port."""
 
 import re
-from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from starlette.types import Receive, Scope, Send
 
-from ..app.gateway import Gateway
 from ..engines import native
-from ..net.bodies import read_body, read_form
 from ..net.errors import ApiError
-from ..proxy import intake
-from ..proxy.proxy import Exchange
-from ..proxy.request import Job
+from ..proxy.forward import HttpRelay
+from ..proxy.intake import Accepted
 from ..rendering.prompt import Api
-from .rest import gateway_of, json_body
+from .rest import json_body
 
 _HELLO = [{"role": "user", "content": "Hi"}]
 BY_PREFIX: dict[Api, tuple[str, dict[str, Any]]] = {
@@ -56,25 +52,36 @@ _BROWSED = re.compile(r"/v1/models(//?[\w-][\w.:@-]*)*|/v1/responses/[\w-][\w.-]
 routes = APIRouter(tags=["forwarded"])
 
 
-def job_maker(gateway: Gateway, request: Request) -> Callable[[], Awaitable[Job]]:
-    """The picker's requests come here too, past these routes."""
-    method, path = request.scope["method"], request.scope["path"]
-    path = path.removeprefix(request.scope.get("root_path", ""))
-    if method == "POST" and path in APIS:
-        return partial(intake.by_prefix, gateway, request, APIS[path], path)
-    if method == "POST" and path in (*BY_LOAD, *UPLOADS):
-        read = read_form if path in UPLOADS else read_body
-        return partial(intake.by_load, gateway, request, read, path)
+def accept(scope: Scope) -> Accepted:
+    """What kind of request it is, whether it came here or through Envoy. Raises `ApiError`."""
+    method, path = scope["method"], scope["path"].removeprefix(scope.get("root_path", ""))
+    if method == "POST" and (path in APIS or path in (*BY_LOAD, *UPLOADS)):
+        return Accepted("form" if path in UPLOADS else "json", path, APIS.get(path))
     if method == "OPTIONS" and (path in (*APIS, *BY_LOAD, *UPLOADS) or _BROWSED.fullmatch(path)):
-        return partial(intake.preflight, gateway, request)
+        return Accepted("preflight", path)
     if stored := _STORED.fullmatch(f"{method} {path}"):
-        return partial(intake.for_home, gateway, request, stored[1] or stored[2])
+        return Accepted("stored_response", path, None, stored[1] or stored[2])
     raise ApiError(404, f"Not Found: {method} {path[:200]}")
 
 
+class _Relayed(Response):
+    """A response that a pod has yet to make."""
+
+    def __init__(self, request: Request, accepted: Accepted) -> None:
+        self.background = None  # all else of a `Response` goes unused
+        self._request, self._accepted = request, accepted
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        parts = scope["app"].state
+        relay = HttpRelay(parts.pool, parts.reply_timeout_s, scope, receive, send)
+        try:
+            await parts.proxy.handle(self._request, self._accepted, relay)
+        except ApiError as error:
+            await (await parts.cors.refusal(error, scope))(scope, receive, send)
+
+
 async def forward(request: Request) -> Response:
-    gateway = gateway_of(request)
-    return Exchange(gateway, job_maker(gateway, request))
+    return _Relayed(request, accept(request.scope))
 
 
 _BY_PREFIX = "Forwarded to the pod where it will start soonest"
@@ -96,5 +103,4 @@ async def stored_response(request: Request, response_id: str) -> Response:
     """Forwarded to the pod that made this response."""
     if not response_id.strip("."):  # a proxy before the pod would take it for a step up the path
         raise ApiError(404, "there is no such response")
-    gateway = gateway_of(request)
-    return Exchange(gateway, partial(intake.for_home, gateway, request, response_id))
+    return _Relayed(request, Accepted("stored_response", "", None, response_id))

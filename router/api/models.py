@@ -1,48 +1,53 @@
 """GET /v1/models, which kvfold answers for the whole fleet, to those whom the pods would answer."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
 
-from ..app.gateway import Gateway
-from ..auth.guard import has_admin_key
+from ..auth.client_keys import ClientKeys
+from ..auth.cors import Cors
+from ..auth.guard import Guard
+from ..fleet.fleet import Fleet
 from ..net.errors import ApiError
-from .rest import Json, gateway_of
+from .rest import Json, part
 
 PATH = "/v1/models"
+_DEFAULTS = {"object": "model", "created": 0, "owned_by": "kvfold"}
 
 routes = APIRouter()
 
 
+class ModelList:
+    def __init__(self, fleet: Fleet, keys: ClientKeys, guard: Guard, cors: Cors) -> None:
+        self._fleet, self._keys, self._guard, self._cors = fleet, keys, guard, cors
+
+    async def answer(self, request: Request, model: str = "") -> Response:
+        try:
+            response = Json(await self._page(request, model))
+        except ApiError as error:
+            return await self._cors.refusal(error, request.scope)
+        response.raw_headers += await self._cors.headers_for(request.scope)
+        return response
+
+    async def _page(self, request: Request, model: str) -> Any:
+        bases = None
+        if self._keys.are_needed() and not self._guard.has_admin_key(request):
+            bases = await self._keys.models_for(request.scope)
+        cards = {k: _DEFAULTS | card.model_dump() for k, card in self._fleet.models(bases).items()}
+        if model and model not in cards:
+            raise ApiError(404, f"no pod serves the model {model[:200]!r}", "model_not_found")
+        return cards[model] if model else {"object": "list", "data": list(cards.values())}
+
+
 @routes.get(PATH)
-async def models(request: Request) -> Response:
+async def models(request: Request, listing: Annotated[ModelList, part("models")]) -> Response:
     """The models and adapters of all pods that take traffic."""
-    return await answer(gateway_of(request), request)
+    return await listing.answer(request)
 
 
 @routes.get(PATH + "/{model:path}")
-async def model(request: Request, model: str) -> Response:
+async def model(
+    request: Request, model: str, listing: Annotated[ModelList, part("models")]
+) -> Response:
     """One of them."""
-    return await answer(gateway_of(request), request, model)
-
-
-async def answer(gateway: Gateway, request: Request, model: str = "") -> Response:
-    try:
-        response = Json(await _page(gateway, request, model))
-    except ApiError as error:
-        return await gateway.refusal(error, request.scope)
-    response.raw_headers += await gateway.cors.headers_for(request.scope)
-    return response
-
-
-async def _page(gateway: Gateway, request: Request, model: str) -> Any:
-    bases = None
-    if gateway.fleet.by_model() and not has_admin_key(gateway, request):
-        bases = await gateway.client_keys.models_for(request.scope)
-    listing = gateway.fleet.models(bases)
-    if not model:
-        return listing
-    for card in listing["data"]:
-        if card["id"] == model:
-            return card
-    raise ApiError(404, f"no pod serves the model {model[:200]!r}", "model_not_found")
+    return await listing.answer(request, model)

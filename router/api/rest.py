@@ -1,4 +1,4 @@
-"""What the modules of routes share: the guard, and JSON in and out."""
+"""What the modules of routes share: the parts, the guard, and JSON in and out."""
 
 import json
 from typing import Annotated, Any, TypeVar
@@ -9,8 +9,9 @@ from pydantic import BaseModel, ValidationError
 from starlette.types import Receive, Scope, Send
 
 from ...config.loading import describe_errors
-from ..app.gateway import Gateway
-from ..auth.guard import check_access
+from ..auth.guard import Guard
+from ..fleet.fleet import Fleet
+from ..net.bodies import Body, read_body
 from ..net.errors import ApiError
 from ..net.uvicorn_adapter import answer_at_once
 
@@ -22,7 +23,7 @@ class Json(Response):
         try:
             self.body = msgspec.json.encode(content)
         except UnicodeEncodeError:  # a lone surrogate
-            self.body = json.dumps(content).encode()
+            self.body = json.dumps(msgspec.to_builtins(content)).encode()
         self.status_code, self.background = status, None
         self.raw_headers = [
             (b"content-length", b"%d" % len(self.body)),
@@ -34,31 +35,39 @@ class Json(Response):
             await super().__call__(scope, receive, send)
 
 
-def gateway_of(request: Request) -> Gateway:
-    gateway: Gateway = request.scope["app"].state.gateway
-    return gateway
+def part(name: str) -> Any:
+    """A route's dependency on one of the parts that app/ has put in the application's state."""
+
+    async def get(request: Request) -> Any:
+        return getattr(request.app.state, name)
+
+    return Depends(get)
 
 
-async def guarded(request: Request) -> Gateway:
-    gateway = gateway_of(request)
-    check_access(gateway, request)
-    return gateway
+TheFleet = Annotated[Fleet, part("fleet")]
+TheGuard = Annotated[Guard, part("guard")]
 
 
-async def _administered(request: Request) -> Gateway:
-    gateway = gateway_of(request)
-    check_access(gateway, request, always_needs_key=True)
-    return gateway
+async def _check_reader(request: Request, guard: TheGuard) -> None:
+    guard.check(request)
+
+
+async def _check_admin(request: Request, guard: TheGuard) -> None:
+    guard.check(request, always_needs_key=True)
+
+
+GUARDED = [Depends(_check_reader)]
+ADMIN = [Depends(_check_admin)]  # for changes, and for the whole index
+
+
+async def read_json(request: Request, ids_in: str | None = None) -> Body:
+    return await read_body(request, request.app.state.max_body_bytes, ids_in)
 
 
 def json_body(example: dict[str, Any]) -> dict[str, Any]:
     """The OpenAPI entry of a route that reads its own body."""
     content = {"application/json": {"schema": {"type": "object"}, "example": example}}
     return {"requestBody": {"required": True, "content": content}}
-
-
-Guarded = Annotated[Gateway, Depends(guarded)]
-Admin = Annotated[Gateway, Depends(_administered)]  # for changes, and for the whole index
 
 
 def validated(model: type[_Model], body: dict[str, Any]) -> _Model:

@@ -1,34 +1,25 @@
-"""The FastAPI application, and its routes that answer for the whole fleet."""
+"""The FastAPI application."""
 
-import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import suppress
 from importlib.metadata import version
+from types import SimpleNamespace
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from ...config import Settings
 from ...config.loading import describe_errors
-from ...decoder.log_file import LogFile
-from ...indexer.storage.recorder import Recorder
+from ...indexer.service.indexer import Indexer
 from ...indexer.storage.snapshot_store import SnapshotStore
-from ..api import admin, dashboard, dynamo, inference, models
-from ..api.rest import gateway_of
-from ..auth.admin_key import admin_key_for
-from ..fleet.eligibility import eligible
-from ..fleet.fleet import await_first_probes
+from ..api import admin, dashboard, dynamo, inference, metrics, models, score, status
 from ..net import tls
 from ..net.buffers import ROOM, Room
 from ..net.errors import ApiError
-from ..net.upstream import Pool
-from . import optional
-from .gateway import Gateway
+from .parts import running_parts
 
-routes = APIRouter()
-_HOT = dict.fromkeys(inference.APIS, inference.forward) | {"/kv/v1/score": admin.plain_score}
+_HOT = dict.fromkeys(inference.APIS, inference.forward) | {score.PATH: score.plain_score}
 
 
 class _App(FastAPI):
@@ -37,7 +28,7 @@ class _App(FastAPI):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await super().__call__(scope, receive, send)
-        with Room(self.state.gateway.buffers) as scope[ROOM]:
+        with Room(self.state.buffers) as scope[ROOM]:
             return await self._answer(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -57,63 +48,22 @@ class _App(FastAPI):
             raise
 
 
-def create_app(
-    settings: Settings, make_gateway: Callable[[Pool, str], Gateway] | None = None
-) -> FastAPI:
+def create_app(settings: Settings, indexer: Indexer | None = None) -> FastAPI:
+    """With an `indexer`, it serves that one's index, and subscribes to nothing."""
     trust, folder = tls.for_pods(settings), settings.state_dir
-    keeper = (
-        SnapshotStore(folder, settings.snapshot_interval_s) if folder or settings.peer else None
+    store = SnapshotStore(folder, settings.snapshot_interval_s) if folder or settings.peer else None
+    app = _App(
+        title="kvfold",
+        version=version("kvfold"),
+        lifespan=lambda app: running_parts(settings, app.state, trust, store, indexer),
+        redoc_url=None,
     )
-
-    def live_gateway(pool: Pool, admin_key: str) -> Gateway:
-        """Only once the port is ours, since opening a recording moves the last one aside."""
-        file = LogFile(settings.record, settings.record_keep) if settings.record else None
-        recorder = Recorder(file, settings.record_max_bytes) if file else None
-        return Gateway(settings, pool, admin_key, keeper, recorder)
-
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        admin_key = admin_key_for(settings)
-        if keeper and settings.peer:
-            from .peers import fetch_snapshot
-
-            keeper.start_from(await fetch_snapshot(settings, admin_key, trust))
-        with closing(Pool(trust)) as pool:
-            gateway = app.state.gateway = (make_gateway or live_gateway)(pool, admin_key)
-            try:
-                await await_first_probes([gateway.fleet.add(pod) for pod in settings.pods])
-                async with optional.joined(gateway):
-                    yield
-            finally:
-                gateway.client_keys.close()
-                gateway.renderer.close()
-                await gateway.fleet.close()
-
-    app = _App(title="kvfold", version=version("kvfold"), lifespan=lifespan, redoc_url=None)
-    app.include_router(routes)
-    for each in (inference, models, admin, dynamo, dashboard):
+    app.state = SimpleNamespace()  # type: ignore[assignment]  # Starlette's is slow to read
+    for each in (status, inference, models, score, admin, dynamo, metrics, dashboard):
         app.include_router(each.routes)
     for kind in (ApiError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _answer_error)
     return app
-
-
-@routes.get("/health")
-async def health() -> dict[str, str]:
-    """The process answers."""
-    return {"status": "ok"}
-
-
-@routes.get("/ready")
-async def ready(request: Request, needs_pod: bool = True) -> dict[str, str]:
-    """A pod is usable, and any tokenizer that the settings name is loaded. Else 503."""
-    gateway = gateway_of(request)
-    pods = (pod for pod in gateway.fleet.pods.values() if not pod.only_prefills)
-    if needs_pod and not eligible(pods, time.monotonic()):
-        raise ApiError(503, "no pod is healthy; GET /kv/v1/pods says why", "not_ready")
-    if reason := gateway.not_started():
-        raise ApiError(503, reason, "not_ready")
-    return {"status": "ready"}
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:

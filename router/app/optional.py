@@ -5,46 +5,54 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
-from ...config import ConfigError
-from .gateway import Gateway
+from starlette.datastructures import State
+
+from ...config import ConfigError, Settings
+from ...indexer.events.subscriber import Subscriber
+from ..fleet.response_owners import ResponseOwners
 
 log = logging.getLogger(__name__)
 
 AFTER_A_BUG_S = 5.0
 
 
-@contextlib.asynccontextmanager
-async def joined(gateway: Gateway) -> AsyncIterator[None]:
-    """Raises `ConfigError` if a part cannot start."""
-    settings = gateway.settings
-    async with contextlib.AsyncExitStack() as stack:
-        if settings.k8s_selector:
-            from ..discovery.kubernetes import Discovery
+async def start(
+    settings: Settings,
+    parts: State,
+    subscriber: Subscriber | None,
+    owners: ResponseOwners,
+    stack: contextlib.AsyncExitStack,
+) -> None:
+    """Start the parts that the settings ask for, until `stack` closes. Raises `ConfigError`."""
+    fleet, reporter = parts.fleet, parts.reporter
+    if settings.k8s_selector:
+        from ..discovery.kubernetes import Discovery
 
-            discovery = Discovery(settings, gateway.fleet)
-            gateway.parts["kubernetes"] = discovery.describe
-            await stack.enter_async_context(_running(discovery.run))
-        if settings.events_listen:
-            from ..discovery.inbound import InboundPods
+        discovery = Discovery(settings, fleet)
+        reporter.optional["kubernetes"] = discovery.status
+        await stack.enter_async_context(_running(discovery.run))
+    if settings.events_listen and subscriber:
+        from ..discovery.inbound import InboundPods
 
-            senders = InboundPods(gateway.fleet, may_add=not settings.k8s_selector)
-            bound = await senders.listen(settings.events_listen)
-            gateway.parts["events_listen"] = lambda: bound
-            await stack.enter_async_context(_running(senders.run))
-        if settings.valkey:
-            with _needing("valkey", "valkey"):
-                from ..routing.replicas import Replicas
+        inbound = InboundPods(fleet, subscriber, may_add=not settings.k8s_selector)
+        bound = await inbound.listen(settings.events_listen)
+        reporter.optional["events_listen"] = lambda: bound
+        await stack.enter_async_context(_running(inbound.run))
+    if settings.valkey:
+        with _needing("valkey", "valkey"):
+            from ..routing.replicas import Replicas
 
-            replicas = Replicas(settings.valkey, gateway)
-            gateway.parts["replicas"] = replicas.describe
-            await stack.enter_async_context(_running(replicas.run))
-        if settings.picker_port is not None:
-            with _needing("envoy", "picker_port"):
-                from ..api.envoy.server import picking
+        replicas = Replicas(settings.valkey, fleet, owners)
+        reporter.optional["replicas"] = replicas.status
+        await stack.enter_async_context(_running(replicas.run))
+    if settings.picker_port is not None:
+        with _needing("envoy", "picker_port"):
+            from ..api.envoy.picker import Picker
+            from ..api.envoy.server import picking
 
-            port = await stack.enter_async_context(picking(gateway))
-            gateway.parts["picker_port"] = lambda: port
-        yield
+        picker = Picker(parts.proxy, fleet, parts.models, parts.cors, parts.buffers)
+        port = await stack.enter_async_context(picking(settings, picker, reporter.not_started))
+        reporter.optional["picker_port"] = lambda: port
 
 
 @contextlib.contextmanager

@@ -30,8 +30,8 @@ MAX_REMEMBERED = 10_000  # of each sort, so that wrong keys cannot push out righ
 
 class Verdict(NamedTuple):
     is_taken: bool | None  # None if no pod answered
-    only: frozenset[Pod] | None = None  # those that take a key which most pods refuse
-    refusing: set[Pod] | None = None  # requests add to it, if the key is not the fleet's own
+    only: frozenset[str] | None = None  # the pods that take a key which most pods refuse
+    refusing: set[str] | None = None  # requests add to it, if the key is not the fleet's own
     taker: Pod | None = None  # to be asked again
     until: float = 0.0
 
@@ -48,9 +48,12 @@ class ClientKeys:
         self._asking: dict[_Question, asyncio.Task[Verdict]] = {}
         self._turns = asyncio.Semaphore(MAX_ASKING)
 
+    def are_needed(self) -> bool:
+        return bool(self._fleet.by_key())
+
     async def admit(self, scope: Scope) -> None:
-        """Before a body names its model: raises `ApiError` unless some model takes the key."""
-        key, models = _key_in(scope), self._fleet.by_model()
+        """Raise `ApiError` unless some model takes the key. Call it before reading the body."""
+        key, models = _key_in(scope), self._fleet.by_key()
         known = (self._known(key, model) for model in models)
         if not any(verdict and verdict.is_taken for verdict in known):
             await self.models_for(scope)
@@ -64,12 +67,17 @@ class ClientKeys:
 
     async def models_for(self, scope: Scope) -> set[str | None]:
         """The base models whose pods take the key. Raises `ApiError` if there is none."""
-        key, models = _key_in(scope), list(self._fleet.by_model())
+        key, models = _key_in(scope), list(self._fleet.by_key())
         verdicts = await asyncio.gather(*(self._verdict(key, model) for model in models))
         taken = {model for model, each in zip(models, verdicts, strict=True) if each.is_taken}
         if models and not taken:
             raise _refusal(verdicts)
         return taken
+
+    async def pods_for(self, scope: Scope) -> frozenset[str]:
+        """The names of the pods of those models."""
+        models = await self.models_for(scope)
+        return _names([pod for pod in self._fleet.pods.values() if pod.model in models])
 
     def close(self) -> None:
         for task in self._asking.values():
@@ -80,11 +88,11 @@ class ClientKeys:
 
     def _known(self, key: Headers, model: str | None) -> Verdict | None:
         """None if the pods must be asked first."""
-        group = self._fleet.by_model().get(model)
+        group = self._fleet.by_key().get(model)
         if group is None or not group.keyed:
             return _TAKEN
         if not key:
-            return Verdict(True, frozenset(group.keyless)) if group.keyless else _REFUSED
+            return Verdict(True, _names(group.keyless)) if group.keyless else _REFUSED
         name, value = key[0]
         if name == b"authorization" and group.key and secrets.compare_digest(value, group.key):
             return _TAKEN
@@ -117,7 +125,7 @@ class ClientKeys:
         return verdict
 
     async def _poll(self, key: Headers, model: str | None, taker: Pod | None) -> Verdict:
-        group = self._fleet.by_model().get(model)
+        group = self._fleet.by_key().get(model)
         if group is None:
             return Verdict(None)
         up = [pod for pod in group.keyed if pod.healthy or model is None]
@@ -127,9 +135,9 @@ class ClientKeys:
         taking, refusing = list(group.keyless), list[Pod]()
 
         async def ask(pod: Pod) -> None:
-            inquiry = EngineClient(self._pool, pod.config.url or "", None)
+            client = EngineClient(self._pool, pod.address.url, None)
             with contextlib.suppress(PodError):
-                (taking if await inquiry.takes_key(key) else refusing).append(pod)
+                (taking if await client.takes_key(key) else refusing).append(pod)
 
         waiting = {asyncio.create_task(ask(pod)) for pod in pods}
         try:
@@ -146,8 +154,12 @@ def _tally(taking: list[Pod], refusing: list[Pod]) -> Verdict:
     """The pods that were not asked are taken to be like most of those that were."""
     if not taking:
         return _REFUSED if refusing else Verdict(None)
-    only = frozenset(taking) if len(refusing) > len(taking) else None
-    return Verdict(True, only, set(refusing), taking[-1])
+    only = _names(taking) if len(refusing) > len(taking) else None
+    return Verdict(True, only, set(_names(refusing)), taking[-1])
+
+
+def _names(pods: list[Pod]) -> frozenset[str]:
+    return frozenset(pod.name for pod in pods)
 
 
 def _key_in(scope: Scope) -> Headers:

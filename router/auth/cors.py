@@ -5,10 +5,12 @@ import contextlib
 import random
 import time
 
+from starlette.responses import Response
 from starlette.types import Scope
 
 from ..engines.client import EngineClient, PodError
 from ..fleet.fleet import Fleet
+from ..net.errors import ApiError
 from ..net.upstream import Headers, Pool
 
 TTL_S = 10.0  # of the pods' answers
@@ -22,6 +24,12 @@ class Cors:
         self._answers: dict[bytes, asyncio.Task[Headers]] = {}
         self._until = 0.0
 
+    async def refusal(self, error: ApiError, scope: Scope) -> Response:
+        """kvfold's own error on a route of the pods', in that API's shape."""
+        response = error.response(scope["path"])
+        response.raw_headers += await self.headers_for(scope)
+        return response
+
     async def headers_for(self, scope: Scope) -> Headers:
         origin = dict(scope["headers"]).get(b"origin")
         if origin is None or len(origin) > 300:
@@ -29,15 +37,15 @@ class Cors:
         if time.monotonic() > self._until:
             self._answers, self._until = {}, time.monotonic() + TTL_S
         if origin not in self._answers:
-            if len(self._answers) >= MAX_ORIGINS or not (pods := self._fleet.usable(None)):
+            if len(self._answers) >= MAX_ORIGINS or not (pods := self._fleet.usable()):
                 return []
-            inquiry = EngineClient(self._pool, random.choice(pods).config.url or "", None)
-            self._answers[origin] = asyncio.create_task(_ask(inquiry, origin))
+            client = EngineClient(self._pool, random.choice(pods).address.url, None)
+            self._answers[origin] = asyncio.create_task(_ask(client, origin))
         return await asyncio.shield(self._answers[origin])
 
 
-async def _ask(inquiry: EngineClient, origin: bytes) -> Headers:
+async def _ask(client: EngineClient, origin: bytes) -> Headers:
     with contextlib.suppress(PodError):
-        allowing = [each for each in await inquiry.preflight(origin) if each[0] in _ALLOWING]
+        allowing = [each for each in await client.preflight(origin) if each[0] in _ALLOWING]
         return [*allowing, (b"vary", b"Origin")]
     return []

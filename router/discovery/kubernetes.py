@@ -12,7 +12,6 @@ import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 import aiohttp
@@ -20,7 +19,7 @@ import msgspec
 
 from ...config import ConfigError, Settings, addresses
 from ..fleet.fleet import Fleet
-from .kubernetes_pods import Described, Members, Metadata
+from .kubernetes_pods import Described, KubernetesStatus, Members, Metadata
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +70,8 @@ class Discovery:
         self._lists = 0
         self._problem: str | None = "the pods are yet to be listed"
 
-    def describe(self) -> dict[str, Any]:
-        return {"problem": self._problem, "lists": self._lists, "refused": self._members.refused}
+    def status(self) -> KubernetesStatus:
+        return KubernetesStatus(self._problem, self._lists, self._members.refused)
 
     async def run(self) -> None:
         pause_s = FIRST_PAUSE_S

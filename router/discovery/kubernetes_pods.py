@@ -24,6 +24,12 @@ _PLAIN = {"role": "role", "model": "model", "dp-size": "dp_size"}
 _KNOWN = {"port", "scheme", "groups", *_OWN_PORTS, *_NODE_PORTS, *_PLAIN}
 
 
+class KubernetesStatus(msgspec.Struct):
+    problem: str | None
+    lists: int  # of all pods, so far
+    refused: dict[str, str]  # why, by pod
+
+
 class Metadata(msgspec.Struct, rename="camel"):
     name: str = ""
     uid: str = ""
@@ -115,7 +121,9 @@ class Members:
             return self._refuse(name, "a pod that was configured or posted has that name")
         self.refused.pop(name, None)
         if pod:
-            pod.bar(None if described.is_ready() else "Kubernetes says that it is not ready")
+            pod.mark_unready(
+                None if described.is_ready() else "Kubernetes says that it is not ready"
+            )
         elif described.is_ready():
             self._own[name] = uid, self._fleet.add(config)
         return None

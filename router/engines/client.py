@@ -4,16 +4,19 @@ import asyncio
 import contextlib
 import json
 from collections.abc import AsyncIterator, Iterable, Mapping
-from typing import Annotated, NamedTuple, TypeVar
+from functools import partial
+from typing import Annotated, TypeVar
 from urllib.parse import quote
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from ...config import PodConfig, addresses
+from ...config.addresses import Endpoints
 from ...config.loading import describe_errors
 from ...config.settings import MAX_DP_SIZE
 from ..net.relay import RANK_HEADER
 from ..net.upstream import Headers, HttpError, OutOfResources, Pool
+from .models import ModelCard
 
 TIMEOUT_S = 5.0
 MAX_BYTES = 64 << 20
@@ -45,19 +48,6 @@ class KeyRefused(PodError):
 
 class OwnTrouble(PodError):
     """kvfold could not ask, through no fault of the pod's."""
-
-
-class Endpoints(NamedTuple):
-    events: str
-    replay: str | None
-
-
-class ModelCard(BaseModel):
-    model_config = ConfigDict(extra="allow")  # so that /v1/models can pass it on whole
-
-    id: str
-    root: str | None = None  # the Hugging Face name or the folder that the pod loaded
-    parent: str | None = None  # of an adapter: its base model
 
 
 class _ModelList(BaseModel):
@@ -251,6 +241,14 @@ def endpoints_by_rank(
         }
     except ValueError as error:
         raise PodError(str(error)) from None
+
+
+def tier_endpoints(config: PodConfig) -> Endpoints | None:
+    """Where the pod's tier publishes. Its `events` also name the tier."""
+    if not config.tier:
+        return None
+    locate = partial(addresses.on_host_of, config.url or "")
+    return Endpoints(locate(config.tier), config.tier_replay and locate(config.tier_replay))
 
 
 def reachable(url: str, events: str, replay: str | None) -> Endpoints:

@@ -4,8 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection
-
-from ..scheduling.scheduler import Load
+from typing import NamedTuple
 
 _FIGURES = {
     b"vllm:num_requests_running": "running",
@@ -26,6 +25,17 @@ _FIGURES = {
 _SAMPLE = re.compile(rb"\n(%b)(?:\{(.*)\})?[ \t]+(\S+)" % b"|".join(_FIGURES))
 _NUMBER_LABEL = re.compile(rb'(?:^|,) ?(\w+)="(-?\d{1,12})"')
 _LARGEST, _LARGEST_COUNTER = 1e12, 1e18
+
+
+class Load(NamedTuple):
+    """One reading of an engine's /metrics."""
+
+    requests: int  # running and waiting
+    waiting: int
+    used_share: float | None = None  # of the KV cache, by running requests
+    capacity_tokens: int | None = None
+    generated_tokens: float | None = None  # so far
+    is_asleep: bool = False
 
 
 def loads_by_rank(page: bytes, ranks: int) -> dict[int, Load]:

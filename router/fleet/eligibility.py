@@ -1,55 +1,50 @@
-"""Which pods may get a request: for the gateway, the picker, scores and the dashboard alike."""
+"""Which engines may get a request: for the proxy, scores and the dashboard alike."""
 
 from collections.abc import Iterable
 
-from ..scheduling.scheduler import Target
-from .engine import Engine
 from .outliers import RECENT_WEIGHT
-from .pod import Pod
+from .pod import Engine, Pod
 
 
 def eligible(
     pods: Iterable[Pod], now: float, context: int = 0, *, is_retry: bool = False
-) -> list[Target]:
-    """The targets of those pods for a request that takes `context` tokens, its reply included.
+) -> list[Engine]:
+    """The engines of those pods for a request that takes `context` tokens, its reply included.
 
     An engine that has fallen silent is the last choice, even if it may be in a long prefill. A
     retry keeps away from engines that have failed lately, which look idle and would draw it.
     """
-    targets = in_service(pods, now, context, is_retry=is_retry)
-    targets = [each for each in targets if not engine_of(each).progress.is_silent] or targets
-    if not (is_retry and targets):
-        return targets
-    rates = [engine_of(target).outcomes.recent_failures for target in targets]
-    most = 2 * min(rates) + RECENT_WEIGHT / 2
-    return [target for target, rate in zip(targets, rates, strict=True) if rate <= most]
+    engines = in_service(pods, now, context, is_retry=is_retry)
+    engines = [each for each in engines if not each.progress.is_silent] or engines
+    if not (is_retry and engines):
+        return engines
+    most = 2 * min(each.outcomes.recent_failures for each in engines) + RECENT_WEIGHT / 2
+    return [each for each in engines if each.outcomes.recent_failures <= most]
 
 
 def in_service(
     pods: Iterable[Pod], now: float, context: int = 0, *, is_retry: bool = False
-) -> list[Target]:
-    """The targets that `eligible` chooses from, which are shown as healthy.
+) -> list[Engine]:
+    """The engines that `eligible` chooses from, which are shown as healthy.
 
     One that is down or asleep never is. One that is ejected or has stalled is only if no other is
     left, so that a wrong verdict cannot stop a model, and no retry goes to one that has stalled.
     Prefill pods need no such exception, as decode pods can do without them.
     """
-    present = [
-        target
-        for pod in pods
-        if pod.healthy
-        for rank, target in pod.targets.items()
-        if pod.engines[rank].is_present
-    ]
-    # If it fits nowhere, the roomiest pod says so in its own words.
-    needed = min(context, max((target.owner.max_model_len for target in present), default=0))
-    fitting = [target for target in present if target.owner.max_model_len >= needed]
-    running = [target for target in fitting if not engine_of(target).progress.is_stalled]
-    sound = [target for target in running if not engine_of(target).outcomes.is_ejected(now)]
+    present = [each for each in engines_of(pods) if each.pod.healthy and each.is_present]
+    # If it fits nowhere, the pod with the longest context says so in its own words.
+    needed = min(context, max((each.pod.max_model_len for each in present), default=0))
+    fitting = [each for each in present if each.pod.max_model_len >= needed]
+    running = [each for each in fitting if not each.progress.is_stalled]
+    sound = [each for each in running if not each.outcomes.is_ejected(now)]
     rest = running or ([] if is_retry else fitting)
-    return sound or [target for target in rest if not target.owner.only_prefills]
+    return sound or [each for each in rest if not each.pod.only_prefills]
 
 
-def engine_of(target: Target) -> Engine:
-    pod: Pod = target.owner
-    return pod.engines[target.dp_rank]
+def scorable(pods: list[Pod], now: float, context: int = 0) -> frozenset[Engine]:
+    """The engines that a score may name as the best: a prefill pod only if there is no other."""
+    return frozenset(eligible([pod for pod in pods if not pod.only_prefills] or pods, now, context))
+
+
+def engines_of(pods: Iterable[Pod]) -> list[Engine]:
+    return [engine for pod in pods for engine in pod.engines.values()]

@@ -2,35 +2,35 @@
 
 from collections.abc import Callable
 
-MISSED_PROBES_TO_EJECT = 2  # a busy pod may miss one
-MISSED_PROBES_TO_GIVE_UP = 3  # unanswered, with no byte of any reply between them
+MISSED_PROBES_TO_MARK_DOWN = 2  # a busy pod may miss one
+MISSED_PROBES_TO_ABORT = 3  # unanswered, with no byte of any reply between them
 
 
 class Health:
     def __init__(self, *, is_up: bool, on_change: Callable[[], None] = lambda: None) -> None:
-        """`on_change` is told when `is_up` changes."""
+        """`on_change` is called when `is_up` changes."""
         self.is_up = is_up
         self.was_heard = False  # a reply's byte has come since the last probe
-        self.give_ups: set[Callable[[], None]] = set()  # one for each request that is open there
-        self._passes, self._is_barred = is_up, False
+        self.aborts: set[Callable[[], None]] = set()  # one for each request that is open there
+        self._passes, self._is_ready = is_up, True
         self._missed = 0
         self._unanswered = 0
         self._on_change = on_change
 
     def set_up(self, passes: bool) -> None:
         self._passes = passes
-        if (is_up := passes and not self._is_barred) != self.is_up:
+        if (is_up := passes and self._is_ready) != self.is_up:
             self.is_up = is_up
             self._on_change()
 
-    def bar(self, is_barred: bool) -> None:
-        """While it is barred it is not up, whatever its probes say."""
-        self._is_barred = is_barred
+    def set_ready(self, is_ready: bool) -> None:
+        """An unready pod is not up, whatever its health checks say."""
+        self._is_ready = is_ready
         self.set_up(self._passes)
 
     def is_in_doubt(self) -> bool:
         """Whether its next probe should not wait."""
-        return bool(self.give_ups) or (self.is_up and self._missed > 0)
+        return bool(self.aborts) or (self.is_up and self._missed > 0)
 
     def probe_passed(self) -> None:
         self.set_up(True)
@@ -40,7 +40,7 @@ class Health:
     def probe_failed(self) -> None:
         """Open requests are left alone: a pod that is shutting down may still finish them."""
         self._missed += 1
-        self.set_up(self._passes and self._missed < MISSED_PROBES_TO_EJECT)
+        self.set_up(self._passes and self._missed < MISSED_PROBES_TO_MARK_DOWN)
 
     def probe_timed_out(self) -> None:
         """A pod that still sends replies is only slow. One that does not is frozen, or cut off."""
@@ -49,6 +49,6 @@ class Health:
             return
         self.probe_failed()
         self._unanswered += 1
-        if self._unanswered >= MISSED_PROBES_TO_GIVE_UP:
-            while self.give_ups:
-                self.give_ups.pop()()
+        if self._unanswered >= MISSED_PROBES_TO_ABORT:
+            for abort in list(self.aborts):
+                abort()

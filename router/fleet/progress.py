@@ -8,7 +8,7 @@ so it has stalled only once that should have ended.
 from typing import Protocol
 
 from ..engines.failures import Failure
-from ..scheduling.scheduler import Load
+from ..engines.load import Load
 
 QUIET_S = 8.0  # with requests waiting and no sign of progress, before an engine is tested
 DOUBT_S = 2.0  # the same, before its metrics and its requests are looked at more closely

@@ -27,18 +27,18 @@ class ResponseOwners:
     def __init__(self, pods: Mapping[str, Pod], pool: Pool) -> None:
         self._pods = pods
         self._pool = pool
-        self._homes: OrderedDict[str, Owner] = OrderedDict()
+        self._owners: OrderedDict[str, Owner] = OrderedDict()
         self.on_new: Callable[[tuple[str, Owner]], None] | None = None  # of replies seen here
 
-    def remember(self, response_id: str, home: Owner) -> None:
+    def remember(self, response_id: str, owner: Owner) -> None:
         if len(response_id) <= MAX_ID:
-            self._homes[response_id] = home
-            self._homes.move_to_end(response_id)
-            if len(self._homes) > MAX_REMEMBERED:
-                self._homes.popitem(last=False)
+            self._owners[response_id] = owner
+            self._owners.move_to_end(response_id)
+            if len(self._owners) > MAX_REMEMBERED:
+                self._owners.popitem(last=False)
 
-    def watcher(self, home: Owner, chosen_id: object) -> Callable[[bytes], bool]:
-        """Takes a reply's chunks, until it returns True. A request may choose its response's id."""
+    def watcher(self, owner: Owner, chosen_id: object) -> Callable[[bytes], bool]:
+        """A function to call with a reply's chunks, until it has found the id and returns True."""
         tail = b""
 
         def watch(chunk: bytes) -> bool:
@@ -51,23 +51,26 @@ class ResponseOwners:
                 response_id = found[1].decode(errors="replace")
             else:
                 return False
-            self.remember(response_id, home)
+            self.remember(response_id, owner)
             if self.on_new and len(response_id) <= MAX_ID and response_id.isprintable():
-                self.on_new((response_id, home))
+                self.on_new((response_id, owner))
             return True
 
         return watch
 
-    async def find(self, response_id: str, authorization: str | None) -> Owner | None:
-        """An id from before a restart, or from another gateway, is looked for on the pods."""
-        home = self._homes.get(response_id)
-        if home is None or home.pod not in self._pods:
+    async def find(
+        self, response_id: str, authorization: str | None, model: str | None = None
+    ) -> Owner | None:
+        """The owner, unless it lacks that `model`. An unknown id is looked for on the pods."""
+        owner = self._owners.get(response_id)
+        if owner is None or owner.pod not in self._pods:
             is_sane = len(response_id) <= MAX_ID and response_id.isprintable()
             is_sane &= bool(response_id.strip(".")) and "/" not in response_id
-            home = await self._search(response_id, authorization) if is_sane else None
-        if home:
-            self.remember(response_id, home)
-        return home
+            owner = await self._search(response_id, authorization) if is_sane else None
+        if owner:
+            self.remember(response_id, owner)
+        pod = self._pods.get(owner.pod) if owner else None
+        return owner if model is None or (pod and model in pod.cards) else None
 
     async def _search(self, response_id: str, authorization: str | None) -> Owner | None:
         async def ask(pod: Pod, url: str) -> Owner | None:
@@ -81,8 +84,8 @@ class ResponseOwners:
         try:
             async with asyncio.timeout(SEARCH_BUDGET_S):
                 for answer in asyncio.as_completed(asking):
-                    if home := await answer:
-                        return home
+                    if owner := await answer:
+                        return owner
         except TimeoutError:
             pass
         finally:

@@ -7,9 +7,7 @@ from collections.abc import Callable
 
 from ..engines.client import EngineClient, NoAnswer, PodError
 from ..engines.failures import Failure
-from ..scheduling.scheduler import Target
-from .eligibility import engine_of
-from .pod import Pod
+from .pod import Engine, Pod
 
 log = logging.getLogger(__name__)
 
@@ -18,20 +16,19 @@ STALLED = Failure("stalled", "its engine made no progress")
 
 
 class Stalls:
-    """One pod's."""
+    """Watches the engines of one pod."""
 
-    def __init__(self, pod: Pod, inquiry: Callable[[], EngineClient]) -> None:
-        self._pod, self._inquiry = pod, inquiry
+    def __init__(self, pod: Pod, client: Callable[[], EngineClient]) -> None:
+        self._pod, self._client = pod, client
         self.tests: dict[int, asyncio.Task[None]] = {}  # under way, by rank
 
     def tick(self, now: float) -> bool:
-        """Starts the tests that are due, and says whether any engine is in doubt."""
+        """Start the tests that are due, and return whether any engine is in doubt."""
         pod, is_in_doubt = self._pod, False
-        for rank, target in pod.targets.items():
-            engine = pod.engines[rank]
+        for rank, engine in pod.engines.items():
             progress = engine.progress
             was_silent, was_stalled = progress.is_silent, progress.is_stalled
-            is_due = progress.tick(now, target.speed)
+            is_due = progress.tick(now, engine.speed)
             is_in_doubt |= progress.is_in_doubt(now)
             if (was_silent, was_stalled) != (progress.is_silent, progress.is_stalled):
                 pod.on_change()
@@ -45,13 +42,12 @@ class Stalls:
             elif progress.open:
                 progress.move_stuck_streams(now)
             if is_due and pod.healthy and not engine.is_asleep and rank not in self.tests:
-                self.tests[rank] = asyncio.create_task(self._test(target))
+                self.tests[rank] = asyncio.create_task(self._test(engine))
         return is_in_doubt
 
-    async def _test(self, target: Target) -> None:
-        engine = engine_of(target)
+    async def _test(self, engine: Engine) -> None:
         try:
-            if not await self._fails(target):
+            if not await self._fails(engine):
                 engine.progress.has_advanced = True
             elif not engine.is_asleep:
                 engine.progress.fail_test(time.monotonic())
@@ -59,18 +55,18 @@ class Stalls:
         except PodError:  # its health checks will show that, unless it is kvfold's own trouble
             pass
         finally:
-            del self.tests[target.dp_rank]
+            del self.tests[engine.dp_rank]
 
-    async def _fails(self, target: Target) -> bool:
+    async def _fails(self, engine: Engine) -> bool:
         """False too if the pod cannot be tested, as when it refuses kvfold's key."""
-        inquiry, rank = self._inquiry(), self._pod.rank_header(target.dp_rank)
+        client, rank = self._client(), self._pod.rank_header(engine.dp_rank)
         try:
-            if await inquiry.runs_its_model(target.model, rank, TEST_S):
+            if await client.runs_its_model(engine.model, rank, TEST_S):
                 return False
             has_hung = False
         except NoAnswer:
             has_hung = True
         try:  # unlike a request, this does not wait in the engine's queue
-            return {200: False, 503: True}.get(await inquiry.health_generate(TEST_S), has_hung)
+            return {200: False, 503: True}.get(await client.health_generate(TEST_S), has_hung)
         except NoAnswer:
             return True

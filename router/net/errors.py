@@ -1,7 +1,6 @@
-"""What can go wrong with a request."""
+"""kvfold's own refusals, in the shape of each API."""
 
 import json
-from typing import Literal
 
 from starlette.responses import Response
 
@@ -14,31 +13,6 @@ _ANTHROPIC_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
-Reason = Literal[
-    "disagrees",
-    "internal",
-    "invalid",
-    "multimodal",
-    "no_template",
-    "no_tokenizer",
-    "previous_response",
-    "slow",
-    "template_failed",
-    "too_large",
-    "unsupported",
-]
-
-
-class RenderError(Exception):
-    """A request's token ids cannot be known here. The message never quotes the request."""
-
-    def __init__(self, reason: Reason, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason  # fit for a metric's label
-
-
-def not_quick() -> RenderError:
-    return RenderError("slow", "it is too much work for the event loop")
 
 
 class ApiError(Exception):

@@ -1,129 +1,123 @@
-"""One pod's reply on its way to the client. It is held back until it shows that it is one."""
+"""kvfold's own HTTP relay. A response is kept from the client until it shows that it is sound."""
 
 import asyncio
 
-from starlette.types import Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from ..engines.failures import Failure, failure_in, failure_of, is_preamble
 from ..net import relay
-from ..net.buffers import ROOM
-from ..net.errors import ApiError
-from ..net.upstream import Connection, HttpError, LateReply, NoReply
-from ..telemetry.telemetry import warn
-from .response_reader import Witness
+from ..net.buffers import ROOM, Room
+from ..net.upstream import Connection, Headers, HttpError, LateReply, NoReply, Pool, Unreachable
+from ..net.uvicorn_adapter import UnlessClientLeaves
+from ..routing.messages import Route
+from .response_reader import ResponseReader
+from .transport import Head, ProxiedRequest, Transport
 
 PREAMBLE_S = 0.25  # for which a stream's opening events wait to see if an error follows them
 MAX_PREAMBLE_BYTES = 256 << 10
-MOVE_GAP_S = 0.01  # between the requests that leave a pod together
-FROZEN = Failure("stalled", "it is frozen")
 
 
-class Reply(Witness):
-    _reply: Connection | None = None
-    _moved_for: Failure | None = None
+class HttpRelay(Transport):
+    _request: ProxiedRequest
+    _deadline: asyncio.TimerHandle
+    _pod: Connection | None = None  # of the open attempt
+    _reader: ResponseReader | None = None
+    _aborted_for: Failure | None = None
+    _is_retry = False
+    _start = b""  # of the response's body
 
-    async def relay(self, reply: Connection, scope: Scope, send: Send) -> bool:
-        """False if the client has had nothing, and another attempt is in order."""
-        self._reply, health, job = reply, self._health, self._job
-        loop = asyncio.get_running_loop()
-        self._deadline = loop.call_later(self._gateway.settings.reply_timeout_s, self._time_out)
-        health.give_ups.add(self._give_up)
-        if (room := scope.get(ROOM)) and room.size:
-            room.give_up = self._drop_body
+    def __init__(
+        self, pool: Pool, timeout_s: float, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        self._pool, self._timeout_s, self._receive, self._send = pool, timeout_s, receive, send
+        self._room: Room | None = scope.get(ROOM)
+
+    async def open(self, request: ProxiedRequest) -> UnlessClientLeaves:
+        self._request = request
+        return UnlessClientLeaves(request.scope, self._receive)
+
+    async def send(self, request: ProxiedRequest, route: Route) -> Head:
         try:
-            relay.send_request(reply, scope, job.handed_over or job.body, self.rank_header)
-            start = await self._start_of(reply)
-            failure = self._failure_at(reply.status, start)
-            if failure and self._routing.retry(self._target, failure):
-                return False
-            self.begin(reply.status, failure)
-            if room and room.size and self._drop_body():
-                room.complete(0)
-            await relay.relay_reply(reply, start, send, self.headers(), self.on_chunk)
-            self.usage.end()
+            kept = None if self._is_retry else self._pool.kept(route.url)
+            pod = self._pod = kept or await self._pool.connect(route.url)
+        except Unreachable as error:
+            return Head(0, Failure("unreachable", str(error)))
+        self._deadline = asyncio.get_running_loop().call_later(self._timeout_s, self._time_out)
+        if self._room and self._room.size:
+            self._room.give_up = self._drop_body
+        try:
+            body = request.decode_body or request.body
+            relay.send_request(pod, request.scope, body, route.rank_header)
+            self._start = await self._start_of(pod)
         except HttpError as error:
-            return self._after_failure(reply, error)
-        finally:
+            return self._head_after(pod, error)
+        if pod.status != 200 or not request.routing.uses_engine:
+            return Head(pod.status, failure_of(pod.status))
+        return Head(200, failure_in(self._start, is_stream=request.routing.streams))
+
+    async def deliver(self, reader: ResponseReader, headers: Headers) -> None:
+        assert self._pod
+        self._reader = reader
+        if self._room and self._room.size and self._drop_body():
+            self._room.complete(0)
+        await relay.relay_reply(self._pod, self._start, self._send, headers, reader.on_chunk)
+        reader.usage.end()
+
+    def abort(self, failure: Failure, *, is_optional: bool) -> None:
+        can_resend = not (self._reader or self._request.is_body_dropped)
+        if self._pod and not self._aborted_for and (can_resend or not is_optional):
+            self._aborted_for = failure
+            self._pod.fail(failure.cause)
+
+    def end_attempt(self) -> None:
+        if self._pod:
             self._deadline.cancel()
-            health.give_ups.discard(self._give_up)
-            if room:
-                room.give_up = None
-        return True
+            self._pool.release(self._pod)
+        if self._room:
+            self._room.give_up = None
+        self._pod, self._aborted_for, self._is_retry = None, None, True
 
-    def move(self, failure: Failure, *, may_fail: bool = True) -> None:
-        may_move = self._routing.has_other if may_fail else self._routing.may_retry
-        is_free = may_fail or not self.status  # one that has begun would break off
-        if self._reply and is_free and not self._moved_for and may_move(self._target, failure):
-            self._moved_for = failure
-            self._reply.fail(failure.cause)
-
-    async def _start_of(self, reply: Connection) -> bytes:
+    async def _start_of(self, pod: Connection) -> bytes:
         """The first of the body. An engine sends a stream's head before it has done any work."""
-        while not reply.status:
-            await reply.more()
-        headers = dict(reply.headers)
+        while not pod.status:
+            await pod.more()
+        headers = dict(pod.headers)
         is_stream = headers.get(b"content-type", b"").startswith(b"text/event-stream")
-        if reply.status == 200 and (is_stream or b"content-length" in headers):
-            while not reply.has_news():
-                await reply.more()
-        start = reply.take()
-        if is_stream and not reply.is_whole and reply.status == 200 and is_preamble(start):
-            return await self._past_preamble(reply, start)
+        if pod.status == 200 and (is_stream or b"content-length" in headers):
+            while not pod.has_news():
+                await pod.more()
+        start = pod.take()
+        if is_stream and not pod.is_whole and pod.status == 200 and is_preamble(start):
+            return await self._past_preamble(pod, start)
         return start
 
-    async def _past_preamble(self, reply: Connection, start: bytes) -> bytes:
+    async def _past_preamble(self, pod: Connection, start: bytes) -> bytes:
         try:
-            async with asyncio.timeout(None if self._job.waits_for_token else PREAMBLE_S):
-                while not reply.is_whole and len(start) < MAX_PREAMBLE_BYTES:
-                    await reply.more()
-                    if not is_preamble(start := start + reply.take()):
+            async with asyncio.timeout(None if self._request.waits_for_token else PREAMBLE_S):
+                while not pod.is_whole and len(start) < MAX_PREAMBLE_BYTES:
+                    await pod.more()
+                    if not is_preamble(start := start + pod.take()):
                         break
         except TimeoutError:
             pass
-        return start + reply.take()
+        return start + pod.take()
 
-    def _failure_at(self, status: int, start: bytes) -> Failure | None:
-        if status != 200:
-            return failure_of(status)
-        return failure_in(start, is_stream=self._job.streams) if self._job.uses_engine else None
-
-    def _on_body(self) -> None:
-        self._deadline.cancel()
+    def _head_after(self, pod: Connection, error: HttpError) -> Head:
+        if isinstance(error, LateReply):
+            return Head(0, Failure("timeout", str(error)), is_final=True)
+        if pod.status or isinstance(error, NoReply) or self._aborted_for:
+            no_reply = Failure("no_reply", f"a request got no reply ({error})")
+            return Head(0, self._aborted_for or no_reply)
+        return Head(0, Failure("broke_off", f"a reply cannot be passed on ({error})"), True)
 
     def _time_out(self) -> None:
-        assert self._reply
-        seconds = self._gateway.settings.reply_timeout_s
-        cause = f"nothing came in {seconds:g} s; see the setting `reply_timeout_s`"
-        self._reply.fail(cause, LateReply)
-
-    def _give_up(self) -> None:
-        assert self._reply
-        self._moved_for = FROZEN
-        self._reply.fail(FROZEN.cause)
+        if self._pod and not (self._reader and self._reader.has_body):
+            cause = f"nothing came in {self._timeout_s:g} s; see the setting `reply_timeout_s`"
+            self._pod.fail(cause, LateReply)
 
     def _drop_body(self) -> bool:
-        assert self._reply
-        if self._reply.transport.get_write_buffer_size():
+        assert self._pod
+        if self._pod.transport.get_write_buffer_size():
             return False
-        self._job.drop_body()
+        self._request.drop_body()
         return True
-
-    def _after_failure(self, reply: Connection, error: HttpError) -> bool:
-        name, is_late = self._pod.name, isinstance(error, LateReply)
-        if self.status:  # the client's connection now ends without a clean finish
-            self.fail(Failure("broke_off", f"a reply broke off ({error})"), "broke_off")
-            return True
-        if is_late:
-            self.fail(failure := Failure("timeout", str(error)))
-        elif reply.status or isinstance(error, NoReply) or self._moved_for:
-            failure = self._moved_for or Failure("no_reply", f"a request got no reply ({error})")
-            if self._routing.retry(self._target, failure):
-                if self._moved_for:
-                    others = sum(not each.has_token for each in self._progress.open - {self})
-                    self._routing.attempts.pause_s = others * MOVE_GAP_S
-                return False
-            warn(self._decision, f"pod {name}: {failure.cause}")
-        else:
-            self.fail(failure := Failure("broke_off", f"a reply cannot be passed on ({error})"))
-        said = "no pod answered" if self._job.is_preflight else f"pod {name}: {failure.cause}"
-        raise ApiError(504 if is_late else 502, said)

@@ -1,87 +1,135 @@
-"""How each kind of forwarded request becomes a `Job`."""
+"""Reading a request: the check of its key, its body, its token ids, and what routing needs."""
 
 import contextlib
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from starlette.requests import Request
 
 from ...indexer import Prompt
-from ..app.gateway import Gateway
+from ..auth.client_keys import ClientKeys
 from ..engines import native
-from ..fleet.fleet import Candidates
-from ..net.bodies import Body, header, read_body, read_bytes
+from ..engines.models import ModelInfo
+from ..fleet.fleet import Fleet
+from ..fleet.response_owners import ResponseOwners
+from ..net.bodies import Body, header, read_body, read_bytes, read_form
 from ..net.buffers import FREE_BYTES
 from ..rendering.prompt import Api
 from ..rendering.remote import media_in
-from .request import Job
+from ..rendering.renderer import Renderer
+from ..routing.messages import RouteRequest
+from .transport import ProxiedRequest
 
 BYTES_PER_TOKEN = 4  # to weigh a request that could not be tokenized
 MAX_GUESSED_TOKENS = 8192  # a larger body is mostly images
 DEFAULT_COMPLETION_TOKENS = 16
 POOLING = ("/embeddings", "/embed", "/rerank", "/score", "/classify", "/pooling")  # ends of paths
 WITHOUT_ENGINE = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
-Reader = Callable[[Request, int], Awaitable[Body]]
+OF_UNKNOWN_LENGTH = ("multimodal", "previous_response", "too_large", "unsupported")
 
 
-async def by_prefix(gateway: Gateway, request: Request, api: Api, path: str) -> Job:
-    is_native = path in native.IDS_IN
-    ids_in = native.IDS_IN.get(path, "prompt" if api == "completions" else None)
-    job, body, candidates = await _read(gateway, request, partial(read_body, ids_in=ids_in), path)
-    # Never kvfold's own key: a pod fetches a prompt's images for whoever it lets in.
-    authorization = header(request, b"authorization")
-    job.api = api
-    job.priority = _priority(header(request, b"x-vllm-priority"), body.fields)
-    job.reports_hit = _reports_hit(body.fields)
-    if not is_native or "prompt" in body.fields:
-        job.rendering = await gateway.renderer.render(
-            body, api, candidates, lambda _: authorization
+class Accepted(NamedTuple):
+    """A request that the allow-list lets through."""
+
+    kind: Literal["json", "form", "stored_response", "preflight"]
+    path: str
+    api: Api | None = None  # if it is routed by its prompt
+    response_id: str = ""
+
+
+class Intake:
+    def __init__(
+        self,
+        fleet: Fleet,
+        keys: ClientKeys,
+        renderer: Renderer,
+        owners: ResponseOwners,
+        max_body_bytes: int,
+    ) -> None:
+        self._fleet, self._keys, self._renderer, self._owners = fleet, keys, renderer, owners
+        self._max_bytes = max_body_bytes
+
+    async def read(self, http: Request, accepted: Accepted, request: ProxiedRequest) -> None:
+        """Fill in `request`. A client whose key the pods would refuse gets no further than that."""
+        routing, (kind, path, api, _) = request.routing, accepted
+        if kind in ("preflight", "stored_response"):
+            return await self._read_without_model(http, accepted, request)
+        if self._keys.are_needed():
+            await self._keys.admit(http.scope)
+        ids_in = native.IDS_IN.get(path, "prompt" if api == "completions" else None)
+        if kind == "form":
+            body = await read_form(http, self._max_bytes)
+        else:
+            body = await read_body(http, self._max_bytes, ids_in)
+        request.take_body(body.raw)
+        routing.path, routing.streams = path, body.fields.get("stream") is True
+        routing.guessed_tokens = min(len(body.raw) // BYTES_PER_TOKEN, MAX_GUESSED_TOKENS)
+        if path in native.IDS_IN:
+            body = native.as_completion(body, path)
+        model = await self._fleet.resolve(body.fields.get("model"))
+        if self._keys.are_needed():
+            verdict = await self._keys.check(http.scope, model.base)
+            routing.only_pods, request.is_key_checked = verdict.only, True
+            if verdict.refusing is not None:
+                request.refusing_pods = verdict.refusing
+                routing.refusing_pods = frozenset(verdict.refusing)
+        routing.model, request.decision.model = model.name, model.base
+        if api:
+            return await self._read_prompt(http, body, api, model, request)
+        routing.uses_engine = path not in WITHOUT_ENGINE
+        routing.reply_tokens = 0 if path.endswith(POOLING) else None
+        return None
+
+    async def _read_without_model(
+        self, http: Request, accepted: Accepted, request: ProxiedRequest
+    ) -> None:
+        """Any pod can answer a browser's preflight, or say that a response is unknown."""
+        routing, request.is_preflight = request.routing, accepted.kind == "preflight"
+        routing.uses_engine = False
+        request.take_body(b"")  # a body means nothing here
+        if self._keys.are_needed() and not request.is_preflight:
+            routing.only_pods = await self._keys.pods_for(http.scope)
+        await read_bytes(http, FREE_BYTES if request.is_preflight else self._max_bytes)
+        if not request.is_preflight:
+            authorization = header(http, b"authorization")
+            routing.owner = await self._owners.find(accepted.response_id, authorization)
+
+    async def _read_prompt(
+        self, http: Request, body: Body, api: Api, model: ModelInfo, request: ProxiedRequest
+    ) -> None:
+        routing, fields, is_native = (
+            request.routing,
+            body.fields,
+            request.routing.path in native.IDS_IN,
         )
-    if is_native and (features := body.fields.get("features")):
-        media = media_in(features)
-        prompts = [] if media is None else [p._replace(mm=media) for p in job.rendering.prompts]
-        job.rendering = job.rendering._replace(prompts=prompts)
-    job.reply_tokens = reply_tokens_in(body.fields)
-    job.context = context_of(job.rendering.prompts, job.reply_tokens)
-    if path == "/v1/completions" and "max_tokens" not in body.fields:
-        job.reply_tokens = DEFAULT_COMPLETION_TOKENS
-    job.skips_cache = not job.reports_hit and _skips_cache(body.fields, api)
-    if candidates.prefillers and not is_native:
-        job.may_hand_over = _may_hand_over(job, body.fields)
-    if api == "responses":
-        job.chosen_id = body.fields.get("request_id")
-        job.uses_engine = not body.fields.get("background") or job.streams
-        # Its first events precede the prefill. A client in the background needs the id in them.
-        job.waits_for_token = len(candidates.targets) > 1 and not body.fields.get("background")
-        if isinstance(previous := body.fields.get("previous_response_id"), str):
-            home = await gateway.homes.find(previous, authorization)
-            job.home = home if home and home.pod in (p.name for p in candidates.pods) else None
-    return job
-
-
-async def by_load(gateway: Gateway, request: Request, read: Reader, path: str) -> Job:
-    job, _, _ = await _read(gateway, request, read, path)
-    job.uses_engine = path not in WITHOUT_ENGINE
-    job.reply_tokens = 0 if path.endswith(POOLING) else None
-    return job
-
-
-async def for_home(gateway: Gateway, request: Request, response_id: str) -> Job:
-    """If no pod has that response, any of them will say so."""
-    job = Job(uses_engine=False)
-    if gateway.fleet.by_model():
-        models = await gateway.client_keys.models_for(request.scope)
-        job.pods = frozenset(pod for pod in gateway.fleet.pods.values() if pod.model in models)
-    await read_bytes(request, gateway.settings.max_body_bytes)  # a body means nothing here
-    job.home = await gateway.homes.find(response_id, header(request, b"authorization"))
-    return job
-
-
-async def preflight(gateway: Gateway, request: Request) -> Job:
-    """A browser's question, which carries no key. Any pod can answer it."""
-    await read_bytes(request, FREE_BYTES)
-    return Job(uses_engine=False, is_preflight=True)
+        # Never kvfold's own key: a pod fetches a prompt's images for whoever it lets in.
+        authorization = header(http, b"authorization")
+        if not is_native or "prompt" in fields:
+            request.rendering = await self._renderer.render(
+                body, api, model, lambda _: authorization
+            )
+        prompts, error, routing.conversation, *_ = request.rendering
+        if is_native and (features := fields.get("features")):
+            media = media_in(features)
+            prompts = [] if media is None else [prompt._replace(mm=media) for prompt in prompts]
+        routing.api, routing.prompts = api, prompts
+        routing.may_be_longer = error is not None and error.reason in OF_UNKNOWN_LENGTH
+        routing.priority = _priority(header(http, b"x-vllm-priority"), fields)
+        routing.reports_hit = _reports_hit(fields)
+        routing.skips_cache = not routing.reports_hit and _skips_cache(fields, api)
+        routing.reply_tokens = reply_tokens_in(fields)
+        routing.context = context_of(prompts, routing.reply_tokens)
+        if routing.path == "/v1/completions" and "max_tokens" not in fields:
+            routing.reply_tokens = DEFAULT_COMPLETION_TOKENS
+        if model.has_prefill_pods and not is_native:
+            request.may_disaggregate = _may_disaggregate(routing, fields)
+        if api == "responses":
+            request.response_id, in_background = fields.get("request_id"), fields.get("background")
+            routing.uses_engine = not in_background or routing.streams
+            # Its first events precede the prefill. A client in the background needs the id in them.
+            request.waits_for_token = model.engines > 1 and not in_background
+            if isinstance(previous := fields.get("previous_response_id"), str):
+                routing.owner = await self._owners.find(previous, authorization, model.name)
 
 
 def context_of(prompts: Sequence[Prompt], reply_tokens: int | None) -> int:
@@ -95,25 +143,6 @@ def reply_tokens_in(fields: Mapping[str, Any]) -> int | None:
     limit = fields.get("max_completion_tokens") or fields.get("max_tokens")
     limit = limit or fields.get("max_output_tokens")
     return min(limit, 2**31) if type(limit) is int and limit > 0 else None
-
-
-async def _read(
-    gateway: Gateway, request: Request, read: Reader, path: str
-) -> tuple[Job, Body, Candidates]:
-    """A client whose key the pods would refuse is turned away before its body is read."""
-    if gateway.fleet.by_model():
-        await gateway.client_keys.admit(request.scope)
-    body = await read(request, gateway.settings.max_body_bytes)
-    guess = min(len(body.raw) // BYTES_PER_TOKEN, MAX_GUESSED_TOKENS)
-    job = Job(body.raw, path=path, guessed_tokens=guess, streams=body.fields.get("stream") is True)
-    if path in native.IDS_IN:
-        body = native.as_completion(body, path)
-    candidates = await gateway.fleet.serving(body.fields.get("model"))
-    job.model = candidates.name
-    if gateway.fleet.by_model():
-        verdict = await gateway.client_keys.check(request.scope, candidates.pods[0].model)
-        job.pods, job.refusing, job.is_key_checked = verdict.only, verdict.refusing, True
-    return job, body, candidates
 
 
 def _priority(in_header: str | None, fields: Mapping[str, Any]) -> int:
@@ -139,9 +168,9 @@ def _skips_cache(fields: Mapping[str, Any], api: Api) -> bool:
     return is_asked or (bool(fields.get("echo")) and echoed is not None)
 
 
-def _may_hand_over(job: Job, fields: Mapping[str, Any]) -> bool:
-    """A hand-over is of one sequence, whose prompt the decode pod need not compute."""
-    is_one = len(job.rendering.prompts) < 2 and fields.get("n") in (None, 1)
-    is_unread_list = isinstance(fields.get("prompt"), list) and not job.rendering.prompts
+def _may_disaggregate(request: RouteRequest, fields: Mapping[str, Any]) -> bool:
+    """Only one sequence can be transferred, and the decode pod must not need its prompt."""
+    is_one = len(request.prompts) < 2 and fields.get("n") in (None, 1)
+    is_unread_list = isinstance(fields.get("prompt"), list) and not request.prompts
     needs_its_pod = fields.get("previous_response_id") or fields.get("background")
-    return job.reports_hit and is_one and not (needs_its_pod or is_unread_list)
+    return request.reports_hit and is_one and not (needs_its_pod or is_unread_list)

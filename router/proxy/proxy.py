@@ -1,75 +1,239 @@
-"""One request's attempts: wait for a pod, relay, and try another until the client has a byte."""
+"""`Proxy`: the whole flow of one request, whichever `Transport` carries its bytes."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
+import time
 
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.requests import Request
 
-from ..engines.failures import Failure
+from ..engines.failures import MAYBE_THE_CLIENTS, Failure
 from ..fleet.fleet import no_healthy_pod
+from ..fleet.response_owners import Owner, ResponseOwners
 from ..net.errors import ApiError
-from ..net.upstream import OutOfResources, Unreachable
-from ..net.uvicorn_adapter import UnlessClientLeaves
-from ..routing.router import Routing
-from ..telemetry.telemetry import warn
-from .disaggregation import prefill_elsewhere
-from .forward import Reply
-from .request import Job
+from ..net.relay import quoted
+from ..net.upstream import Headers, HttpError, OutOfResources
+from ..rendering.renderer import Renderer
+from ..routing.messages import Abort, Outcome, Route, RouteRequest
+from ..routing.router import Router
+from ..telemetry.telemetry import Telemetry, warn
+from .disaggregation import Prefills
+from .intake import Accepted, Intake
+from .response_reader import ResponseReader
+from .transport import ClientLeft, Head, ProxiedRequest, Transport
 
-if TYPE_CHECKING:
-    from ..app.gateway import Gateway
+CLIENT_LEFT = 499  # as nginx logs it
 
 
-class Exchange(Response):
-    """A response that a pod has yet to make."""
+class _NoResponse(Exception):
+    def __init__(self, pod: str, failure: Failure) -> None:
+        self.pod, self.failure = pod, failure
 
-    def __init__(self, gateway: "Gateway", prepare: Callable[[], Awaitable[Job]]) -> None:
-        self.background = None  # all else of a `Response` goes unused
-        self._gateway = gateway
-        self._prepare = prepare
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        gateway = self._gateway
-        gateway.check_is_live()
+class Proxy:
+    def __init__(
+        self,
+        intake: Intake,
+        router: Router,
+        renderer: Renderer,
+        owners: ResponseOwners,
+        prefills: Prefills,
+        telemetry: Telemetry,
+    ) -> None:
+        self._intake, self._router, self._renderer = intake, router, renderer
+        self._owners, self._prefills, self._telemetry = owners, prefills, telemetry
+        self._transports: dict[int, Transport] = {}  # of open attempts, by the request's number
+        router.on_abort = self._abort
+
+    async def handle(self, http: Request, accepted: Accepted, transport: Transport) -> None:
+        """Serve one request. Raises `ApiError` if kvfold itself has to answer it."""
+        decision = self._telemetry.begin(http.scope)
+        request = ProxiedRequest(http.scope, decision, RouteRequest(decision.id))
         try:
-            with Routing(gateway, gateway.monitor.begin(scope)) as routing:
-                routing.job = await self._prepare()
-                with UnlessClientLeaves(scope, receive):
-                    if routing.job.may_hand_over:
-                        await prefill_elsewhere(routing, scope)
-                    while not await _attempt(routing, scope, send):
-                        await routing.attempts.pause()
+            await self._intake.read(http, accepted, request)
+            with await transport.open(request):
+                if request.may_disaggregate and self._router.needs_prefill_pod(request.routing):
+                    await self._prefill_elsewhere(request)
+                await self._serve(request, transport)
         except ApiError as error:
-            await (await gateway.refusal(error, scope))(scope, receive, send)
-
-
-async def _attempt(routing: Routing, scope: Scope, send: Send) -> bool:
-    """False if another is in order."""
-    ticket, pool = routing.ticket(), routing.gateway.pool
-    try:
-        offer = await routing.book(ticket)
-        pod, reply = offer.target.owner, Reply(routing, ticket, offer)
-        try:
-            kept = None if routing.attempts.tried else pool.kept(pod.config.url)
-            connection = kept or await pool.connect(pod.config.url)
-            try:
-                return await reply.relay(connection, scope, send)
-            finally:
-                pool.release(connection)
-        except asyncio.CancelledError:
-            reply.was_abandoned = True
+            decision.status, decision.error, error.request_id = (
+                error.status,
+                error.code,
+                decision.id,
+            )
             raise
-        except Unreachable as error:
-            pod.eject(str(error))
-            if not routing.retry(offer.target, Failure("unreachable", str(error))):
-                raise no_healthy_pod() from None
-            return False
-        except OutOfResources as error:
-            warn(routing.decision, str(error))
-            raise ApiError(503, str(error), "overloaded") from None
+        except Exception:
+            decision.status, decision.error = 500, "internal"
+            raise
         finally:
-            reply.close()
-    finally:
-        routing.finish(ticket)
+            was_answered = bool(decision.status)
+            decision.status = decision.status or CLIENT_LEFT
+            decision.hold_s = self._router.close(request.routing, was_answered=was_answered)
+            self._telemetry.conclude(decision, could_hit=request.routing.api is not None)
+
+    async def _prefill_elsewhere(self, request: ProxiedRequest) -> None:
+        """Have a prefill pod compute the prompt. If that fails, a decode pod does it all."""
+        decision, routing = request.decision, request.routing
+        if not (call := await self._prefills.call_for(request)):
+            return
+        routing.stage = "prefill"
+        try:
+            await self._attempt(request, call)
+            routing.guessed_tokens = decision.prompt_tokens
+        except ApiError as error:
+            if error.status != 503:  # which says that the last prefill pod has just gone
+                raise
+        except (_NoResponse, OutOfResources) as error:
+            cause = error.failure.cause if isinstance(error, _NoResponse) else error
+            decision.error = "prefill_failed"
+            warn(
+                decision,
+                f"pod {decision.prefill_pod}: no prefill, so a decode pod does it: {cause}",
+            )
+        finally:
+            decision.status, routing.stage = None, "decode" if request.decode_body else "whole"
+
+    async def _serve(self, request: ProxiedRequest, transport: Transport) -> None:
+        """Make attempts until the client has a response."""
+        try:
+            while (pause_s := await self._attempt(request, transport)) is not None:
+                if pause_s:
+                    await asyncio.sleep(pause_s)
+        except OutOfResources as error:
+            warn(request.decision, str(error))
+            raise ApiError(503, str(error), "overloaded") from None
+        except _NoResponse as error:
+            kind, said = error.failure.kind, f"pod {error.pod}: {error.failure.cause}"
+            if kind == "unreachable":
+                raise no_healthy_pod() from None
+            if kind not in ("timeout", "broke_off"):  # which have been logged
+                warn(request.decision, said)
+            said = "no pod answered" if request.is_preflight else said
+            raise ApiError(504 if kind == "timeout" else 502, said) from None
+
+    async def _attempt(self, request: ProxiedRequest, transport: Transport) -> float | None:
+        """Try one pod. Return the pause before the next attempt, or None if this was the last."""
+        route = await self._router.acquire(request.routing)
+        reader, was_abandoned = ResponseReader(request.routing, route, self._router), False
+        try:
+            self._transports[route.number] = transport
+            _note_route(request, route)
+            head = await transport.send(request, route)
+            if head.failure and head.is_final:
+                self._fail(request, reader, head.failure)
+            elif (
+                head.failure and (pause_s := self._retry(request, route, head.failure)) is not None
+            ):
+                return pause_s
+            if head.failure and not head.status:
+                raise _NoResponse(route.pod, head.failure)
+            self._begin(request, reader, head)
+            try:
+                await transport.deliver(reader, _headers_for_client(request, reader))
+            except HttpError as error:  # the client's connection now ends without a clean finish
+                request.decision.error = "broke_off"
+                self._fail(request, reader, Failure("broke_off", f"a reply broke off ({error})"))
+            return None
+        except (asyncio.CancelledError, ClientLeft):
+            was_abandoned = True
+            raise
+        finally:
+            del self._transports[route.number]
+            transport.end_attempt()
+            self._release(request, reader, was_abandoned)
+
+    def _retry(self, request: ProxiedRequest, route: Route, failure: Failure) -> float | None:
+        """Count a failure that the client has not seen. Return the pause before any retry."""
+        routing = request.routing
+        if failure.kind in ("error", "aborted") and routing.stage == "decode":
+            failure = Failure("handover", f"after a prefill elsewhere, {failure.cause}")
+        can_resend = not request.is_body_dropped and routing.stage != "prefill"
+        if (pause_s := self._router.retry(route, failure, can_resend=can_resend)) is None:
+            return None
+        self._telemetry.count_retry(failure.kind)
+        if failure.kind == "key":
+            request.key_refused_by.append(route.pod)
+        if failure.kind in ("no_reply", "stalled"):  # these leave no line in the pod's own log
+            warn(request.decision, f"pod {route.pod}: {failure.cause}; trying again")
+        if failure.kind not in ("unreachable", "busy"):  # that pod may have taken the blocks
+            request.decode_body, routing.stage = None, "whole"
+        return pause_s
+
+    def _fail(self, request: ProxiedRequest, reader: ResponseReader, failure: Failure) -> None:
+        """Count a failure after which no other pod can be tried, once for each attempt."""
+        if not reader.has_failed:
+            reader.has_failed = True
+            warn(request.decision, f"pod {reader.route.pod}: {failure.cause}")
+            self._router.fail(reader.route, failure)
+            if failure.kind == "key" and request.refusing_pods is not None:
+                request.refusing_pods.add(reader.route.pod)
+
+    def _begin(self, request: ProxiedRequest, reader: ResponseReader, head: Head) -> None:
+        """This response is the one that the client gets."""
+        route, reader.status, reader.has_failed = reader.route, head.status, bool(head.failure)
+        if head.failure and head.status < 300 and not head.is_final:
+            request.decision.error = _error_in_stream(head.failure)
+        if reader.is_sound and request.refusing_pods is not None:  # so the key is not wrong
+            request.refusing_pods.update(request.key_refused_by)
+        if request.routing.api == "responses" and reader.stage != "prefill":
+            owner = Owner(route.pod, route.dp_rank)
+            reader.find_id = self._owners.watcher(owner, request.response_id)
+        self._router.begin(route, head.status, is_success=reader.is_sound)
+
+    def _release(
+        self, request: ProxiedRequest, reader: ResponseReader, was_abandoned: bool
+    ) -> None:
+        """Tell the router how the attempt ended, and note what the response has shown."""
+        decision, route = request.decision, reader.route
+        if failure := reader.failure_at_end():
+            decision.error = _error_in_stream(failure)
+            reader.has_failed = failure.kind in MAYBE_THE_CLIENTS
+            self._fail(request, reader, failure)
+        if reader.first_token_at is not None:
+            decision.ttft_s = reader.first_token_at - request.received_at
+        usage = None if reader.has_failed else reader.usage.usage()
+        outcome = Outcome(reader.is_sound, reader.has_token, was_abandoned, usage, decision.ttft_s)
+        released = self._router.release(route, outcome)
+        decision.status = reader.status or None
+        if released.failure:
+            warn(decision, f"pod {route.pod}: {released.failure.cause}")
+        elif reader.stage != "decode":  # whose `cached_tokens` counts what was transferred
+            decision.delivered_tokens = released.cached_tokens
+            if usage and usage.prompt_tokens and request.routing.reports_hit:
+                decision.prompt_tokens = usage.prompt_tokens
+                self._renderer.confirm(request.rendering, usage.prompt_tokens)
+
+    def _abort(self, abort: Abort) -> None:
+        if transport := self._transports.get(abort.number):
+            transport.abort(abort.failure, is_optional=abort.is_optional)
+
+
+def _note_route(request: ProxiedRequest, route: Route) -> None:
+    decision, stage = request.decision, request.routing.stage
+    decision.model, decision.pod, decision.dp_rank = route.model, route.pod, route.dp_rank
+    if stage == "decode":  # the prefill pod's hit is the one that counts
+        return
+    if stage == "prefill":
+        decision.prefill_pod = route.pod
+    if decision.routing_s is None:
+        decision.routing_s = time.monotonic() - request.received_at - route.queued_s
+    decision.reason, decision.cost = route.reason, route.cost
+    decision.prompt_tokens, decision.predicted_tokens = route.prompt_tokens, route.hit_tokens
+    decision.available_tokens, decision.available_on = route.available_tokens, route.available_on
+    decision.fallback = request.rendering.error.reason if request.rendering.error else None
+
+
+def _headers_for_client(request: ProxiedRequest, reader: ResponseReader) -> Headers:
+    """The headers that kvfold adds. A refusal says nothing of what others have asked."""
+    decision = request.decision
+    headers = [(b"x-kvfold-request-id", decision.id.encode())]
+    if reader.status in (401, 403) or request.is_preflight:
+        return headers
+    headers.append((b"x-kvfold-pod", quoted(reader.route.pod, ":/[]@")))
+    if reader.is_sound:
+        headers.append((b"x-kvfold-hit-tokens", b"%d" % decision.predicted_tokens))
+    if reader.stage == "decode":
+        headers.append((b"x-kvfold-prefill-pod", quoted(decision.prefill_pod, ":/[]@")))
+    return headers
+
+
+def _error_in_stream(failure: Failure) -> str:
+    return "refused_in_stream" if failure.kind in MAYBE_THE_CLIENTS else "failed_in_stream"

@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from ..net.errors import RenderError
+from .errors import RenderError
 from .template import ChatTemplate
 from .tokenizer import Tokenizer
 

@@ -6,8 +6,8 @@ from array import array
 from typing import NamedTuple
 
 from ..engines.client import PodError
-from ..net.errors import RenderError
 from .agreement import Agreement, Shape
+from .errors import RenderError
 from .remote import MAX_PLAIN_BYTES, Answer, Question, RemoteRenderer
 from .token_cache import Ids
 

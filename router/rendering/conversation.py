@@ -5,8 +5,7 @@ the text counts, since clients rewrap old messages and move cache marks from tur
 """
 
 import re
-from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -27,9 +26,13 @@ _MODELS_ITEMS = ("reasoning", "function_call")  # of /v1/responses; they have no
 _MEDIA_KEYS = ("image_url", "audio_url", "video_url", "input_audio", "source")
 
 
-def conversation_of(body: Mapping[str, Any], *scope: str | None) -> bytes | None:
-    """`scope` is all else that parts caches: model, adapter, salt. None if there is no text."""
+def conversation_of(
+    body: Mapping[str, Any], *scope: str | None, ids: Sequence[int] = ()
+) -> bytes | None:
+    """Hash the leading text, or with none, the prompt's `ids`. `scope` is model, adapter, salt."""
     texts = [text for content in _leading(body) for text in _texts(content) if text]
+    if ids and not texts:
+        texts = [ascii(list(ids[:LEADING_TOKENS]))]
     digest = blake3()
     for text in (*(name or "" for name in scope), *texts[-MAX_TEXTS:]):
         sample = text if len(text) <= 2 * END_CHARS else text[:END_CHARS] + text[-END_CHARS:]
@@ -42,8 +45,6 @@ def _leading(body: Mapping[str, Any]) -> Iterator[Any]:
     if isinstance(prompt := prompt[0] if prompt and type(prompt) is list else prompt, str):
         reply = _FIRST_REPLY.search(prompt, 0, SEARCHED_CHARS)
         yield prompt[: reply.end() if reply else PLAIN_CHARS]
-    elif ids := _token_ids(body.get("prompt")):
-        yield ascii(list(ids[:LEADING_TOKENS]))
     yield body.get("system") or body.get("instructions")
     messages = body.get("messages") or body.get("input")
     if not isinstance(messages, list):
@@ -57,15 +58,6 @@ def _leading(body: Mapping[str, Any]) -> Iterator[Any]:
                 return
             has_user_spoken |= role == "user"
             yield message.get("content")
-
-
-def _token_ids(prompt: Any) -> "list[int] | array[int] | None":
-    """Of the first prompt."""
-    if type(prompt) is list and prompt and type(prompt[0]) is not int:
-        prompt = prompt[0]
-    if type(prompt) is list and all(type(each) is int for each in prompt[:LEADING_TOKENS]):
-        return prompt
-    return prompt if isinstance(prompt, array) else None
 
 
 def _texts(content: Any) -> Iterator[str]:

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import openai_harmony as library
 
-from ..net.errors import RenderError
 from .chat import Json, field
+from .errors import RenderError
 from .prompt import Api, salt_of
 from .token_cache import Ids, TokenCache
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from ..net.errors import RenderError
+from .errors import RenderError
 from .threads import Lane, T
 from .tokenizer import Tokenizer, TokenizerError
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ..net.errors import Reason, RenderError
 from .chat import BILLING_LINE, Json, field, with_tools
+from .errors import Reason, RenderError
 from .quirks import Quirks
 
 _UNSEEN_BLOCKS = ("redacted_thinking", "tool_reference")

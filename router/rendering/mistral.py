@@ -10,8 +10,8 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.protocol.instruct.validator import ValidationMode
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-from ..net.errors import RenderError
 from .chat import Json, field, tool_call
+from .errors import RenderError
 from .prompt import Api
 from .token_cache import Ids, TokenCache
 

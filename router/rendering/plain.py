@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..net.errors import RenderError
 from .chat import BILLING_LINE, Json, implied_arguments, is_all_text
+from .errors import RenderError
 from .prompt import Api, as_chat
 from .quirks import USUAL, Quirks, has_calls
 

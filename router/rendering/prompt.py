@@ -10,9 +10,9 @@ from functools import lru_cache
 from math import inf
 from typing import Any, Literal
 
-from ..net.errors import RenderError, not_quick
 from . import messages, responses
 from .chat import chat_text, check_all_text, field
+from .errors import RenderError, not_quick
 from .quirks import EFFORTS, GREETING, USUAL, Quirks, least_effort
 from .token_cache import Ids, TokenCache
 from .tokenizer import QUICK_CHARS, Frame, Tokenizer

@@ -16,8 +16,7 @@ import msgspec
 
 from ...indexer import Prompt
 from ..engines.client import NoSuchRoute, PodError
-from ..fleet.fleet import Candidates
-from ..fleet.pod import Pod
+from ..engines.models import ModelInfo, PodAddress
 from ..net.bodies import Body
 from ..net.upstream import HttpError, Pool
 from .chat import Json
@@ -73,20 +72,14 @@ _RENDERED = msgspec.json.Decoder(
     _Rendered | Annotated[list[_Rendered], msgspec.Meta(min_length=1, max_length=MAX_PROMPTS)]
 )
 
-Authorization = Callable[[Pod], str | None]  # the header for a call to that pod
+Authorization = Callable[[PodAddress], str | None]  # the header for a call to that pod
 
 
 class Question(NamedTuple):
     body: Body
     api: Api
-    candidates: Candidates
+    model: ModelInfo
     authorization: Authorization
-    context: int | None  # the pods' `max_model_len`, if it is known and needed
-
-    @property
-    def model(self) -> str | None:
-        """The base model, whichever of its names or adapters the request has."""
-        return self.candidates.pods[0].model if self.candidates.pods else None
 
 
 class Answer(NamedTuple):
@@ -118,7 +111,7 @@ class _Record:
 class RemoteRenderer:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._records: WeakKeyDictionary[Pod, _Record] = WeakKeyDictionary()
+        self._records: WeakKeyDictionary[PodAddress, _Record] = WeakKeyDictionary()
         self._habits: dict[tuple[str | None, Api], tuple[Quirks, float]] = {}  # and until when
         self._first_calls: set[asyncio.Task[bytes]] = set()
 
@@ -169,13 +162,18 @@ class RemoteRenderer:
         if api == "chat" and is_harmony(ids):  # vLLM does not truncate these
             return Answer("tokenize", [Prompt(ids)])
         frame = None if adds_special_tokens(plain, api) else NO_FRAME
-        return Answer("tokenize", [Prompt(truncate(ids, plain, question.context, frame))])
+        return Answer(
+            "tokenize", [Prompt(truncate(ids, plain, question.model.max_model_len, frame))]
+        )
 
     async def _habits_for(self, errand: _Errand) -> Quirks:
         question = errand.question
         if not depends_on_habits(question.body.fields, question.api):
             return USUAL
-        key, named = (question.model, question.api), {"model": question.body.fields.get("model")}
+        key, named = (
+            (question.model.base, question.api),
+            {"model": question.body.fields.get("model")},
+        )
 
         async def count_tokens(body: Json) -> int:
             data = json.dumps(body | named).encode()
@@ -201,12 +199,12 @@ class RemoteRenderer:
     ) -> T:
         question, kind = errand.question, errand.kind
         # An adapter that has just been unloaded gets a 404 too.
-        needed = route, question.candidates.lora_name
-        pod, record = self._choose(question.candidates.pods, needed, kind)
+        needed = route, question.model.lora_name
+        pod, record = self._choose(question.model.pods, needed, kind)
         patience = MEDIA_OVERRUNS if kind[0] else 1
         if record.overruns[kind] >= patience:  # only this request finds out if it has recovered
             record.avoid_until[kind] = time.monotonic() + BUDGET_S
-        url = f"{pod.config.url}{route}"
+        url = f"{pod.url}{route}"
         most = MAX_MEDIA_REPLY_BYTES if kind[0] else MAX_REPLY_BYTES
         try:
             async with asyncio.timeout_at(errand.deadline):
@@ -241,19 +239,18 @@ class RemoteRenderer:
         await asyncio.wait([call])
         return call.result()
 
-    def _choose(self, pods: list[Pod], *keys: _Key) -> tuple[Pod, _Record]:
+    def _choose(self, pods: tuple[PodAddress, ...], *keys: _Key) -> tuple[PodAddress, _Record]:
         now, first = time.monotonic(), random.randrange(len(pods) or 1)
         for pod in pods[first:] + pods[:first]:
-            if pod.healthy and pod.config.url:
-                record = self._records.get(pod) or self._records.setdefault(pod, _Record())
-                if all(record.avoid_until.get(key, now) <= now for key in keys):
-                    return pod, record
+            record = self._records.get(pod) or self._records.setdefault(pod, _Record())
+            if all(record.avoid_until.get(key, now) <= now for key in keys):
+                return pod, record
         raise NoSuchRoute("no pod can be asked now; see vLLM's --enable-scale-out")
 
     async def _post(
-        self, pod: Pod, route: str, data: bytes, authorization: str | None, most: int
+        self, pod: PodAddress, route: str, data: bytes, authorization: str | None, most: int
     ) -> bytes:
-        url = pod.config.url or ""
+        url = pod.url
         try:
             status, page = await self._pool.fetch(url, route, authorization, most, data)
         except HttpError as error:

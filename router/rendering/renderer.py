@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+
+import msgspec
 
 from ...config import ModelConfig, Settings
 from ...indexer import Prompt
-from ..engines.client import ModelCard, PodError
-from ..fleet.fleet import Candidates
-from ..fleet.pod import Pod
+from ..engines.client import PodError
+from ..engines.models import ModelInfo
 from ..net.bodies import Body
-from ..net.errors import RenderError
 from ..net.upstream import Pool
 from .agreement import OPTIONS, Agreement, Shape
 from .comparing import Comparer, Local
 from .conversation import conversation_of
+from .errors import RenderError
 from .loader import Loader
 from .prompt import Api, has_text, render, salt_of
 from .remote import Authorization, Question, RemoteRenderer
@@ -43,6 +43,18 @@ class Rendering(NamedTuple):
     told: tuple[Shape, int] | None = None  # the same, of /tokenize
 
 
+class RenderingStatus(msgspec.Struct):
+    """docs/prompts.md explains the fields."""
+
+    sources: dict[str, int]
+    fallbacks: dict[str, int]
+    unrendered: dict[str, int]
+    lengths: dict[str, int]
+    ids: dict[str, int]
+    turn_cache: dict[str, int]
+    degraded: dict[str, Any]
+
+
 class Renderer:
     def __init__(self, settings: Settings, pool: Pool) -> None:
         self._settings = settings
@@ -53,7 +65,7 @@ class Renderer:
         self._of_tokenize = Agreement()
         self._comparer = Comparer(self._asker, self._agreement)
         self._loaders: dict[tuple[str, Path | None], Loader] = {}
-        self._by_pod: WeakKeyDictionary[Pod, Loader] = WeakKeyDictionary()
+        self._by_root: dict[tuple[str | None, str], Loader] = {}  # and by base model
         self._sources: Counter[str] = Counter()
         self._fallbacks: Counter[str] = Counter()
         self._unrendered: Counter[str] = Counter()
@@ -74,32 +86,22 @@ class Renderer:
                 return loader.error or f"the tokenizer {loader.source!r} is loading"
         return None
 
-    def prepare_for(self, pod: Pod) -> None:
-        """Start loading the tokenizer of what the pod now serves."""
-        self._by_pod.pop(pod, None)
-        if pod.model is None:
-            return
-        config = self._settings.for_model(pod.model)
-        if source := tokenizer_source(config, pod.cards[pod.model]):
-            self._by_pod[pod] = self._loader(source, config.chat_template)
+    def prepare(self, model: str, root: str) -> None:
+        """Start loading the tokenizer of a base model that a pod has loaded from `root`."""
+        config = self._settings.for_model(model)
+        if source := tokenizer_source(config, root):
+            self._by_root[model, root] = self._loader(source, config.chat_template)
 
-    def describe(self) -> dict[str, Any]:
-        """Its part of GET /kv/v1/status."""
-        doubted = self._agreement.doubted(time.monotonic())
-        return {
-            "sources": dict(self._sources),
-            "fallbacks": dict(self._fallbacks),
-            "unrendered": dict(self._unrendered),
-            "lengths": dict(self._agreement.lengths),
-            "ids": dict(self._agreement.ids),
-            "turn_cache": self._cache.describe(),
-            "degraded": {
-                "slow_tokenizers": [one.source for one in self._loaders.values() if one.is_slow()],
-                "slow_pods": self._asker.slow_pods(),
-                "lacking_routes": self._asker.lacking_routes(),
-                "disagreeing": [shape.describe() for shape in doubted],
-            },
+    def status(self) -> RenderingStatus:
+        agreement = self._agreement
+        degraded = {
+            "slow_tokenizers": [one.source for one in self._loaders.values() if one.is_slow()],
+            "slow_pods": self._asker.slow_pods(),
+            "lacking_routes": self._asker.lacking_routes(),
+            "disagreeing": [shape.describe() for shape in agreement.doubted(time.monotonic())],
         }
+        counts = self._sources, self._fallbacks, self._unrendered, agreement.lengths, agreement.ids
+        return RenderingStatus(*counts, self._cache.describe(), degraded)
 
     def confirm(self, rendering: Rendering, prompt_tokens: int) -> None:
         """Take note of the whole prompt length that a successful reply states."""
@@ -111,11 +113,10 @@ class Renderer:
             self._of_tokenize.note_length(shape, length == prompt_tokens, time.monotonic())
 
     async def render(
-        self, body: Body, api: Api, candidates: Candidates, authorization: Authorization
+        self, body: Body, api: Api, model: ModelInfo, authorization: Authorization
     ) -> Rendering:
         """Never raises."""
-        context = _context_length(candidates.pods) if _may_fill_context(body) else None
-        question = Question(body, api, candidates, authorization, context)
+        question = Question(body, api, model, authorization)
         try:
             rendering = await self._locally_if_trusted(question)
         except RenderError as error:
@@ -126,10 +127,10 @@ class Renderer:
         return rendering
 
     async def _locally_if_trusted(self, question: Question) -> Rendering:
-        body, api, candidates = question.body, question.api, question.candidates
+        body, api, model = question.body, question.api, question.model
         if api == "responses" and body.fields.get("previous_response_id") is not None:
             raise RenderError("previous_response", "a pod holds the history")
-        loader = self._loader_of(candidates.pods) if has_text(body.fields, api) else None
+        loader = self._loader_of(model) if has_text(body.fields, api) else None
         tokenizer, claim = loader.get() if loader else None, None
         work = partial(self._ids, question, tokenizer)
         # With no tokenizer there is less to do than it took to parse the body.
@@ -144,13 +145,13 @@ class Renderer:
             is_due = self._agreement.is_due(shape, now)
             if is_due and self._comparer.start(Local(question, shape, rendered)):
                 self._agreement.note_sample(shape, now)
-        prompts = [Prompt(ids, candidates.lora_name, salt_of(body.fields)) for ids in rendered]
-        return Rendering(prompts, None, _conversation(question), "local", claim)
+        prompts = [Prompt(ids, model.lora_name, salt_of(body.fields)) for ids in rendered]
+        return Rendering(prompts, None, _conversation(question, rendered[0]), "local", claim)
 
     def _ids(self, question: Question, tokenizer: Tokenizer | None, hurried: bool) -> list[Ids]:
         body, api = question.body.fields, question.api
         try:
-            return render(body, api, tokenizer, self._cache, question.context, hurried)
+            return render(body, api, tokenizer, self._cache, question.model.max_model_len, hurried)
         except RenderError:
             raise
         except Exception as error:  # our fault, and not worth the request; its text may quote it
@@ -160,7 +161,7 @@ class Renderer:
         self, question: Question, error: RenderError, local: Local | None = None
     ) -> Rendering:
         self._fallbacks[error.reason] += 1
-        adapter, salt = question.candidates.lora_name, _salt(question)
+        adapter, salt = question.model.lora_name, _salt(question)
         # With a previous response, the first message is not the conversation's.
         name = None if error.reason == "previous_response" else _conversation(question)
         told = None
@@ -192,15 +193,14 @@ class Renderer:
             self._loaders[source, chat_template] = Loader(source, chat_template)
         return self._loaders[source, chat_template]
 
-    def _loader_of(self, pods: list[Pod]) -> Loader | None:
-        loaders = (self._by_pod.get(pod) for pod in pods if pod.healthy)
+    def _loader_of(self, model: ModelInfo) -> Loader | None:
+        loaders = (self._by_root.get((model.base, root)) for root in model.roots)
         return next((loader for loader in loaders if loader and loader.get()), None)
 
 
-def tokenizer_source(config: ModelConfig, card: ModelCard) -> str | None:
+def tokenizer_source(config: ModelConfig, root: str) -> str | None:
     """A bare name is a folder or an alias on the pod; on the Hub it would be a stranger's."""
-    own = card.root or card.id
-    return config.tokenizer or (own if "/" in own else None)
+    return config.tokenizer or (root if "/" in root else None)
 
 
 def _salt(question: Question) -> str | None:
@@ -208,23 +208,12 @@ def _salt(question: Question) -> str | None:
     return salt if isinstance(salt, str) else None
 
 
-def _conversation(question: Question) -> bytes | None:
-    scope = question.model, question.candidates.lora_name, _salt(question)
-    return conversation_of(question.body.fields, *scope)
+def _conversation(question: Question, ids: Sequence[int] = ()) -> bytes | None:
+    scope = question.model.base, question.model.lora_name, _salt(question)
+    return conversation_of(question.body.fields, *scope, ids=ids)
 
 
 def _shape_of(question: Question) -> Shape:
     fields = question.body.fields
     tools, options = bool(fields.get("tools")), OPTIONS.intersection(fields)
-    return Shape(question.model, question.api, tools, options)
-
-
-def _may_fill_context(body: Body) -> bool:
-    return "truncation" in body.fields or "truncate_prompt_tokens" in body.fields
-
-
-def _context_length(pods: list[Pod]) -> int | None:
-    """The base model's `max_model_len`, if all pods state the same."""
-    cards = (pod.cards.get(pod.model or "") for pod in pods)
-    first, *others = [getattr(card, "max_model_len", None) for card in cards] or [None]
-    return first if type(first) is int and all(other == first for other in others) else None
+    return Shape(question.model.base, question.api, tools, options)

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ..net.errors import RenderError
 from .chat import UNSET, Json, field, with_tools
+from .errors import RenderError
 from .quirks import Quirks
 
 # vLLM shows these to the model as functions, in words that change from release to release.

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from ..net.errors import RenderError
+from .errors import RenderError
 
 T = TypeVar("T")
 

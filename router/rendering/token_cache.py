@@ -7,7 +7,7 @@ from collections import OrderedDict
 from math import inf
 from typing import Protocol, TypeAlias
 
-from ..net.errors import not_quick
+from .errors import not_quick
 
 Ids: TypeAlias = "array[int]"
 _Key = tuple["Splitter", str | None, str]

@@ -14,8 +14,8 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from jinja2 import TemplateSyntaxError
 
 from ...cext.wire.token_ids import pack_ids, pack_tensor
-from ..net.errors import RenderError
 from . import families, split_points
+from .errors import RenderError
 from .template import ChatTemplate
 
 if TYPE_CHECKING:  # each is imported only when a model needs it

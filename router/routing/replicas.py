@@ -1,4 +1,4 @@
-"""What gateways tell one another through Valkey or Redis: their load, and responses' homes.
+"""What gateways tell one another through Valkey or Redis: their load, and responses' owners.
 
 One task does it all, in one round trip a tick, and no request waits for it. Each replica writes its
 whole load, so nothing needs repair after a fault, and a report that stops changing is a dead one's.
@@ -18,26 +18,27 @@ import valkey.asyncio
 from valkey.exceptions import ValkeyError
 
 from ...config import ConfigError
-from ..app.gateway import Gateway
-from ..fleet.fleet import targets_of
-from ..fleet.response_owners import MAX_REMEMBERED, Owner
-from ..scheduling.scheduler import Target
+from ..fleet.eligibility import engines_of
+from ..fleet.fleet import Fleet
+from ..fleet.pod import Engine
+from ..fleet.response_owners import MAX_REMEMBERED, Owner, ResponseOwners
+from .messages import ReplicasStatus
 
 log = logging.getLogger(__name__)
 
-LOADS, HOMES = "kvfold:1:loads", "kvfold:1:homes"  # a hash by replica; a stream
+LOADS, OWNERS = "kvfold:1:loads", "kvfold:1:homes"  # a hash by replica; a stream
 TICK_S = 0.1
 TTL_S = 3.0  # of a report
 TIMEOUT_S = RETRY_S = 1.0
-HOMES_TTL_S = 86_400
-HOMES_A_TICK = 1000
+OWNERS_TTL_S = 86_400
+OWNERS_A_TICK = 1000
 
 _Amount = Annotated[int, msgspec.Meta(ge=0, lt=2**40)]
 
 
 class _Report(msgspec.Struct, array_like=True):
-    beat: int
-    # Of each busy target: its pod, its rank, and its requests, their tokens and its backlog.
+    sequence: int
+    # Of each busy engine: its pod, its rank, and its requests, their tokens and its backlog.
     loads: list[tuple[str, int, _Amount, _Amount, _Amount]]
 
 
@@ -48,23 +49,24 @@ class _Other:
 
 
 class Replicas:
-    def __init__(self, url: str, gateway: Gateway) -> None:
-        self._url, self._fleet, self._homes = url, gateway.fleet, gateway.homes
+    def __init__(self, url: str, fleet: Fleet, owners: ResponseOwners) -> None:
+        self._url, self._fleet, self._owners = url, fleet, owners
         try:
             self._client()
         except ValueError:  # its message may quote a password
             raise ConfigError("valkey: write it as valkey://[:PASSWORD@]HOST[:PORT][/DB]") from None
         self._name = secrets.token_hex(8).encode()
-        self._beats = itertools.count()
+        self._sequence = itertools.count()
         self._others: dict[bytes, _Other] = {}
-        self._burdened: set[Target] = set()
+        self._loaded: set[Engine] = set()
         self._unsent: deque[tuple[str, Owner]] = deque(maxlen=MAX_REMEMBERED)
-        self._homes.on_new = self._unsent.append
-        self._last_home = b"0"
+        self._owners.on_new = self._unsent.append
+        self._last_owner = b"0"
         self._problem: str | None = "Valkey is yet to be reached"
+        self._has_warned = False  # of the present problem
 
-    def describe(self) -> dict[str, Any]:
-        return {"problem": self._problem, "others": len(self._others)}
+    def status(self) -> ReplicasStatus:
+        return ReplicasStatus(self._problem, len(self._others))
 
     async def run(self) -> None:
         client = self._client()
@@ -74,9 +76,9 @@ class Replicas:
                     await self._exchange(client)
                     self._report(None)
                 except (ValkeyError, OSError) as error:
-                    self._others, self._last_home = {}, b"0"
+                    self._others, self._last_owner = {}, b"0"
                     self._report(str(error) or "no answer in time")
-                self._burden(time.monotonic())
+                self._share_load(time.monotonic())
                 await asyncio.sleep(RETRY_S if self._problem else TICK_S)
         finally:
             await client.aclose()
@@ -88,56 +90,56 @@ class Replicas:
     async def _exchange(self, client: Any) -> None:
         now, calls = time.monotonic(), client.pipeline(transaction=False)
         dead = [name for name, other in self._others.items() if now > other.changed_at + TTL_S]
-        homes = list(itertools.islice(self._unsent, HOMES_A_TICK))
+        owners = list(itertools.islice(self._unsent, OWNERS_A_TICK))
         calls.hset(LOADS, self._name, self._own_report(now)).pexpire(LOADS, int(1000 * TTL_S))
         if dead:
             calls.hdel(LOADS, *dead)
-        for home in homes:
-            calls.xadd(HOMES, {"home": msgspec.msgpack.encode(home)}, maxlen=MAX_REMEMBERED)
-        if homes:
-            calls.expire(HOMES, HOMES_TTL_S)
-        calls.hgetall(LOADS).xread({HOMES: self._last_home}, count=2 * HOMES_A_TICK)
+        for owner in owners:
+            calls.xadd(OWNERS, {"home": msgspec.msgpack.encode(owner)}, maxlen=MAX_REMEMBERED)
+        if owners:
+            calls.expire(OWNERS, OWNERS_TTL_S)
+        calls.hgetall(LOADS).xread({OWNERS: self._last_owner}, count=2 * OWNERS_A_TICK)
         *_, reports, streams = await calls.execute()
-        for _ in homes:
+        for _ in owners:
             self._unsent.popleft()
         self._take_reports(reports, time.monotonic())
-        for self._last_home, fields in streams[0][1] if streams else ():
+        for self._last_owner, fields in streams[0][1] if streams else ():
             if found := _decoded(fields.get(b"home", b""), tuple[str, Owner]):
-                self._homes.remember(*found)
+                self._owners.remember(*found)
 
     def _own_report(self, now: float) -> bytes:
-        busy = (each for each in targets_of(self._fleet.pods.values()) if each.in_flight)
+        busy = (each for each in engines_of(self._fleet.pods.values()) if each.in_flight)
         loads = [
             (each.name, each.dp_rank, each.in_flight, each.context_tokens, int(each.backlog(now)))
             for each in busy
         ]
-        return msgspec.msgpack.encode(_Report(next(self._beats), loads))
+        return msgspec.msgpack.encode(_Report(next(self._sequence), loads))
 
     def _take_reports(self, reports: dict[bytes, bytes], now: float) -> None:
         known, self._others = self._others, {}
         for name, data in reports.items():
             if name != self._name and (report := _decoded(data, _Report)):
-                is_same = name in known and known[name].report.beat == report.beat
+                is_same = name in known and known[name].report.sequence == report.sequence
                 self._others[name] = known[name] if is_same else _Other(report, now)
 
-    def _burden(self, now: float) -> None:
-        sums: dict[Target, list[int]] = {target: [0, 0, 0] for target in self._burdened}
+    def _share_load(self, now: float) -> None:
+        sums: dict[Engine, list[int]] = {engine: [0, 0, 0] for engine in self._loaded}
         for other in self._others.values():
             for name, dp_rank, *load in other.report.loads:
                 pod = self._fleet.pods.get(str(name))
-                if pod and (target := pod.targets.get(int(dp_rank))):
-                    before = sums.get(target, [0, 0, 0])
-                    sums[target] = [a + int(b) for a, b in zip(before, load, strict=True)]
-        for target, (requests, tokens, backlog) in sums.items():
-            target.share(requests, tokens, backlog)
-        self._burdened = {target for target, load in sums.items() if any(load)}
+                if pod and (engine := pod.engines.get(int(dp_rank))):
+                    before = sums.get(engine, [0, 0, 0])
+                    sums[engine] = [a + int(b) for a, b in zip(before, load, strict=True)]
+        for engine, (requests, tokens, backlog) in sums.items():
+            engine.share(requests, tokens, backlog)
+        self._loaded = {engine for engine, load in sums.items() if any(load)}
 
     def _report(self, problem: str | None) -> None:
-        if problem and (not self._problem or self._problem.startswith("Valkey is yet")):
+        if problem and not self._has_warned:
             log.warning("carrying on without the other replicas: %s", problem)
         elif self._problem and not problem:
             log.info("sharing load with the other replicas")
-        self._problem = problem
+        self._problem, self._has_warned = problem, problem is not None
 
 
 def _decoded(data: bytes, shape: Any) -> Any:

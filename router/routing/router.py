@@ -1,184 +1,201 @@
-"""One request's choice of pods, whoever then carries its bytes."""
+"""`Router`: chooses a pod for each attempt at a request, and counts its load and its outcome.
+
+A request calls `acquire` and `release` once for each attempt, and `close` at its end.
+"""
 
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
+from ...config import Settings
+from ...indexer import Prompt
+from ...indexer.service.indexer import Indexer
 from ..engines.failures import Failure
-from ..fleet.eligibility import eligible
-from ..fleet.fleet import no_healthy_pod
-from ..fleet.pod import Pod
-from ..net.errors import ApiError
-from ..proxy.request import Job
-from ..scheduling.scheduler import Candidate, QueuedRequest, Target
-from ..telemetry.decisions import Decision, Why
-from ..telemetry.telemetry import warn
+from ..fleet.eligibility import scorable
+from ..fleet.fleet import Fleet, no_healthy_pod
+from ..scheduling.costs import Candidate, Lookup
+from ..scheduling.scheduler import QueuedRequest, Scheduler
+from ..telemetry.decisions import Reason, reason_by_hits
 from .attempts import Attempts
+from .in_flight import InFlight
+from .messages import Abort, Outcome, Released, Route, RouteRequest
+from .queue import Queue
+from .scores import Scores, blocks_by_pod, scores_of
 
-if TYPE_CHECKING:
-    from ..app.gateway import Gateway
-
-CLIENT_LEFT = 499  # as nginx logs it
+MOVE_GAP_S = 0.01  # between the requests that leave a pod together
 
 
-class Routing:
-    """A block, at whose end the request is counted."""
+class Router:
+    def __init__(
+        self,
+        settings: Settings,
+        fleet: Fleet,
+        indexer: Indexer,
+        now: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """`now` is the event loop's clock."""
+        self.on_abort: Callable[[Abort], None] = lambda _: None
+        self._settings, self._fleet, self._indexer, self._now = settings, fleet, indexer, now
+        self._queues: dict[str | None, Queue] = {}  # by base model
+        self._attempts: dict[int, Attempts] = {}  # these two, by the request's number
+        self._in_flight: dict[int, InFlight] = {}
 
-    def __init__(self, gateway: "Gateway", decision: Decision) -> None:
-        self.gateway, self.decision = gateway, decision
-        self.job = Job()
-        self.attempts = Attempts()
-        self.is_allowed: Callable[[Pod], bool] | None = None
+    async def acquire(self, request: RouteRequest) -> Route:
+        """Wait for the cheapest pod, and count the request as its load. Raises `ApiError`."""
+        attempts, queue = self._attempts_of(request), self._queue_for(request.model)
+        queued = _queued(request, attempts)
+        try:
+            await queue.wait_for_turn(queued)
+            if not (chosen := queued.assigned):
+                raise no_healthy_pod()
+            flight = InFlight(attempts, queue, queued, chosen, self._indexer, self.on_abort)
+        except BaseException:
+            queue.finish(queued)
+            raise
+        finally:
+            attempts.queued_s += queued.queued_s
+        self._in_flight[request.number] = flight
+        if request.stage == "decode":
+            queue.first_token(queued)  # it has no prefill to do
+        return _route(flight, chosen)
 
-    def __enter__(self) -> "Routing":
-        return self
+    def begin(self, route: Route, status: int, *, is_success: bool) -> None:
+        """This attempt's response is the one that the client gets."""
+        flight = self._in_flight[route.number]
+        if status == 404:  # perhaps for an adapter that the pod has unloaded
+            flight.engine.pod.describe_again()
+        if is_success and flight.attempts.request.stage == "prefill":
+            flight.attempts.prefilled_on = flight.engine
+        elif is_success and flight.attempts.failed:
+            flight.attempts.served_by(flight.engine)
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        decision = self.decision
-        if isinstance(error, ApiError):
-            decision.status, decision.error = error.status, error.code
-            error.request_id = decision.id
-        elif isinstance(error, Exception):
-            decision.status, decision.error = 500, "internal"
-        if self.attempts.failed and decision.status:
-            self.attempts.none_served()
-        decision.status = decision.status or CLIENT_LEFT
-        if decision.model is None and self.job.model:  # it may have been held, to no avail
-            pods = self.gateway.fleet.roster(self.job.model).pods
-            decision.model = pods[0].model if pods else None
-        self.gateway.monitor.conclude(decision, could_hit=self.job.api is not None)
+    def note_output(self, route: Route, is_progress: bool) -> None:
+        """The pod has sent part of the response, and so is not frozen."""
+        flight = self._in_flight[route.number]
+        flight.health.was_heard = True
+        flight.progress.has_advanced |= is_progress
 
-    def ticket(self, targets: Callable[[], list[Target]] | None = None) -> QueuedRequest:
-        """After a hand-over, it goes by load alone."""
-        job = self.job
-        if job.handed_over:
-            return QueuedRequest((), self.targets, self.decision.prompt_tokens, may_wait=False)
-        prompts, length = job.rendering.prompts, job.guessed_tokens
-        if job.skips_cache and prompts:
-            length = sum(len(prompt.tokens) for prompt in prompts)
-            prompts = ()
-        return QueuedRequest(
-            prompts,
-            targets or self.targets,
-            guessed_tokens=length,
-            conversation=job.rendering.conversation,
-            priority=job.priority,
-            streams=job.streams,
-            may_wait=job.api is not None and not self.attempts.tried,
-        )
+    def first_token(self, route: Route) -> None:
+        flight = self._in_flight[route.number]
+        flight.has_token = flight.progress.has_advanced = True
+        if flight.queued.streams:
+            flight.queue.first_token(flight.queued)
 
-    async def book(self, ticket: QueuedRequest) -> Candidate:
-        """However this ends, `finish` must follow."""
-        if (offer := await self.gateway.dispatcher.book(ticket)) is None:
-            raise no_healthy_pod()
-        decision, target = self.decision, offer.target
-        decision.model, decision.pod, decision.dp_rank = target.model, target.name, target.dp_rank
-        if self.job.handed_over:
-            self.gateway.dispatcher.first_token(ticket)  # it has no prefill to do
-        else:
-            self._explain(ticket, offer)
-        return offer
+    def retry(self, route: Route, failure: Failure, *, can_resend: bool) -> float | None:
+        """Count a failure that the client has not seen. Return the pause before any retry."""
+        flight = self._in_flight[route.number]
+        attempts, engine = flight.attempts, flight.engine
+        if failure.kind == "unreachable":
+            engine.pod.mark_down(failure.cause)
+        is_retried = can_resend and attempts.may_retry(engine, failure)
+        attempts.add(engine, failure, is_retried=is_retried)
+        if not is_retried:
+            is_full = can_resend and failure.kind == "busy"
+            return attempts.pause_for_room(self._settings.max_hold_s) if is_full else None
+        if failure.kind == "not_found":
+            engine.pod.describe_again()
+        leaving = engine.progress.open - {flight} if failure.kind in ("stalled", "asleep") else ()
+        return MOVE_GAP_S * sum(not other.has_token for other in leaving)
 
-    def finish(self, ticket: QueuedRequest) -> None:
-        self.decision.hold_s += ticket.held_s
-        self.gateway.dispatcher.finish(ticket)
+    def fail(self, route: Route, failure: Failure) -> None:
+        """Count a failure after which no other pod can be tried."""
+        self._in_flight[route.number].fail(failure)
 
-    def targets(self) -> list[Target]:
-        job, tried = self.job, self.attempts.tried
-        is_limited = job.home or tried or job.pods or job.refusing or self.is_allowed
-        if job.model is not None and not is_limited:
-            roster = self.gateway.fleet.roster(job.model)
-            if job.context <= roster.least_context:
-                return roster.eligible
-        return self._targets_after(tried)
+    def release(self, route: Route, outcome: Outcome) -> Released:
+        """Update the pod's health, check the prediction, and free the attempt's load."""
+        flight = self._in_flight.pop(route.number)
+        try:
+            return flight.close(outcome)
+        finally:
+            flight.queue.finish(flight.queued)
 
-    def may_retry(self, target: Target, failure: Failure) -> bool:
-        """Whether the request would get another attempt if it failed there like that."""
-        if self.job.is_body_dropped or not self.attempts.may_retry(target, failure):
+    def close(self, request: RouteRequest, *, was_answered: bool = True) -> float:
+        """Forget the request. Return the seconds that it spent in the queue."""
+        attempts = self._attempts.pop(request.number, None)
+        if attempts and attempts.failed and was_answered:
+            attempts.none_served()
+        return attempts.queued_s if attempts else 0.0
+
+    def needs_prefill_pod(self, request: RouteRequest) -> bool:
+        """Whether the pod that would serve the request whole has much to compute."""
+        if request.owner or not (engines := self._attempts_of(request).engines()):
             return False
-        if failure.kind == "not_found" and self.job.model is None:  # such as a stored response
-            return False
-        return self.has_other(target, failure)
+        lookup = Lookup(request.prompts, request.guessed_tokens)
+        costs = self._queue_for(request.model).scheduler.score(lookup, engines, self._now())
+        cached = lookup.hit_tokens(costs.targets[costs.cheapest({})])
+        return lookup.prompt_tokens - cached > self._settings.local_prefill_tokens
 
-    def has_other(self, target: Target, failure: Failure) -> bool:
-        """Whether any target could take the request after that failure."""
-        return bool(self._targets_after([*self.attempts.tried, (target, failure)]))
+    def score(
+        self, model: str, prompts: Sequence[Prompt], context: int, *, explain: bool, blocks: bool
+    ) -> Scores:
+        """Rank the model's pods for a request that takes `context` tokens. No load is counted."""
+        serving, lookup, now = self._fleet.serving(model), Lookup(prompts), self._now()
+        costs = self._queue_for(model).scheduler.score(lookup, serving.engines, now)
+        fits_all = context <= serving.min_context
+        usable = serving.scorable if fits_all else scorable(serving.pods, now, context)
+        scores = scores_of(lookup, costs, usable, explain=explain)
+        if blocks:
+            scores.blocks = blocks_by_pod(self._indexer, lookup, serving.engines)
+        self._indexer.record_queries("score", serving.info.base or "", prompts)
+        return scores
 
-    def retry(self, target: Target, failure: Failure) -> bool:
-        """Note a failure that the client has yet to see. True if another attempt follows."""
-        if failure.kind in ("error", "aborted") and self.job.handed_over:
-            failure = Failure("handover", f"after a hand-over, {failure.cause}")
-        is_retried = self.may_retry(target, failure)
-        self.attempts.add(target, failure, is_retried=is_retried)
-        if not is_retried and failure.kind == "busy" and not self.job.is_body_dropped:
-            is_retried = self.attempts.wait_for_room(self.gateway.settings.max_hold_s)
-        if is_retried:
-            if failure.kind == "not_found":
-                target.owner.describe_again()
-            self.gateway.monitor.metrics.retries[failure.kind] += 1
-            if failure.kind in ("no_reply", "stalled"):  # these leave no line in the pod's own log
-                warn(self.decision, f"pod {target.name}: {failure.cause}; trying again")
-            if failure.kind not in ("unreachable", "busy"):  # that pod may have taken the blocks
-                self.job.handed_over = None
-        return is_retried
+    def queue_length(self) -> int:
+        return sum(len(queue.scheduler.queue) for queue in self._queues.values())
 
-    def blame(self, target: Target, failure: Failure, *, is_proven: bool) -> None:
-        """A pod that refuses one client's key loses only the requests with that key."""
-        if failure.kind == "key" and self.job.refusing is not None:
-            self.job.refusing.add(target.owner)
-        else:
-            self.gateway.fleet.blame(target, failure, is_proven=is_proven)
+    def _attempts_of(self, request: RouteRequest) -> Attempts:
+        if request.number not in self._attempts:
+            self._attempts[request.number] = Attempts(request, self._fleet)
+        return self._attempts[request.number]
 
-    def _targets_after(self, tried: list[tuple[Target, Failure]]) -> list[Target]:
-        job, home = self.job, self.job.home
-        pods = [
-            pod
-            for pod in filter(self.is_allowed, self.gateway.fleet.usable(job.model))
-            if not pod.only_prefills and (home is None or pod.name == home.pod)
-            if job.pods is None or pod in job.pods
-        ]
-        if job.refusing:
-            pods = [pod for pod in pods if pod not in job.refusing] or pods
-        for target, failure in tried:
-            if failure.kind == "bad_request":
-                pods = [pod for pod in pods if pod.max_model_len > target.owner.max_model_len]
-        now, context = time.monotonic(), job.context
-        if not tried:
-            targets = eligible(pods, now, context)
-            at_home = [each for each in targets if each.dp_rank == home.dp_rank] if home else []
-            return at_home or targets
-        # The same pod again, if need be: it may only have closed an idle connection.
-        failed = {target.owner for target, failure in tried if failure.kind != "handover"}
-        barred = {target for target, why in tried if why.kind not in ("no_reply", "handover")}
-        context = min(context, max((pod.max_model_len for pod in pods), default=0))
-        for some in ([pod for pod in pods if pod not in failed], pods):
-            targets = eligible(some, now, context, is_retry=True)
-            if left := [t for t in targets if t not in barred and t.owner.max_model_len >= context]:
-                return left
-        return []
+    def _queue_for(self, model: str | None) -> Queue:
+        """Each base model has a queue of its own, so that a busy one delays no other."""
+        base = self._fleet.serving(model).info.base if model else None
+        if base not in self._queues:
+            served = {pod.model for pod in self._fleet.pods.values()}
+            self._queues = {
+                m: q for m, q in self._queues.items() if m in served or q.scheduler.queue
+            }
+            limits = self._settings.max_hold_s, self._settings.max_held_requests
+            self._queues[base] = Queue(Scheduler(self._indexer.lookup, *limits), self._now)
+        return self._queues[base]
 
-    def _explain(self, ticket: QueuedRequest, offer: Candidate) -> None:
-        decision, job = self.decision, self.job
-        if decision.routing_s is None:
-            decision.routing_s = time.monotonic() - job.received_at - ticket.held_s
-        decision.prompt_tokens, decision.cost = ticket.prompt_tokens, offer.cost
-        decision.available_tokens = decision.predicted_tokens = offer.hit_tokens
-        decision.available_on = None
-        for target in ticket.targets() if ticket.longest_hit > offer.hit_tokens else ():
-            hit = ticket.hits.get(target.cache)
-            if hit and hit.hit_tokens > decision.available_tokens:
-                decision.available_tokens, decision.available_on = hit.hit_tokens, target.name
-        decision.reason = self._reason(offer)
-        decision.fallback = job.rendering.error.reason if job.rendering.error else None
 
-    def _reason(self, offer: Candidate) -> Why:
-        if self.attempts.tried:
-            return "retry"
-        if self.job.home:
-            return "home"
-        rendering = self.job.rendering
-        if not rendering.prompts:
-            return "conversation" if rendering.conversation else "no_tokens"
-        if rendering.conversation and offer.target.cache is None:
-            return "conversation"
-        return self.decision.reason_by_hits()
+def _queued(request: RouteRequest, attempts: Attempts) -> QueuedRequest:
+    """A request that cannot use the cache, or has been prefilled elsewhere, goes by load alone."""
+    prompts, length, is_decode = request.prompts, request.guessed_tokens, request.stage == "decode"
+    if prompts and (request.skips_cache or is_decode):
+        prompts, length = (), sum(len(prompt.tokens) for prompt in request.prompts)
+    return QueuedRequest(
+        prompts,
+        attempts.engines,
+        length,
+        None if is_decode else request.conversation,
+        request.priority,
+        # As a first token would, a prefill pod's reply marks the prefill's end.
+        streams=request.stage == "prefill" or (request.streams and not is_decode),
+        may_wait=request.api is not None and not (attempts.tried or is_decode),
+    )
+
+
+def _route(flight: InFlight, chosen: Candidate) -> Route:
+    engine, queued, attempts = flight.engine, flight.queued, flight.attempts
+    available, available_on = chosen.hit_tokens, None
+    for other in attempts.engines() if queued.longest_hit > available else ():
+        if (hit := queued.hit_tokens(other)) > available:
+            available, available_on = hit, other.name
+    where = engine.name, engine.dp_rank, flight.rank_header, engine.pod.address.url, engine.model
+    hits = queued.prompt_tokens, chosen.hit_tokens, available, available_on
+    reason = _reason(attempts, chosen, available)
+    return Route(attempts.request.number, *where, reason, *hits, chosen.cost, queued.queued_s)
+
+
+def _reason(attempts: Attempts, chosen: Candidate, available_tokens: int) -> Reason:
+    request = attempts.request
+    if attempts.tried:
+        return "retry"
+    if request.owner:
+        return "home"
+    if request.conversation and (not request.prompts or chosen.target.cache is None):
+        return "conversation"
+    if not request.prompts:
+        return "no_tokens"
+    return reason_by_hits(chosen.hit_tokens, available_tokens, chosen.cost)

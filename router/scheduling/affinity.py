@@ -4,9 +4,8 @@ import hashlib
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from ...cext.cost.target import Target
-
-MAX_CONVERSATIONS = 50_000  # about 10 MB
+from . import constants
+from .target import Target
 
 
 class Affinity:
@@ -18,7 +17,7 @@ class Affinity:
     def remember(self, conversation: bytes, target: Target) -> None:
         self._last[conversation] = target.name, target.dp_rank
         self._last.move_to_end(conversation)
-        if len(self._last) > MAX_CONVERSATIONS:
+        if len(self._last) > constants.MAX_CONVERSATIONS:
             self._last.popitem(last=False)
 
     def recall(self, conversation: bytes, targets: Sequence[Target]) -> Target | None:

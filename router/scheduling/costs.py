@@ -1,22 +1,18 @@
-"""A request's demand, and which of its prefixes are worth copying. No I/O and no clock."""
+"""What a request would cost on each target. cext/cost/costs.pyx does the arithmetic."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...cext.cost.costs import Costs, by_cache, models_of
-from ...cext.cost.prefixes import Forks, Prefixes
-from ...cext.cost.target import Target
-from ...indexer import Hit, PodCache, PrefixIndex, Prompt
+from ...cext.cost.prefixes import Branches, Prefixes
+from ...indexer import Hit, PodCache, Prompt
+from . import constants
 from .affinity import Affinity, hashed_target
+from .target import Target
 
-HOT_REQUESTS = 8  # a prefix with this many other unfinished requests is worth a copy
-COPY_DISCOUNT = 0.5  # of the prefill that makes such a copy
-FORKS_PER_COPY = 8  # so many new conversations on a prefix pay for a copy in full
-PAID_DISCOUNT = 1.01  # just over all, so that among idle pods the copy is made
-HOME_SHARE = 0.5  # of a prompt, taken as cached at its conversation's home
-TYPICAL_MEMORY = 0.99  # the weight that past prompts keep in the typical length
+FindHits = Callable[[str, Prompt], Sequence[Hit]]  # by base model
 
 
 class Cost(NamedTuple):
@@ -26,7 +22,7 @@ class Cost(NamedTuple):
     sharing: float = 0  # with the requests that run there
     memory: float = 0  # that it needs beyond what they leave free
 
-    def describe(self) -> dict[str, int]:
+    def rounded(self) -> dict[str, int]:
         return dict(zip(self._fields, map(round, self), strict=True))
 
 
@@ -36,12 +32,10 @@ class Candidate:
 
     target: Target
     hit_tokens: int
-    by_medium: dict[str, int]
-    score: float
     cost: Cost
 
 
-class _Sum(NamedTuple):
+class _HitSum(NamedTuple):
     """One pod's hits for several prompts."""
 
     hit_tokens: int
@@ -49,11 +43,11 @@ class _Sum(NamedTuple):
     score: float
 
 
-NO_HIT = _Sum(0, {}, 0.0)
+NO_HIT = _HitSum(0, {}, 0.0)
 
 
 class Lookup:
-    """A request's prompts, and what the index last said of them."""
+    """A request's prompts, and the hits that the index last gave for them."""
 
     def __init__(
         self, prompts: Sequence[Prompt], guessed_tokens: int = 0, conversation: bytes | None = None
@@ -62,62 +56,69 @@ class Lookup:
         self.prompt_tokens = sum([len(prompt.tokens) for prompt in prompts]) or guessed_tokens
         self.conversation = conversation
         self.prefixes = Prefixes(prompts[0] if prompts else Prompt(()))
-        self.hits: dict[PodCache | None, Hit | _Sum] = {}
+        self.hits: dict[PodCache | None, Hit | _HitSum] = {}
         self.longest_hit = 0
 
-    def look_up(self, index: PrefixIndex, targets: Sequence[Target]) -> None:
-        found = []
+    def update(self, find_hits: FindHits, targets: Sequence[Target]) -> None:
+        found: list[Hit] = []
         for model in models_of(targets):
             for prompt in self.prompts:
-                found += index.score(model, prompt)
+                found += find_hits(model, prompt)
         self.hits, self.longest_hit = by_cache(found, _sum)
 
-    def offer_at(self, prices: Costs, place: int) -> Candidate:
-        target, cost = prices.targets[place], Cost._make(prices.terms(place))
-        hit = self.hits.get(target.cache, NO_HIT)
-        return Candidate(target, hit.hit_tokens, hit.by_medium, hit.score, cost)
+    def hit_tokens(self, target: Target) -> int:
+        return self.hits.get(target.cache, NO_HIT).hit_tokens
+
+    def candidate(self, costs: Costs, place: int) -> Candidate:
+        target = costs.targets[place]
+        return Candidate(target, self.hit_tokens(target), Cost._make(costs.terms(place)))
 
 
 class CostModel:
+    """Computes costs, with what it remembers of recent requests."""
+
     def __init__(self) -> None:
-        self.unfinished: dict[int, int] = {}  # requests, held ones too, by prefix
-        self._forks = Forks()
+        self.unfinished: dict[int, int] = {}  # requests, queued ones too, by prefix
+        self._branches = Branches(constants.RECENT_PROMPTS)
         self._affinity = Affinity()
-        self._typical_tokens = 1000.0  # stands for the prompt of a request from elsewhere
+        self._typical_tokens = constants.FIRST_TYPICAL_TOKENS
 
-    def note_booking(self, demand: Lookup, target: Target) -> None:
-        if demand.conversation and demand.prompts:
-            self._affinity.remember(demand.conversation, target)
-        self._forks.add(demand.prefixes, demand.longest_hit, demand.prompt_tokens)
-        self._typical_tokens += (1 - TYPICAL_MEMORY) * (demand.prompt_tokens - self._typical_tokens)
+    def note_assignment(self, lookup: Lookup, target: Target) -> None:
+        if lookup.conversation and lookup.prompts:
+            self._affinity.remember(lookup.conversation, target)
+        self._branches.add(lookup.prefixes, lookup.longest_hit, lookup.prompt_tokens)
+        excess = lookup.prompt_tokens - self._typical_tokens
+        self._typical_tokens += (1 - constants.TYPICAL_MEMORY) * excess
 
-    def prices(self, demand: Lookup, targets: Sequence[Target], now: float) -> Costs:
-        prices = Costs(targets, demand.prefixes, demand.hits)
-        if home := self._home(demand, prices):
-            prices.assume_cached(home, HOME_SHARE * demand.prompt_tokens)
-        hot, discount = self._hot(demand, prices)
-        prices.settle(max(demand.prompt_tokens, 1), hot, discount, self._typical_tokens, now)
-        return prices
+    def costs(self, lookup: Lookup, targets: Sequence[Target], now: float) -> Costs:
+        costs = Costs(targets, lookup.prefixes, lookup.hits)
+        if sticky := self._sticky_target(lookup, costs):
+            costs.assume_cached(sticky, constants.AFFINITY_SHARE * lookup.prompt_tokens)
+        hot, discount = self._hot_prefix(lookup, costs)
+        length = max(lookup.prompt_tokens, 1)
+        costs.compute(constants, length, hot, discount, self._typical_tokens, now)
+        return costs
 
-    def _home(self, demand: Lookup, prices: Costs) -> Target | None:
+    def _sticky_target(self, lookup: Lookup, costs: Costs) -> Target | None:
         """The target that is taken to have the conversation, where the index cannot tell."""
-        name, targets = demand.conversation, prices.targets
+        name, targets = lookup.conversation, costs.targets
         if name is None or not targets:
             return None
-        if not demand.prompts:
+        if not lookup.prompts:
             return self._affinity.recall(name, targets) or hashed_target(name, targets)
-        home = hashed_target(name, targets) if prices.lacks_events else None
-        return home if home and home.cache is None else None
+        sticky = hashed_target(name, targets) if costs.lacks_events else None
+        return sticky if sticky and sticky.cache is None else None
 
-    def _hot(self, demand: Lookup, prices: Costs) -> tuple[float, float]:
+    def _hot_prefix(self, lookup: Lookup, costs: Costs) -> tuple[float, float]:
         """How much of the prompt is worth copying to another pod, and at what discount."""
-        hit = demand.longest_hit
-        paid_for = self._forks.count(demand.prefixes, hit) // FORKS_PER_COPY
-        if paid_for and paid_for >= prices.count_holders(hit):
-            return hit, PAID_DISCOUNT
-        return demand.prefixes.shared(self.unfinished, HOT_REQUESTS + 1), COPY_DISCOUNT
+        hit = lookup.longest_hit
+        paid_for = self._branches.count(lookup.prefixes, hit) // constants.BRANCHES_PER_COPY
+        if paid_for and paid_for >= costs.count_caching(hit):
+            return hit, constants.PAID_DISCOUNT
+        shared = lookup.prefixes.shared(self.unfinished, constants.HOT_REQUESTS + 1)
+        return shared, constants.COPY_DISCOUNT
 
 
-def _sum(one: Hit | _Sum, other: Hit) -> _Sum:
+def _sum(one: Hit | _HitSum, other: Hit) -> _HitSum:
     by_medium = dict(Counter(one.by_medium) + Counter(other.by_medium))
-    return _Sum(one.hit_tokens + other.hit_tokens, by_medium, one.score + other.score)
+    return _HitSum(one.hit_tokens + other.hit_tokens, by_medium, one.score + other.score)

@@ -16,7 +16,7 @@ _FAILED_AS: dict[str | None, int] = {
     "refused_in_stream": 400,
 }
 
-Why = Literal["cached", "no_hit", "load", "copy", "retry", "conversation", "no_tokens", "home"]
+Reason = Literal["cached", "no_hit", "load", "copy", "retry", "conversation", "no_tokens", "home"]
 
 
 class Decision(msgspec.Struct):
@@ -31,7 +31,7 @@ class Decision(msgspec.Struct):
     pod: str | None = None
     dp_rank: int | None = None
     prefill_pod: str | None = None
-    reason: Why | None = None
+    reason: Reason | None = None
     fallback: str | None = None
     prompt_tokens: int = 0
     available_tokens: int = 0
@@ -47,17 +47,18 @@ class Decision(msgspec.Struct):
         """Its status, or if its reply began as a success and failed, the one that it deserved."""
         return _FAILED_AS.get(self.error, self.status)
 
-    def reason_by_hits(self) -> Why:
-        if self.predicted_tokens >= self.available_tokens:
-            return "cached" if self.predicted_tokens else "no_hit"
-        return "copy" if self.cost and self.cost.recompute < 0 else "load"
-
     def describe(self) -> dict[str, Any]:
         fields = msgspec.structs.asdict(self)
         return {
             **{key: round(v, 6) if isinstance(v, float) else v for key, v in fields.items()},
-            "cost": self.cost and self.cost.describe(),
+            "cost": self.cost and self.cost.rounded(),
         }
+
+
+def reason_by_hits(hit_tokens: int, available_tokens: int, cost: Cost | None = None) -> Reason:
+    if hit_tokens >= available_tokens:
+        return "cached" if hit_tokens else "no_hit"
+    return "copy" if cost and cost.recompute < 0 else "load"
 
 
 class Point(msgspec.Struct):
@@ -82,8 +83,11 @@ class Point(msgspec.Struct):
         return both
 
 
-class Activity:
-    """Past `MAX_POINTS` the oldest goes, or if it `keeps_all`, steps become twice as long."""
+class DecisionLog:
+    """The newest decisions, and sums over time.
+
+    Past `MAX_POINTS` the oldest sum goes, or if it `keeps_all`, steps become twice as long.
+    """
 
     def __init__(self, step_s: float = LIVE_STEP_S, *, keeps_all: bool = False) -> None:
         self.decisions: deque[Decision] = deque(maxlen=KEPT_DECISIONS)

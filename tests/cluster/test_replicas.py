@@ -13,7 +13,7 @@ from aiohttp import web
 
 from kvfold.replay.pod import SimulatedPod
 from kvfold.replay.pod.vocabulary import write_tokenizer
-from kvfold.router.routing.replicas import HOMES, LOADS
+from kvfold.router.routing.replicas import LOADS, OWNERS
 from tests.cluster.parts import valkey_server
 from tests.servers import gateway_process, wait_until
 from tests.wire import prompt
@@ -150,7 +150,7 @@ def test_a_responses_home_reaches_a_later_replica_even_after_an_outage(start_rep
     wait_until(lambda: sharing(first)["problem"])
     home = first.post("/v1/responses", json={"input": "hi"}).headers["x-kvfold-pod"]
     store.start()
-    wait_until(lambda: store.client.xlen(HOMES))
+    wait_until(lambda: store.client.xlen(OWNERS))
     store.client.hset(LOADS, "stranger", b"\xc1")
     later, body = start_replica("y", [a, b]), {"input": "more", "previous_response_id": "resp_1"}
     # Neither pod would own up to it if asked, and without a home, idle pods take turns.

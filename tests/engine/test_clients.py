@@ -10,8 +10,7 @@ import anthropic
 import openai
 import pytest
 
-from kvfold.router.engines.load import loads_by_rank
-from kvfold.router.scheduling.scheduler import Load
+from kvfold.router.engines.load import Load, loads_by_rank
 from tests.engine.apis import APIS
 from tests.engine.chats import Chat, anthropic_client, catch_up, openai_client, prose, serving
 from tests.engine.pods import running_pods

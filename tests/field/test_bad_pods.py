@@ -95,13 +95,13 @@ def start_fleet(start_gateway, pods):
 @pytest.fixture
 def quick_stalls(monkeypatch):
     for name, value in {
-        "visits.PROBE_INTERVAL_S": 0.05,
+        "prober.PROBE_INTERVAL_S": 0.05,
         "progress.QUIET_S": 0.6,
         "progress.DOUBT_S": 0.2,
         "progress.OVERDUE_S": 0.4,
         "stalls.TEST_S": 1.5,
     }.items():
-        monkeypatch.setattr(f"kvfold.router.{name}", value)
+        monkeypatch.setattr(f"kvfold.router.fleet.{name}", value)
 
 
 def fails(client, **options):

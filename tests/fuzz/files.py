@@ -37,7 +37,7 @@ def log(data):
                 list(map(describe_event, events_in(record)))
         list((player := Player()).play(placed))
         list(summary(player))
-        player.activity.history(player.now)
+        player.log.history(player.now)
 
 
 def snapshot_seeds():

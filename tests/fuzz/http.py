@@ -18,11 +18,13 @@ from kvfold.router.engines.load import loads_by_rank, total_of
 from kvfold.router.engines.usage import UsageReader
 from kvfold.router.net.blocked_fields import EXTRAS, RESERVED, has_reserved
 from kvfold.router.net.bodies import read_body, read_form
-from kvfold.router.net.errors import ApiError, RenderError
+from kvfold.router.net.errors import ApiError
 from kvfold.router.net.upstream import Connection
 from kvfold.router.rendering.conversation import conversation_of
+from kvfold.router.rendering.errors import RenderError
 from kvfold.router.rendering.plain import as_plain_text, is_faithful
 from kvfold.router.rendering.prompt import Api, render
+from kvfold.router.rendering.quirks import Quirks
 from kvfold.router.rendering.tokenizer import Tokenizer
 from tests.cext.wire import test_token_ids
 from tests.router.net.test_upstream import CHUNKED, OK, SIZED
@@ -80,7 +82,7 @@ def request(data):
         with contextlib.suppress(RenderError):
             assert all(render(fields, api, _tokenizer(), context=64))
         if (plain := as_plain_text(fields, api)) is not None:
-            is_faithful(plain, fields, api)
+            is_faithful(plain, fields, api, Quirks(prints_whole_calls=True))
 
 
 def _carrying(body):

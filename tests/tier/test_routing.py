@@ -110,7 +110,7 @@ def test_a_dead_tier_shows_in_the_log_the_metrics_and_problem(
 ):
     gateway = start_gateway(*(pod.config | {"tier": tier.events} for pod in (a, b)))
     wait_until(lambda: gateway.metric("pod_tier_subscribed") == 2)
-    monkeypatch.setattr("kvfold.indexer.service.tiers.DOWN_S", 0)
+    monkeypatch.setattr("kvfold.indexer.service.followed.TIER_DOWN_S", 0)
     tier.kill()
     wait_until(lambda: all("does not answer" in (pod["problem"] or "") for pod in gateway.pods()))
     assert (gateway.metric("pod_tier_subscribed"), caplog.text.count("does not answer")) == (0, 1)

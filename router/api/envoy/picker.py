@@ -9,7 +9,7 @@ import contextlib
 import ipaddress
 import socket
 import time
-from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 from typing import Any
 from urllib.parse import unquote
 
@@ -20,18 +20,19 @@ from starlette.types import Message, Scope
 from yarl import URL
 
 from ....config import addresses
-from ...app.gateway import Gateway
+from ...auth.cors import Cors
 from ...engines.failures import MAYBE_THE_CLIENTS, Failure, failure_of
-from ...fleet.pod import Pod
-from ...net.buffers import ROOM, Room
+from ...fleet.fleet import Fleet
+from ...net.buffers import ROOM, Buffers, Room
 from ...net.errors import ApiError
 from ...net.relay import OVERRIDE, RANK_HEADER
-from ...proxy.disaggregation import prefill_elsewhere
-from ...proxy.request import Job
-from ...proxy.response_reader import Witness
-from ...routing.router import Routing
+from ...net.upstream import Headers
+from ...proxy.proxy import Proxy
+from ...proxy.response_reader import ResponseReader
+from ...proxy.transport import ClientLeft, Head, ProxiedRequest, Transport
+from ...routing.messages import Route
 from .. import models
-from ..inference import job_maker
+from ..inference import accept
 from . import extproc
 
 DESTINATION = b"x-gateway-destination-endpoint"
@@ -40,20 +41,50 @@ PIECE_BYTES = 62_000  # some proxies take no more in one message
 ADDRESS_TTL_S = 10.0
 
 
-class Addresses:
-    """Pods as `ip:port`, which is all that a proxy takes."""
+class Picker:
+    def __init__(
+        self, proxy: Proxy, fleet: Fleet, listing: models.ModelList, cors: Cors, buffers: Buffers
+    ) -> None:
+        self._proxy, self._listing, self._cors, self._buffers = proxy, listing, cors, buffers
+        self._addresses = _Addresses(fleet)
 
-    def __init__(self) -> None:
+    async def process(self, _: object, stream: Any) -> None:
+        envoy = _Envoy(stream, self._addresses)
+        if not (first := await envoy.read()) or not first.HasField("request_headers"):
+            return
+        request = Request(scope := _scope(first), envoy.receive)
+        try:
+            envoy.begin(first)
+            if scope["method"] == "GET" and f"{scope['path']}/".startswith(f"{models.PATH}/"):
+                model = unquote(scope["path"][len(models.PATH) + 1 :])
+                await envoy.answer(await self._listing.answer(request, model))
+            else:
+                with Room(self._buffers) as scope[ROOM]:
+                    await self._proxy.handle(request, accept(scope), envoy)
+        except ApiError as error:
+            await envoy.answer(await self._cors.refusal(error, scope))
+
+
+class _Addresses:
+    """Pods as `ip:port`, which is all that Envoy takes."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
         self._known: dict[str, str | None] = {}  # by URL
         self._until = 0.0
 
-    async def of(self, pods: list[Pod]) -> dict[Pod, str | None]:
+    async def of(self, url: str) -> str | None:
         if time.monotonic() > self._until:
             self._known, self._until = {}, time.monotonic() + ADDRESS_TTL_S
-        known = self._known
-        for url in {pod.config.url for pod in pods if pod.config.url} - known.keys():
+        if url not in (known := self._known):
             known[url] = await _resolve(URL(url))
-        return {pod: known.get(pod.config.url or "") for pod in pods}
+        return known[url]
+
+    async def pods_in(self, subset: set[str], model: str | None) -> frozenset[str]:
+        """The names of the pods at those addresses. One with no port stands for its whole host."""
+        found = {pod.name: await self.of(pod.address.url) for pod in self._fleet.usable(model)}
+        hosts = {name: {at, at.rpartition(":")[0].strip("[]")} for name, at in found.items() if at}
+        return frozenset(name for name, spellings in hosts.items() if spellings & subset)
 
 
 async def _resolve(url: URL) -> str | None:
@@ -69,30 +100,19 @@ async def _resolve(url: URL) -> str | None:
     return addresses.join(host, url.port)
 
 
-class Pick:
-    def __init__(self, gateway: Gateway, addresses: Addresses, stream: Any) -> None:
-        self._gateway, self._addresses, self._stream = gateway, addresses, stream
+class _Envoy(Transport):
+    """One stream from Envoy. The picker can neither retry nor abort."""
+
+    def __init__(self, stream: Any, addresses: _Addresses) -> None:
+        self._stream, self._addresses = stream, addresses
         self._subset: list[str] | None = None
         self._has_body = self._has_trailers = False
         self._echoes = True  # the response's body
+        self._is_ours = True  # Envoy may fall back on another pod, which says nothing of ours
+        self._message: Any = None  # the first of the response
 
-    async def run(self) -> None:
-        if not (first := await self._read()) or not first.HasField("request_headers"):
-            return
-        scope, self._has_body = _scope(first), not first.request_headers.end_of_stream
-        try:
-            self._check_modes(first)
-            request = Request(scope, self._receive)
-            if scope["method"] == "GET" and f"{scope['path']}/".startswith(f"{models.PATH}/"):
-                model = unquote(scope["path"][len(models.PATH) + 1 :])
-                await self._answer(await models.answer(self._gateway, request, model))
-            else:
-                with Room(self._gateway.buffers) as scope[ROOM]:
-                    await self._route(scope, job_maker(self._gateway, request))
-        except ApiError as error:
-            await self._answer(await self._gateway.refusal(error, scope))
-
-    def _check_modes(self, first: Any) -> None:
+    def begin(self, first: Any) -> None:
+        self._has_body = not first.request_headers.end_of_stream
         if first.HasField("protocol_config"):
             modes = first.protocol_config
             self._echoes = modes.response_body_mode != extproc.NO_BODY
@@ -101,87 +121,84 @@ class Pick:
                 wanted = "FULL_DUPLEX_STREAMED, and response_body_mode that or NONE"
                 raise ApiError(500, f"the picker needs ext_proc's request_body_mode {wanted}")
 
-    async def _route(self, scope: Scope, prepare: Callable[[], Awaitable[Job]]) -> None:
-        with Routing(self._gateway, self._gateway.monitor.begin(scope)) as routing:
-            job = routing.job = await prepare()
-            job.streams &= self._echoes  # else only events can show the prefill's end
-            if self._subset is not None:
-                routing.is_allowed = await self._in_subset(self._subset, job)
-            if job.may_hand_over:
-                await prefill_elsewhere(routing, scope)
-            ticket = routing.ticket()
-            try:
-                offer = await routing.book(ticket)
-                with contextlib.closing(Witness(routing, ticket, offer)) as witness:
-                    pod = offer.target.owner
-                    if not (address := (await self._addresses.of([pod]))[pod]):
-                        raise ApiError(503, f"pod {pod.name}: its host has no address")
-                    await self._send_request(address, witness, job, scope)
-                    job.drop_body()  # the proxy has it now
-                    scope[ROOM].complete(0)
-                    witness.was_abandoned = True  # unless its response comes to an end
-                    await self._follow_response(address, witness, job)
-            finally:
-                routing.finish(ticket)
+    async def open(self, request: ProxiedRequest) -> AbstractContextManager[None]:
+        routing = request.routing
+        routing.streams &= self._echoes  # else only events can show the prefill's end
+        if self._subset is not None:
+            allowed = await self._addresses.pods_in(set(self._subset), routing.model)
+            routing.only_pods = (
+                allowed if routing.only_pods is None else allowed & routing.only_pods
+            )
+        return contextlib.suppress(ClientLeft)
 
-    async def _in_subset(self, subset: list[str], job: Job) -> Callable[[Pod], bool]:
-        """A member with no port stands for any on that host."""
-        listed = set(subset)
-        addresses = await self._addresses.of(self._gateway.fleet.usable(job.model))
-        hosts = {
-            pod: {at, at.rpartition(":")[0].strip("[]")} for pod, at in addresses.items() if at
-        }
-        return {pod for pod, names in hosts.items() if names & listed}.__contains__
+    async def send(self, request: ProxiedRequest, route: Route) -> Head:
+        if not (address := await self._addresses.of(route.url)):
+            raise ApiError(503, f"pod {route.pod}: its host has no address")
+        await self._send_request(request, address.encode(), route.rank_header)
+        request.drop_body()  # Envoy has it now
+        request.scope[ROOM].complete(0)
+        if not (message := await self.read()):
+            raise ClientLeft
+        self._message = message
+        served = extproc.strings_in(message, BALANCER, DESTINATION + b"-served")
+        self._is_ours = not served or served == [address]
+        text = dict(extproc.headers_in(message.response_headers)).get(b":status", b"200")
+        failure = failure_of(status := int(text) if text.isdigit() else 502)
+        if not self._is_ours:
+            return Head(status, Failure("no_reply", "the proxy used another pod"), is_final=True)
+        is_odd_key = status in (401, 403) and request.is_key_checked
+        is_clients = failure and failure.kind in MAYBE_THE_CLIENTS and not is_odd_key
+        return Head(status, None if is_clients else failure, is_final=True)
 
-    async def _send_request(self, address: str, witness: Witness, job: Job, scope: Scope) -> None:
-        chosen, rank = address.encode(), witness.rank_header
-        headers = [(DESTINATION, chosen)] + ([] if rank is None else [(RANK_HEADER, b"%d" % rank)])
+    async def deliver(self, reader: ResponseReader, headers: Headers) -> None:
+        message, has_ended = self._message, not self._echoes
+        if self._is_ours:
+            reader.usage.feed(reader.status, b"")
+            reader.has_token = not self._echoes  # nothing more will be seen of it
+        while message:
+            if message.HasField("response_body"):
+                chunk, has_ended = message.response_body.body, message.response_body.end_of_stream
+                if self._is_ours:
+                    reader.on_chunk(chunk)
+                if has_ended:
+                    reader.usage.end()
+                await self._send_body("response_body", chunk, ends=has_ended)
+            elif message.HasField("response_headers"):
+                added = extproc.mutation(headers if self._is_ours else ())
+                await self._write(response_headers={"response": {"header_mutation": added}})
+            elif message.HasField("response_trailers"):
+                reader.usage.end()
+                await self._write(response_trailers={})
+            message = await self.read()
+        if not has_ended:
+            raise ClientLeft
+
+    async def _send_request(
+        self, request: ProxiedRequest, address: bytes, rank: int | None
+    ) -> None:
+        headers = [(DESTINATION, address)] + ([] if rank is None else [(RANK_HEADER, b"%d" % rank)])
         remove = [b"content-length"] * self._has_body + [RANK_HEADER] * (rank is None)
-        remove += [name for name, _ in scope["headers"] if name.startswith(OVERRIDE)]
+        remove += [name for name, _ in request.scope["headers"] if name.startswith(OVERRIDE)]
         common = {"header_mutation": extproc.mutation(headers, remove), "reroute": True}
-        metadata = extproc.struct({BALANCER: {DESTINATION: chosen}})
+        metadata = extproc.struct({BALANCER: {DESTINATION: address}})
         await self._write(request_headers={"response": common}, dynamic_metadata=metadata)
         if self._has_body:
-            body = job.handed_over or job.body
+            body = request.decode_body or request.body
             await self._send_body("request_body", body, ends=not self._has_trailers)
         if self._has_trailers:
             await self._write(request_trailers={})
 
-    async def _follow_response(self, address: str, witness: Witness, job: Job) -> None:
-        is_ours = True  # a proxy may fall back on another pod, which then says nothing of this one
-        while message := await self._read():
-            if message.HasField("response_body"):
-                chunk, ends = message.response_body.body, message.response_body.end_of_stream
-                if is_ours:
-                    witness.on_chunk(chunk)
-                if ends:
-                    witness.usage.end()
-                    witness.was_abandoned = False
-                await self._send_body("response_body", chunk, ends=ends)
-            elif message.HasField("response_headers"):
-                served = extproc.strings_in(message, BALANCER, DESTINATION + b"-served")
-                is_ours = not served or served == [address]
-                headers = dict(extproc.headers_in(message.response_headers))
-                _begin(witness, job, headers, is_ours=is_ours)
-                if is_ours and not self._echoes:  # nothing more will be seen of it
-                    witness.was_abandoned, witness.has_token = False, True
-                added = extproc.mutation(witness.headers() if is_ours else ())
-                await self._write(response_headers={"response": {"header_mutation": added}})
-            elif message.HasField("response_trailers"):
-                witness.usage.end()
-                await self._write(response_trailers={})
-
-    async def _receive(self) -> Message:
+    async def receive(self) -> Message:
         """As ASGI gives a request's body."""
         if not self._has_body:
             return {"type": "http.request"}
-        if not (message := await self._read()):
+        if not (message := await self.read()):
             return {"type": "http.disconnect"}
         self._has_trailers = message.HasField("request_trailers")
         has_more = not (self._has_trailers or message.request_body.end_of_stream)
         return {"type": "http.request", "body": message.request_body.body, "more_body": has_more}
 
-    async def _read(self) -> Any:
+    async def read(self) -> Any:
         if (message := await self._stream.read()) is grpc.aio.EOF:
             return None
         if self._subset is None:
@@ -197,7 +214,7 @@ class Pick:
                 **{kind: {"response": {"body_mutation": {"streamed_response": piece}}}}
             )
 
-    async def _answer(self, response: Response) -> None:
+    async def answer(self, response: Response) -> None:
         status, headers, body = response.status_code, response.raw_headers, bytes(response.body)
         added = extproc.mutation(each for each in headers if each[0] != b"content-length")
         await self._write(
@@ -209,18 +226,6 @@ class Pick:
             await self._stream.write(extproc.Response(**fields))
         except grpc.aio.BaseError:  # the client has left, and the stream's end is yet to be read
             raise asyncio.CancelledError from None
-
-
-def _begin(witness: Witness, job: Job, headers: dict[bytes, bytes], *, is_ours: bool) -> None:
-    """The picker cannot retry, so a failure counts at once, unless it may be the client's."""
-    text = headers.get(b":status", b"")
-    witness.begin(status := int(text) if text.isdigit() else 502)
-    failure = failure_of(status) if is_ours else Failure("no_reply", "the proxy used another pod")
-    if is_ours:
-        witness.usage.feed(status, b"")
-    is_odd_key = status in (401, 403) and job.is_key_checked
-    if failure and (is_odd_key or failure.kind not in MAYBE_THE_CLIENTS):
-        witness.fail(failure)
 
 
 def _scope(first: Any) -> Scope:

@@ -2,17 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
 import grpc
 
-from ....config import ConfigError
+from ....config import ConfigError, Settings
 from ....config.addresses import join
-from ...app.gateway import Gateway
 from . import extproc
-from .picker import Addresses, Pick
+from .picker import Picker
 
 log = logging.getLogger(__name__)
 
@@ -23,27 +22,25 @@ FRAMING_BYTES = 1 << 20  # of a message, besides a body
 
 
 @asynccontextmanager
-async def picking(gateway: Gateway) -> AsyncIterator[int]:
-    """Gives its port. At the end, open streams get `drain_s`, since Envoy cuts their responses."""
-    settings, addresses = gateway.settings, Addresses()
+async def picking(
+    settings: Settings, picker: Picker, not_started: Callable[[], object]
+) -> AsyncIterator[int]:
+    """Yields its port. At the end, open streams get `drain_s`, since Envoy cuts their responses."""
     is_watched = is_stopping = False
-
-    async def process(_: object, stream: Any) -> None:
-        await Pick(gateway, addresses, stream).run()
 
     async def check(request: Any, context: Any) -> Any:
         nonlocal is_watched
         is_watched = True
         if request.service not in (b"", b"liveness", b"readiness", SERVICE.encode()):
             await context.abort(grpc.StatusCode.NOT_FOUND, "there is no such service")
-        is_serving = request.service == b"liveness" or not (is_stopping or gateway.not_started())
+        is_serving = request.service == b"liveness" or not (is_stopping or not_started())
         return extproc.Code(code=SERVING if is_serving else NOT_SERVING)
 
     most_bytes = min(settings.max_body_bytes + FRAMING_BYTES, 2**31 - 1)
     options = {"grpc.so_reuseport": 0, "grpc.max_receive_message_length": most_bytes}
     server = grpc.aio.server(options=list(options.items()))
     processing = grpc.stream_stream_rpc_method_handler(
-        process, extproc.Request.FromString, extproc.Response.SerializeToString
+        picker.process, extproc.Request.FromString, extproc.Response.SerializeToString
     )
     checking = grpc.unary_unary_rpc_method_handler(
         check, extproc.HealthRequest.FromString, extproc.Code.SerializeToString

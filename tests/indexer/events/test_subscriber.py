@@ -1,41 +1,35 @@
 import time
+from contextlib import closing
 
 import pytest
 import zmq
 
-from kvfold.indexer import PrefixIndex
+from kvfold.config import Settings
+from kvfold.config.addresses import Endpoints
 from kvfold.indexer.events.subscriber import Subscriber
 from kvfold.indexer.events.wire import END_OF_REPLAY
+from kvfold.indexer.service.indexer import Indexer
 from tests.servers import wait_until
 from tests.wire import batch, prompt, stored, tokens
 
 
 @pytest.fixture
-def index():
-    return PrefixIndex()
+def indexer():
+    with closing(Indexer(Settings(), Subscriber())) as indexer:
+        yield indexer
 
 
 @pytest.fixture
-def subscriber(index):
-    subscriber = Subscriber(index)
-    yield subscriber
-    subscriber.close()
-
-
-@pytest.fixture
-def follow(index, subscriber):
-    def follow(events, replay=None):
-        return subscriber.subscribe(index.add_pod("a", "m"), events, replay)
-
-    return follow
+def follow(indexer):
+    return lambda *endpoints: indexer.follow("a", 0, "m", Endpoints(*endpoints)).subscription
 
 
 def reach(feed, seq, history="complete"):
     wait_until(lambda: (feed.sequencer.last_seq, feed.sequencer.history) == (seq, history))
 
 
-def hit(index, ids):
-    return sum(hit.hit_tokens for hit in index.score("m", ids))
+def hit(indexer, ids):
+    return sum(hit.hit_tokens for hit in indexer.lookup("m", ids))
 
 
 def test_a_long_history_is_replayed_whole(follow, start_publisher):
@@ -47,26 +41,26 @@ def test_a_long_history_is_replayed_whole(follow, start_publisher):
     assert feed.sequencer.cache.blocks == {"GPU": 10_000}
 
 
-def test_a_silent_replay_socket_only_delays_live_events(index, follow, bind, start_publisher):
+def test_a_silent_replay_socket_only_delays_live_events(indexer, follow, bind, start_publisher):
     pod, (_, silent) = start_publisher(), bind(zmq.ROUTER)
     pod.publish(batch(), lose=True)
     feed = follow(pod.events, silent)
     pod.wait_for_subscriber()
     reach(feed, pod.publish(batch(stored([1], tokens(1)))), "partial")
-    assert hit(index, prompt(1)) == 16
+    assert hit(indexer, prompt(1)) == 16
 
 
-def test_many_pods_come_and_go(index, subscriber, follow, start_publisher):
+def test_many_pods_come_and_go(indexer, start_publisher):
     pod = start_publisher()
     pod.publish(batch(stored([1], tokens(1))))
     for _ in range(3):
-        feeds = [follow(pod.events, pod.replay) for _ in range(70)]
-        for feed in feeds:
-            reach(feed, 0)
-        assert len(index.score("m", prompt(1))) == 70
-        for feed in feeds:
-            subscriber.unsubscribe(feed)
-        wait_until(lambda: not index.score("m", prompt(1)))
+        pods = [indexer.follow("a", 0, "m", Endpoints(pod.events, pod.replay)) for _ in range(70)]
+        for followed in pods:
+            reach(followed.subscription, 0)
+        assert len(indexer.lookup("m", prompt(1))) == 70
+        for followed in pods:
+            indexer.unfollow(followed)
+        wait_until(lambda: not indexer.lookup("m", prompt(1)))
 
 
 def test_a_backlog_of_many_bursts_is_read_to_its_end(follow, start_publisher):
@@ -89,9 +83,9 @@ def test_a_replay_that_comes_during_other_work_is_read_without_pauses(
     other.wait_for_subscriber()
     feed = follow(pod.events, endpoint)
     client, *_ = replay.recv_multipart()
-    with busy.stream.cache._writing:
+    with busy.sequencer.cache._writing:
         other.publish(batch())
-        wait_until(lambda: busy.stream.arrivals)
+        wait_until(lambda: busy.sequencer.arrivals)
         for seq in range(900):
             replay.send_multipart([client, b"", seq.to_bytes(8), batch()])
         replay.send_multipart([client, b"", END_OF_REPLAY, b""])

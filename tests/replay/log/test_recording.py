@@ -171,7 +171,7 @@ def test_a_request_that_failed_is_in_no_hit_rate(run_gateway, a, log):
         gateway.decisions(2)
     player, _ = played(log)
     assert (player.counts["prompt_tokens"], player.counts["hit_tokens"]) == (49, 0)
-    assert [each.error for each in player.activity.decisions] == [None, "not_served"]
+    assert [each.error for each in player.log.decisions] == [None, "not_served"]
 
 
 def test_a_gateway_that_cannot_listen_leaves_the_last_recording_alone(a, log):

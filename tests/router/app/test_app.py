@@ -6,7 +6,6 @@ import httpx
 import pytest
 
 from kvfold.config import Settings
-from kvfold.router.api import admin
 from kvfold.router.app import server
 from kvfold.router.app.app import create_app
 from kvfold.router.app.server import serving
@@ -32,7 +31,7 @@ def test_the_hot_routes_are_in_the_openapi_document(gateway):
 def test_a_score_is_guarded_and_its_faults_have_the_usual_shape(gateway, route, monkeypatch):
     body, foreign = {"tokens": [1]}, {"origin": "http://other", "authorization": "none"}
     assert refusal(gateway.post(route, json=body, headers=foreign)) == 403
-    monkeypatch.setattr(admin, "score_reply", None)
+    monkeypatch.setattr(router, "scores_of", None)
     assert refusal(gateway.post(route, json=body)) == 500
 
 

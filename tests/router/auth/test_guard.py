@@ -1,10 +1,8 @@
-from types import SimpleNamespace
-
 import pytest
 from starlette.requests import Request
 
 from kvfold.config import Settings
-from kvfold.router.auth.guard import check_access
+from kvfold.router.auth.guard import Guard
 from kvfold.router.net.errors import ApiError
 from tests.servers import Client
 
@@ -38,8 +36,6 @@ def test_with_no_key_only_a_local_caller_may_read(start_gateway, headers, status
 
 def test_beyond_loopback_it_is_closed_without_a_key():
     request = Request({"type": "http", "headers": [(b"host", b"127.0.0.1")]})
-    fleet = SimpleNamespace(has_keys=lambda: False)
-    check_access(SimpleNamespace(settings=Settings(), admin_key="key", fleet=fleet), request)
-    gateway = SimpleNamespace(settings=Settings(host="0.0.0.0"), admin_key="key", fleet=fleet)
+    Guard(Settings(), "key", has_keys=lambda: False).check(request)
     with pytest.raises(ApiError, match="admin_key"):
-        check_access(gateway, request)
+        Guard(Settings(host="0.0.0.0"), "key", has_keys=lambda: False).check(request)

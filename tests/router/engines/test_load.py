@@ -1,7 +1,6 @@
 import pytest
 
-from kvfold.router.engines.load import loads_by_rank, total_of
-from kvfold.router.scheduling.scheduler import Load
+from kvfold.router.engines.load import Load, loads_by_rank, total_of
 
 VLLM = b"""\
 vllm:num_requests_running{engine="0",model_name="m"} 3.0

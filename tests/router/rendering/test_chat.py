@@ -5,8 +5,8 @@ from typing import Any
 
 import pytest
 
-from kvfold.router.net.errors import RenderError
 from kvfold.router.rendering.chat import chat_text
+from kvfold.router.rendering.errors import RenderError
 
 from .tiny_model import load_model
 

@@ -1,7 +1,6 @@
 import subprocess
 import sys
 from array import array
-from functools import partial
 
 import pytest
 
@@ -75,14 +74,13 @@ def test_the_name_is_the_same_in_another_process():
 
 @pytest.mark.parametrize(
     "body",
-    [{}, {"prompt": [None]}, {"prompt": ""}, {"messages": 7}, {"messages": [7, *said([[], {}])]}],
+    [{}, {"prompt": [1, 2]}, {"prompt": ""}, {"messages": 7}, {"messages": [7, *said([[], {}])]}],
 )
 def test_a_body_with_no_text_has_no_name(body):
     assert conversation_of(body, "m") is None
 
 
-@pytest.mark.parametrize("form", [list, partial(array, "I"), lambda ids: [list(ids), [7]]])
-def test_a_prompt_of_token_ids_is_named_by_its_start(form):
-    name = conversation_of({"prompt": list(range(LEADING_TOKENS))})
-    assert name == conversation_of({"prompt": form(range(500))}) is not None
-    assert name != conversation_of({"prompt": form(range(1, 500))})
+def test_a_prompt_of_token_ids_is_named_by_its_start():
+    name = conversation_of({}, ids=list(range(LEADING_TOKENS)))
+    assert name == conversation_of({}, ids=array("I", range(500))) is not None
+    assert name != conversation_of({}, ids=range(1, 500))

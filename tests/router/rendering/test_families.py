@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvfold.router.net.errors import RenderError
 from kvfold.router.rendering import families
 from kvfold.router.rendering import tokenizer as module
+from kvfold.router.rendering.errors import RenderError
 from kvfold.router.rendering.prompt import render
 from kvfold.router.rendering.tokenizer import Tokenizer
 from tests.router.rendering.tiny_model import load_model, spell

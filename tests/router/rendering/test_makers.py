@@ -26,9 +26,9 @@ from kvfold.config import ConfigError, PodConfig, Settings
 from kvfold.doctor.diagnosis import tokens_equal
 from kvfold.doctor.probing import SAMPLES, Evidence
 from kvfold.router.engines.client import ModelCard
-from kvfold.router.net.errors import RenderError
 from kvfold.router.rendering import harmony, prompt
 from kvfold.router.rendering import tokenizer as loading
+from kvfold.router.rendering.errors import RenderError
 from kvfold.router.rendering.prompt import render
 from kvfold.router.rendering.token_cache import TokenCache
 from kvfold.router.rendering.tokenizer import Tokenizer
@@ -221,7 +221,7 @@ def test_a_pod_that_renders_otherwise_overrules_the_library(start_gateway, a, tm
 
 def test_no_library_is_imported_for_another_model(tmp_path):
     script = f"""if True:
-        import sys, kvfold.cli.doctor, kvfold.router.server
+        import sys, kvfold.cli.doctor, kvfold.router.app.server
         from kvfold.router.rendering.tokenizer import Tokenizer
         Tokenizer.load({write_model(tmp_path)!r})
         sys.exit(bool({{"openai_harmony", "mistral_common"}} & set(sys.modules)))

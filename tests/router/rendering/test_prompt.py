@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvfold.router.net.errors import RenderError
 from kvfold.router.rendering.conversation import conversation_of
+from kvfold.router.rendering.errors import RenderError
 from kvfold.router.rendering.prompt import MAX_TOKENS, Api, render
 from kvfold.router.rendering.tokenizer import Tokenizer
 from tests.captures import captures

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from kvfold.router.net.errors import RenderError
 from kvfold.router.rendering import loader, threads
+from kvfold.router.rendering.errors import RenderError
 from kvfold.router.rendering.threads import Lane
 from tests.servers import wait_until
 

@@ -11,7 +11,7 @@ import zmq
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvfold.router.telemetry.decisions import MAX_POINTS, Activity, Decision
+from kvfold.router.telemetry.decisions import MAX_POINTS, Decision, DecisionLog
 from tests.ports import free_ports
 from tests.servers import gateway_process, wait_until
 from tests.wire import group, offloaded, prompt, removed, stored, tokens
@@ -143,7 +143,7 @@ def test_the_dashboards_files_and_metrics_need_no_key_but_its_data_does(start_ga
 
 @pytest.mark.parametrize("keeps_all", [True, False])
 def test_history_is_bounded(keeps_all):
-    activity = Activity(1, keeps_all=keeps_all)
+    activity = DecisionLog(1, keeps_all=keeps_all)
     for second in range(5000):
         activity.add_prediction(Decision("", second, prompt_tokens=2), second)
     points = activity.history(5000)["points"]

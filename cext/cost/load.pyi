@@ -1,27 +1,25 @@
 from typing import Any, final
 
-def work(cached: float, length: int) -> float: ...
+def work(cached: float, length: int, attention_tokens: int) -> float: ...
 
 @final
 class Prefill:
     @property
     def work(self) -> float: ...
 
-@final
-class Target:
+class TargetLoad:
     name: str
     dp_rank: int
     model: str
     cache: Any
-    owner: Any
     in_flight: int
     context_tokens: int
     shared_requests: int
     prefixes: dict[int, int]
-    last_booking: int
+    last_assigned: int
     speed: float
     def __init__(
-        self, name: str, dp_rank: int, model: str, cache: Any = None, owner: Any = None
+        self, name: str, dp_rank: int, model: str, cache: Any, constants: object
     ) -> None: ...
     def backlog(self, now: float) -> float: ...
     def share(self, requests: int, tokens: float, backlog: float) -> None: ...

@@ -1,4 +1,4 @@
-"""What the body of POST /kv/v1/score asks about."""
+"""POST /kv/v1/score."""
 
 import difflib
 import re
@@ -6,15 +6,21 @@ from array import array
 from collections.abc import Mapping
 from functools import lru_cache
 from itertools import islice
+from operator import attrgetter
 from typing import Annotated, Any
 
+from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from ...indexer import Prompt
 from ..net.errors import ApiError
+from ..proxy.intake import context_of, reply_tokens_in
 from ..rendering.prompt import Api
-from .rest import validated
+from ..rendering.renderer import Renderer
+from ..routing.router import Router
+from .rest import GUARDED, Json, TheFleet, json_body, part, read_json, validated
 
+PATH = "/kv/v1/score"
 MAX_KEYS, MAX_KEY = 200, 40  # that are checked for a misspelling
 _PARTING = ("lora_name", "cache_salt")  # equal tokens have other blocks if these differ
 _LIKE_THOSE = re.compile(
@@ -22,6 +28,8 @@ _LIKE_THOSE = re.compile(
 )
 
 _Unsigned = Annotated[int, Field(ge=0, lt=2**32)]
+
+routes = APIRouter()
 
 
 class Image(BaseModel):
@@ -42,6 +50,44 @@ class ScoreRequest(BaseModel):
     lora_name: str | None = None
     cache_salt: str | None = None
     mm: list[Image] | None = None
+
+
+@routes.post(
+    PATH, dependencies=GUARDED, openapi_extra=json_body({"model": "m", "tokens": [1, 2, 3]})
+)
+async def score(
+    request: Request,
+    fleet: TheFleet,
+    renderer: Annotated[Renderer, part("renderer")],
+    router: Annotated[Router, part("router")],
+    api: Api | None = None,
+    explain: bool = False,
+    blocks: bool = False,
+) -> Response:
+    """The best pod for `tokens`, or for a forwarded route's body, and every pod with a hit."""
+    body, error = await read_json(request, None if api else "tokens"), None
+    model = await fleet.resolve(body.fields.get("model"))
+    if "tokens" in body.fields and api is None:
+        prompts = [prompt_from_tokens(body.fields, model.lora_name)]
+    else:
+        api = api or api_of(body.fields)
+        model = model._replace(lora_name=adapter_beside_text(body.fields) or model.lora_name)
+        rendering = await renderer.render(body, api, model, attrgetter("authorization"))
+        prompts, error = list(rendering.prompts), rendering.error
+        if error and error.reason == "invalid":
+            raise ApiError(400, str(error))
+    context = context_of(prompts, reply_tokens_in(body.fields))
+    scores = router.score(model.name, prompts, context, explain=explain, blocks=blocks)
+    if error:
+        scores.unscored = str(error)
+    return Json(scores)
+
+
+async def plain_score(request: Request) -> Response:
+    """`score`, for a request with no query, without FastAPI's dependencies."""
+    parts = request.app.state
+    parts.guard.check(request)
+    return await score(request, parts.fleet, parts.renderer, parts.router)
 
 
 def prompt_from_tokens(body: dict[str, Any], lora_name: str | None) -> Prompt:

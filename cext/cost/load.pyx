@@ -1,0 +1,106 @@
+"""The load on one target. No I/O and no clock; router/scheduling/constants.py has the constants.
+
+Prefill is measured in *work*: tokens, each costing more the more tokens come before it.
+"""
+
+cimport cython
+from libc.math cimport INFINITY
+
+
+def work(cached, length, attention_tokens):
+    return work_of(cached, length, attention_tokens)
+
+
+@cython.final
+cdef class Prefill:
+    cdef readonly double work  # that is left
+    cdef double started, overdue_at
+    cdef bint is_watched  # a first token or KV events will show its end
+
+
+cdef class TargetLoad:
+    def __init__(self, str name not None, dp_rank, model, cache, constants):
+        self.name, self.dp_rank, self.model, self.cache = name, dp_rank, model, cache
+        self.prefixes, self.prefills, self.last_assigned = {}, [], -1
+        self.speed, self._timed_s = constants.FIRST_SPEED, constants.FIRST_TIMED_S
+        self._constants = constants
+
+    def __repr__(self):
+        return f"Target({self.name!r}, {self.dp_rank})"
+
+    def backlog(self, double now):
+        """The prefill work that is left. It drains with time, as some pods never show progress."""
+        return self.backlog_at(now)
+
+    cdef double backlog_at(self, double now) noexcept:
+        return max(0.0, self._backlog - self.speed * max(0.0, now - self._since))
+
+    def watched_backlog(self, double now):
+        """The backlog whose end will be seen. Waiting for the rest could leave the pod idle."""
+        cdef Prefill each
+        watched = sum([each.work for each in self.prefills if each.is_watched])
+        return min(self.backlog_at(now), watched)
+
+    cdef Totals totals(self, double now, double typical_tokens) noexcept:
+        """The load from all sources. An external request counts as a typical one."""
+        cdef Totals totals = Totals(
+            self.backlog_at(now) + self._shared_backlog,
+            self.in_flight + self.shared_requests,
+            self.context_tokens + self._shared_context,
+        )
+        if now < self._read_until:
+            totals.backlog += self._external_waiting * typical_tokens
+            totals.requests += self._external
+            totals.context += self._external * typical_tokens
+        return totals
+
+    cdef double free_tokens(self, double now) noexcept:
+        """The KV cache that running requests leave free, by the last reading and changes since."""
+        if not self._capacity or now >= self._read_until:
+            return INFINITY
+        if not (self.in_flight or self.shared_requests or self._external):
+            return self._capacity
+        return min(max(0.0, self._free_beside_ours - self.context_tokens), self._capacity)
+
+    def start(self, long tokens, double work, double now, *, is_watched):
+        self.in_flight += 1
+        self.context_tokens += tokens
+        self._peak = max(self._peak, self.in_flight + self.shared_requests)
+        self._backlog, self._since = self.backlog_at(now) + work, now
+        cdef Prefill prefill = Prefill()
+        prefill.work, prefill.started, prefill.is_watched = work, now, is_watched
+        prefill.overdue_at = now + self._constants.OVERDUE_FACTOR * self._backlog / self.speed
+        self.prefills.append(prefill)
+        return prefill
+
+    def advance(self, Prefill prefill not None, double left, double now, *, bint timed):
+        """Some or all of a prefill is done. `timed` says that this happened just now."""
+        if timed and now - prefill.started >= self._constants.MIN_TIMED_S:
+            past_s = self._constants.SPEED_MEMORY * self._timed_s
+            self._timed_s = past_s + now - max(prefill.started, self._timed_at)
+            self._timed_at = now
+            self.speed = (self.speed * past_s + prefill.work - left) / self._timed_s
+        prefill.work, prefill.started = left, now
+        if not left:
+            self.prefills.remove(prefill)
+        cdef Prefill other
+        cdef double rest = sum([other.work for other in self.prefills if other.overdue_at > now])
+        self._backlog, self._since = rest if timed else min(rest, self.backlog_at(now)), now
+
+    def end(self, long tokens):
+        self.in_flight -= 1
+        self.context_tokens -= tokens
+
+    def share(self, long requests, double tokens, double backlog):
+        """Replace the load that the other gateways have there."""
+        self.shared_requests, self._shared_context, self._shared_backlog = requests, tokens, backlog
+        self._peak = max(self._peak, self.in_flight + requests)
+
+    def observe(self, load, double good_until):
+        """Take a reading of /metrics. It may include our peak load since the last reading."""
+        self._external = max(0, load.requests - self._peak)
+        self._external_waiting = min(self._external, load.waiting)
+        self._read_until = good_until
+        self._capacity = load.capacity_tokens or 0
+        self._free_beside_ours = self._capacity * (1 - (load.used_share or 0)) + self.context_tokens
+        self._peak = self.in_flight + self.shared_requests

@@ -1,0 +1,77 @@
+"""The state of the whole gateway, and the routes for health checks."""
+
+import time
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import APIRouter
+from msgspec import UNSET, UnsetType
+
+from ...indexer.service.indexer import Indexer
+from ...indexer.storage.recorder import RecordingStatus
+from ...indexer.storage.snapshot_store import SnapshotStatus
+from ..discovery.kubernetes_pods import KubernetesStatus
+from ..fleet.eligibility import eligible
+from ..net.errors import ApiError
+from ..rendering.renderer import Renderer, RenderingStatus
+from ..routing.messages import ReplicasStatus
+from ..routing.router import Router
+from .rest import TheFleet, part
+
+routes = APIRouter()
+
+
+class Status(msgspec.Struct):
+    """The reply to GET /kv/v1/status. A part that does not run is left out."""
+
+    held: int
+    rendering: RenderingStatus
+    recording: RecordingStatus | None
+    snapshot: SnapshotStatus | None
+    kubernetes: KubernetesStatus | UnsetType = UNSET
+    replicas: ReplicasStatus | UnsetType = UNSET
+    events_listen: list[str] | UnsetType = UNSET
+    picker_port: int | UnsetType = UNSET
+    replay: dict[str, float] | UnsetType = UNSET
+
+
+class StatusReporter:
+    def __init__(self, router: Router, renderer: Renderer, indexer: Indexer) -> None:
+        self.optional: dict[str, Callable[[], Any]] = {}  # by the field of `Status`
+        self._router, self._renderer, self._indexer = router, renderer, indexer
+
+    def status(self) -> Status:
+        usual = (
+            self._router.queue_length(),
+            self._renderer.status(),
+            *self._indexer.storage_status(),
+        )
+        return Status(*usual, **{name: get() for name, get in self.optional.items()})
+
+    def not_started(self) -> str | None:
+        """What the gateway is still waiting for, other than a healthy pod."""
+        kubernetes = self.status().kubernetes
+        if kubernetes is not UNSET and not kubernetes.lists:
+            return kubernetes.problem
+        return self._renderer.not_ready()
+
+
+TheReporter = Annotated[StatusReporter, part("reporter")]
+
+
+@routes.get("/health")
+async def health() -> dict[str, str]:
+    """The process answers."""
+    return {"status": "ok"}
+
+
+@routes.get("/ready")
+async def ready(fleet: TheFleet, reporter: TheReporter, needs_pod: bool = True) -> dict[str, str]:
+    """A pod is usable, and any tokenizer that the settings name is loaded. Else 503."""
+    pods = (pod for pod in fleet.pods.values() if not pod.only_prefills)
+    if needs_pod and not eligible(pods, time.monotonic()):
+        raise ApiError(503, "no pod is healthy; GET /kv/v1/pods says why", "not_ready")
+    if reason := reporter.not_started():
+        raise ApiError(503, reason, "not_ready")
+    return {"status": "ready"}

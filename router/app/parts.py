@@ -1,0 +1,108 @@
+"""Building the gateway's parts, and giving each the ones that it calls."""
+
+import asyncio
+import logging
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+
+from starlette.datastructures import State
+
+from ...config import ConfigError, Settings
+from ...decoder.log_file import LogFile
+from ...indexer.events.subscriber import Subscriber
+from ...indexer.service.indexer import Indexer
+from ...indexer.storage.recorder import Recorder
+from ...indexer.storage.snapshot_store import SnapshotStore
+from ..api.models import ModelList
+from ..api.status import StatusReporter
+from ..auth.admin_key import admin_key_for
+from ..auth.client_keys import ClientKeys
+from ..auth.cors import Cors
+from ..auth.guard import Guard
+from ..fleet.fleet import Fleet, await_first_probes
+from ..fleet.prober import Prober
+from ..fleet.response_owners import ResponseOwners
+from ..net.buffers import Buffers
+from ..net.upstream import Pool
+from ..proxy.disaggregation import Prefills
+from ..proxy.intake import Intake
+from ..proxy.proxy import Proxy
+from ..rendering.renderer import Renderer
+from ..routing.router import Router
+from ..telemetry.telemetry import Telemetry
+from . import optional
+
+log = logging.getLogger(__name__)
+
+RELOADED = ("pods", "pod_api_key", "medium_weights")
+
+
+@asynccontextmanager
+async def running_parts(
+    settings: Settings,
+    state: State,
+    trust: ssl.SSLContext,
+    store: SnapshotStore | None,
+    indexer: Indexer | None = None,
+) -> AsyncIterator[None]:
+    """Run the parts for the length of the block. Routes find theirs in `state`, by name.
+
+    Enter it only once the port is ours, since opening a recording moves the last one aside.
+    """
+    admin_key = admin_key_for(settings)
+    if store and settings.peer:
+        from .peers import fetch_snapshot
+
+        store.start_from(await fetch_snapshot(settings, admin_key, trust))
+    async with AsyncExitStack() as stack:
+        pool, subscriber = stack.enter_context(closing(Pool(trust))), None
+        if indexer is None:
+            file = LogFile(settings.record, settings.record_keep) if settings.record else None
+            recorder = Recorder(file, settings.record_max_bytes) if file else None
+            indexer = Indexer(settings, subscriber := Subscriber(), store, recorder)
+        stack.push_async_callback(asyncio.to_thread, indexer.close)
+        renderer = stack.enter_context(closing(Renderer(settings, pool)))
+        stack.push_async_callback((prober := Prober(pool, renderer.prepare)).close)
+        fleet = Fleet(indexer, prober, settings.pod_api_key)
+        router, owners = Router(settings, fleet, indexer), ResponseOwners(fleet.pods, pool)
+        keys, cors = stack.enter_context(closing(ClientKeys(fleet, pool))), Cors(fleet, pool)
+        guard = Guard(settings, admin_key, fleet.has_keys)
+        telemetry = Telemetry(logs_requests=settings.log_requests)
+        intake = Intake(fleet, keys, renderer, owners, settings.max_body_bytes)
+        prefills = Prefills(pool, settings.reply_timeout_s)
+        buffered_bytes = max(settings.max_buffered_bytes, settings.max_body_bytes)
+
+        state.proxy = Proxy(intake, router, renderer, owners, prefills, telemetry)
+        state.indexer, state.fleet, state.router, state.renderer = indexer, fleet, router, renderer
+        state.guard, state.cors, state.models = guard, cors, ModelList(fleet, keys, guard, cors)
+        state.decisions, state.metrics = telemetry.log, telemetry.metrics
+        state.reporter = StatusReporter(router, renderer, indexer)
+        state.pool, state.buffers = pool, Buffers(buffered_bytes, settings.client_timeout_s)
+        state.max_body_bytes = settings.max_body_bytes
+        state.reply_timeout_s = settings.reply_timeout_s
+        state.reloader = Reloader(settings, fleet, indexer)
+
+        await await_first_probes([fleet.add(pod) for pod in settings.pods])
+        await optional.start(settings, state, subscriber, owners, stack)
+        yield
+
+
+class Reloader:
+    def __init__(self, settings: Settings, fleet: Fleet, indexer: Indexer) -> None:
+        self._settings, self._fleet, self._indexer = settings, fleet, indexer
+
+    async def reload(self, settings: Settings) -> None:
+        """Take over the settings in `RELOADED`. Pods that were posted stay."""
+        old = self._settings
+        if old.pods and "pods" not in settings.model_fields_set:  # as when it is half written
+            raise ConfigError("the settings have no `pods`; to remove them all, write `pods: []`")
+        self._settings = old.model_copy(update={key: getattr(settings, key) for key in RELOADED})
+        self._indexer.set_weights(settings.medium_weights)
+        await self._fleet.replace(
+            [pod.name for pod in old.pods], settings.pods, settings.pod_api_key
+        )
+        for key, value in settings:
+            if value != getattr(self._settings, key):
+                log.warning("a new `%s` takes effect only after a restart", key)
+        log.info("reloaded the settings; there are %d pods", len(self._fleet.pods))

@@ -1,0 +1,29 @@
+"""Why a request's token ids are not known."""
+
+from typing import Literal
+
+Reason = Literal[
+    "disagrees",
+    "internal",
+    "invalid",
+    "multimodal",
+    "no_template",
+    "no_tokenizer",
+    "previous_response",
+    "slow",
+    "template_failed",
+    "too_large",
+    "unsupported",
+]
+
+
+class RenderError(Exception):
+    """A request's token ids cannot be known here. The message never quotes the request."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason  # fit for a metric's label
+
+
+def not_quick() -> RenderError:
+    return RenderError("slow", "it is too much work for the event loop")

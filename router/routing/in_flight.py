@@ -1,0 +1,99 @@
+"""One attempt while an engine has it, as the engine's health checks and the index see it."""
+
+import time
+from collections.abc import Callable
+from typing import cast
+
+from ...indexer.service.accuracy import Prediction, Query
+from ...indexer.service.indexer import Indexer
+from ..engines.failures import Failure
+from ..fleet.pod import Engine
+from ..fleet.progress import NO_PROGRESS, UNKNOWN_WORK, UNLIMITED_REPLY_TOKENS
+from ..scheduling.costs import Candidate
+from ..scheduling.scheduler import QueuedRequest
+from .attempts import Attempts
+from .messages import Abort, Outcome, Released
+from .queue import Queue
+
+FROZEN = Failure("stalled", "it is frozen")
+
+
+class InFlight:
+    """Create it right after the choice, so that it keeps the prediction as the index made it."""
+
+    def __init__(
+        self,
+        attempts: Attempts,
+        queue: Queue,
+        queued: QueuedRequest,
+        chosen: Candidate,
+        indexer: Indexer,
+        on_abort: Callable[[Abort], None],
+    ) -> None:
+        request, engine = attempts.request, cast(Engine, chosen.target)
+        self.attempts, self.queue, self.queued, self.engine = attempts, queue, queued, engine
+        self.health, self.progress = engine.pod.health, engine.progress
+        self.rank_header = engine.pod.rank_header(engine.dp_rank)
+        self._indexer, self._on_abort, self._followed = indexer, on_abort, engine.followed
+        self._cached = chosen.hit_tokens
+
+        # What `Progress` reads.
+        self.sent_at, self.has_token = time.monotonic(), False
+        self.work = UNKNOWN_WORK if request.may_be_longer else chosen.cost.prefill
+        tokens = UNLIMITED_REPLY_TOKENS if request.reply_tokens is None else request.reply_tokens
+        # A response's stream shows nothing of hidden reasoning, or of a tool call in the making.
+        shows_tokens = request.streams and request.api not in (None, "responses")
+        self.unseen_tokens = 0 if shows_tokens else tokens
+
+        engine.outcomes.attempted()
+        self.health.aborts.add(self._abort_as_frozen)
+        if request.uses_engine:
+            self.progress.open.add(self)
+        self._prediction: Prediction | None = None
+        if request.api:
+            self._prediction = indexer.expect(self._followed, self._query(), request.request_id)
+
+    def prefill_has_advanced(self) -> bool:
+        before = self._cached
+        if self.engine.cache and self.queued.prompts:
+            self.queued.update(self._indexer.lookup, [self.engine])
+            self._cached = max(before, self.queued.hit_tokens(self.engine))
+        return self._cached > before
+
+    def move(self, failure: Failure, *, may_fail: bool = True) -> None:
+        may_move = self.attempts.has_other if may_fail else self.attempts.may_retry
+        if self.attempts.request.stage == "prefill" or may_move(self.engine, failure):
+            self._on_abort(Abort(self.attempts.request.number, failure, not may_fail))
+
+    def fail(self, failure: Failure) -> None:
+        self.engine.outcomes.note(failure, time.monotonic())
+        self.engine.outcomes.failed()
+        self.attempts.blame(self.engine, failure, is_proven=False)
+
+    def close(self, outcome: Outcome) -> Released:
+        released, now = Released(), time.monotonic()
+        self.health.aborts.discard(self._abort_as_frozen)
+        self.progress.open.discard(self)
+        if outcome.is_sound and self.attempts.request.uses_engine:
+            if outcome.has_token:
+                self.engine.outcomes.served()
+            elif outcome.was_abandoned and self.progress.abandon(self, now):
+                released.failure = NO_PROGRESS
+                self.fail(NO_PROGRESS)
+        if self._prediction:
+            result = None if released.failure else outcome.usage, now, outcome.ttft_s
+            released.cached_tokens = self._indexer.report(self._followed, self._prediction, *result)
+        return released
+
+    def _query(self) -> Query:
+        request = self.attempts.request
+        # After a prefill elsewhere, `cached_tokens` counts what was transferred.
+        reports_hit = request.reports_hit and request.stage != "decode" and len(request.prompts) < 2
+        # Earlier releases of vLLM choose the rank of a response themselves.
+        may_stray = request.api == "responses" and self.rank_header is not None
+        hit = self._cached if reports_hit and request.prompts and not may_stray else None
+        about = reports_hit, request.path, request.conversation
+        return Query(request.prompts, self.queued.prompt_tokens, hit, *about)
+
+    def _abort_as_frozen(self) -> None:
+        self._on_abort(Abort(self.attempts.request.number, FROZEN))

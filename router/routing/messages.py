@@ -1,0 +1,90 @@
+"""What `Router` is told and what it answers: plain data, with no live object and no callback."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+
+from ...indexer import Prompt
+from ..engines.failures import Failure
+from ..engines.usage import Usage
+from ..fleet.response_owners import Owner
+from ..scheduling.costs import Cost
+from ..telemetry.decisions import Reason
+
+Stage = Literal["whole", "prefill", "decode"]  # the last two, with prefill/decode disaggregation
+
+
+class RouteRequest(msgspec.Struct):
+    """What choosing a pod needs to know of a request."""
+
+    request_id: str = ""  # as in the log
+    number: int = msgspec.field(default_factory=itertools.count().__next__)  # which is unique
+    model: str | None = None  # None if any pod will do
+    api: str | None = None  # None if it goes by load alone
+    path: str = ""
+    stage: Stage = "whole"
+    prompts: Sequence[Prompt] = ()
+    conversation: bytes | None = None
+    guessed_tokens: int = 0  # stands for its length if it has no `prompts`
+    may_be_longer: bool = False  # than that, since its body does not show all of its prompt
+    reply_tokens: int | None = 0  # the most that it asks for; None if it sets no limit
+    context: int = 0  # the tokens that its prompt and reply may take, as far as they are known
+    priority: int = 0
+    streams: bool = False
+    uses_engine: bool = True  # else the pod's HTTP server answers it alone
+    reports_hit: bool = False  # its reply's `cached_tokens` can be compared with the prediction
+    skips_cache: bool = False
+    owner: Owner | None = None  # of the stored response that it continues
+    only_pods: frozenset[str] | None = None
+    # Pods that refuse the client's key. None if it is the fleet's own, which none should refuse.
+    refusing_pods: frozenset[str] | None = None
+
+
+class Route(msgspec.Struct):
+    """The pod that was chosen for one attempt at a request."""
+
+    number: int  # of the request
+    pod: str
+    dp_rank: int
+    rank_header: int | None
+    url: str
+    model: str
+    reason: Reason
+    prompt_tokens: int
+    hit_tokens: int
+    available_tokens: int  # the longest hit on any pod
+    available_on: str | None  # if that is another pod
+    cost: Cost
+    queued_s: float
+
+
+class Outcome(msgspec.Struct):
+    """How an attempt ended."""
+
+    is_sound: bool = False  # no error status and no failure has been seen
+    has_token: bool = False
+    was_abandoned: bool = False  # by its client
+    usage: Usage | None = None  # None unless the pod served it
+    ttft_s: float | None = None
+
+
+class Released(msgspec.Struct):
+    """What the router has concluded from an `Outcome`."""
+
+    cached_tokens: int | None = None  # the engine's hit, if it is known
+    failure: Failure | None = None  # if the client left because of the pod
+
+
+class Abort(msgspec.Struct):
+    """The router's word that an attempt should end, so that another pod can be tried."""
+
+    number: int
+    failure: Failure
+    is_optional: bool = False  # it holds only if the request can be sent again
+
+
+class ReplicasStatus(msgspec.Struct):
+    problem: str | None  # with Valkey
+    others: int

@@ -1,0 +1,86 @@
+"""One model's `Scheduler` on the event loop: its timers, and the requests that wait for it."""
+
+import asyncio
+from collections.abc import Callable
+
+from ..net.errors import ApiError
+from ..scheduling import constants
+from ..scheduling.scheduler import QueuedRequest, QueueFull, Scheduler
+
+
+class Queue:
+    def __init__(self, scheduler: Scheduler, now: Callable[[], float]) -> None:
+        self.scheduler, self._now = scheduler, now
+        self._loop = asyncio.get_running_loop()
+        self._waiting: dict[QueuedRequest, asyncio.Event] = {}
+        self._rechecks: dict[QueuedRequest, asyncio.TimerHandle] = {}
+        self._tick: asyncio.TimerHandle | None = None
+        self._gathering: asyncio.TimerHandle | None = None
+
+    async def wait_for_turn(self, request: QueuedRequest) -> None:
+        """Return once it is assigned, or has no target. However this ends, `finish` must follow."""
+        try:
+            self._wake(self.scheduler.submit(request, self._now()))
+        except QueueFull:
+            message = "every pod is busy, and the queue is full; see `max_held_requests`"
+            raise ApiError(429, message, "queue_full") from None
+        if request in self.scheduler.queue:
+            self._waiting[request] = turn = asyncio.Event()
+            since = self._now()
+            try:
+                await turn.wait()
+            finally:
+                request.queued_s = self._now() - since
+        if request.assigned and request.prompts and not request.streams:
+            self._recheck_after(constants.FIRST_RECHECK_S, request)
+
+    def first_token(self, request: QueuedRequest) -> None:
+        self.scheduler.first_token(request, self._now())
+        self._dispatch()
+
+    def finish(self, request: QueuedRequest) -> None:
+        self._waiting.pop(request, None)
+        if timer := self._rechecks.pop(request, None):
+            timer.cancel()
+        was_refused = request.assigned is None and request not in self.scheduler.queue
+        self.scheduler.finish(request, self._now())
+        if not was_refused:
+            self._dispatch()
+
+    def _recheck_after(self, pause_s: float, request: QueuedRequest) -> None:
+        self._rechecks[request] = self._loop.call_later(pause_s, self._recheck, pause_s, request)
+
+    def _recheck(self, pause_s: float, request: QueuedRequest) -> None:
+        if not request.is_prefilling:
+            return
+        self.scheduler.recheck(request, self._now())
+        if request.is_prefilling:  # while others wait, a long pause would leave the pod idle
+            longest = constants.TICK_S if self.scheduler.queue else constants.MAX_RECHECK_S
+            self._recheck_after(min(pause_s * constants.RECHECK_BACKOFF, longest), request)
+        else:
+            self._dispatch()
+
+    def _dispatch(self) -> None:
+        if len(self.scheduler.queue) <= constants.LONG_QUEUE:
+            self._dispatch_now()
+        elif self._gathering is None:
+            self._gathering = self._loop.call_later(constants.GATHER_S, self._on_gathered)
+
+    def _on_gathered(self) -> None:
+        self._gathering = None
+        self._dispatch_now()
+
+    def _dispatch_now(self) -> None:
+        if self.scheduler.queue:
+            self._wake(self.scheduler.dispatch(self._now()))
+
+    def _wake(self, released: list[QueuedRequest]) -> None:
+        for request in released:
+            if turn := self._waiting.get(request):
+                turn.set()
+        if self.scheduler.queue and self._tick is None:
+            self._tick = self._loop.call_later(constants.TICK_S, self._on_tick)
+
+    def _on_tick(self) -> None:
+        self._tick = None
+        self._dispatch()

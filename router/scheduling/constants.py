@@ -1,0 +1,46 @@
+"""Every constant of the routing policy, those of cext/cost too. docs/routing.md has the reasons.
+
+Work is measured in tokens of prefill.
+"""
+
+# The terms of a cost.
+ATTENTION_TOKENS = 50_000  # a whole prompt of this length costs twice as much a token
+RECOMPUTE_WEIGHT = 6.0  # a recomputed prefix also takes cache space, and delays later requests
+MIN_LOSS = 0.08  # of the hit; it keeps a short conversation on the pod that caches it
+STALL_WEIGHT = 0.05  # what a prefill costs each request that it stalls
+DECODE_WEIGHT = 0.04  # what a token of context costs the others in its batch
+MEMORY_WEIGHT = 1.0  # a token that does not fit waits for some reply to end
+
+# Hot prefixes, which are copied to more pods.
+HOT_REQUESTS = 8  # a prefix that so many other unfinished requests share is hot
+COPY_DISCOUNT = 0.5  # of the prefill that makes a copy of it
+RECENT_PROMPTS = 1024  # among which branches are counted
+BRANCHES_PER_COPY = 8  # so many new conversations on a prefix pay for one copy in full
+PAID_DISCOUNT = 1.01  # just over all of it, so that among idle pods the copy is made
+
+# Session affinity, where the index cannot tell.
+AFFINITY_SHARE = 0.5  # of a prompt, taken as cached on its conversation's pod
+MAX_CONVERSATIONS = 50_000  # whose pod is remembered; about 10 MB
+
+# Estimates of a target's load.
+FIRST_SPEED = 40_000.0  # work a second: a fast GPU's, so that an unknown pod delays little
+FIRST_TIMED_S = 0.003  # the weight of that guess, which one measured prefill outweighs
+SPEED_MEMORY = 0.99  # the weight that past prefills keep at each new one
+MIN_TIMED_S = 0.05  # a quicker first token is mostly overhead, and says little of speed
+OVERDUE_FACTOR = 2.0  # a prefill that takes so many times its estimate is stuck, or ended unseen
+FIRST_TYPICAL_TOKENS = 1000.0  # the prompt of an external request, until ours have been seen
+TYPICAL_MEMORY = 0.99  # the weight that past prompts keep in that typical length
+READING_TTL_S = 5.0  # several polls of /metrics; after that, a reading says nothing
+
+# The queue.
+STEP_WORK = 8192  # what an engine prefills in one step; within it, order makes no difference
+AGEING = 0.1  # seconds of prefill that a queued request is forgiven for each second it waits
+TICK_S = 0.05  # between dispatches, while anything is queued
+MAX_RECOSTED = 32  # queued requests whose costs one dispatch computes again
+PLAN_TTL_S = 0.1  # after which a queued request's costs are computed again
+LONG_QUEUE = 32  # requests; beyond this, an arrival does not set off a dispatch
+GATHER_S = 0.005  # with a long queue, all that happens in this time shares one dispatch
+DEEP_QUEUE = 8  # requests a target; from here on, full steps matter more than their order
+FIRST_RECHECK_S = 0.02  # before the index is asked how far an unstreamed prefill has got
+RECHECK_BACKOFF = 1.5  # so that a long reply costs only a few lookups
+MAX_RECHECK_S = 1.0
