@@ -161,14 +161,14 @@ class Router:
 
 def _queued(request: RouteRequest, attempts: Attempts) -> QueuedRequest:
     """A request that cannot use the cache, or has been prefilled elsewhere, goes by load alone."""
-    prompts, length, is_decode = request.prompts, request.guessed_tokens, request.stage == "decode"
-    if prompts and (request.skips_cache or is_decode):
-        prompts, length = (), sum(len(prompt.tokens) for prompt in request.prompts)
+    is_decode, length = request.stage == "decode", request.guessed_tokens
+    if goes_by_load := request.skips_cache or is_decode:
+        length = sum(len(prompt.tokens) for prompt in request.prompts) or length
     return QueuedRequest(
-        prompts,
+        () if goes_by_load else request.prompts,
         attempts.engines,
         length,
-        None if is_decode else request.conversation,
+        None if goes_by_load else request.conversation,
         request.priority,
         # As a first token would, a prefill pod's reply marks the prefill's end.
         streams=request.stage == "prefill" or (request.streams and not is_decode),
@@ -184,17 +184,19 @@ def _route(flight: InFlight, chosen: Candidate) -> Route:
             available, available_on = hit, other.name
     where = engine.name, engine.dp_rank, flight.rank_header, engine.pod.address.url, engine.model
     hits = queued.prompt_tokens, chosen.hit_tokens, available, available_on
-    reason = _reason(attempts, chosen, available)
+    reason = _reason(attempts, queued, chosen, available)
     return Route(attempts.request.number, *where, reason, *hits, chosen.cost, queued.queued_s)
 
 
-def _reason(attempts: Attempts, chosen: Candidate, available_tokens: int) -> Reason:
+def _reason(
+    attempts: Attempts, queued: QueuedRequest, chosen: Candidate, available_tokens: int
+) -> Reason:
     request = attempts.request
     if attempts.tried:
         return "retry"
     if request.owner:
         return "home"
-    if request.conversation and (not request.prompts or chosen.target.cache is None):
+    if queued.conversation and (not request.prompts or chosen.target.cache is None):
         return "conversation"
     if not request.prompts:
         return "no_tokens"

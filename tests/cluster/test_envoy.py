@@ -12,10 +12,19 @@ from aiohttp import web
 
 from kvfold.replay.pod import SimulatedPod
 from kvfold.replay.pod.vocabulary import write_tokenizer
+from kvfold.router.fleet import prober
 from tests.cluster import parts
 from tests.cluster.parts import DESTINATION
 from tests.disaggregated import handover_pods
-from tests.proxying import answer, bearer, events, need_key
+from tests.proxying import (
+    answer,
+    bearer,
+    count_calls,
+    events,
+    need_key,
+    never_answer,
+    send_and_stay,
+)
 from tests.scripted import usage
 from tests.servers import Client, gateway_process, wait_until
 from tests.wire import prompt
@@ -235,3 +244,14 @@ def test_the_health_check_knows_the_protocols_names(gateway):
             assert check(b"\n%c%b" % (len(name), name), timeout=10) == b"\x08\x01"  # SERVING
         with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
             check(b"\n\x01x", timeout=10)
+
+
+def test_a_pod_with_open_requests_is_probed_out_of_turn(
+    start_gateway, start_envoy, stack, a, monkeypatch
+):
+    monkeypatch.setattr(prober, "PROBE_INTERVAL_S", 0.01)
+    monkeypatch.setattr(prober.random, "randrange", lambda *_: 10**9)  # as in a huge fleet
+    probed, a.reply = count_calls(a, "/health"), never_answer
+    envoy = start_envoy(start_gateway(a.config, picker_port=0, drain_s=1))
+    with send_and_stay(stack, envoy, {"prompt": [1]}):
+        probed(20)

@@ -17,6 +17,7 @@ from kvfold.decoder import records
 from kvfold.decoder.log import read_log
 from kvfold.indexer.storage import recorder
 from kvfold.replay.log.player import Player
+from tests.scripted import source_of
 from tests.servers import KVFOLD, gateway_process, run_kvfold, wait_until
 from tests.wire import batch, group, prompt, removed, stored, tokens
 
@@ -73,6 +74,28 @@ def test_gaps_restarts_and_removals_replay_as_they_happened(run_gateway, start_p
     assert [reply["pods"][0]["hit_tokens"] for reply in live] == [48, 16, 0, 32]
     assert replies == live
     assert not list(player.publishers.ranks())
+
+
+def test_replay_corrects_nothing_that_the_gateway_left_unchecked(
+    run_gateway, start_publisher, a, log
+):
+    """A data-parallel pod may serve a response on another rank than the one that was chosen."""
+
+    async def no_hit(request):
+        details = {"input_tokens": 65, "input_tokens_details": {"cached_tokens": 0}}
+        return web.json_response({"usage": details})
+
+    a.pages["/kv_event_sources"]["1"], a.reply = source_of(start_publisher()), no_hit
+    a.pages["/v1/responses/render"] = {"token_ids": prompt(4)}
+    with run_gateway(a.config, record=log) as gateway:
+        a.publisher.wait_for_subscriber()
+        a.cache(gateway, 4)
+        reply = gateway.post("/v1/responses", json={"input": "Hi"})
+        assert reply.headers["x-kvfold-hit-tokens"] == "64"
+        assert gateway.decisions(1)[0]["delivered_tokens"] == 0
+        live = gateway.score(prompt(4))
+    player, replies = played(log)
+    assert (replies[-1], live["pods"][0]["hit_tokens"], player.tally.answers) == (live, 64, 0)
 
 
 def test_replay_learns_from_routed_prompts_as_the_gateway_did(run_gateway, a, log):

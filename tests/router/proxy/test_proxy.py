@@ -254,3 +254,8 @@ def test_a_head_has_a_limit_that_bodies_and_earlier_requests_do_not_count_toward
     with socket.create_connection(("127.0.0.1", gateway.base_url.port), 15) as client:
         client.sendall(b"GET /health HTTP/1.1\r\nx: ".ljust(MAX_HEAD_BYTES + 1, b"x"))
         assert b"head is over" in client.makefile("rb").read()
+
+
+def test_requests_that_cannot_use_the_cache_are_spread_though_their_prompts_are_equal(gateway):
+    replies = {routed(complete(gateway, echo=True, logprobs=1)) for _ in range(2)}
+    assert replies == {("a", 0), ("b", 0)}

@@ -113,3 +113,15 @@ def test_a_held_request_is_refused_once_no_pod_is_left(occupy, stack):
     client = hold(stack, gateway, 4)
     gateway.delete("/kv/v1/pods/a")
     assert (client.recv(12), held(gateway)) == (b"HTTP/1.1 503", 0)
+
+
+def test_a_full_queue_of_one_model_refuses_nothing_of_another(occupy, stack, b):
+    gateway, _, _ = occupy(body={"stream": True}, max_held_requests=1)
+    hold(stack, gateway, 4)
+    assert refusal(complete(gateway, prompt=prompt(5))) == 429
+    b.pages["/v1/models"], b.reply = {"data": [{"id": "other"}]}, never_answer
+    gateway.post("/kv/v1/pods", json=b.config)
+    send_and_stay(stack, gateway, {"model": "other", "prompt": prompt(BLOCKS), "stream": True})
+    wait_until(lambda: b.running)
+    hold(stack, gateway, 4, model="other")
+    assert refusal(complete(gateway, model="other", prompt=prompt(5))) == 429

@@ -1,15 +1,18 @@
-"""How often a large fleet is probed."""
+"""How often pods are probed."""
 
 import asyncio
 
 import pytest
 
+from kvfold.router.engines.client import EngineClient
 from kvfold.router.fleet import prober
+from kvfold.router.fleet.stalls import Stalls
 from tests.proxying import (
     COMPLETION,
     answer,
     complete,
     count_calls,
+    gauges,
     never_answer,
     routed,
     send_and_stay,
@@ -49,3 +52,22 @@ def test_a_pod_that_misses_a_probe_gets_its_second_at_once(gateway, stack, a, b)
     a.pages["/health"] = fail
     wait_until(lambda: not gateway.pod("a")["healthy"])
     assert routed(complete(gateway)) == ("b", 0)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(EngineClient, "check_health"), (prober, "loads_by_rank"), (Stalls, "tick")]
+)
+def test_probing_goes_on_after_an_unexpected_error(start_gateway, a, monkeypatch, owner, name):
+    def fail_once(*_):
+        monkeypatch.setattr(owner, name, usual)
+        raise KeyError(name)
+
+    monkeypatch.setattr(prober, "PROBE_INTERVAL_S", 0.01)
+    monkeypatch.setattr(prober, "DESCRIBE_INTERVAL_S", 0.01)
+    a.pages["/metrics"], usual = gauges(), getattr(owner, name)
+    probed, read = count_calls(a, "/health"), count_calls(a, "/metrics")
+    start_gateway(a.config)
+    monkeypatch.setattr(owner, name, fail_once)
+    wait_until(lambda: getattr(owner, name) is usual)
+    probed(5)
+    read(5)
