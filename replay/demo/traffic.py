@@ -65,10 +65,10 @@ def make_chats(
 
 
 async def send_chats(chats: list[Chat], model: str, urls: Iterator[str]) -> list[Turn]:
-    """Hold all the chats at once, sending each turn to the next of `urls`."""
+    """Run all the chats at once, sending each turn to the next of `urls`."""
     turns: list[Turn] = []
 
-    async def hold(chat: Chat) -> None:
+    async def converse(chat: Chat) -> None:
         messages = [{"role": "system", "content": chat.system}]
         for wait, question in chat.questions:
             await asyncio.sleep(wait)
@@ -85,7 +85,7 @@ async def send_chats(chats: list[Chat], model: str, urls: Iterator[str]) -> list
     try:
         async with aiohttp.ClientSession(timeout=timeout) as session, asyncio.TaskGroup() as group:
             for chat in chats:
-                group.create_task(hold(chat))
+                group.create_task(converse(chat))
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
     return turns

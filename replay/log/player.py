@@ -65,7 +65,7 @@ class Player:
         """The score reply to each query, with its `id`."""
         for place, record in placed:
             if isinstance(record, records.StartRecord):
-                self._check_joint(record, place)
+                self._check_order(record, place)
             if record.t:
                 self._move_to(record.t)
             try:
@@ -81,7 +81,7 @@ class Player:
         self._check_snapshot()
         self.log.point_at(self.now).blocks = self._blocks()
 
-    def _check_joint(self, start: records.StartRecord, place: str) -> None:
+    def _check_order(self, start: records.StartRecord, place: str) -> None:
         self._check_snapshot()
         if start.t and start.t < self.now - JITTER_S:
             advice = "give logs in order, and record pods that belong together in one"
@@ -163,7 +163,7 @@ class Player:
             self.log.add_prediction(decision, decision.t)
 
     def _decision(self, query: QueryRecord, predictions: list[PredictedHit]) -> Decision:
-        """For the pod that it was sent to, if the log tells, or else for the best."""
+        """The decision for the pod that the log says it was sent to, or else for the best pod."""
         name = "" if query.id is None else str(query.id)
         decision = Decision(name, self.now, model=query.model, prompt_tokens=len(query.tokens))
         if not (to := query.routed or next(iter(predictions), None)):
@@ -177,7 +177,7 @@ class Player:
         return decision
 
     def _send(self, query: QueryRecord, prompt: Prompt, hit: int) -> _Sent | None:
-        """A gateway learns from the prompts that it routes, and so must their replay."""
+        """Tell the indexer of a routed prompt, since the gateway learned from it too."""
         pod = self.publishers.pods.get(routed.pod) if (routed := query.routed) else None
         if not (routed and pod and (rank := pod.ranks.get(routed.dp_rank))):
             return None

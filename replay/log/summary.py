@@ -47,10 +47,10 @@ def _of_rank(rank: Rank) -> Iterator[str]:
     kinds = {group.idx: f" ({group.kind})" for group in cache.groups if group.kind}
     for medium, lifetime in zip(Medium, totals.lifetimes.means(), strict=True):
         groups = cache.blocks_by_group.get(medium, {})
-        held = ", ".join(f"{n} in group {idx}{kinds.get(idx, '')}" for idx, n in groups.items())
+        cached = ", ".join(f"{n} in group {idx}{kinds.get(idx, '')}" for idx, n in groups.items())
         stay = "" if lifetime is None else f"; mean lifetime {describe_span(lifetime)}"
-        if held or stay:
-            yield f"  {medium} blocks: {held or 'none'}{stay}"
+        if cached or stay:
+            yield f"  {medium} blocks: {cached or 'none'}{stay}"
     if (tally := rank.tally).answers:
         tokens = f"predicted {tally.predicted_tokens} tokens, observed {tally.observed_tokens}"
         yield f"  {tokens}: {tally.exact} exact, {tally.over} over, {tally.under} under"

@@ -9,7 +9,7 @@ from ...indexer import PodCache
 from ...indexer.events.sequencer import Cache, Sequencer
 
 
-class _Joint(NamedTuple):
+class _RecordingEnd(NamedTuple):
     """A recording's last batch, and the totals after it."""
 
     payload: bytes
@@ -32,7 +32,7 @@ class Totals(Generic[Cache]):
         self._sequencer: Sequencer[Cache] | None = None
         self._earlier: Counter[str] = Counter()
         self._newest: BatchRecord | TierBatchRecord | None = None
-        self._joints: dict[int, _Joint] = {}  # by sequence number
+        self._ends: dict[int, _RecordingEnd] = {}  # by sequence number
 
     @property
     def is_attached(self) -> bool:
@@ -43,10 +43,10 @@ class Totals(Generic[Cache]):
 
     def detach(self) -> None:
         self._earlier, self._sequencer = self.counts(), None
-        if last := self._newest:  # it may have been stopped short of an earlier joint
-            self._joints = {seq: joint for seq, joint in self._joints.items() if seq > last.seq}
+        if last := self._newest:  # it may have been stopped short of an earlier recording's end
+            self._ends = {seq: end for seq, end in self._ends.items() if seq > last.seq}
             totals = self.batches, self.counts(), self.lifetimes.sums
-            self._joints[last.seq] = _Joint(last.payload, *totals)
+            self._ends[last.seq] = _RecordingEnd(last.payload, *totals)
 
     def counts(self) -> Counter[str]:
         counts = self._earlier.copy()
@@ -59,12 +59,12 @@ class Totals(Generic[Cache]):
         return counts
 
     def note(self, record: BatchRecord | TierBatchRecord) -> None:
-        """After the batch has been applied."""
+        """Count a batch that has just been applied."""
         self.batches += 1
         self._newest = record
-        joint = self._joints.pop(record.seq, None)
-        if joint and joint.payload == record.payload:
+        end = self._ends.pop(record.seq, None)
+        if end and end.payload == record.payload:
             self._earlier.subtract(self.counts())
-            self._earlier.update(joint.counts)
-            self.repeats += self.batches - joint.batches
-            self.batches, self.lifetimes.sums = joint.batches, joint.lifetimes
+            self._earlier.update(end.counts)
+            self.repeats += self.batches - end.batches
+            self.batches, self.lifetimes.sums = end.batches, end.lifetimes

@@ -43,7 +43,7 @@ class Request:
     reserved: list[Block] = field(default_factory=list)
 
 
-class Engine:
+class BlockPool:
     """One pod's KV cache. `take_events` gives what vLLM would publish about it."""
 
     def __init__(self, layout: Layout = "full", blocks: int = 4096, block_size: int = 16) -> None:
@@ -108,8 +108,8 @@ class Engine:
         last = request.announced - 1
         if self._layout == "mamba" and last >= request.prompt_tokens // self.block_size:
             self._store(request, 0, range(last, last + 1), [last])
-        held = [request.blocks[place] for place in sorted(request.blocks, reverse=True)]
-        for block in held + request.reserved:
+        pinned = [request.blocks[place] for place in sorted(request.blocks, reverse=True)]
+        for block in pinned + request.reserved:
             block.pins -= 1
             if not block.pins:
                 self._free[block] = None

@@ -18,7 +18,7 @@ from ...router.rendering.errors import RenderError
 from ...router.rendering.prompt import Api, render
 from ...router.rendering.tokenizer import Tokenizer
 from ...tier.publisher import SEND_LIMIT, Publisher
-from .block_pool import Engine, Layout
+from .block_pool import BlockPool, Layout
 from .vocabulary import WORDS
 
 Json = dict[str, Any]
@@ -29,7 +29,7 @@ SHUTDOWN_SECONDS = 0.05  # open streams are then cut, as when a pod dies
 
 
 @dataclass
-class _Job:
+class _Call:
     """One inference request: what it asks for, and how its reply is spelled."""
 
     api: Api
@@ -85,7 +85,7 @@ class SimulatedPod:
         port: int = 0,
     ) -> None:
         self.model = model
-        self.engine = Engine(layout, blocks, block_size)
+        self.engine = BlockPool(layout, blocks, block_size)
         self._root = str(tokenizer)
         self._tokenizer = Tokenizer.load(self._root)
         spelled = self._render({"prompt": list(WORDS), "add_special_tokens": False}, "completions")
@@ -158,65 +158,65 @@ class SimulatedPod:
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         body = await self._read(request)
-        job = self._plan(body, "chat" if request.path == "/v1/chat/completions" else "completions")
+        call = self._plan(body, "chat" if request.path == "/v1/chat/completions" else "completions")
         if body.get("stream"):
             options = body.get("stream_options")
             with_usage = isinstance(options, dict) and bool(options.get("include_usage"))
-            return await self._stream(request, job, with_usage)
+            return await self._stream(request, call, with_usage)
         choices = []
-        for index, prompt in enumerate(job.prompts):
-            text = "".join([word async for word, _ in self._generate(job, prompt)])
+        for index, prompt in enumerate(call.prompts):
+            text = "".join([word async for word, _ in self._generate(call, prompt)])
             message = {"role": "assistant", "content": text}
-            content: Json = {"message": message} if job.api == "chat" else {"text": text}
-            choices.append(job.choice(index, content, last=True))
-        return web.json_response({**job.reply(choices, streamed=False), "usage": job.usage()})
+            content: Json = {"message": message} if call.api == "chat" else {"text": text}
+            choices.append(call.choice(index, content, last=True))
+        return web.json_response({**call.reply(choices, streamed=False), "usage": call.usage()})
 
     async def _stream(
-        self, request: web.Request, job: _Job, with_usage: bool
+        self, request: web.Request, call: _Call, with_usage: bool
     ) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
 
         async def send(choices: list[Json], **more: Json) -> None:
-            chunk = json.dumps({**job.reply(choices, streamed=True), **more})
+            chunk = json.dumps({**call.reply(choices, streamed=True), **more})
             await response.write(f"data: {chunk}\n\n".encode())
 
         # A write can find the client gone before aiohttp has cancelled this handler.
         with suppress(ConnectionError):
             await response.prepare(request)
-            role_is_due = job.api == "chat"
-            for index, prompt in enumerate(job.prompts):
-                async with aclosing(self._generate(job, prompt)) as words:
+            role_is_due = call.api == "chat"
+            for index, prompt in enumerate(call.prompts):
+                async with aclosing(self._generate(call, prompt)) as words:
                     async for word, last in words:
                         if role_is_due:  # vLLM too sends it only once the first token exists
                             role = {"delta": {"role": "assistant", "content": ""}}
-                            await send([job.choice(index, role, last=False)])
+                            await send([call.choice(index, role, last=False)])
                             role_is_due = False
                         delta = {"content": word}
-                        content: Json = {"delta": delta} if job.api == "chat" else {"text": word}
-                        await send([job.choice(index, content, last=last)])
+                        content: Json = {"delta": delta} if call.api == "chat" else {"text": word}
+                        await send([call.choice(index, content, last=last)])
             if with_usage:
-                await send([], usage=job.usage())
+                await send([], usage=call.usage())
             await response.write(b"data: [DONE]\n\n")
         return response
 
-    async def _generate(self, job: _Job, prompt: list[int]) -> AsyncGenerator[tuple[str, bool]]:
+    async def _generate(self, call: _Call, prompt: list[int]) -> AsyncGenerator[tuple[str, bool]]:
         """Each word of the reply, once its step's events are out, and whether it is the last."""
         sampler = random.Random(hash(tuple(prompt)))
         request = None
         try:
             async with self._prefilling:
-                while not (request := self.engine.admit(prompt, job.max_tokens, job.cache_salt)):
+                while not (request := self.engine.admit(prompt, call.max_tokens, call.cache_salt)):
                     self._blocks_freed.clear()
                     await self._blocks_freed.wait()
-                job.cached_tokens = request.cached_tokens  # of several prompts, vLLM reports one
+                call.cached_tokens = request.cached_tokens  # of several prompts, vLLM reports one
                 await asyncio.sleep((len(prompt) - request.cached_tokens) * self._prefill_seconds)
-            for done in range(job.max_tokens):
+            for done in range(call.max_tokens):
                 if done:
                     await asyncio.sleep(self._decode_seconds)
                 token, word = sampler.choice(self._words)
                 self.engine.step(request, token)
                 self._publish()
-                yield word, done + 1 == job.max_tokens
+                yield word, done + 1 == call.max_tokens
         finally:
             if request:
                 self.engine.finish(request)
@@ -244,7 +244,7 @@ class SimulatedPod:
         except RenderError as error:
             raise _refusal(str(error)) from None
 
-    def _plan(self, body: Json, api: Api) -> _Job:
+    def _plan(self, body: Json, api: Api) -> _Call:
         prompts = self._render(body, api)
         salt, asked = body.get("cache_salt"), body.get("max_completion_tokens")
         if asked is None:
@@ -258,7 +258,7 @@ class SimulatedPod:
             wanted = f"{longest} prompt tokens and {asked or 1} more"
             raise _refusal(f"{wanted} exceed the maximum context length, {limit}", "input_tokens")
         max_tokens = asked or min(REPLY_TOKENS, limit - longest)
-        return _Job(api, self.model, prompts, max_tokens, "length" if asked else "stop", salt)
+        return _Call(api, self.model, prompts, max_tokens, "length" if asked else "stop", salt)
 
 
 def _refusal(message: str, param: str | None = None, code: int = 400) -> web.HTTPException:

@@ -115,10 +115,8 @@ class TimedPod:
         return len(self.waiting) + chunks + len(self._decoding)
 
     def load(self) -> Load:
-        blocks = self.gpu.capacity
-        return Load(
-            self.requests, len(self.waiting), self.used_blocks / blocks, blocks * BLOCK_TOKENS
-        )
+        used, tokens = self.used_blocks / self.gpu.capacity, self.gpu.capacity * BLOCK_TOKENS
+        return Load(self.requests, len(self.waiting), used, tokens)
 
     def announced_hit(self, request: Request, key: object = None) -> AnnouncedHit:
         gpu = hit_tokens(request, self.gpu.announced)

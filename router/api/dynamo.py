@@ -180,9 +180,7 @@ def _subscriptions(pod: Pod) -> dict[int, Subscription]:
 
 def _worker(pod: Pod) -> dict[str, Any]:
     name, by_rank = _id(pod.name), _subscriptions(pod)
-    status = {
-        rank: "active" if f.sequencer.is_connected else "pending" for rank, f in by_rank.items()
-    }
+    status = {r: "active" if s.sequencer.is_connected else "pending" for r, s in by_rank.items()}
     return {
         "instance_id": int(name) if name.isascii() and name.isdigit() and len(name) < 21 else name,
         "source": "zmq",

@@ -91,9 +91,8 @@ def _of_pods(entries: list[PodStatus]) -> Iterator[Metric]:
     pods = [((pod.name, pod.dp_rank), pod) for pod in entries]
     for family, fields in ((_gauge, _POD_GAUGES), (_counter, _POD_COUNTERS)):
         for name, text in fields.items():
-            yield family(
-                f"pod_{name}", text, ((key, getattr(pod, name)) for key, pod in pods), _POD
-            )
+            samples = ((key, getattr(pod, name)) for key, pod in pods)
+            yield family(f"pod_{name}", text, samples, _POD)
     states = (((*key, state), pod.history == state) for key, pod in pods for state in History)
     yield _gauge("pod_history", "1 for the state of its index", states, [*_POD, "state"])
     blocks = (((*key, m), n) for key, pod in pods for m, n in ({"GPU": 0} | pod.blocks).items())

@@ -20,7 +20,7 @@ from ..rendering.renderer import Renderer
 from ..routing.router import Router
 from .rest import GUARDED, Json, TheFleet, json_body, part, read_json, validated
 
-PATH = "/kv/v1/score"
+PATH, _EXAMPLE = "/kv/v1/score", {"model": "m", "tokens": [1, 2, 3]}
 MAX_KEYS, MAX_KEY = 200, 40  # that are checked for a misspelling
 _PARTING = ("lora_name", "cache_salt")  # equal tokens have other blocks if these differ
 _LIKE_THOSE = re.compile(
@@ -52,9 +52,7 @@ class ScoreRequest(BaseModel):
     mm: list[Image] | None = None
 
 
-@routes.post(
-    PATH, dependencies=GUARDED, openapi_extra=json_body({"model": "m", "tokens": [1, 2, 3]})
-)
+@routes.post(PATH, dependencies=GUARDED, openapi_extra=json_body(_EXAMPLE))
 async def score(
     request: Request,
     fleet: TheFleet,

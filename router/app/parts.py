@@ -5,6 +5,7 @@ import logging
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
+from functools import partial
 
 from starlette.datastructures import State
 
@@ -25,7 +26,7 @@ from ..fleet.prober import Prober
 from ..fleet.response_owners import ResponseOwners
 from ..net.buffers import Buffers
 from ..net.upstream import Pool
-from ..proxy.disaggregation import Prefills
+from ..proxy.disaggregation import PrefillCall
 from ..proxy.intake import Intake
 from ..proxy.proxy import Proxy
 from ..rendering.renderer import Renderer
@@ -70,10 +71,10 @@ async def running_parts(
         guard = Guard(settings, admin_key, fleet.has_keys)
         telemetry = Telemetry(logs_requests=settings.log_requests)
         intake = Intake(fleet, keys, renderer, owners, settings.max_body_bytes)
-        prefills = Prefills(pool, settings.reply_timeout_s)
+        prefill_call = partial(PrefillCall, pool, settings.reply_timeout_s)
         buffered_bytes = max(settings.max_buffered_bytes, settings.max_body_bytes)
 
-        state.proxy = Proxy(intake, router, renderer, owners, prefills, telemetry)
+        state.proxy = Proxy(intake, router, renderer, owners, prefill_call, telemetry)
         state.indexer, state.fleet, state.router, state.renderer = indexer, fleet, router, renderer
         state.guard, state.cors, state.models = guard, cors, ModelList(fleet, keys, guard, cors)
         state.decisions, state.metrics = telemetry.log, telemetry.metrics
@@ -99,9 +100,7 @@ class Reloader:
             raise ConfigError("the settings have no `pods`; to remove them all, write `pods: []`")
         self._settings = old.model_copy(update={key: getattr(settings, key) for key in RELOADED})
         self._indexer.set_weights(settings.medium_weights)
-        await self._fleet.replace(
-            [pod.name for pod in old.pods], settings.pods, settings.pod_api_key
-        )
+        await self._fleet.replace(old.pods, settings.pods, settings.pod_api_key)
         for key, value in settings:
             if value != getattr(self._settings, key):
                 log.warning("a new `%s` takes effect only after a restart", key)

@@ -87,7 +87,7 @@ class ClientKeys:
         return self._known(key, model) or await asyncio.shield(self._ask_once(key, model))
 
     def _known(self, key: Headers, model: str | None) -> Verdict | None:
-        """None if the pods must be asked first."""
+        """The remembered verdict on the key, or None if the pods must be asked first."""
         group = self._fleet.by_key().get(model)
         if group is None or not group.keyed:
             return _TAKEN
@@ -151,7 +151,7 @@ class ClientKeys:
 
 
 def _tally(taking: list[Pod], refusing: list[Pod]) -> Verdict:
-    """The pods that were not asked are taken to be like most of those that were."""
+    """The verdict, taking the pods that were not asked to be like most of those that were."""
     if not taking:
         return _REFUSED if refusing else Verdict(None)
     only = _names(taking) if len(refusing) > len(taking) else None

@@ -1,4 +1,4 @@
-"""Pods that connect to a socket of ours, as llm-d has them do: which pod is each publisher?"""
+"""Matching inbound publishers, which connect to kvfold as they do to llm-d, with their pods."""
 
 import asyncio
 import logging
@@ -25,7 +25,7 @@ FORGOTTEN_S = 600.0  # of silence; nothing else shows that a pod with no `url` h
 @dataclass
 class _Match:
     pod: Pod
-    is_ours: bool  # it was added for this publisher
+    was_added: bool  # for this publisher
     heard_at: float
     arrivals: int = 0
 
@@ -49,7 +49,7 @@ class InboundPods:
         while True:
             await asyncio.sleep(POLL_S)
             publishers = await asyncio.wrap_future(self._subscriber.unmatched())
-            may_move = any(match.is_ours for match in self._matches.values())
+            may_move = any(match.was_added for match in self._matches.values())
             known, now = self._by_address() if publishers or may_move else {}, time.monotonic()
             self._review(known, now)
             for publisher in publishers:
@@ -59,9 +59,9 @@ class InboundPods:
                     self._place(publisher, known.get(publisher.pod), now)
 
     def _by_address(self) -> dict[str, Pod | None]:
-        """A host that several pods share stands for none of them."""
-        ours = {match.pod for match in self._matches.values() if match.is_ours}
-        pods = [pod for pod in self._fleet.pods.values() if pod not in ours]
+        """Pods by name, address and host. A host that several pods share stands for none."""
+        added = {match.pod for match in self._matches.values() if match.was_added}
+        pods = [pod for pod in self._fleet.pods.values() if pod not in added]
         found: dict[str, Pod | None] = {}
         for pod in pods:
             parts = urlsplit(pod.config.url or "")
@@ -75,7 +75,7 @@ class InboundPods:
             if self._fleet.pods.get(match.pod.name) is not match.pod:
                 del self._matches[name]
                 self._ignored[name] = now + IGNORED_S
-            elif match.is_ours:
+            elif match.was_added:
                 subscriptions = (each.followed.subscription for each in match.pod.engines.values())
                 arrivals = sum(each.sequencer.arrivals for each in subscriptions if each)
                 if arrivals != match.arrivals:
@@ -89,7 +89,7 @@ class InboundPods:
             self._matches[name] = _Match(pod, False, now)
         elif (
             (match := self._matches.get(name))
-            and match.is_ours
+            and match.was_added
             and match.pod.model != publisher.model
         ):
             self._fleet.remove(self._matches.pop(name).pod.name)

@@ -104,7 +104,7 @@ class Members:
             self.update(described)
 
     def update(self, described: Described) -> None:
-        """One that turns unready keeps its index, as it most often comes back."""
+        """Add, change or remove the pod. An unready one keeps its index, as it often returns."""
         name, uid = described.metadata.name, described.metadata.uid
         if described.is_over():
             return self.remove(name)
@@ -140,7 +140,7 @@ class Members:
         self._own.pop(name, None)
 
     def _member(self, name: str) -> Pod | None:
-        """None too if it was deleted over REST."""
+        """The pod of that name, if Kubernetes added it and nobody has deleted it over REST."""
         pod = self._fleet.pods.get(name)
         return pod if name in self._own and self._own[name][1] is pod else None
 

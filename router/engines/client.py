@@ -46,7 +46,7 @@ class KeyRefused(PodError):
     pass
 
 
-class OwnTrouble(PodError):
+class LocalError(PodError):
     """kvfold could not ask, through no fault of the pod's."""
 
 
@@ -78,7 +78,7 @@ _SGLANG_INFO = TypeAdapter(_SglangInfo)
 
 
 class EngineClient:
-    """kvfold's own questions to one pod."""
+    """kvfold's own calls to one pod. They raise `PodError`."""
 
     def __init__(self, pool: Pool, url: str, authorization: str | None) -> None:
         self.url = url
@@ -86,7 +86,7 @@ class EngineClient:
         self.authorization = authorization
 
     async def check_health(self) -> None:
-        """vLLM answers 503 once its engine has died. A 4xx still shows a live server."""
+        """Raise unless the pod is up. vLLM answers 503 once its engine has died; a 4xx is up."""
         status, _ = await self._call("/health")
         if status >= 500:
             raise PodError(f"{self.url}/health answered {status}")
@@ -103,7 +103,7 @@ class EngineClient:
         return status not in _KEY_REFUSED
 
     async def runs_its_model(self, model: str, dp_rank: int | None, timeout_s: float) -> bool:
-        """False if it refuses. The prompt is shorter than any block, so nothing is cached."""
+        """Whether it serves a tiny request, whose prompt is too short to be cached."""
         headers = [] if dp_rank is None else [(RANK_HEADER, b"%d" % dp_rank)]
         for path, fields in _MIN_REQUESTS.items():
             body = json.dumps({"model": model, **fields}).encode()
@@ -139,7 +139,7 @@ class EngineClient:
         return {rank: reachable(self.url, *endpoints) for rank, endpoints in reported.items()}
 
     async def reported_sources(self) -> dict[int, Endpoints]:
-        """The same, as the pod spells them."""
+        """Where each rank publishes, as the pod spells it, such as `tcp://*:5557`."""
         try:
             sources = await self._fetch("/kv_event_sources", _SOURCES)
         except NoSuchRoute as not_vllm:
@@ -184,7 +184,7 @@ class EngineClient:
             async with asyncio.timeout(timeout_s or TIMEOUT_S):
                 yield
         except OutOfResources as error:
-            raise OwnTrouble(str(error)) from None
+            raise LocalError(str(error)) from None
         except TimeoutError:
             raise NoAnswer(f"{self.url}{path}: no answer in time") from None
         except HttpError as error:
@@ -228,7 +228,7 @@ def first_rank(card: ModelCard | None, ranks: Iterable[int]) -> int:
 def endpoints_by_rank(
     config: PodConfig, reported: Mapping[int, Endpoints]
 ) -> dict[int, Endpoints | None]:
-    """What is configured overrules what the pod reported. None is a rank with no known events."""
+    """Each rank's endpoints, or None if it has no events. The settings overrule the pod."""
     first = min(reported, default=0)
     ranks = range(first, first + config.dp_size) if config.dp_size else list(reported) or [0]
     if config.events is None:

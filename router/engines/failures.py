@@ -66,7 +66,7 @@ class Failure(NamedTuple):
 
 
 def failure_of(status: int, how: str = "it answered") -> Failure | None:
-    """None for a success, and for a refusal that every pod would give."""
+    """The failure that a status means, or None if it is a success or the client's own fault."""
     kind = _BY_STATUS.get(status, "error" if status >= 500 else None)
     return Failure(kind, f"{how} {status}") if kind else None
 
@@ -104,7 +104,7 @@ def _has_sign(text: bytes) -> bool:
 
 
 def _is_abort(event: object) -> bool:
-    """vLLM gives an aborted message no stop reason, and calls an aborted response `completed`."""
+    """Whether it shows an abort. vLLM marks some only by a missing stop reason or output."""
     match event:
         case {"object": "response", "background": True}:  # which its client may cancel
             return False

@@ -39,7 +39,7 @@ class Load(NamedTuple):
 
 
 def loads_by_rank(page: bytes, ranks: int) -> dict[int, Load]:
-    """`ranks` is how many the pod has. Samples that make no sense are passed over."""
+    """Each rank's load, from the page of a pod with so many `ranks`. Odd samples are ignored."""
     figures: dict[int, dict[str, float]] = defaultdict(dict)
     for name, label_text, number in _SAMPLE.findall(b"\n" + page):
         labels = {key: int(value) for key, value in _NUMBER_LABEL.findall(label_text)}
@@ -69,7 +69,7 @@ def loads_by_rank(page: bytes, ranks: int) -> dict[int, Load]:
 
 
 def total_of(loads: Collection[Load]) -> Load:
-    """Of engines among which the pod itself chooses."""
+    """The combined load of engines among which the pod itself chooses."""
     shares = [load.used_share for load in loads if load.used_share is not None]
     counts = [load.generated_tokens for load in loads if load.generated_tokens is not None]
     return Load(

@@ -14,7 +14,7 @@ _MEDIA = ("content_parts", "image_data", "video_data", "audio_data", "input_embe
 
 
 def as_completion(body: Body, path: str) -> Body:
-    """For choosing a pod, which then gets the body as it came."""
+    """The body as a completion, for choosing a pod. The pod gets the body as it came."""
     fields, sampling = body.fields, body.fields.get("sampling_params")
     sampling = sampling if isinstance(sampling, dict) else {}
     found: dict[str, Any] = {name: fields[name] for name in _SAME if name in fields}

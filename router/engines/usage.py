@@ -53,7 +53,7 @@ class UsageReader:
         self._is_whole = True
 
     def usage(self) -> Usage | None:
-        """None if the pod sent an error, or nothing."""
+        """The reply's usage, or None if the pod sent an error or nothing."""
         if not self._succeeded:
             return None
         starts = [found.end() for found in _START_OF_USAGE.finditer(self._around)]
@@ -75,7 +75,7 @@ def _usage(counts: dict[bytes, int]) -> Usage:
 
 
 def shows_a_token(chunk: bytes, api: str | None) -> bool:
-    """Keep-alive comments come during prefill, and so do the first two events of a response."""
+    """Whether the chunk has output, unlike a keep-alive or a response's first two events."""
     if api == "responses":
         return b"response.output_" in chunk
     return not chunk.startswith(b":") or b"data:" in chunk

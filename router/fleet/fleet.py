@@ -78,9 +78,9 @@ class Fleet:
             self._prober.stop(pod)
 
     async def replace(
-        self, names: Iterable[str], configs: Sequence[PodConfig], api_key: str | None
+        self, old: Sequence[PodConfig], configs: Sequence[PodConfig], api_key: str | None
     ) -> None:
-        """Put `configs` for those pods. Unchanged ones stay, and new ones are probed first."""
+        """Put `configs` for `old`. Unchanged ones stay, and new ones are probed first."""
         self._api_key, started = api_key, []
         for config in configs:
             pod = self.pods.get(config.name)
@@ -92,7 +92,7 @@ class Fleet:
             self._authorize(pod)
         for pod in started:
             await pod.probed.wait()
-        gone = set(names) - {config.name for config in configs}
+        gone = {config.name for config in old} - {config.name for config in configs}
         for name in (gone | {pod.name for pod in started}) & self.pods.keys():
             self.remove(name)
         self.pods |= {pod.name: pod for pod in started}

@@ -28,8 +28,8 @@ class Health:
         self._is_ready = is_ready
         self.set_up(self._passes)
 
-    def is_in_doubt(self) -> bool:
-        """Whether its next probe should not wait."""
+    def needs_probe(self) -> bool:
+        """Whether its next health check should come at once, out of turn."""
         return bool(self.aborts) or (self.is_up and self._missed > 0)
 
     def probe_passed(self) -> None:
@@ -38,12 +38,12 @@ class Health:
         self._missed = self._unanswered = 0
 
     def probe_failed(self) -> None:
-        """Open requests are left alone: a pod that is shutting down may still finish them."""
+        """Count a failed check. Open requests stay, as a pod that shuts down may finish them."""
         self._missed += 1
         self.set_up(self._passes and self._missed < MISSED_PROBES_TO_MARK_DOWN)
 
     def probe_timed_out(self) -> None:
-        """A pod that still sends replies is only slow. One that does not is frozen, or cut off."""
+        """Count an unanswered check, unless the pod still sends replies and so is only slow."""
         if self.was_heard:
             self.was_heard, self._unanswered = False, 0
             return

@@ -47,7 +47,7 @@ class Outcomes:
         self.recent_failures += RECENT_WEIGHT * (1 - self.recent_failures)
 
     def note(self, failure: Failure, now: float) -> None:
-        """Show it in the metrics and in `problem`. Only `count` holds it against the engine."""
+        """Show a failure in the metrics and in `problem`. Only `count` leads to an ejection."""
         self.failures[failure.kind] += 1
         self._last, self._is_last_shown = (failure, now), True
 
@@ -85,7 +85,7 @@ class Outcomes:
         return f"its last request failed: {failure.cause}" if is_shown else None
 
     def attempted(self) -> None:
-        """Each request earns a share of a retry."""
+        """Count an attempt, which adds a share of a retry to the retry budget."""
         if self._wasted:
             left = ((kind, wasted - RETRY_SHARE) for kind, wasted in self._wasted.items())
             self._wasted = {kind: wasted for kind, wasted in left if wasted > 0}
@@ -94,7 +94,7 @@ class Outcomes:
         return self._wasted.get(kind, 0) < RETRY_BURST
 
     def wasted_retry(self, kind: Kind) -> None:
-        """Only a retry that did not help costs anything, so one bad pod cannot use up a budget."""
+        """Charge a retry that did not help. Others are free, so one bad pod uses up no budget."""
         self._wasted[kind] = min(self._wasted.get(kind, 0) + 1, RETRY_BURST + 1)
 
     def _add(self, failed: int) -> None:

@@ -11,7 +11,7 @@ from ...config.addresses import Endpoints
 from ...indexer.service.followed import FollowedPod, IndexStatus
 from ...indexer.service.indexer import Indexer
 from ..engines import client
-from ..engines.client import EngineClient, KeyRefused, OwnTrouble, PodError
+from ..engines.client import EngineClient, KeyRefused, LocalError, PodError
 from ..engines.models import ModelCard, PodAddress
 from ..scheduling.target import Target
 from .health import Health
@@ -177,7 +177,7 @@ class Pod:
             needs_key = bool(pod_client.authorization) and not await pod_client.takes_key([])
             self._note_key(needs_key, pod_client.authorization)
             self._take_cards(cards)
-        except OwnTrouble:
+        except LocalError:
             raise
         except PodError as error:
             if isinstance(error, KeyRefused):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from ..engines.client import EngineClient, NoAnswer, OwnTrouble, PodError
+from ..engines.client import EngineClient, LocalError, NoAnswer, PodError
 from ..engines.failures import Failure
 from ..engines.load import Load, loads_by_rank, total_of
 from ..net.upstream import Pool
@@ -45,7 +45,7 @@ class Prober:
         self._probes[pod].drain().add_done_callback(lambda _: self._probes.pop(pod))
 
     async def ask_for_adapters(self, pods: Callable[[], Iterable[Pod]]) -> None:
-        """Many requests share one round of calls, and none is told of a round from before it."""
+        """Ask pods for their adapters. Callers share a round of calls that is yet to begin."""
         if self._next_round is None:
             self._next_round = asyncio.create_task(self._ask_in_turn(pods))
             self._tasks.add(self._next_round)
@@ -103,7 +103,7 @@ class _Probes:
         """Call it once an interval. The pod's turn comes every `pace` intervals, on average."""
         self._pace, now = pace, time.monotonic()
         self._ticks_left -= 1
-        if self._ticks_left <= 0 or self._pod.health.is_in_doubt():
+        if self._ticks_left <= 0 or self._pod.health.needs_probe():
             self._is_probe_due.set()
         self._pod.tick(now)
         if self._pod.config.url and self._stalls.tick(now):
@@ -152,7 +152,7 @@ class _Probes:
     def _note_failure(self, error: Exception) -> None:
         if isinstance(error, NoAnswer):
             self._pod.health.probe_timed_out()
-        elif not isinstance(error, OwnTrouble):
+        elif not isinstance(error, LocalError):
             self._pod.health.probe_failed()
 
     async def _watch_load(self) -> None:
@@ -162,7 +162,7 @@ class _Probes:
             try:
                 page = await self._client().metrics() if pod.healthy else b""
                 self._take_loads(loads_by_rank(page, len(pod.engines) or 1))
-            except OwnTrouble:
+            except LocalError:
                 continue
             except Exception as error:  # an engine that slept is taken to sleep on
                 if not isinstance(error, PodError):

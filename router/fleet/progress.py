@@ -1,4 +1,4 @@
-"""Whether an engine gets on with its requests. No I/O and no clock.
+"""Stall detection: whether an engine makes progress on its requests. No I/O and no clock.
 
 Silence alone proves nothing: a long prefill is silent, and so is a reply that is not streamed. It
 only says when to put the engine to a test. One that fails the test may still be in a long prefill,
@@ -31,7 +31,7 @@ class OpenRequest(Protocol):
         """Whether more of its prompt is cached than at the last call."""
 
     def move(self, failure: Failure, *, may_fail: bool = True) -> None:
-        """Leave this engine, if another could take it. It `may_fail` for lack of attempts."""
+        """Move to another engine, if there is one. If it `may_fail`, even with no retry left."""
 
 
 class Progress:
@@ -85,20 +85,20 @@ class Progress:
         self._quiet_since = None
 
     def abandon(self, request: OpenRequest, now: float) -> bool:
-        """Its client has left with no token. True if that is the engine's fault."""
+        """Note a client that left with no token. Return whether that is the engine's fault."""
         self.was_abandoned = True
         is_queued = self._has_queue and not self.is_in_doubt(now)
         return not is_queued and self._is_overdue(request, now, OVERDUE_S)
 
     def move_requests(self, failure: Failure, now: float) -> None:
-        """An engine that counts no tokens may only be full of replies that are not streamed."""
+        """Move the requests with no token. Without a token counter, only those that are overdue."""
         is_sure = self._generated is not None or failure.kind != "stalled"
         for request in [each for each in self.open if not each.has_token]:
             if is_sure or now >= request.sent_at + request.unseen_tokens / SLOWEST_DECODE:
                 request.move(failure)
 
     def move_stuck_streams(self, now: float) -> None:
-        """As where one of a data-parallel pod's engines hangs, and the others pass the test."""
+        """Move streams that get no token, as when one rank hangs and the others pass the test."""
         waiting = (each for each in self.open if not (each.has_token or each.unseen_tokens))
         for request in [] if self._has_queue else list(waiting):
             if self._is_overdue(request, now, STUCK_S):

@@ -58,7 +58,7 @@ class Stalls:
             del self.tests[engine.dp_rank]
 
     async def _fails(self, engine: Engine) -> bool:
-        """False too if the pod cannot be tested, as when it refuses kvfold's key."""
+        """Whether it fails the test. One that cannot be tested, as for lack of a key, passes."""
         client, rank = self._client(), self._pod.rank_header(engine.dp_rank)
         try:
             if await client.runs_its_model(engine.model, rank, TEST_S):

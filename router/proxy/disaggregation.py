@@ -1,6 +1,7 @@
 """The call to a prefill pod, whose `kv_transfer_params` let a decode pod fetch the blocks."""
 
 import asyncio
+import contextlib
 import json
 
 import msgspec
@@ -21,22 +22,15 @@ class _Prefilled(msgspec.Struct):
     kv_transfer_params: msgspec.Raw = msgspec.Raw(b"null")
 
 
-class Prefills:
-    def __init__(self, pool: Pool, timeout_s: float) -> None:
-        self._pool, self._timeout_s = pool, timeout_s
-
-    async def call_for(self, request: ProxiedRequest) -> Transport | None:
-        """None if the body cannot be rewritten."""
-        try:
-            if len(request.body) < INLINE_BYTES:
-                return _PrefillCall(self._pool, self._timeout_s, _prefill_body(request))
-            body = await asyncio.to_thread(_prefill_body, request)
-        except RecursionError:  # it only just passed, with less on the stack
-            return None
-        return _PrefillCall(self._pool, self._timeout_s, body)
+async def prefill_body(request: ProxiedRequest) -> bytes | None:
+    """The request, rewritten to end after its prefill. None if it is nested too deeply for that."""
+    with contextlib.suppress(RecursionError):  # it only just passed, with less on the stack
+        is_small = len(request.body) < INLINE_BYTES
+        return _rewritten(request) if is_small else await asyncio.to_thread(_rewritten, request)
+    return None
 
 
-class _PrefillCall(Transport):
+class PrefillCall(Transport):
     """Sets the request's `decode_body` if it succeeds. The client sees nothing of it."""
 
     _deadline: asyncio.Timeout | None = None
@@ -84,7 +78,7 @@ class _PrefillCall(Transport):
             self._deadline.reschedule(0)
 
 
-def _prefill_body(request: ProxiedRequest) -> bytes:
+def _rewritten(request: ProxiedRequest) -> bytes:
     fields = {k: v for k, v in json.loads(request.body).items() if k not in _NOT_IN_A_PREFILL}
     is_response = request.routing.api == "responses"
     fields |= {"max_output_tokens": 1, "store": False} if is_response else {"max_tokens": 1}

@@ -103,11 +103,9 @@ class Intake:
             request.routing.path in native.IDS_IN,
         )
         # Never kvfold's own key: a pod fetches a prompt's images for whoever it lets in.
-        authorization = header(http, b"authorization")
+        key = header(http, b"authorization")
         if not is_native or "prompt" in fields:
-            request.rendering = await self._renderer.render(
-                body, api, model, lambda _: authorization
-            )
+            request.rendering = await self._renderer.render(body, api, model, lambda _: key)
         prompts, error, routing.conversation, *_ = request.rendering
         if is_native and (features := fields.get("features")):
             media = media_in(features)
@@ -129,7 +127,7 @@ class Intake:
             # Its first events precede the prefill. A client in the background needs the id in them.
             request.waits_for_token = model.engines > 1 and not in_background
             if isinstance(previous := fields.get("previous_response_id"), str):
-                routing.owner = await self._owners.find(previous, authorization, model.name)
+                routing.owner = await self._owners.find(previous, key, model.name)
 
 
 def context_of(prompts: Sequence[Prompt], reply_tokens: int | None) -> int:
@@ -146,7 +144,7 @@ def reply_tokens_in(fields: Mapping[str, Any]) -> int | None:
 
 
 def _priority(in_header: str | None, fields: Mapping[str, Any]) -> int:
-    """As in vLLM, the header overrules the body. Refusing a bad one is left to the pod."""
+    """The priority. As in vLLM, the header overrules the body. The pod refuses a bad one."""
     for value in (in_header, fields.get("priority")):
         if value is not None:
             with contextlib.suppress(TypeError, ValueError, OverflowError):
@@ -155,14 +153,14 @@ def _priority(in_header: str | None, fields: Mapping[str, Any]) -> int:
 
 
 def _reports_hit(fields: Mapping[str, Any]) -> bool:
-    """To score a prompt's tokens the engine computes them all, and a beam search reports no hit."""
+    """Whether `cached_tokens` will be its hit, which it is not with logprobs or a beam search."""
     unusual = fields.get("echo") or fields.get("use_beam_search")
     is_kept_apart = fields.get("extra_key") or fields.get("lora_path")  # by SGLang
     return not (unusual or is_kept_apart) and fields.get("prompt_logprobs") is None
 
 
 def _skips_cache(fields: Mapping[str, Any], api: Api) -> bool:
-    """It asks for the prompt's logprobs, as a chat's `echo` does by default."""
+    """Whether it asks for the prompt's logprobs, as a chat's `echo` does by default."""
     echoed = fields.get("top_logprobs", 0) if api == "chat" else fields.get("logprobs")
     is_asked = fields.get("prompt_logprobs") is not None
     return is_asked or (bool(fields.get("echo")) and echoed is not None)

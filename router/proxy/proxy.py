@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from starlette.requests import Request
 
@@ -15,7 +16,7 @@ from ..rendering.renderer import Renderer
 from ..routing.messages import Abort, Outcome, Route, RouteRequest
 from ..routing.router import Router
 from ..telemetry.telemetry import Telemetry, warn
-from .disaggregation import Prefills
+from .disaggregation import prefill_body
 from .intake import Accepted, Intake
 from .response_reader import ResponseReader
 from .transport import ClientLeft, Head, ProxiedRequest, Transport
@@ -35,11 +36,11 @@ class Proxy:
         router: Router,
         renderer: Renderer,
         owners: ResponseOwners,
-        prefills: Prefills,
+        prefill_call: Callable[[bytes], Transport],
         telemetry: Telemetry,
     ) -> None:
         self._intake, self._router, self._renderer = intake, router, renderer
-        self._owners, self._prefills, self._telemetry = owners, prefills, telemetry
+        self._owners, self._prefill_call, self._telemetry = owners, prefill_call, telemetry
         self._transports: dict[int, Transport] = {}  # of open attempts, by the request's number
         router.on_abort = self._abort
 
@@ -72,11 +73,11 @@ class Proxy:
     async def _prefill_elsewhere(self, request: ProxiedRequest) -> None:
         """Have a prefill pod compute the prompt. If that fails, a decode pod does it all."""
         decision, routing = request.decision, request.routing
-        if not (call := await self._prefills.call_for(request)):
+        if not (body := await prefill_body(request)):
             return
         routing.stage = "prefill"
         try:
-            await self._attempt(request, call)
+            await self._attempt(request, self._prefill_call(body))
             routing.guessed_tokens = decision.prompt_tokens
         except ApiError as error:
             if error.status != 503:  # which says that the last prefill pod has just gone

@@ -34,9 +34,8 @@ class Attempts:
         request = self.request
         if request.stage == "prefill":
             pods = (pod for pod in self._fleet.usable(request.model) if pod.only_prefills)
-            return eligible(
-                (p for p in pods if p.max_model_len >= request.context), time.monotonic()
-            )
+            fitting = (pod for pod in pods if pod.max_model_len >= request.context)
+            return eligible(fitting, time.monotonic())
         is_limited = request.owner or self.tried or request.refusing_pods
         if request.model is not None and request.only_pods is None and not is_limited:
             serving = self._fleet.serving(request.model)

@@ -143,7 +143,7 @@ class Replicas:
 
 
 def _decoded(data: bytes, shape: Any) -> Any:
-    """None for what is not ours."""
+    """The decoded value, or None if something else has written it."""
     try:
         return msgspec.msgpack.decode(data, type=shape)
     except (msgspec.DecodeError, ValueError):

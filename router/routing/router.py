@@ -150,10 +150,9 @@ class Router:
         """Each base model has a queue of its own, so that a busy one delays no other."""
         base = self._fleet.serving(model).info.base if model else None
         if base not in self._queues:
-            served = {pod.model for pod in self._fleet.pods.values()}
-            self._queues = {
-                m: q for m, q in self._queues.items() if m in served or q.scheduler.queue
-            }
+            for gone in self._queues.keys() - {pod.model for pod in self._fleet.pods.values()}:
+                if not self._queues[gone].scheduler.queue:
+                    del self._queues[gone]
             limits = self._settings.max_hold_s, self._settings.max_held_requests
             self._queues[base] = Queue(Scheduler(self._indexer.lookup, *limits), self._now)
         return self._queues[base]

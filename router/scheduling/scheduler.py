@@ -17,6 +17,7 @@ from . import constants
 from .costs import Candidate, CostModel, FindHits, Lookup
 from .target import Target
 
+_Planned = dict[Target, float]  # the work that is queued ahead, for each target
 _ASSIGNMENTS = itertools.count()  # of all models, as a request with no model may use any target
 
 
@@ -55,7 +56,7 @@ class QueuedRequest(Lookup):
     def is_prefilling(self) -> bool:
         return self._prefill is not None
 
-    def _may_go(self, planned: dict[Target, float], now: float) -> bool:
+    def _may_go(self, planned: _Planned, now: float) -> bool:
         if self._plan is None or now >= self._deadline:
             return True
         target, work = self._plan
@@ -64,7 +65,7 @@ class QueuedRequest(Lookup):
         backlog = target.watched_backlog(now) - self._lead
         return backlog <= 0 or backlog + work <= constants.STEP_WORK
 
-    def _add_to(self, planned: dict[Target, float]) -> None:
+    def _add_to(self, planned: _Planned) -> None:
         if self._plan:
             target, work = self._plan
             planned[target] = planned.get(target, 0.0) + work
@@ -80,11 +81,9 @@ class Scheduler:
         self, find_hits: FindHits, max_wait_s: float = MAX_HOLD_S, max_queued: int = MAX_HELD
     ) -> None:
         self.queue: dict[QueuedRequest, None] = {}
-        self._find_hits = find_hits
-        self._max_wait_s = max_wait_s
-        self._max_queued = max_queued
+        self._find_hits, self._max_wait_s, self._max_queued = find_hits, max_wait_s, max_queued
         self._cost_model = CostModel()
-        self._planned: dict[Target, float] = {}  # by the last dispatch, and by arrivals since
+        self._planned: _Planned = {}  # by the last dispatch, and by arrivals since
 
     def score(self, lookup: Lookup, targets: Sequence[Target], now: float = 0.0) -> Costs:
         """The request's cost on each target. Nothing is assigned."""
@@ -112,7 +111,7 @@ class Scheduler:
 
     def dispatch(self, now: float) -> list[QueuedRequest]:
         """Return the requests that leave the queue: assigned, or with no target left."""
-        planned = self._planned = {}  # the work that is queued ahead, for each target
+        planned = self._planned = {}
         released: list[QueuedRequest] = []
         for place, request in enumerate(sorted(self.queue, key=attrgetter("_order"))):
             stale = now >= request._recost_at and place - len(released) < constants.MAX_RECOSTED
@@ -127,18 +126,17 @@ class Scheduler:
         request._advance(0.0, now, timed=request.streams)
 
     def recheck(self, request: QueuedRequest, now: float) -> None:
-        """An unstreamed reply does not show how far prefill has got, but the pod's events do."""
-        if request.streams or not (
-            request._prefill and request.assigned and request.assigned.target.cache
-        ):
+        """Learn from the index how far an unstreamed prefill has got, which no reply shows."""
+        chosen = request.assigned
+        if request.streams or not (request._prefill and chosen and chosen.target.cache):
             return
-        target, cache = request.assigned.target, request.assigned.target.cache
+        target, cache = chosen.target, chosen.target.cache
         request.update(self._find_hits, [target])
         cached = request.hit_tokens(target)
         unannounced = cache.block_size * len(request.prompts)  # each prompt's last block
         done = request.prompt_tokens - cached <= unannounced
         left = 0.0 if done else work(cached, request.prompt_tokens, constants.ATTENTION_TOKENS)
-        progressed = cached > request.assigned.hit_tokens
+        progressed = cached > chosen.hit_tokens
         if done or (progressed and left < request._prefill.work):
             request._advance(left, now, timed=progressed)
 
@@ -148,20 +146,13 @@ class Scheduler:
         request._is_open = False
         self.queue.pop(request, None)
         request.prefixes.remove_from(self._cost_model.unfinished)
-        if request.assigned:
+        if chosen := request.assigned:
             request._advance(0.0, now, timed=False)
-            request.prefixes.remove_from(
-                request.assigned.target.prefixes, request.assigned.hit_tokens
-            )
-            request.assigned.target.end(request.prompt_tokens)
+            request.prefixes.remove_from(chosen.target.prefixes, chosen.hit_tokens)
+            chosen.target.end(request.prompt_tokens)
 
     def _try(
-        self,
-        request: QueuedRequest,
-        planned: dict[Target, float],
-        now: float,
-        *,
-        queues: bool = False,
+        self, request: QueuedRequest, planned: _Planned, now: float, queues: bool = False
     ) -> bool:
         """Plan the request on its cheapest target, and return whether it is released.
 
@@ -179,28 +170,21 @@ class Scheduler:
         return goes
 
     def _choose(
-        self,
-        request: QueuedRequest,
-        targets: list[Target],
-        planned: dict[Target, float],
-        now: float,
+        self, request: QueuedRequest, targets: list[Target], planned: _Planned, now: float
     ) -> Candidate:
         costs = self.score(request, targets, now)
         candidate = request.candidate(costs, costs.cheapest(planned))
         least_s = costs.min_prefill / candidate.target.speed
         request._plan = candidate.target, candidate.cost.prefill
         request._order = request.priority, least_s + constants.AGEING * request._deadline
-        request._lead = (
-            constants.STEP_WORK if len(self.queue) >= constants.DEEP_QUEUE * len(targets) else 0
-        )
+        is_deep = len(self.queue) >= constants.DEEP_QUEUE * len(targets)
+        request._lead = constants.STEP_WORK if is_deep else 0
         return candidate
 
     def _assign(self, request: QueuedRequest, candidate: Candidate, now: float) -> None:
-        request.assigned, target, cost = candidate, candidate.target, candidate.cost
+        request.assigned, target, work = candidate, candidate.target, candidate.cost.prefill
         watched = request.streams or bool(request.prompts and target.cache)
-        request._prefill = target.start(
-            request.prompt_tokens, cost.prefill, now, is_watched=watched
-        )
-        request.prefixes.add_to(target.prefixes, request.assigned.hit_tokens)
+        request._prefill = target.start(request.prompt_tokens, work, now, is_watched=watched)
+        request.prefixes.add_to(target.prefixes, candidate.hit_tokens)
         self._cost_model.note_assignment(request, target)
         target.last_assigned = next(_ASSIGNMENTS)

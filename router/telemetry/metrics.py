@@ -1,6 +1,6 @@
 """The metrics of requests. Labels are the fleet's names or fixed words, never a client's text."""
 
-from functools import cache
+from functools import cache, partial
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
@@ -10,15 +10,15 @@ from .decisions import Decision
 
 _BUCKETS_S = [float(f"{digits}e{power}") for power in range(-4, 2) for digits in (1, 2.5, 5)]
 _TOKENS = {
-    "prompt": "Prompt tokens of served requests",
-    "available": "Of those, cached on the pod that had the most",
-    "predicted": "Of those, predicted as cached on the chosen pod",
-    "delivered": "Of those, reported as cached by the engine",
+    "prompt_tokens": "Prompt tokens of served requests",
+    "available_tokens": "Of those, cached on the pod that had the most",
+    "predicted_tokens": "Of those, predicted as cached on the chosen pod",
+    "delivered_tokens": "Of those, reported as cached by the engine",
 }
 _TIMES = {
-    "ttft": "From a streamed request's last byte to its first token",
-    "hold": "That a request waited for a busy pod",
-    "routing": "From a request's last byte to the choice of its pod, less its wait",
+    "kvfold_ttft_seconds": "From a streamed request's last byte to its first token",
+    "kvfold_hold_seconds": "That a request waited for a busy pod",
+    "kvfold_routing_seconds": "From a request's last byte to the choice of its pod, less queueing",
 }
 
 
@@ -36,15 +36,9 @@ class RequestMetrics:
         self.retries = {kind: retries.labels(kind) for kind in get_args(Kind)}
         prefills = counter("remote_prefills", "Requests sent to a prefill pod", "outcome")
         self._prefills = {False: prefills.labels("handed_over"), True: prefills.labels("failed")}
-        self._token_counters = [
-            counter(f"{name}_tokens", text, "model", "reported") for name, text in _TOKENS.items()
-        ]
-        self._histograms = [
-            Histogram(
-                f"kvfold_{name}_seconds", text, ["model"], buckets=_BUCKETS_S, registry=registry
-            )
-            for name, text in _TIMES.items()
-        ]
+        self._token_counters = [counter(*each, "model", "reported") for each in _TOKENS.items()]
+        histogram = partial(Histogram, labelnames=["model"], buckets=_BUCKETS_S, registry=registry)
+        self._histograms = [histogram(*each) for each in _TIMES.items()]
         self._times: dict[str, list[Histogram]] = {}  # by model
         self._tokens: dict[tuple[str, bool], list[Counter]] = {}  # and by whether it was reported
 
