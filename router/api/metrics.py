@@ -19,6 +19,12 @@ from ..telemetry.metrics import RequestMetrics
 from .rest import TheFleet, part
 from .status import Status, TheReporter
 
+_TOKENS = {
+    "prompt": "Prompt tokens of served requests",
+    "available": "Of those, cached on the pod that had the most",
+    "predicted": "Of those, predicted as cached on the chosen pod",
+    "delivered": "Of those, reported as cached by the engine",
+}
 _POD_GAUGES = {
     "healthy": "Whether it gets traffic",
     "subscribed": "Whether its event socket is connected",
@@ -54,7 +60,7 @@ async def metrics(
     for model in {pod.model for pod in pods if pod.model}:
         requests.add_model(model)
     families = [
-        *requests.registry.collect(),
+        *_of_requests(requests),
         _gauge("buffered_bytes", "Memory that the bodies of requests take", buffers.used),
         *_of_status(reporter.status()),
         *_of_pods(pods),
@@ -63,6 +69,20 @@ async def metrics(
     collector: Any = SimpleNamespace(collect=lambda: families)
     page = await asyncio.to_thread(generate_latest, collector)  # a large fleet's takes a while
     return Response(page, media_type="text/plain; version=0.0.4")
+
+
+def _of_requests(counts: RequestMetrics) -> Iterator[Metric]:
+    text = "Requests on forwarded routes; 499 is a client that left before any reply"
+    yield _counter("requests", text, counts.requests.items(), ["model", "status", "reason"])
+    retries = (([kind], count) for kind, count in counts.retries.items())
+    yield _counter("retries", "Attempts that followed a failed one", retries, ["kind"])
+    prefills = (([outcome], count) for outcome, count in counts.prefills.items())
+    yield _counter("remote_prefills", "Requests sent to a prefill pod", prefills, ["outcome"])
+    for place, (name, text) in enumerate(_TOKENS.items()):
+        tokens = (((m, str(r).lower()), sums[place]) for (m, r), sums in counts.tokens.items())
+        yield _counter(f"{name}_tokens", text, tokens, ["model", "reported"])
+    for histogram in counts.histograms:
+        yield from histogram.collect()
 
 
 def _of_status(status: Status) -> Iterator[Metric]:

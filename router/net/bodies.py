@@ -46,8 +46,10 @@ class Body(NamedTuple):
 
 def header(request: Request, name: bytes) -> str | None:
     """As `request.headers.get`, at a fraction of its cost."""
-    value = dict(reversed(request.scope["headers"])).get(name)
-    return None if value is None else str(value, "latin-1")
+    for key, value in request.scope["headers"]:
+        if key == name:
+            return str(value, "latin-1")
+    return None
 
 
 async def read_body(request: Request, limit: int, ids_in: str | None = None) -> Body:

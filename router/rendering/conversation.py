@@ -30,14 +30,17 @@ def conversation_of(
     body: Mapping[str, Any], *scope: str | None, ids: Sequence[int] = ()
 ) -> bytes | None:
     """Hash the leading text, or with none, the prompt's `ids`. `scope` is model, adapter, salt."""
-    texts = [text for content in _leading(body) for text in _texts(content) if text]
-    if ids and not texts:
-        texts = [ascii(list(ids[:LEADING_TOKENS]))]
-    digest = blake3()
-    for text in (*(name or "" for name in scope), *texts[-MAX_TEXTS:]):
-        sample = text if len(text) <= 2 * END_CHARS else text[:END_CHARS] + text[-END_CHARS:]
-        digest.update(f"{len(text)}:{sample}".encode(errors="surrogatepass"))
-    return digest.digest(16) if texts else None
+    texts = []
+    for content in _leading(body):
+        if type(content) is str:  # most are, and every request comes here
+            texts.append(without_billing_line(content))
+        elif content:
+            texts += _texts(content)
+    texts = [*filter(None, texts)][-MAX_TEXTS:] or ([ascii([*ids[:LEADING_TOKENS]])] if ids else [])
+    parts = [ascii((scope, *map(len, texts)))]
+    for text in texts:
+        parts.append(text if len(text) <= 2 * END_CHARS else text[:END_CHARS] + text[-END_CHARS:])
+    return blake3("".join(parts).encode(errors="surrogatepass")).digest(16) if texts else None
 
 
 def _leading(body: Mapping[str, Any]) -> Iterator[Any]:

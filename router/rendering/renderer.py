@@ -205,7 +205,7 @@ def tokenizer_source(config: ModelConfig, root: str) -> str | None:
 
 def _salt(question: Question) -> str | None:
     salt = question.body.fields.get("cache_salt")
-    return salt if isinstance(salt, str) else None
+    return salt if salt and isinstance(salt, str) else None
 
 
 def _conversation(question: Question, ids: Sequence[int] = ()) -> bytes | None:

@@ -72,7 +72,8 @@ class Router:
         """The pod has sent part of the response, and so is not frozen."""
         flight = self._in_flight[route.number]
         flight.health.was_heard = True
-        flight.progress.has_advanced |= is_progress
+        if is_progress:
+            flight.progress.has_advanced = True
 
     def first_token(self, route: Route) -> None:
         flight = self._in_flight[route.number]

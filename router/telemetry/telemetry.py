@@ -49,7 +49,7 @@ class Telemetry:
             log.info("request", extra={"fields": _ids_of(decision) | fields})
 
     def count_retry(self, kind: str) -> None:
-        self.metrics.retries[kind].inc()
+        self.metrics.retries[kind] += 1
 
     def _new_id(self) -> str:
         return f"{self._prefix}-{next(self._numbers)}"
