@@ -212,7 +212,7 @@ def test_requests_that_end_at_any_stage_leave_nothing_behind():
     assert not any(request() for request in seen)
     assert not fleet.scheduler._cost_model.unfinished
     for target in fleet.targets:
-        assert target.burden(3.0, 0) == {"backlog": 0, "requests": 0, "context": 0}
+        assert (target.backlog(3.0), target.in_flight, target.context_tokens) == (0, 0, 0)
         assert (target.prefixes, target.prefills) == ({}, [])
 
 
