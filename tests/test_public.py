@@ -24,9 +24,10 @@ def words(page):
 
 
 def code(page):
-    """Its indented lines, with their continuations, and its spans in backticks."""
+    """Its indented lines and `$` commands, with their continuations, and its spans in backticks."""
     joined = re.sub(r"\\\n|\n {10,}", " ", text(page))
-    return re.findall(r"^ {4}(.*)", joined, re.MULTILINE) + re.findall(r"`([^`\n]+)`", joined)
+    lines = re.findall(r"^(?: {4,}|\$ )(.*)", joined, re.MULTILINE)
+    return lines + re.findall(r"`([^`\n]+)`", joined)
 
 
 def test_nothing_that_was_released_is_gone():
