@@ -1,7 +1,8 @@
 # Every target sets up what it needs, in .venv (and .engine, .engine-cpu or .cluster for real servers).
 PYTHON ?= python3
 BIN := .venv/bin
-CYTHON := $(shell find cext -name '*.pyx' -o -name '*.pxd')
+CYTHON := $(shell find cext -name '*.pyx' -o -name '*.px[di]')
+TEST_CYTHON := tests/cext/wire/batch_view.pyx
 export VLLM_NO_USAGE_STATS := 1
 export DO_NOT_TRACK := 1
 export VLLM_HOST_IP := 127.0.0.1
@@ -11,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: build demo lint test test-dashboard test-engine test-tier test-cluster test-install
 .PHONY: test-sanitized fuzz fuzz-api soak limits bench bench-live bench-tier bench-cluster bench-routing clean
 
-build: .venv/.built
+build: .venv/.built .venv/.built-for-tests
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
@@ -25,13 +26,17 @@ build: .venv/.built
 	@[ -e $@ ] && [ -z "$$(find $^ -newer $@)" ] || $(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
 
+.venv/.built-for-tests: $(TEST_CYTHON) .venv/.built
+	$(BIN)/python -m tests.cext.wire.build_view
+	touch $@
+
 demo: build
 	$(BIN)/kvfold demo $(ARGS)
 
 lint: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	PATH="$(BIN):$$PATH" cython-lint $(CYTHON)
+	PATH="$(BIN):$$PATH" cython-lint $(CYTHON) $(TEST_CYTHON)
 	$(BIN)/mypy
 
 # The tests mostly wait on sockets and timers, so there are more workers than a small machine has cores.
@@ -116,4 +121,4 @@ bench-routing: build
 	$(BIN)/python benchmarks/routing.py $(TRACES) $(ARGS)
 
 clean:
-	rm -rf .venv .engine .engine-cpu .cluster .peers .sanitized build dist *.egg-info cext/*.so cext/*/*.so
+	rm -rf .venv .engine .engine-cpu .cluster .peers .sanitized build dist *.egg-info cext/*.so cext/*/*.so tests/cext/*/*.so

@@ -8,7 +8,14 @@ needs that many last chunks, or all of them if it is 0 or less. Mamba is a windo
 from enum import Enum
 from operator import index
 
-from kvfold.cext.bitmap cimport Bitmap
+cimport cython
+from libc.stdint cimport uint64_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcmp
+
+from kvfold.cext.base.machine cimport ALL_ONES, ONE, leading_zeros, trailing_zeros
+
+include "bitmap.pxi"
 
 __all__ = [
     "Bitmap",
@@ -160,7 +167,3 @@ def select_retained(Bitmap found not None, n, policy=TrimPolicy.PREFIX):
     else:
         retained.add(found)
     return retained
-
-
-# The cimport above is for C only; this makes the class importable from here.
-globals()["Bitmap"] = Bitmap

@@ -1,6 +1,6 @@
 """The prefix index, and the subscriber that feeds it from the pods' sockets."""
 
-from ..cext.index.lookup import Hit
+from ..cext.index.native import Hit
 from .core.cache import PodCache
 from .core.index import PrefixIndex
 from .core.recent_prompts import Prompt

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parent.parent
 # A package may import itself and those that its line names.
 # "indexer" stands for the public names alone, in indexer/__init__.py.
 MAY_IMPORT = {
@@ -73,7 +73,7 @@ MAY_IMPORT = {
     "replay.demo": "config router.app replay.pod",
 }
 MAY_IMPORT["cli"] = " ".join(MAY_IMPORT)
-SUFFIXES = (".py", ".pyi", ".pyx", ".pxd")
+SUFFIXES = (".py", ".pyi", ".pyx", ".pxd", ".pxi")
 FOLDERS = [marker.parent for marker in ROOT.glob("*/py.typed")]
 FILES = [file for folder in FOLDERS for file in folder.rglob("*") if file.suffix in SUFFIXES]
 
@@ -89,6 +89,8 @@ def modules_imported(file):
     """Wherever the import stands: at the top, in a function or under TYPE_CHECKING."""
     text = file.read_text()
     found = set(re.findall(r"^\s*(?:from|c?import) kvfold\.([\w.]+)", text, re.MULTILINE))
+    for included in re.findall(r'^include "(.+)"', text, re.MULTILINE):
+        found.add(dotted((file.parent / included).resolve()))
     for node in ast.walk(ast.parse(text)) if file.suffix in (".py", ".pyi") else ():
         if isinstance(node, ast.ImportFrom) and node.level:
             start = file.relative_to(ROOT).parts[: -node.level]
@@ -122,10 +124,12 @@ def test_no_module_is_part_of_a_cycle():
 
 def test_the_table_covers_every_package_and_the_check_sees_their_imports():
     assert set(MODULES.values()) == set(MAY_IMPORT)
-    assert {"cext.index.lookup", "config", "indexer.core.cache"} <= modules_imported(
+    assert {"cext.index.native", "config", "indexer.core.cache"} <= modules_imported(
         ROOT / "indexer/core/index.py"
     )
-    assert "cext.base.table" in modules_imported(ROOT / "cext/index/prefix_table.pxd")
+    assert {"cext.base.table", "cext.wire.batch"} <= modules_imported(
+        ROOT / "cext/index/native.pyx"
+    )
     assert "router.app.parts" in modules_imported(ROOT / "cli/serve.py")  # under TYPE_CHECKING
 
 

@@ -8,11 +8,10 @@ cimport cython
 from libc.stdint cimport uint64_t
 from libc.string cimport memset
 
-from kvfold.cext.wire.batch cimport (
-    CLEARED, GPU, MEDIA, REMOVED, STORED, Batch, Event, free_batch, parse_batch,
-)
-from kvfold.cext.index.events cimport event_at, hashes_of
 from kvfold.cext.base.machine cimport scramble
+from kvfold.cext.wire.batch cimport (
+    CLEARED, GPU, MEDIA, REMOVED, STORED, Batch, Event, event_at, free_batch, hashes_of, parse_batch,
+)
 
 cdef enum:
     MAX_FOLLOWED = 512

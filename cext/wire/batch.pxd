@@ -1,8 +1,17 @@
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
-from kvfold.cext.base.prefix_hash cimport MarkKind
-from kvfold.cext.wire.reader cimport Item
+from kvfold.cext.base.prompt cimport MarkKind
 from kvfold.cext.base.vector cimport Vector
+
+
+cdef enum ItemKind:
+    INVALID, NIL, BOOL, UNSIGNED, NEGATIVE, FLOAT, STRING, BINARY, EXTENSION, ARRAY, MAP
+
+
+cdef struct Item:
+    ItemKind kind
+    uint64_t value  # an integer modulo 2**64, the length of `data`, or a container's count
+    const uint8_t *data
 
 
 cdef enum EventType:
@@ -56,3 +65,19 @@ cdef struct Batch:  # all zeros is an empty one; its items point into the payloa
 
 cdef int parse_batch(Batch *batch, const uint8_t *payload, size_t size) except -1 nogil
 cdef void free_batch(Batch *batch) noexcept nogil
+
+
+cdef inline Event *event_at(Batch *batch, size_t number) noexcept nogil:
+    return <Event *>batch.events.items + number
+
+
+cdef inline uint64_t *hashes_of(Batch *batch, const Event *event) noexcept nogil:
+    return <uint64_t *>batch.hashes.items + event.hashes.first
+
+
+cdef inline const uint32_t *tokens_of(Batch *batch, const Event *event) noexcept nogil:
+    return <uint32_t *>batch.tokens.items + event.tokens.first
+
+
+cdef inline const Mark *marks_of(Batch *batch, const Event *event) noexcept nogil:
+    return <Mark *>batch.marks.items + event.marks.first

@@ -5,17 +5,15 @@ in values that it passes over is it more lenient: it has no limit on depth, and 
 It is stricter only in its limits on events and bytes.
 """
 
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport free
 from libc.string cimport memcmp, memset, strlen
 
-from kvfold.cext.base.prefix_hash cimport IMAGE_MARK, OPAQUE_MARK, TEXT_MARK
-from kvfold.cext.wire.reader cimport (
-    ARRAY, BINARY, FLOAT, MAP, NEGATIVE, NIL, UNSIGNED, Item, Reader, big_endian, fail, is_text,
-    next_kind, read_count, read_item, read_repeat, read_small_integers, read_text, read_unsigned,
-    read_value, read_words, skip, skip_nil, skip_nils,
-)
+from kvfold.cext.base.machine cimport ALL_ONES, load_big_endian
+from kvfold.cext.base.prompt cimport IMAGE_MARK, OPAQUE_MARK, TEXT_MARK
 from kvfold.cext.base.vector cimport append
+
+include "reader.pxi"
 
 
 cdef enum Field:  # up to WINDOW, a field's number is its position in a BlockStored array

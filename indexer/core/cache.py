@@ -9,10 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ...cext.index.lookup import Cohort, lookup
-from ...cext.index.prefix_table import PrefixTable
-from ...cext.index.runs import held_runs
-from ...cext.index.writer import IndexWriter
+from ...cext.index.native import Cohort, IndexWriter, PrefixTable, held_runs, lookup
 from ...cext.wire.batch import MAX_EVENTS, MAX_PAYLOAD_BYTES
 from ...config import GroupConfig
 from ...decoder import DecodeError, Medium, decode_batch

@@ -9,8 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from ...cext.index.lookup import Cohort, Hit, lookup
-from ...cext.index.prefix_table import PrefixTable
+from ...cext.index.native import Cohort, Hit, PrefixTable, lookup
 from ...config import GroupConfig, MediumWeights
 from ...config.settings import MAX_BLOCKS_PER_POD
 from ...decoder import Medium

@@ -8,10 +8,10 @@ import msgspec
 
 from kvfold.cext.index.lifetimes import Lifetimes
 from kvfold.cext.wire.batch import KIND_NAMES
-from kvfold.cext.wire.batch_view import read_batch
 from kvfold.config import GroupConfig
 from kvfold.decoder import DecodeError, decode_batch
 from kvfold.indexer import PrefixIndex, Prompt
+from tests.cext.wire.batch_view import read_batch
 from tests.cext.wire.test_batch import agree
 from tests.samples import WIRE_SAMPLES
 from tests.wire import CLEARED, batch, prompt, removed, stored, tokens

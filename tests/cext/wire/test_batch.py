@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvfold.cext.wire.batch import KIND_NAMES
-from kvfold.cext.wire.batch_view import read_batch
 from kvfold.decoder import BlockRemoved, BlockStored, DecodeError, Medium, decode_batch
 from kvfold.indexer import PrefixIndex
+from tests.cext.wire.batch_view import read_batch
 from tests.samples import WIRE_SAMPLES
 from tests.wire import batch, removed, stored
 

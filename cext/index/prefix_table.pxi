@@ -1,30 +1,42 @@
-"""Who holds what, for one model: (prefix name, group, medium, bank of 64 pods) to a word of bits.
-
-This is all that a lookup reads, and it never waits long:
-- One ledger at a time has `writing`. It takes `lock` only for a bounded burst of changes, or to put
-  in a resized copy of a shard, which lookups go on reading while the copy is made.
-- A lookup takes `turnstile` and then `lock`. Locks are not fair, so a ledger passes through
-  `turnstile` between two bursts.
-"""
-
-cimport cython
-from libc.stdint cimport uint64_t
-from libc.string cimport memset
-
-from kvfold.cext.base.machine cimport ONE
-from kvfold.cext.base.prefix_hash cimport seed_namer
-from kvfold.cext.base.table cimport (
-    Table, as_key, copy_table, erase, find, find_backwards, free_table, insert, is_mostly_empty,
-    lacks_room, make_table, prefetch_key, reserve, shrink_if_sparse, touch_next_rows,
-)
+# Who holds what, for one model: (prefix name, group, medium, bank of 64 pods) to a word of bits.
+#
+# This is all that a lookup reads, and it never waits long:
+# - One ledger at a time has `writing`. It takes `lock` only for a bounded burst of changes, or to put
+#   in a resized copy of a shard, which lookups go on reading while the copy is made.
+# - A lookup takes `turnstile` and then `lock`. Locks are not fair, so a ledger passes through
+#   `turnstile` between two bursts.
 
 cdef enum:
-    AHEAD = 16  # slots being fetched while one is worked on
+    BANK = 64  # pods that share a word
+    MAX_GROUPS = 64  # as in config.settings
+    SHARDS = 32  # a lane's salt picks one, so that a large fleet's table resizes in parts
+    FLIPS_AHEAD = 16  # slots being fetched while one is worked on
     BURST = 16384  # flips; about half a millisecond's
+
+
+cdef struct Flip:
+    uint64_t key
+    uint32_t shard
+    bint held
+
+
+cdef inline uint64_t lane_salt(
+    const Namer *namer, uint64_t bank, uint64_t group, uint64_t medium
+) noexcept nogil:
+    return as_key(namer.root + (bank * MAX_GROUPS + group) * MEDIA + medium)
+
+
+cdef inline uint64_t holders_key(uint64_t name, uint64_t salt) noexcept nogil:
+    return as_key(name ^ salt)
 
 
 @cython.final
 cdef class PrefixTable:
+    cdef Namer namer
+    cdef Table shards[SHARDS]
+    cdef Table twins
+    cdef cython.pythread_type_lock writing, turnstile, lock
+
     def __cinit__(self, uint64_t seed):
         cdef int i
         seed_namer(&self.namer, seed)
@@ -87,12 +99,12 @@ cdef class PrefixTable:
         cdef const Flip *flip
         cdef size_t i
         with self.lock:
-            for i in range(count + AHEAD):
+            for i in range(count + FLIPS_AHEAD):
                 if i < count:
                     prefetch_key(&self.shards[flips[i].shard], flips[i].key)
-                if i < AHEAD:
+                if i < FLIPS_AHEAD:
                     continue
-                flip = &flips[i - AHEAD]
+                flip = &flips[i - FLIPS_AHEAD]
                 if flip.held:
                     self._set(&self.shards[flip.shard], flip.key, bit)
                 else:

@@ -3,10 +3,9 @@
 from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memset
 
-from kvfold.cext.wire.batch cimport Batch, Event, Mark, free_batch, parse_batch
-from kvfold.cext.wire.reader cimport Item
+from kvfold.cext.wire.batch cimport Batch, Event, Item, Mark, free_batch, parse_batch
 
-from .batch import KIND_NAMES
+from kvfold.cext.wire.batch import KIND_NAMES
 
 
 def read_batch(bytes payload not None):

@@ -6,14 +6,6 @@
 # A row is `stride` words, of which the first is its key. A free row is all zeros, and row 0 is so
 # for ever. Keys come from `as_key`, so they are well spread. Pointers to rows go stale on resizing.
 
-from libc.stdint cimport UINT32_MAX, uint8_t, uint32_t, uint64_t
-
-from kvfold.cext.base.machine cimport (
-    ONE, leading_zeros, load_big_endian, prefetch, scramble, trailing_zeros, uint128_t,
-)
-from kvfold.cext.base.memory cimport fault_in, give_back, take_zeros
-from kvfold.cext.base.vector cimport out_of_memory
-
 cdef enum:
     ROWS_A_BUCKET = 8  # of 12 places; any fuller, and many a probe goes on to the next
     SLACK = 64  # freed rows are reused once they are one in so many, or they would lie far apart

@@ -1,25 +1,6 @@
-"""A publisher's entries as plain columns, which say nothing of the tables that held them.
-
-indexer/snapshot.py describes the columns.
-"""
-
-import array
-
-from cpython cimport array
-from libc.stdint cimport uint16_t, uint32_t, uint64_t
-
-from kvfold.cext.wire.batch cimport MEDIA, UNKNOWN_OWNER
-from kvfold.cext.index.blocks cimport (
-    ADRIFT, MAX_COPIES, Entries, Entry, add_copies, add_lane, counts, entry_at,
-    key_of, name_entry, retire_if_unheld, support_key,
-)
-from kvfold.cext.index.events cimport MAX_BLOCK_SIZE, MAX_LOOKAHEAD
-from kvfold.cext.index.prefix_table cimport MAX_GROUPS
-from kvfold.cext.index.pools cimport MAX_LANES, MAX_VOTES, Facts, find_lane
-from kvfold.cext.base.machine cimport unscramble
-from kvfold.cext.base.table cimport insert, reserve, row_at
-
-from ..wire.batch import KIND_NAMES
+# A publisher's entries as plain columns, which say nothing of the tables that held them.
+#
+# indexer/snapshot.py describes the columns.
 
 cdef dict COLUMN_TYPES
 COLUMN_TYPES = {"hashes": "Q", "names": "Q", "ends": "I", "ages": "H", "copies": "H", "links": "Q"}

@@ -1,11 +1,4 @@
-"""A fixed number of bits."""
-
-cimport cython
-from libc.stdint cimport uint64_t
-from libc.stdlib cimport calloc, free
-from libc.string cimport memcmp
-
-from kvfold.cext.base.machine cimport ALL_ONES, ONE, leading_zeros, trailing_zeros
+# A fixed number of bits.
 
 
 cdef inline Py_ssize_t _word_count(Py_ssize_t size) noexcept nogil:
@@ -29,6 +22,9 @@ cdef Bitmap _copy_to_combine(Bitmap bitmap, Bitmap other):
 @cython.final
 cdef class Bitmap:
     """`Bitmap(n)` has n bits, all clear. `&` and `|` combine two of the same size."""
+
+    cdef uint64_t *words  # bits past `size` are always 0
+    cdef Py_ssize_t size
 
     def __cinit__(self, Py_ssize_t n):
         if n < 0:

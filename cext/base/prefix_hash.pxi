@@ -11,22 +11,11 @@
 #
 # Snapshots hold names and the seed, so a change to any value here is a change of their format.
 
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
-
-from kvfold.cext.base.machine cimport scramble, uint128_t
-
 cdef extern from *:
     const uint64_t PRIME "((UINT64_C(1) << 61) - 1)"
 
 cdef enum:
     RUN = 16  # tokens summed between two reductions
-
-
-cdef enum MarkKind:
-    ADAPTER_MARK = 1
-    TEXT_MARK  # the salt; also any other bare key, which no query can then match
-    IMAGE_MARK
-    OPAQUE_MARK  # changes the engine's hash in a way that no query can express
 
 
 cdef struct Namer:
@@ -123,3 +112,60 @@ cdef inline uint64_t mark_term(
 cdef inline uint64_t marked_root(const Namer *namer, uint64_t terms) noexcept nogil:
     """What to extend in place of the root, if the first token has marks with these terms."""
     return plus(namer.root, _times(terms, namer.inverse))
+
+
+cdef struct Names:
+    size_t unit, lookahead, count
+    uint64_t *at  # at[j] is of the first (j + 1) * unit + lookahead tokens
+
+
+cdef inline name_prompt(
+    const Namer *namer, Names *names, const uint32_t *tokens, adapter, salt, images
+):
+    """Fill in `names`. There must be tokens for them all."""
+    if not names.count:
+        return
+    memset(names.at, 0, names.count * sizeof(uint64_t))
+    if adapter:
+        _add_mark(namer, names, ADAPTER_MARK, adapter, 0)
+    if salt:
+        _add_mark(namer, names, TEXT_MARK, salt, 0)
+    for identifier, offset in images:
+        _add_mark(namer, names, IMAGE_MARK, identifier, offset)
+    _add_tokens(namer, names[0], tokens)
+
+
+cdef inline array.array names_of(const Namer *namer, prompt, size_t unit, size_t lookahead):
+    """The same for an `indexer.Prompt`, as an array."""
+    if not unit:
+        raise ValueError("blocks have at least one token")
+    tokens, adapter, salt, images = prompt
+    cdef array.array ids = packed(tokens, array.array("I"))
+    cdef size_t count = (max(<size_t>len(ids), lookahead) - lookahead) // unit
+    cdef array.array found = array.clone(array.array("Q"), count, zero=False)
+    cdef Names names = Names(unit, lookahead, count, <uint64_t *>found.data.as_voidptr)
+    name_prompt(namer, &names, ids.data.as_uints, adapter, salt, images)
+    return found
+
+
+cdef inline _add_mark(const Namer *namer, Names *names, MarkKind kind, str text, size_t position):
+    """Each name starts as the sum of the marks that it is the first to cover."""
+    cdef bytes encoded = text.encode("utf-8", "surrogatepass")
+    cdef size_t j = (max(position, names.lookahead) - names.lookahead) // names.unit
+    cdef size_t after = (j + 1) * names.unit + names.lookahead - 1 - position
+    if j < names.count:
+        names.at[j] = plus(
+            names.at[j], mark_term(namer, kind, <const uint8_t *>encoded, len(encoded), after)
+        )
+
+
+cdef inline void _add_tokens(
+    const Namer *namer, Names names, const uint32_t *tokens
+) noexcept nogil:
+    cdef uint64_t name = extend(namer, namer.root, tokens, names.lookahead)
+    cdef size_t j
+    for j in range(names.count):
+        name = extend(namer, name, tokens + names.lookahead + j * names.unit, names.unit)
+        if names.at[j]:
+            name = plus(name, names.at[j])
+        names.at[j] = name

@@ -1,40 +1,8 @@
-"""Applies one publisher's batches to its entries.
-
-A batch is first read whole, then its hashes are named, and only then are copies counted, in order.
-A block that cannot be named (an orphan) is counted all the same, and starts to match if a later
-event, or a prompt that the pod was sent, names it.
-"""
-
-cimport cython
-from libc.stdint cimport uint32_t, uint64_t
-from libc.stdlib cimport free
-from libc.string cimport memset
-
-from kvfold.cext.wire.batch cimport (
-    CLEARED, CPU, GPU, REMOVED, STORED, UNKNOWN_TYPE, Batch, Event, free_batch, parse_batch,
-)
-from kvfold.cext.index.cap cimport LINKED, drop_leaves, link_to_parents
-from kvfold.cext.index.invalidate cimport distrust_blocks
-from kvfold.cext.index.blocks cimport (
-    MAX_COPIES, PREDATES_RESET, PRESUMED, Entries, Entry, add_copies, add_lane, confirm_groups_of,
-    counts, empty_lane, entry_at, entry_of, forget_retired, key_of, publish, release, stride_for,
-    tick,
-)
-from kvfold.cext.index.events cimport (
-    event_at, has_too_many_groups, hashes_of, is_within_limits, lacks_its_hashes, makes_sense,
-)
-from kvfold.cext.index.orphans cimport has_loose_stores, place_loose_stores
-from kvfold.cext.index.prefix_table cimport PrefixTable
-from kvfold.cext.index.assume cimport drop_adrift, find_anchors, infer_blocks
-from kvfold.cext.index.pools cimport (
-    MAX_LANES, Lane, Lanes, gpu_groups, lane_of, learn_chunk_end, learn_from_store, review_groups,
-    shows_whole_blocks, skips_blocks,
-)
-from kvfold.cext.index.link cimport guess_from_the_tail, name_batch, needs_guessing
-from kvfold.cext.index.snapshot cimport describe_lanes, load_entries, save_entries
-from kvfold.cext.base.table cimport (
-    find_backwards, free_table, insert_after, make_table, prefetch_key, reserve,
-)
+# Applies one publisher's batches to its entries.
+#
+# A batch is first read whole, then its hashes are named, and only then are copies counted, in order.
+# A block that cannot be named (an orphan) is counted all the same, and starts to match if a later
+# event, or a prompt that the pod was sent, names it.
 
 cdef enum:
     # Names outlive their last copy by about this many removals: a tier may announce its own late.

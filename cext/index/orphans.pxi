@@ -1,20 +1,4 @@
-"""Placing loose stores, which the events alone do not explain, by the prompts that were sent."""
-
-from libc.stdint cimport uint32_t, uint64_t
-
-from kvfold.cext.wire.batch cimport GPU, NO_KIND, STORED, Batch, Event
-from kvfold.cext.index.blocks cimport (
-    Entries, Entry, counts, entry_of, gpu_has, is_held, key_of, name_entry, retire_if_unheld,
-)
-from kvfold.cext.index.events cimport blocks_spanned, event_at, hashes_of, tokens_of
-from kvfold.cext.index.prefix_table cimport PrefixTable
-from kvfold.cext.index.pools cimport Lane, Prefix, gpu_groups, lane_of, skips_blocks
-from kvfold.cext.index.link cimport (
-    guess_from_the_tail, last_window, name_run, needs_guessing, parent_of,
-)
-from kvfold.cext.base.prompt cimport names_of
-from kvfold.cext.wire.reader cimport Item
-from kvfold.cext.base.table cimport insert, reserve
+# Placing loose stores, which the events alone do not explain, by the prompts that were sent.
 
 
 cdef bint has_loose_stores(Entries *entries, Batch *batch) noexcept nogil:

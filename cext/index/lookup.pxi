@@ -1,30 +1,14 @@
-"""The fold across pods: 64 of them at once, one to a bit of a machine word.
-
-Each group says, as a word a prefix length, which pods can serve that length. A pod's hit is the
-longest length that all groups serve. Each slower tier then extends the hit by the same fold, with
-what the pod already has counted as present. indexer/rules.py writes the rules that this follows.
-"""
-
-import array
-
-cimport cython
-from cpython cimport array
-from libc.stdint cimport uint32_t, uint64_t
-from libc.stdlib cimport free, malloc
-from libc.string cimport memset
-
-from kvfold.cext.wire.batch cimport CPU, MEDIA
-from kvfold.cext.index.prefix_table cimport BANK, MAX_GROUPS, SHARDS, PrefixTable, holders_key, lane_salt
-from kvfold.cext.base.machine cimport ALL_ONES, ONE, gcd, trailing_zeros
-from kvfold.cext.base.prompt cimport Names, name_prompt, packed
-from kvfold.cext.base.table cimport Table, find, prefetch_key
+# The fold across pods: 64 of them at once, one to a bit of a machine word.
+#
+# Each group says, as a word a prefix length, which pods can serve that length. A pod's hit is the
+# longest length that all groups serve. Each slower tier then extends the hit by the same fold, with
+# what the pod already has counted as present. indexer/rules.py writes the rules that this follows.
 
 cdef enum:
     AHEAD = 16  # blocks being fetched, at most; fewer at first, where most searches end
     LONGEST = 0x7fffffff  # tokens in a prompt
 
 cdef tuple MEDIUM_NAMES = ("GPU", "CPU", "STORAGE", "UNKNOWN")
-cdef array.array NO_TOKENS = array.array("I")
 
 
 cdef struct Rule:  # these two are as in indexer/rules.py

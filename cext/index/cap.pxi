@@ -1,21 +1,12 @@
-"""Which blocks go at the cap: the oldest, but none before the blocks that follow it.
-
-A block is worth as much as the best one after it, and of equals the deepest goes first. Noting
-parents takes time and memory, so a pod does without until it comes near its cap. A block with no
-link (stored before, loaded or inferred) may follow any shallower one that has none. So once some
-have a link, all that are stored get one: nothing would keep a linked parent for an unlinked child.
-"""
-
-from libc.stdint cimport UINT16_MAX, uint32_t, uint64_t
-from libc.stdlib cimport calloc, free, qsort
-
-from kvfold.cext.wire.batch cimport Batch, Event
-from kvfold.cext.index.blocks cimport MAX_COPIES, Entries, Entry, entry_at, entry_of, is_held, release
-from kvfold.cext.index.events cimport blocks_spanned, hashes_of
-from kvfold.cext.base.table cimport find, insert, reserve
-from kvfold.cext.base.vector cimport out_of_memory
+# Which blocks go at the cap: the oldest, but none before the blocks that follow it.
+#
+# A block is worth as much as the best one after it, and of equals the deepest goes first. Noting
+# parents takes time and memory, so a pod does without until it comes near its cap. A block with no
+# link (stored before, loaded or inferred) may follow any shallower one that has none. So once some
+# have a link, all that are stored get one: nothing would keep a linked parent for an unlinked child.
 
 cdef enum:
+    LINKED = 1 << 20  # parents are noted from so many blocks below the cap
     STAMPS = 0x10000
 
 

@@ -1,35 +1,9 @@
 # What a parsed event says about its blocks.
 
-from libc.stdint cimport uint32_t, uint64_t
-
-from kvfold.cext.wire.batch cimport (
-    ENGINE, FULL, GPU, MLA, NO_KIND, SINK, UNKNOWN_OWNER, UNKNOWN_TYPE, Batch, Event, Mark,
-)
-from kvfold.cext.index.prefix_table cimport MAX_GROUPS
-from kvfold.cext.base.prefix_hash cimport (
-    ADAPTER_MARK, IMAGE_MARK, OPAQUE_MARK, TEXT_MARK, Namer, mark_term, marked_root, plus,
-)
-
 cdef enum:
     MAX_BLOCK_SIZE = 65536  # tokens; mamba models reach a few thousand
     MAX_LOOKAHEAD = 256  # tokens; at most a draft's length
     MAX_HASHES = 1 << 22  # in one event
-
-
-cdef inline Event *event_at(Batch *batch, size_t number) noexcept nogil:
-    return <Event *>batch.events.items + number
-
-
-cdef inline uint64_t *hashes_of(Batch *batch, const Event *event) noexcept nogil:
-    return <uint64_t *>batch.hashes.items + event.hashes.first
-
-
-cdef inline const uint32_t *tokens_of(Batch *batch, const Event *event) noexcept nogil:
-    return <uint32_t *>batch.tokens.items + event.tokens.first
-
-
-cdef inline const Mark *marks_of(Batch *batch, const Event *event) noexcept nogil:
-    return <Mark *>batch.marks.items + event.marks.first
 
 
 cdef inline size_t blocks_spanned(const Event *event) noexcept nogil:

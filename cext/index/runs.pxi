@@ -1,10 +1,4 @@
-"""Which parts of a prompt one publisher holds, whether or not they make a hit."""
-
-from cpython cimport array
-from libc.stdint cimport uint32_t, uint64_t
-
-from kvfold.cext.index.prefix_table cimport BANK, PrefixTable, lane_salt
-from kvfold.cext.base.prompt cimport names_of
+# Which parts of a prompt one publisher holds, whether or not they make a hit.
 
 
 def held_runs(PrefixTable holders not None, size_t seat, prompt, rule, uint32_t medium, lookahead):

@@ -3,19 +3,6 @@
 # A hash means the same prefix in every group and medium, and the event that explains it may come
 # after one that uses it. With a lookahead of k, a block's name covers the k tokens after it too.
 
-from libc.stdint cimport uint32_t, uint64_t
-from libc.string cimport memcmp
-
-from kvfold.cext.wire.batch cimport GPU, STORED, Batch, Event, Mark
-from kvfold.cext.index.blocks cimport Entries, Entry, entry_of, gpu_has, name_entry
-from kvfold.cext.index.events cimport (
-    blocks_spanned, event_at, hashes_of, key_term, marks_of, root_of, tokens_of,
-)
-from kvfold.cext.index.prefix_table cimport PrefixTable
-from kvfold.cext.index.pools cimport Lane, Prefix, all_skip_blocks, has_other_block_size, lane_of
-from kvfold.cext.base.prefix_hash cimport extend, minus, plus, retract
-from kvfold.cext.base.table cimport insert, reserve
-
 cdef enum:
     NAMING_ROUNDS = 4  # engines need one; more serve a child that is listed before its parent
     TOKEN_BYTES = 4

@@ -1,24 +1,11 @@
-"""Blocks that a request has reused, and whose stores we missed.
-
-We have not got their hashes, and so will not know their removals. vLLM evicts a prefix from its
-end, so they are kept for as long as the first block after them whose hash we do know: their anchor.
-Each is an entry keyed by its name, and its count is of the blocks that directly follow it.
-
-Where no such block is known, their anchor is an entry of no block, which is adrift: it goes as soon
-as eviction reaches the blocks that we know, since those were used at about the same time.
-"""
-
-from libc.stdint cimport uint32_t, uint64_t
-
-from kvfold.cext.wire.batch cimport ENGINE, GPU
-from kvfold.cext.index.blocks cimport (
-    ADRIFT, MAX_COPIES, PRESUMED, Entries, Entry, add_copies, counts, entry_at, entry_of, is_held,
-    key_of, lane_has, name_entry, release, support_key,
-)
-from kvfold.cext.index.prefix_table cimport PrefixTable
-from kvfold.cext.index.pools cimport find_lane
-from kvfold.cext.base.prompt cimport names_of
-from kvfold.cext.base.table cimport Table, as_key, find, free_table, insert, make_table, reserve
+# Blocks that a request has reused, and whose stores we missed.
+#
+# We have not got their hashes, and so will not know their removals. vLLM evicts a prefix from its
+# end, so they are kept for as long as the first block after them whose hash we do know: their anchor.
+# Each is an entry keyed by its name, and its count is of the blocks that directly follow it.
+#
+# Where no such block is known, their anchor is an entry of no block, which is adrift: it goes as soon
+# as eviction reaches the blocks that we know, since those were used at about the same time.
 
 
 cdef infer_blocks(

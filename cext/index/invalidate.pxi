@@ -1,12 +1,4 @@
-"""Dropping the blocks that an engine's reply has contradicted."""
-
-from libc.stdint cimport int64_t, uint32_t, uint64_t
-
-from kvfold.cext.wire.batch cimport GPU
-from kvfold.cext.index.blocks cimport MAX_COPIES, Entries, Entry, counts, entry_at, release
-from kvfold.cext.index.pools cimport Lane, all_skip_blocks, gpu_groups, skips_blocks
-from kvfold.cext.base.prompt cimport names_of
-from kvfold.cext.base.table cimport Table, as_key, find, free_table, insert, make_table, reserve
+# Dropping the blocks that an engine's reply has contradicted.
 
 
 cdef distrust_blocks(Entries *entries, claims, int64_t clock):

@@ -4,15 +4,6 @@
 # first store may have been the absurd one: a longer run of like stores overrules what was known.
 # Stores that can be placed decide. Those of an unknown parent only stand in until one has come.
 
-from libc.stdint cimport uint32_t, uint64_t
-from libc.string cimport memcmp
-
-from kvfold.cext.wire.batch cimport (
-    CHUNKED_LOCAL, GPU, MAMBA, NO_KIND, STORED, WINDOWED, WINDOWED_MLA, Batch, Event,
-)
-from kvfold.cext.index.events cimport blocks_spanned, event_at, stands_alone
-from kvfold.cext.base.machine cimport gcd
-
 cdef enum:
     MAX_LANES = 128  # each adds two bytes to every entry
     MAX_VOTES = 32

@@ -3,18 +3,6 @@
 # Invariant: once `flips` have been published, the pod's bit in `PrefixTable` is set for exactly the
 # named entries that have a copy in that lane.
 
-from libc.stdint cimport UINT16_MAX, UINT32_MAX, uint16_t, uint32_t, uint64_t
-from libc.string cimport memmove, memset
-
-from kvfold.cext.wire.batch cimport GPU
-from kvfold.cext.index.prefix_table cimport BANK, SHARDS, Flip, PrefixTable, holders_key, lane_salt
-from kvfold.cext.index.pools cimport Lane, Lanes, learn_chunk_end, skips_blocks
-from kvfold.cext.base.prefix_hash cimport Namer
-from kvfold.cext.base.table cimport (
-    Table, as_key, erase, find, find_backwards, prefetch_key, rebuild, row_at, shrink_if_sparse,
-)
-from kvfold.cext.base.vector cimport Vector, append, set_capacity
-
 cdef enum:
     USUAL_FLIPS = 1024  # room for these stays between batches
     ENTRY_HEAD = 22  # bytes before an entry's counts

@@ -4,11 +4,6 @@
 # caller needs to look at `failed` only once. A container never claims more items than there are
 # bytes left, so loops and allocations are bounded by the payload's size.
 
-from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
-from libc.string cimport memcmp
-
-from kvfold.cext.base.machine cimport ALL_ONES, load_big_endian
-
 cdef extern from *:
     """
     static const uint32_t kvfold_value_masks[] = {0, 0xff, 0xff, 0xffff, 0, 0xffffffff};
@@ -24,16 +19,6 @@ cdef struct Reader:
     const uint8_t *at
     const uint8_t *end
     bint failed
-
-
-cdef enum ItemKind:
-    INVALID, NIL, BOOL, UNSIGNED, NEGATIVE, FLOAT, STRING, BINARY, EXTENSION, ARRAY, MAP
-
-
-cdef struct Item:
-    ItemKind kind
-    uint64_t value  # an integer modulo 2**64, the length of `data`, or a container's count
-    const uint8_t *data
 
 
 cdef inline Item fail(Reader *reader) noexcept nogil:

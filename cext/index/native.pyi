@@ -1,0 +1,60 @@
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Final, TypeVar, final
+
+_Prompt = TypeVar("_Prompt")
+
+@final
+class PrefixTable:
+    def __init__(self, seed: int) -> None: ...
+
+@final
+class IndexWriter:
+    def __init__(
+        self, holders: PrefixTable, seat: int, cap: int, tells_keys: bool = False
+    ) -> None: ...
+    layout_version: Final[int]
+    clock: Final[int]
+    events: Final[int]
+    stored: Final[int]
+    removed: Final[int]
+    orphans: Final[int]
+    ignored: Final[int]
+    dropped: Final[int]
+    def apply(
+        self,
+        payloads: list[bytes],
+        locate: Callable[[bytes, int], Iterable[tuple[_Prompt, int]]] | None = None,
+    ) -> tuple[int, list[tuple[int, _Prompt, int]] | None]: ...
+    def infer(self, anchor: int | None, prompt: Any, group: int, start: int, stop: int) -> None: ...
+    def anchors(self, prompts: Iterable[tuple[Any, int]], lookahead: int) -> list[int | None]: ...
+    def distrust(self, claims: Iterable[tuple[Any, int, int, int, int, int]]) -> None: ...
+    def clear(self, keep_layout: bool) -> None: ...
+    def save(self) -> dict[str, Any]: ...
+    def load(self, saved: dict[str, Any]) -> None: ...
+    def layout(self) -> list[dict[str, Any]]: ...
+    def copies(self) -> list[tuple[int, int, int]]: ...
+
+@final
+class Hit:
+    pod: Final[Any]
+    hit_tokens: Final[int]
+    score: Final[float]
+    by_medium: Final[dict[str, int]]
+    def lent_to(self, pod: object, own: Hit | None, weight: float) -> Hit: ...
+
+@final
+class Cohort:
+    def __init__(self, pods: dict[int, Any], tiers: Sequence[Any], lookahead: int) -> None: ...
+
+def lookup(
+    holders: PrefixTable,
+    cohorts: Iterable[Cohort],
+    tokens: Sequence[int],
+    adapter: str | None,
+    salt: str | None,
+    images: Iterable[tuple[str, int]],
+    weights: Sequence[float],
+) -> list[Hit]: ...
+def held_runs(
+    holders: PrefixTable, seat: int, prompt: Any, rule: Any, medium: int, lookahead: int
+) -> list[tuple[int, int]]: ...
