@@ -1,1 +1,1 @@
-"""The native core: payload reader, prefix names, tables and the fold. Only `frames` does I/O."""
+"""The Cython code: payload reader, index, costs and the fold. Only `wire.zmq_recv` does I/O."""

@@ -1,7 +1,7 @@
 # A fixed number of bits.
 
 
-cdef inline Py_ssize_t _word_count(Py_ssize_t size) noexcept nogil:
+cdef inline Py_ssize_t word_count(Py_ssize_t size) noexcept nogil:
     return size // 64 + (size % 64 != 0)
 
 
@@ -29,7 +29,7 @@ cdef class Bitmap:
     def __cinit__(self, Py_ssize_t n):
         if n < 0:
             raise ValueError(f"a bitmap cannot have {n} bits")
-        self.words = <uint64_t *>calloc(_word_count(n) + 1, sizeof(uint64_t))
+        self.words = <uint64_t *>calloc(word_count(n) + 1, sizeof(uint64_t))
         if self.words == NULL:
             raise MemoryError()
         self.size = n
@@ -44,7 +44,7 @@ cdef class Bitmap:
         if not isinstance(other, Bitmap):
             return NotImplemented
         return self.size == (<Bitmap>other).size and not memcmp(
-            self.words, (<Bitmap>other).words, _word_count(self.size) * sizeof(uint64_t)
+            self.words, (<Bitmap>other).words, word_count(self.size) * sizeof(uint64_t)
         )
 
     def __repr__(self):
@@ -54,7 +54,7 @@ cdef class Bitmap:
     def __and__(self, Bitmap other not None):
         cdef Bitmap result = _copy_to_combine(self, other)
         cdef Py_ssize_t i
-        for i in range(_word_count(self.size)):
+        for i in range(word_count(self.size)):
             result.words[i] &= other.words[i]
         return result
 
@@ -72,11 +72,11 @@ cdef class Bitmap:
         return self.words[bit // 64] >> (bit % 64) & 1 == 1
 
     def count_leading_ones(self):
-        """The length of the run of set bits that starts at bit 0."""
+        """Return the length of the run of set bits that starts at bit 0."""
         return self.next_bit(False, 0, self.size)
 
     cdef Py_ssize_t next_bit(self, bint value, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
-        """The first bit from `start` that has this value, or `stop` if none comes before it."""
+        """Return the first bit from `start` that has this value, or `stop` if none is earlier."""
         cdef uint64_t word
         while start < stop:
             word = (self.words[start >> 6] ^ (0 if value else ALL_ONES)) >> (start & 63)
@@ -93,14 +93,7 @@ cdef class Bitmap:
             start += count
 
     cdef void add(self, Bitmap other) noexcept nogil:
-        """Set the bits that a bitmap of this size or less has set."""
+        """Set each bit that is set in `other`, which must be no larger."""
         cdef Py_ssize_t i
-        for i in range(_word_count(other.size)):
+        for i in range(word_count(other.size)):
             self.words[i] |= other.words[i]
-
-    cdef Py_ssize_t highest(self) noexcept nogil:
-        cdef Py_ssize_t i
-        for i in range(_word_count(self.size) - 1, -1, -1):
-            if self.words[i]:
-                return 64 * i + 63 - leading_zeros(self.words[i])
-        return -1

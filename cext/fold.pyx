@@ -39,7 +39,7 @@ class TrimPolicy(Enum):
 
 
 def fold(Bitmap found not None, num_chunks, num_ranks, windows):
-    """C bits, of which bit j says that every group serves j + 1 chunks."""
+    """Return C bits, of which bit j says that every group can serve j + 1 chunks."""
     windows = tuple(windows)
     expected = _layout_size(num_chunks, num_ranks, windows)
     if found.size != expected:
@@ -52,7 +52,7 @@ def fold(Bitmap found not None, num_chunks, num_ranks, windows):
     if chunks:
         for group in range(len(windows)):
             _mark_unserved(served, found, group, num_ranks, _reach(windows[group], chunks))
-        for i in range((chunks + 63) // 64):
+        for i in range(word_count(chunks)):
             served.words[i] = ~served.words[i]
         served.words[chunks // 64] &= (1ULL << (chunks % 64)) - 1
     return served
@@ -61,7 +61,7 @@ def fold(Bitmap found not None, num_chunks, num_ranks, windows):
 cdef void _mark_unserved(
     Bitmap unserved, Bitmap found, Py_ssize_t group, Py_ssize_t ranks, Py_ssize_t reach
 ) noexcept nogil:
-    """A missing chunk rules out the `reach` lengths that would need it."""
+    """Mark the lengths that a group cannot serve. A missing chunk rules out `reach` lengths."""
     cdef Py_ssize_t chunks = unserved.size, first = group * chunks * ranks
     cdef Py_ssize_t stop = first + chunks * ranks, gap = found.next_bit(False, first, stop)
     cdef Py_ssize_t gap_end, until
@@ -78,7 +78,7 @@ cdef Py_ssize_t _reach(window, Py_ssize_t chunks) except -1:
 
 
 cdef object _layout_size(num_chunks, num_ranks, tuple windows):
-    """In Python's integers, which cannot overflow."""
+    """Return the number of bits in `found`, as a Python integer, which cannot overflow."""
     if not windows:
         raise ValueError("`windows` needs a size for at least one group")
     if num_chunks < 0:
@@ -89,7 +89,7 @@ cdef object _layout_size(num_chunks, num_ranks, tuple windows):
 
 
 def found_in(list rows not None, Py_ssize_t num_groups, Py_ssize_t num_ranks):
-    """`found`, from a bytearray for each chunk whose byte `g*R + r` says if that part is there."""
+    """Return `found`, given a bytearray per chunk whose byte `g*R + r` marks a present part."""
     if num_groups < 1 or num_ranks < 1:
         raise ValueError(f"there cannot be {num_groups} groups on {num_ranks} ranks")
     cdef Py_ssize_t chunks = len(rows), parts = <object>num_groups * num_ranks, j, group, rank, bit
@@ -108,19 +108,23 @@ def found_in(list rows not None, Py_ssize_t num_groups, Py_ssize_t num_ranks):
 
 
 def highest_set_bit(Bitmap bitmap not None):
-    """Its index, or -1. On a fold's result, the hit is that plus one."""
-    return bitmap.highest()
+    """Return the index of the highest set bit, or -1. For a fold, the hit is that plus one."""
+    cdef Py_ssize_t i
+    for i in range(word_count(bitmap.size) - 1, -1, -1):
+        if bitmap.words[i]:
+            return 64 * i + 63 - leading_zeros(bitmap.words[i])
+    return -1
 
 
 def unfold_range(hit, window):
-    """The chunks `lo <= j < hi` that a group needs for a hit of that many chunks."""
+    """Return the chunks `lo <= j < hi` that a group needs for a hit of that many chunks."""
     if hit <= 0:
         return 0, 0
     return (max(0, hit - window) if window > 0 else 0), hit
 
 
 def unfold(hit, num_chunks, num_ranks, windows):
-    """The chunks that all groups and ranks need for a hit (capped at C), laid out like `found`."""
+    """Return the chunks that a hit (capped at C) needs of all groups and ranks, like `found`."""
     windows = tuple(windows)
     cdef Bitmap needed = Bitmap(_layout_size(num_chunks, num_ranks, windows))
     cdef Py_ssize_t chunks = num_chunks, length = max(0, min(index(hit), chunks))
@@ -134,19 +138,19 @@ def unfold(hit, num_chunks, num_ranks, windows):
 
 
 def fold_unfold_ranked(Bitmap found not None, num_chunks, num_ranks, windows):
-    """The hit in chunks, and the chunks that it needs."""
+    """Return the hit in chunks, and the chunks that it needs."""
     windows = tuple(windows)
     hit = highest_set_bit(fold(found, num_chunks, num_ranks, windows)) + 1
     return hit, unfold(hit, num_chunks, num_ranks, windows)
 
 
 def fold_unfold(Bitmap found not None, num_chunks, windows):
-    """`fold_unfold_ranked` on one rank."""
+    """Return `fold_unfold_ranked` for one rank."""
     return fold_unfold_ranked(found, num_chunks, 1, windows)
 
 
 def merge_bitmaps(bitmaps, n):
-    """The union, as n bits. A shorter bitmap fills the first of them."""
+    """Return the union as n bits. A shorter bitmap fills the first of them."""
     cdef Bitmap merged = Bitmap(n)
     for bitmap in bitmaps:
         if not isinstance(bitmap, Bitmap):
@@ -158,7 +162,7 @@ def merge_bitmaps(bitmaps, n):
 
 
 def select_retained(Bitmap found not None, n, policy=TrimPolicy.PREFIX):
-    """A new bitmap of n: the leading run of `found` under `PREFIX`, else all its set bits."""
+    """Return n new bits: the leading run of `found` under `PREFIX`, else all its set bits."""
     if found.size != n:
         raise ValueError(f"`found` has {found.size} bits, not {n}")
     cdef Bitmap retained = Bitmap(n)

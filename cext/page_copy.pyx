@@ -1,4 +1,4 @@
-"""Copies between an engine's pages and the spans of a pool, with every bound checked first."""
+"""Copies KV between an engine's pages and the tier's memory pool, checking every bound first."""
 
 cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
@@ -18,9 +18,9 @@ cdef struct Region:
 
 @cython.final
 cdef class Pager:
-    """One group's pages. A region is (memory, offset, stride, length): a block has a run in each.
+    """Copies one group's pages. A block has a run in each (memory, offset, stride, length).
 
-    In a pool, the blocks follow one another, and within each its runs.
+    In the pool, blocks follow one another, and each block's runs are in the order of the regions.
     """
 
     cdef list views  # they keep the memory in place
@@ -48,7 +48,7 @@ cdef class Pager:
         free(self.regions)
 
     def copy(self, blocks, pool, spans, bint to_pool):
-        """A block of None is passed over: its bytes in the pool and the pages stay as they are."""
+        """Copy the blocks to or from the pool's `spans`. A block of None skips its bytes."""
         cdef list ids = list(blocks), pieces = list(spans)
         cdef Py_ssize_t count = len(ids), i
         cdef Py_buffer buffer
@@ -97,7 +97,7 @@ cdef class Pager:
 
 
 cdef object _lay_out(Run *runs, list spans, const Py_buffer *pool):
-    """Gives their total length."""
+    """Fill `runs` from the spans, and return their total length."""
     cdef Py_ssize_t offset, length, i
     total = 0
     for i in range(len(spans)):

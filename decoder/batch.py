@@ -1,6 +1,6 @@
 """The typed decoder: one msgpack payload to an `EventBatch`.
 
-It defines which payloads are well formed; cext/batch.pyx must accept the same ones.
+It defines which payloads are well formed; cext/wire/batch.pyx must accept the same ones.
 What a newer engine may add is passed over: further positions, keys and event types.
 """
 

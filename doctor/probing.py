@@ -241,7 +241,7 @@ async def _follow_a_probe(
     batches = rank.live or rank.replayed or {}
     for payload in batches.values():
         if not rank.cache.try_apply(payload):
-            rank.malformed = rank.malformed or str(rank.cache.fault_in(payload))
+            rank.malformed = rank.malformed or str(rank.cache.decode_error(payload))
     hit = sum(each.hit_tokens for each in index.score(rank.cache.model, ids))
     rank.predicted = hit if hit or rank.probe_is_live else None
     try:

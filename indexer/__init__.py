@@ -1,4 +1,4 @@
-"""The prefix index, and the subscriber that feeds it from the pods' sockets."""
+"""The prefix index, and the subscriber that keeps it current from the pods' KV events."""
 
 from ..cext.index.native import Hit
 from .core.cache import PodCache

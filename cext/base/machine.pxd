@@ -1,4 +1,4 @@
-# What GCC and Clang offer on every 64-bit target, and C itself does not.
+# Integer helpers, and the compiler built-ins that GCC and Clang have on every 64-bit target.
 
 from libc.stdint cimport uint8_t, uint64_t
 
@@ -17,6 +17,7 @@ cdef extern from * nogil:
     """
     ctypedef unsigned long long uint128_t "kvfold_uint128"
     uint64_t load_big_endian "kvfold_load_big_endian" (const uint8_t *eight_bytes)
+    uint64_t reverse_bytes "__builtin_bswap64" (uint64_t word)
     void prefetch "__builtin_prefetch" (const void *address)
     int trailing_zeros "__builtin_ctzll" (uint64_t nonzero)
     int leading_zeros "__builtin_clzll" (uint64_t nonzero)
@@ -25,7 +26,7 @@ cdef extern from * nogil:
 
 
 cdef inline uint64_t scramble(uint64_t x) noexcept nogil:
-    """A bijection that spreads every input bit over the word (SplitMix64's finalizer)."""
+    """Return x with every bit spread over the word. It is SplitMix64's finalizer, a bijection."""
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ULL
     x = (x ^ (x >> 27)) * 0x94D049BB133111EBULL
     return x ^ (x >> 31)

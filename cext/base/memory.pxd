@@ -1,7 +1,7 @@
-# Zeroed memory for tables.
+# Zeroed memory for hash tables.
 #
-# Large ones are mapped by themselves: what a table outgrows then goes back to the system, and it
-# can have huge pages, without which nearly every probe also misses the TLB.
+# A large table gets a mapping of its own. The memory that it outgrows then returns to the system,
+# and it can have huge pages, without which nearly every probe also misses the TLB.
 
 cdef extern from * nogil:
     """
@@ -10,7 +10,7 @@ cdef extern from * nogil:
 
     enum { KVFOLD_MIN_MAPPED = 128 << 10, KVFOLD_HUGE_PAGE = 2 << 20 };
 
-    static inline void *kvfold_take_zeros(size_t size) {
+    static inline void *kvfold_alloc_zeroed(size_t size) {
         if (size < KVFOLD_MIN_MAPPED) return calloc(size, 1);
         size_t slack = size < KVFOLD_HUGE_PAGE ? 0 : KVFOLD_HUGE_PAGE;
         size += -size % getpagesize();
@@ -27,7 +27,7 @@ cdef extern from * nogil:
         return start + before;
     }
 
-    static inline void kvfold_fault_in(void *start, size_t size) {
+    static inline void kvfold_prefault(void *start, size_t size) {
     #ifdef MADV_POPULATE_WRITE
         if (size >= KVFOLD_MIN_MAPPED && size < KVFOLD_HUGE_PAGE) {
             madvise(start, size, MADV_POPULATE_WRITE);
@@ -35,10 +35,10 @@ cdef extern from * nogil:
     #endif
     }
 
-    static inline void kvfold_give_back(void *start, size_t size) {
+    static inline void kvfold_free_zeroed(void *start, size_t size) {
         if (size < KVFOLD_MIN_MAPPED) free(start); else munmap(start, size);
     }
     """
-    void *take_zeros "kvfold_take_zeros" (size_t size)  # NULL if there is no room
-    void fault_in "kvfold_fault_in" (void *start, size_t size)  # cheaper than page by page
-    void give_back "kvfold_give_back" (void *start, size_t size)
+    void *alloc_zeroed "kvfold_alloc_zeroed" (size_t size)  # NULL if there is no room
+    void prefault "kvfold_prefault" (void *start, size_t size)  # cheaper than a fault a page
+    void free_zeroed "kvfold_free_zeroed" (void *start, size_t size)

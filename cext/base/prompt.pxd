@@ -1,18 +1,18 @@
-# The names of all of a prompt's prefixes, in one pass.
+# What a prefix hash covers: a prompt's token ids, and its extra keys (adapter, salt, images).
 
 from cpython cimport array
-from cpython.list cimport PyList_GET_ITEM
+from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
 
 
-cdef enum MarkKind:
-    ADAPTER_MARK = 1
-    TEXT_MARK  # the salt; also any other bare key, which no query can then match
-    IMAGE_MARK
-    OPAQUE_MARK  # changes the engine's hash in a way that no query can express
+cdef enum ExtraKeyKind:
+    ADAPTER_KEY = 1
+    TEXT_KEY  # the salt; also any other bare key, which no query can then match
+    IMAGE_KEY
+    OPAQUE_KEY  # changes the engine's hash in a way that no query can express
 
 
 cdef inline array.array packed(tokens, array.array template):
-    """The ids as an array like `template`, which is of type "I". One that is so is not copied."""
+    """Return the ids as an array of type "I", like `template`. Such an array is not copied."""
     if isinstance(tokens, array.array) and tokens.typecode == "I":
         return tokens
     cdef list ids = tokens if type(tokens) is list else list(tokens)
@@ -21,7 +21,7 @@ cdef inline array.array packed(tokens, array.array template):
     try:
         for i in range(len(result)):
             # Borrowing spares a write to each int. Other types run code, which may change `ids`.
-            if i < len(ids) and type(<object>PyList_GET_ITEM(ids, i)) is int:
+            if i < PyList_GET_SIZE(ids) and type(<object>PyList_GET_ITEM(ids, i)) is int:
                 result.data.as_uints[i] = <object>PyList_GET_ITEM(ids, i)
             else:
                 result.data.as_uints[i] = ids[i]

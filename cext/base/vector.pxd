@@ -23,7 +23,7 @@ cdef inline int set_capacity(Vector *vector, size_t capacity, size_t item_size) 
 
 
 cdef inline void *append(Vector *vector, size_t count, size_t item_size) except NULL nogil:
-    """Add `count` uninitialized items and return the first. Earlier pointers go stale."""
+    """Add `count` uninitialized items and return the first. Earlier pointers become invalid."""
     cdef size_t first = vector.count
     if first + count >= vector.capacity:
         set_capacity(vector, first + count + max(first, <size_t>64), item_size)

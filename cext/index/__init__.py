@@ -1,1 +1,1 @@
-"""Applying events to the index, and looking prompts up in it."""
+"""Applies KV events to the prefix index, and looks prompts up in it."""

@@ -1,7 +1,7 @@
-"""How long one publisher's blocks stay, from store to removal.
+"""Measures how long one publisher's blocks stay cached, from store to removal.
 
-To keep the memory constant, only blocks whose scrambled hash ends in so many zeros are followed,
-and each counts for all that it stands for.
+To keep the memory constant, it samples only blocks whose scrambled hash ends in enough zero bits,
+and weights each sample by the number of blocks that it stands for.
 """
 
 cimport cython
@@ -9,12 +9,10 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memset
 
 from kvfold.cext.base.machine cimport scramble
-from kvfold.cext.wire.batch cimport (
-    CLEARED, GPU, MEDIA, REMOVED, STORED, Batch, Event, event_at, free_batch, hashes_of, parse_batch,
-)
+from kvfold.cext.wire.batch cimport *
 
 cdef enum:
-    MAX_FOLLOWED = 512
+    MAX_SAMPLES = 512
 
 
 @cython.final
@@ -28,7 +26,7 @@ cdef class Lifetimes:
         self.stored_at = {}
 
     def note(self, bytes payload not None, double now):
-        """A malformed batch is passed over."""
+        """Count a batch's stores and removals. A malformed batch is skipped."""
         cdef Batch batch
         cdef size_t i
         memset(&batch, 0, sizeof(Batch))
@@ -40,12 +38,12 @@ cdef class Lifetimes:
             free_batch(&batch)
 
     def forget(self):
-        """The blocks that it has now will not be seen to go."""
+        """Drop the current samples, whose removals will not be seen."""
         self.stored_at = {}
 
     @property
     def sums(self):
-        """What `means` come from. Setting it takes back the removals since it was read."""
+        """The totals behind `means`. Setting them back undoes the removals counted since."""
         return self.seconds, self.blocks
 
     @sums.setter
@@ -54,7 +52,7 @@ cdef class Lifetimes:
         self.blocks = sums[1]
 
     def means(self):
-        """Seconds, in the order of `decoder.Medium`. None where no block was seen to go."""
+        """Return the mean seconds for each `decoder.Medium`, or None where none was removed."""
         return [self.seconds[i] / self.blocks[i] if self.blocks[i] else None for i in range(MEDIA)]
 
     cdef _note(self, Batch *batch, const Event *event, double now):
@@ -69,14 +67,14 @@ cdef class Lifetimes:
             key = mixed, event.group, event.medium
             if event.type == STORED:
                 self.stored_at.setdefault(key, now)
-                if len(self.stored_at) > MAX_FOLLOWED:
-                    self._follow_fewer()
+                if len(self.stored_at) > MAX_SAMPLES:
+                    self._sample_fewer()
             elif key in self.stored_at:
                 self.seconds[event.medium] += (self.zeros + 1.0) * max(
                     0.0, now - self.stored_at.pop(key)
                 )
                 self.blocks[event.medium] += self.zeros + 1.0
 
-    cdef _follow_fewer(self):
+    cdef _sample_fewer(self):
         self.zeros = 2 * self.zeros + 1
         self.stored_at = {key: at for key, at in self.stored_at.items() if not key[0] & self.zeros}

@@ -7,7 +7,7 @@ imports. Each part uses only those before it, and none of their names that begin
 import array
 
 cimport cython
-from cpython cimport array
+from cpython cimport PyObject, array
 from libc.stdint cimport UINT16_MAX, UINT32_MAX, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free, malloc, qsort
 from libc.string cimport memcmp, memmove, memset

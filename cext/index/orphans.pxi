@@ -1,128 +1,128 @@
-# Placing loose stores, which the events alone do not explain, by the prompts that were sent.
+# Resolves orphan stores, whose prefix the events do not show, by the prompts that the pod was sent.
 
 
-cdef bint has_loose_stores(Entries *entries, Batch *batch) noexcept nogil:
+cdef bint has_orphan_stores(Blocks *blocks, Batch *batch) noexcept nogil:
     cdef size_t i
     for i in range(batch.events.count):
-        if _is_loose(entries, batch, event_at(batch, i)):
+        if _is_orphan(blocks, batch, event_at(batch, i)):
             return True
     return False
 
 
-cdef bint _is_loose(Entries *entries, Batch *batch, const Event *event) noexcept nogil:
+cdef bint _is_orphan(Blocks *blocks, Batch *batch, const Event *event) noexcept nogil:
     if event.type != STORED or not event.tokens.count:
         return False
     if event.hashes.count < blocks_spanned(event):  # the keys of skipped blocks were not sent
-        return needs_guessing(entries, event)
-    return event.has_parent and _lacks_parent(entries, batch, event)
+        return needs_guessing(blocks, event)
+    return event.has_parent and _lacks_parent(blocks, batch, event)
 
 
-cdef bint _lacks_parent(Entries *entries, Batch *batch, const Event *event) noexcept nogil:
-    """Its parent has no name, or is not held although full attention cannot do without it."""
-    cdef size_t number = lane_of(&entries.lanes, event)
-    cdef const Lane *lane = &entries.lanes.at[number]
-    cdef Entry *parent = entry_of(entries, event.parent)
-    if event.hashes.count and not counts(entry_of(entries, hashes_of(batch, event)[0]))[number]:
+cdef bint _lacks_parent(Blocks *blocks, Batch *batch, const Event *event) noexcept nogil:
+    """Whether the parent is unlinked, or is not cached although full attention needs it."""
+    cdef size_t number = pool_of(&blocks.pools, event)
+    cdef const Pool *pool = &blocks.pools.at[number]
+    cdef Block *parent = find_block(blocks, event.parent)
+    if event.hashes.count and not counts(find_block(blocks, hashes_of(batch, event)[0]))[number]:
         return False  # the batch has removed it again
     if not parent.end:
         return True
-    if event.medium != GPU or skips_blocks(lane) or event.block_size != lane.facts.shape.size:
+    if event.medium != GPU or skips_blocks(pool) or event.block_size != pool.facts.shape.size:
         return False
-    if lane.facts.shape.kind == NO_KIND and gpu_groups(&entries.lanes) > 1:
+    if pool.facts.shape.kind == NO_KIND and gpu_groups(&blocks.pools) > 1:
         return False
     return not counts(parent)[number]
 
 
-cdef list place_loose_stores(Entries *entries, PrefixTable holders, Batch *batch, locate):
-    """Name the loose stores that fit just one place in the prompts.
+cdef list resolve_orphans(Blocks *blocks, Batch *batch, locate):
+    """Link the orphan stores whose tokens fit exactly one position in the recent prompts.
 
-    `locate(tokens as bytes, block size)` gives each (prompt, offset) where they may begin. The
-    result has (anchor, prompt, offset) for each store that follows blocks which we had missed.
+    `locate(tokens as bytes, block size)` returns each (prompt, offset) where they may begin. This
+    returns (parent's key, prompt, offset) for each store that follows blocks which were missed.
     """
     cdef Event *event
     cdef size_t i
-    loose = [
-        (i, event_at(batch, i).has_parent and _lacks_parent(entries, batch, event_at(batch, i)))
+    orphans = [
+        (i, event_at(batch, i).has_parent and _lacks_parent(blocks, batch, event_at(batch, i)))
         for i in range(batch.events.count)
-        if _is_loose(entries, batch, event_at(batch, i))
+        if _is_orphan(blocks, batch, event_at(batch, i))
     ]
-    anchors = []
-    for i, lacked_parent in loose:
+    missed = []
+    for i, lacked_parent in orphans:
         event = event_at(batch, i)
         tokens = (<char *>tokens_of(batch, event))[:event.tokens.count * sizeof(uint32_t)]
-        places = {
+        matches = {
             found: (prompt, offset)
             for prompt, offset in locate(tokens, event.block_size)
-            if (found := _prefixes_at(entries, holders, event, prompt, offset))
+            if (found := _prefixes_at(blocks, event, prompt, offset))
         }
-        if len(places) == 1:
-            (parent_name, name, block), (prompt, offset) = places.popitem()
-            _place(entries, holders, batch, event, offset, parent_name, name, block)
+        if len(matches) == 1:
+            (parent_hash, prefix_hash, skipped), (prompt, offset) = matches.popitem()
+            _resolve(blocks, batch, event, offset, parent_hash, prefix_hash, skipped)
             if lacked_parent and event.medium == GPU and event.guessed_start != offset:
-                anchors.append((event.parent, prompt, offset))
-        elif places and not lacked_parent:  # they differ in keys that it skipped: match none
-            (parent_name, name, block), (prompt, offset) = places.popitem()
-            _place(entries, holders, batch, event, offset, parent_name, name + 1, block)
-    return anchors
+                missed.append((event.parent, prompt, offset))
+        elif matches and not lacked_parent:  # they differ in skipped keys, so match none
+            (parent_hash, prefix_hash, skipped), (prompt, offset) = matches.popitem()
+            _resolve(blocks, batch, event, offset, parent_hash, prefix_hash + 1, skipped)
+    link_batch(blocks, batch)
+    return missed
 
 
-cdef tuple _prefixes_at(
-    Entries *entries, PrefixTable holders, const Event *event, prompt, size_t offset
-):
-    """If it can begin there: its parent's name, and the name before its block number `block`."""
-    cdef Prefix parent = parent_of(entries, event)
-    cdef size_t size = event.block_size, first = offset // size
+cdef tuple _prefixes_at(Blocks *blocks, const Event *event, prompt, size_t offset):
+    """If the store fits there, return (parent's hash, hash after skipped blocks, their count)."""
+    cdef Prefix parent = parent_of(blocks, event)
+    cdef size_t size = event.block_size, first = offset // size, skipped
     if (offset != 0) != event.has_parent or not _has_keys_of(event, prompt):
         return None
-    names = names_of(entries.namer, prompt, size, _lookahead(entries, event))
-    if <size_t>len(names) < max(first, <size_t>1):
+    hashes = prefix_hashes_of(blocks.hasher, prompt, size, _lookahead(blocks, event))
+    if <size_t>len(hashes) < max(first, <size_t>1):
         return None
-    parent_name = names[first - 1] if first else 0
-    if event.has_parent and parent.known and parent.name != parent_name:
+    parent_hash = hashes[first - 1] if first else 0
+    if event.has_parent and parent.known and parent.hash != parent_hash:
         return None
-    if event.medium == GPU and not parent.known and _has_known_hash(entries, holders, parent_name):
+    if event.medium == GPU and not parent.known and _has_known_hash(blocks, parent_hash):
         return None
-    cdef size_t block = min(blocks_spanned(event) - event.hashes.count, <size_t>len(names) - first)
-    return parent_name, names[first + block - 1] if block else parent_name, block
+    skipped = min(blocks_spanned(event) - event.hashes.count, <size_t>len(hashes) - first)
+    return parent_hash, hashes[first + skipped - 1] if skipped else parent_hash, skipped
 
 
-cdef size_t _lookahead(const Entries *entries, const Event *event) noexcept:
+cdef size_t _lookahead(const Blocks *blocks, const Event *event) noexcept:
     if event.hashes.count:
         return event.lookahead
-    return entries.lanes.at[lane_of(&entries.lanes, event)].facts.shape.lookahead
+    return blocks.pools.at[pool_of(&blocks.pools, event)].facts.shape.lookahead
 
 
 cdef bint _has_keys_of(const Event *event, prompt) except -1:
     _, adapter, salt, _ = prompt
-    if event.cache_salt.value and not _spells(event.cache_salt, salt):
+    if event.cache_salt.value and not _equals(event.cache_salt, salt):
         return False
-    return event.medium != GPU or _spells(event.lora_name, adapter)
+    return event.medium != GPU or _equals(event.lora_name, adapter)
 
 
-cdef bint _spells(Item sent, str text) except -1:
+cdef bint _equals(Item sent, str text) except -1:
     encoded = (text or "").encode("utf-8", "surrogatepass")
     return encoded == (sent.data[:sent.value] if sent.value else b"")
 
 
-cdef bint _has_known_hash(const Entries *entries, PrefixTable holders, uint64_t name) noexcept:
-    """Then a store with another parent is of someone else's prompt."""
-    cdef Entry *inferred = entry_of(entries, key_of(entries, name))
-    return gpu_has(entries, holders, name) and not is_held(entries, inferred)
+cdef bint _has_known_hash(const Blocks *blocks, uint64_t prefix_hash) noexcept:
+    """Whether a real block has this prefix. If so, a store with another parent is not of it."""
+    cdef Block *assumed = find_block(blocks, key_of(blocks, prefix_hash))
+    return gpu_has(blocks, prefix_hash) and not is_cached(blocks, assumed)
 
 
-cdef _place(
-    Entries *entries, PrefixTable holders, Batch *batch, Event *event,
-    size_t offset, uint64_t parent_name, uint64_t name, size_t block,
+cdef _resolve(
+    Blocks *blocks, Batch *batch, Event *event,
+    size_t offset, uint64_t parent_hash, uint64_t prefix_hash, size_t skipped,
 ):
-    cdef Entry *parent
+    cdef Block *parent
     cdef Event run = last_window(event)
-    cdef Prefix prefix = Prefix(True, name, offset + block * event.block_size, event.lookahead)
+    cdef size_t end = offset + skipped * event.block_size
+    cdef Prefix prefix = Prefix(True, prefix_hash, end, event.lookahead)
     if event.has_parent and event.medium == GPU:  # LMCache gives 0 for a parent it did not store
-        reserve(&entries.table, 1)
-        parent = <Entry *>insert(&entries.table, event.parent)
-        name_entry(entries, parent, parent_name, offset)
-        retire_if_unheld(entries, parent)
+        reserve(&blocks.by_hash, 1)
+        parent = <Block *>insert(&blocks.by_hash, event.parent)
+        link_block(blocks, parent, parent_hash, offset)
+        note_if_evicted(blocks, parent)
     if not event.hashes.count:
-        guess_from_the_tail(entries, holders, batch, event)
+        guess_from_the_tail(blocks, batch, event)
     elif prefix.end:
-        name_run(entries, holders, batch, &run, prefix, block)
+        link_run(blocks, batch, &run, prefix, skipped)

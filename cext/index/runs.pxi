@@ -1,16 +1,16 @@
-# Which parts of a prompt one publisher holds, whether or not they make a hit.
+# Finds the parts of a prompt that one publisher has cached, whether or not they make a hit.
 
 
-def held_runs(PrefixTable holders not None, size_t seat, prompt, rule, uint32_t medium, lookahead):
-    """Ranges of tokens, in order. `rule` is an `indexer.rules.Rule`."""
+def cached_runs(PrefixTable table not None, size_t slot, prompt, rule, uint32_t medium, lookahead):
+    """Return the cached ranges of tokens, in order. `rule` is a `rules.Rule`."""
     cdef size_t size = rule.size, parts = rule.parts, i, start
-    cdef array.array names = names_of(&holders.namer, prompt, size, lookahead)
-    cdef uint64_t salt = lane_salt(&holders.namer, seat // BANK, rule.group_idx, medium)
+    cdef array.array hashes = prefix_hashes_of(&table.hasher, prompt, size, lookahead)
+    cdef uint64_t salt = pool_salt(&table.hasher, slot // PODS_PER_WORD, rule.group_idx, medium)
     if not parts:
         raise ValueError("a block has at least one part")
     runs = []
-    for i in range(<size_t>len(names)):
-        if holders.holds(names.data.as_ulonglongs[i], salt, seat % BANK):
+    for i in range(<size_t>len(hashes)):
+        if table.has(hashes.data.as_ulonglongs[i], salt, slot):
             start = i // parts * parts * size  # a partial block covers its earlier parts too
             if runs and runs[len(runs) - 1][1] >= start:
                 start = runs.pop()[0]

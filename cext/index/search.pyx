@@ -1,4 +1,4 @@
-"""Finding where a run of tokens begins in a prompt, on a block boundary."""
+"""Finds the block boundaries of a prompt at which a run of tokens begins."""
 
 import array
 
@@ -11,8 +11,8 @@ from kvfold.cext.base.machine cimport ONE, scramble
 from kvfold.cext.base.prompt cimport packed
 
 cdef enum:
-    MIN_MATCH = 16  # tokens; or, within a block of the prompt's end:
-    HEAD = 4
+    MIN_MATCH = 16  # tokens that must match, unless the prompt ends within a block of them
+    HEAD = 4  # tokens at a block's start that the filter hashes
     MAX_TRIES = 64  # boundaries with the same head; a prompt with more is too repetitive to tell
 
 cdef array.array NO_TOKENS = array.array("I"), NO_WORDS = array.array("Q")
@@ -24,8 +24,8 @@ cdef inline uint64_t _digest(const uint32_t *head) noexcept:
 
 
 @cython.final
-cdef class Haystack:
-    """A prompt, with a filter that turns most searches away at the cost of one word."""
+cdef class PromptSearch:
+    """One prompt, with a Bloom filter that rejects most searches by reading one word."""
 
     cdef array.array tokens
     cdef array.array filter  # a bit for the head of each block
@@ -50,7 +50,7 @@ cdef class Haystack:
         return self.tokens[:offset].tobytes()
 
     def starts(self, bytes run not None):
-        """The offsets from which the prompt has these 32-bit tokens, for as far as it goes."""
+        """Return the offsets at which the prompt has these 32-bit tokens, as far as it goes."""
         cdef const uint32_t *wanted = <uint32_t *><char *>run
         cdef const uint32_t *here
         cdef size_t count = len(run) // sizeof(uint32_t), tries = 0, j, left, length

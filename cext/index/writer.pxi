@@ -1,97 +1,97 @@
-# Applies one publisher's batches to its entries.
+# `IndexWriter`: applies one publisher's batches to its blocks and to the prefix table.
 #
-# A batch is first read whole, then its hashes are named, and only then are copies counted, in order.
-# A block that cannot be named (an orphan) is counted all the same, and starts to match if a later
-# event, or a prompt that the pod was sent, names it.
+# A batch is parsed whole, then its hashes are linked to prefixes, and only then are copies counted,
+# in order. A block that cannot be linked (an orphan) is counted all the same. It starts to match
+# once a later event, or a prompt that the pod was sent, links it.
 
 cdef enum:
-    # Names outlive their last copy by about this many removals: a tier may announce its own late.
-    REMEMBERED = 1024
+    # Evicted blocks stay linked for about this many removals, as an offload may be reported late.
+    EVICTED_KEPT = 1024
     MAX_AT_ONCE = 256  # batches
 
 
 @cython.final
 cdef class IndexWriter:
-    """`seat` is the publisher's number among the model's, and `cap` the most blocks it may have."""
+    """`slot` is the publisher's number in the table, and `cap` the most blocks it may have."""
 
-    cdef PrefixTable holders
+    cdef PrefixTable table
     cdef size_t cap
     cdef cython.pythread_type_lock lock
-    cdef Entries entries
+    cdef Blocks blocks
     cdef readonly uint64_t clock  # batches so far
     cdef readonly uint64_t events  # in well-formed batches
-    cdef readonly uint64_t stored, removed  # blocks that those have listed
-    cdef readonly uint64_t orphans  # stores of blocks that had no name
-    cdef readonly uint64_t ignored  # events that are of unknown type, absurd, or past a limit
+    cdef readonly uint64_t stored, removed  # blocks that those events have listed
+    cdef readonly uint64_t orphans  # stores of blocks that were not linked
+    cdef readonly uint64_t ignored  # events of unknown type, inconsistent, or past a limit
     cdef readonly uint64_t dropped  # blocks, to keep to the cap
 
-    def __cinit__(self, PrefixTable holders not None, size_t seat, size_t cap, bint tells_keys=False):
-        self.holders, self.cap, self.entries.lanes.tells_keys = holders, cap, tells_keys
-        self.entries.namer, self.entries.seat = &holders.namer, seat
-        make_table(&self.entries.table, 0, stride_for(0))
-        make_table(&self.entries.supports, 0, 3)
-        make_table(&self.entries.parents, 0, 2)
+    def __cinit__(self, PrefixTable table not None, size_t slot, size_t cap, bint sends_all_keys):
+        self.table, self.cap, self.blocks.pools.sends_all_keys = table, cap, sends_all_keys
+        self.blocks.prefix_table = <PyObject *>table
+        self.blocks.hasher, self.blocks.slot = &table.hasher, slot
+        make_table(&self.blocks.by_hash, 0, stride_for(0))
+        make_table(&self.blocks.dependents, 0, 3)
+        make_table(&self.blocks.parents, 0, 2)
 
     def __dealloc__(self):
-        free_table(&self.entries.table)
-        free_table(&self.entries.supports)
-        free_table(&self.entries.parents)
-        free(self.entries.flips.items)
-        free(self.entries.retired.items)
+        free_table(&self.blocks.by_hash)
+        free_table(&self.blocks.dependents)
+        free_table(&self.blocks.parents)
+        free(self.blocks.changes.items)
+        free(self.blocks.evicted.items)
 
     def apply(self, list payloads not None, locate=None):
-        """Apply batches in order: each whole, or nothing of a malformed one.
+        """Apply batches in order, each whole or not at all. Return (batches taken, missed).
 
-        Getting the GIL back can take milliseconds, so it is let go once for them all. But this
-        stops after a batch that is malformed, changes the layout or has loose stores. It gives
-        the number that it took, and of the last: None if it was malformed, else the list of
-        `place_loose_stores`, whose `locate` this is.
+        Getting the GIL back can take milliseconds, so it is released once for them all. But this
+        stops after a batch that is malformed, changes the layout or has orphan stores. `missed` is
+        None if that batch was malformed, and else what `resolve_orphans` returns with `locate`.
         """
         cdef const unsigned char *data[MAX_AT_ONCE]
         cdef size_t sizes[MAX_AT_ONCE]
         cdef size_t count = 0, taken = 0
         cdef uint64_t version
-        cdef bint may_place = locate is not None, well_formed = True, is_loose = False
+        cdef bint may_resolve = locate is not None, well_formed = True, has_orphans = False
         cdef Batch batch
         cdef bytes payload
-        anchors, kept = [], payloads[:MAX_AT_ONCE]
+        missed, kept = [], payloads[:MAX_AT_ONCE]
         for payload in kept:
             sizes[count], data[count] = len(payload), payload
             count += 1
         memset(&batch, 0, sizeof(Batch))
         try:
             with nogil, self.lock:
-                version = self.entries.lanes.version
-                while taken < count and not is_loose and version == self.entries.lanes.version:
+                version = self.blocks.pools.version
+                while taken < count and not has_orphans and version == self.blocks.pools.version:
                     well_formed = parse_batch(&batch, data[taken], sizes[taken])
                     taken += 1
                     if not well_formed:
                         break
                     self._apply(&batch)
-                    is_loose = may_place and has_loose_stores(&self.entries, &batch)
-                    if is_loose:
+                    has_orphans = may_resolve and has_orphan_stores(&self.blocks, &batch)
+                    if has_orphans:
                         with gil:
-                            anchors = self._place(&batch, locate)
-                    self._tidy()
+                            missed = resolve_orphans(&self.blocks, &batch, locate)
+                    self._flush_and_trim()
         finally:
             free_batch(&batch)
-        return taken, anchors if well_formed else None
+        return taken, missed if well_formed else None
 
-    def infer(self, anchor, prompt, uint32_t group, size_t start, size_t stop):
+    def assume_cached(self, known_key, prompt, uint32_t group, size_t start, size_t stop):
         with self.lock:
-            infer_blocks(&self.entries, self.holders, anchor, prompt, group, start, stop)
+            assume_blocks(&self.blocks, known_key, prompt, group, start, stop)
             with nogil:
-                self._tidy()
+                self._flush_and_trim()
 
-    def anchors(self, prompts, size_t lookahead):
+    def known_blocks(self, prompts, size_t lookahead):
         with self.lock:
-            return find_anchors(&self.entries, prompts, lookahead)
+            return find_known_blocks(&self.blocks, prompts, lookahead)
 
-    def distrust(self, claims):
+    def invalidate(self, ranges):
         with self.lock:
-            distrust_blocks(&self.entries, claims, self.clock)
+            invalidate_blocks(&self.blocks, ranges, self.clock)
             with nogil:
-                self._tidy()
+                self._flush_and_trim()
 
     def clear(self, bint keep_layout):
         with nogil, self.lock:
@@ -99,54 +99,54 @@ cdef class IndexWriter:
 
     def save(self):
         with self.lock:
-            return save_entries(&self.entries)
+            return save_blocks(&self.blocks)
 
     def load(self, dict saved not None):
-        """Replace everything by what `save` gave. After an error, the ledger is empty."""
+        """Replace everything by what `save` returned. After an error, no block is left."""
         with self.lock:
             with nogil:
                 self._clear(keep_layout=False)
             try:
-                load_entries(&self.entries, saved)
+                load_blocks(&self.blocks, saved)
             except BaseException:
                 self._clear(keep_layout=False)
                 raise
             with nogil:
-                self._tidy()
+                self._flush_and_trim()
 
     @property
     def layout_version(self):
-        """Changes when `layout()` does."""
-        return self.entries.lanes.version
+        """A number that changes whenever `layout()` does."""
+        return self.blocks.pools.version
 
     def layout(self):
-        """What the events have shown of each lane, as the fields of `indexer.layout.Lane`."""
+        """Return what the events have shown of each pool, as the fields of `layout.Pool`."""
         with self.lock:
-            return describe_lanes(&self.entries)
+            return describe_pools(&self.blocks)
 
     def copies(self):
-        """Each lane's medium, group and blocks. It takes no lock, so may count half a batch."""
-        cdef const Lane *lanes = self.entries.lanes.at
+        """Return each pool's (medium, group, copies). With no lock, it may count half a batch."""
+        cdef const Pool *pools = self.blocks.pools.at
         return [
-            (lanes[i].facts.medium, lanes[i].facts.group_idx, lanes[i].copies)
-            for i in range(self.entries.lanes.count)
+            (pools[i].facts.medium, pools[i].facts.group_idx, pools[i].copies)
+            for i in range(self.blocks.pools.count)
         ]
 
     cdef int _apply(self, Batch *batch) except -1 nogil:
-        cdef Entries *entries = &self.entries
+        cdef Blocks *blocks = &self.blocks
         cdef size_t i, last_clear = 0
         cdef Event *event
         self.clock += 1
-        tick(entries)
-        self._admit(batch)
+        tick(blocks)
+        self._validate(batch)
         self._learn(batch)
-        cdef bint has_unnamed = name_batch(entries, self.holders, batch) > 0
+        cdef bint has_unlinked = link_batch(blocks, batch) > 0
         for i in range(batch.events.count):
             event = event_at(batch, i)
             if event.type == CLEARED:
-                last_clear = i  # a clear reads the whole table, and undoes all that others did
-            elif needs_guessing(entries, event):
-                guess_from_the_tail(entries, self.holders, batch, event)
+                last_clear = i  # a clear scans the whole table, so only the last one is done
+            elif needs_guessing(blocks, event):
+                guess_from_the_tail(blocks, batch, event)
         for i in range(batch.events.count):
             event = event_at(batch, i)
             if event.type == STORED:
@@ -155,145 +155,140 @@ cdef class IndexWriter:
                 self._count_removed(batch, event)
             elif event.type == CLEARED and i == last_clear:
                 self._reset()
-        publish(entries, self.holders)
-        if has_unnamed and entries.lanes.has_keys:  # the GPU can now vouch for a tier's chunks
-            name_batch(entries, self.holders, batch)
+        flush_changes(blocks)
+        if has_unlinked and blocks.pools.has_keys:  # the GPU can now confirm offloaded chunks
+            link_batch(blocks, batch)
         return 0
 
-    cdef list _place(self, Batch *batch, locate):
-        anchors = place_loose_stores(&self.entries, self.holders, batch, locate)
-        name_batch(&self.entries, self.holders, batch)
-        return anchors
-
-    cdef int _admit(self, Batch *batch) except -1 nogil:
-        """Turn hashes into keys, set senseless events aside, and give each store a lane."""
-        cdef Entries *entries = &self.entries
+    cdef int _validate(self, Batch *batch) except -1 nogil:
+        """Turn hashes into keys, ignore inconsistent events, and give each store a pool."""
+        cdef Blocks *blocks = &self.blocks
         cdef uint64_t *keys = <uint64_t *>batch.hashes.items
-        cdef bint may_add_lanes = not (entries.lanes.count and has_too_many_groups(batch))
+        cdef bint may_add_pools = not (blocks.pools.count and has_too_many_groups(batch))
         cdef Event *event
         cdef size_t i
         for i in range(batch.hashes.count):
-            keys[i] = key_of(entries, keys[i])
-            prefetch_key(&entries.table, keys[i])
+            keys[i] = key_of(blocks, keys[i])
+            prefetch_key(&blocks.by_hash, keys[i])
         for i in range(batch.events.count):
             event = event_at(batch, i)
-            event.parent = key_of(entries, event.parent)
+            event.parent = key_of(blocks, event.parent)
             self.events += 1 + event.merged
-            if not (is_within_limits(event) and makes_sense(batch, event)):
+            if not (is_within_limits(event) and is_consistent(batch, event)):
                 self._ignore(event)
-            elif event.type != STORED or lane_of(&entries.lanes, event) < entries.lanes.count:
+            elif event.type != STORED or pool_of(&blocks.pools, event) < blocks.pools.count:
                 continue
-            elif entries.lanes.count < MAX_LANES and may_add_lanes:
-                add_lane(entries, event.group, event.medium, event.owner)
+            elif blocks.pools.count < MAX_POOLS and may_add_pools:
+                add_pool(blocks, event.group, event.medium, event.owner)
             else:
                 self._ignore(event)
         return 0
 
     cdef void _learn(self, Batch *batch) noexcept nogil:
-        cdef Lanes *lanes = &self.entries.lanes
+        cdef Pools *pools = &self.blocks.pools
         cdef Event *event
-        cdef Lane *lane
-        cdef bint is_placed
+        cdef Pool *pool
+        cdef bint is_linkable
         cdef size_t i
         for i in range(batch.events.count):
             event = event_at(batch, i)
             if event.type == STORED:
-                lane = &lanes.at[lane_of(lanes, event)]
-                is_placed = (
+                pool = &pools.at[pool_of(pools, event)]
+                is_linkable = (
                     event.medium != GPU
                     or not event.has_parent
-                    or entry_of(&self.entries, event.parent).end != 0
-                    or (lane.last_batch != self.clock and shows_whole_blocks(batch, lane, event))
+                    or find_block(&self.blocks, event.parent).end != 0
+                    or (pool.last_batch != self.clock and shows_whole_blocks(batch, pool, event))
                 )
-                lane.last_batch = self.clock
-                if not learn_from_store(lanes, lane, event, is_placed) or lacks_its_hashes(event):
+                pool.last_batch = self.clock
+                if not learn_from_store(pools, pool, event, is_linkable) or lacks_its_hashes(event):
                     self._ignore(event)
-        review_groups(lanes, batch, self.clock)
+        review_groups(pools, batch, self.clock)
 
     cdef inline void _ignore(self, Event *event) noexcept nogil:
         event.type = UNKNOWN_TYPE
         self.ignored += 1 + event.merged
 
     cdef int _count_stored(self, Batch *batch, const Event *event) except -1 nogil:
-        cdef Entries *entries = &self.entries
-        cdef size_t number = lane_of(&entries.lanes, event), i
-        cdef Lane *lane = &entries.lanes.at[number]
-        cdef bint one_chunk = lane.facts.lists_whole_chunks and event.tokens.count, ends_chunk
+        cdef Blocks *blocks = &self.blocks
+        cdef size_t number = pool_of(&blocks.pools, event), i
+        cdef Pool *pool = &blocks.pools.at[number]
+        cdef bint one_chunk = pool.facts.lists_whole_chunks and event.tokens.count, ends_chunk
         cdef bint is_unconfirmed = (
-            event.medium == GPU and not lane.facts.confirmed and gpu_groups(&entries.lanes) > 1
+            event.medium == GPU and not pool.facts.confirmed and gpu_groups(&blocks.pools) > 1
         )
         cdef const uint64_t *keys = hashes_of(batch, event)
         self.stored += event.hashes.count
-        reserve(&entries.table, event.hashes.count)
-        cdef Entry *entry = entry_at(entries, 0)
+        reserve(&blocks.by_hash, event.hashes.count)
+        cdef Block *block = block_at(blocks, 0)
         for i in range(event.hashes.count):
-            entry = <Entry *>insert_after(&entries.table, keys[i], <uint64_t *>entry)
+            block = <Block *>insert_after(&blocks.by_hash, keys[i], <uint64_t *>block)
             ends_chunk = not one_chunk or i == event.hashes.count - 1
             if event.medium == GPU:
-                if counts(entry)[number] & PRESUMED and skips_blocks(lane):
-                    release(entries, entry, number, MAX_COPIES)  # this copy is the sure one
-            elif ends_chunk and counts(entry)[number] & PREDATES_RESET:
-                empty_lane(entries, number, PREDATES_RESET)  # it would not store what it has
-            add_copies(entries, entry, number, 1)
-            self.orphans += entry.end == 0
+                if counts(block)[number] & STORE_UNSEEN and skips_blocks(pool):
+                    release(blocks, block, number, MAX_COPIES)  # this store replaces it
+            elif ends_chunk and counts(block)[number] & PREDATES_RESET:
+                empty_pool(blocks, number, PREDATES_RESET)  # it would not store what it kept
+            add_copies(blocks, block, number, 1)
+            self.orphans += block.end == 0
             if is_unconfirmed:
-                confirm_groups_of(entries, entry)
+                confirm_groups_of(blocks, block)
             if ends_chunk:
-                learn_chunk_end(&entries.lanes, lane, entry.end)
-        if entries.parents.used or entries.table.used + LINKED > self.cap:
-            link_to_parents(entries, batch, event)
+                learn_chunk_end(&blocks.pools, pool, block.end)
+        if blocks.parents.used or blocks.by_hash.used + PARENTS_MARGIN > self.cap:
+            record_parents(blocks, batch, event)
         return 0
 
     cdef int _count_removed(self, Batch *batch, const Event *event) except -1 nogil:
-        cdef Entries *entries = &self.entries
-        cdef size_t number = lane_of(&entries.lanes, event), i
+        cdef Blocks *blocks = &self.blocks
+        cdef size_t number = pool_of(&blocks.pools, event), i
         cdef const uint64_t *keys = hashes_of(batch, event)
-        cdef Entry *entry
+        cdef Block *block
         self.removed += event.hashes.count
-        for i in range(event.hashes.count if number < entries.lanes.count else 0):
-            entry = <Entry *>find_backwards(&entries.table, keys[i])
-            if entries.has_adrift and event.medium == GPU and counts(entry)[number]:
-                drop_adrift(entries)
-            release(entries, entry, number, 1)
+        for i in range(event.hashes.count if number < blocks.pools.count else 0):
+            block = <Block *>find_backwards(&blocks.by_hash, keys[i])
+            if blocks.has_unanchored and event.medium == GPU and counts(block)[number]:
+                drop_unanchored(blocks)
+            release(blocks, block, number, 1)
         return 0
 
     cdef int _reset(self) except -1 nogil:
-        """`AllBlocksCleared` empties the GPU. Whether it emptied the CPU tier, only time tells."""
-        cdef Entries *entries = &self.entries
+        """Apply `AllBlocksCleared`: empty the GPU, and flag CPU copies, which may be gone too."""
+        cdef Blocks *blocks = &self.blocks
         cdef size_t number, i
-        for number in range(entries.lanes.count):
-            if entries.lanes.at[number].facts.medium == GPU:
-                empty_lane(entries, number)
-            elif entries.lanes.at[number].facts.medium == CPU:
-                for i in range(entries.table.count):
-                    if counts(entry_at(entries, i))[number]:
-                        counts(entry_at(entries, i))[number] |= PREDATES_RESET
+        for number in range(blocks.pools.count):
+            if blocks.pools.at[number].facts.medium == GPU:
+                empty_pool(blocks, number)
+            elif blocks.pools.at[number].facts.medium == CPU:
+                for i in range(blocks.by_hash.count):
+                    if counts(block_at(blocks, i))[number]:
+                        counts(block_at(blocks, i))[number] |= PREDATES_RESET
         return 0
 
     cdef int _clear(self, bint keep_layout) except -1 nogil:
-        cdef Entries *entries = &self.entries
+        cdef Blocks *blocks = &self.blocks
         cdef size_t number
-        for number in range(entries.lanes.count):
-            empty_lane(entries, number)
-            entries.lanes.at[number].tip.known = False
-        publish(entries, self.holders)
-        forget_retired(entries, keep=0)
+        for number in range(blocks.pools.count):
+            empty_pool(blocks, number)
+            blocks.pools.at[number].skipped_end.known = False
+        flush_changes(blocks)
+        forget_evicted(blocks, keep=0)
         if not keep_layout:
-            entries.lanes.count, entries.lanes.has_keys = 0, False
-            entries.lanes.version += 1
+            blocks.pools.count, blocks.pools.has_keys = 0, False
+            blocks.pools.version += 1
         return 0
 
-    cdef int _tidy(self) except -1 nogil:
-        """Publish, and bound the memory. Past the cap, drop an eighth more, so that it is rare."""
-        cdef Entries *entries = &self.entries
+    cdef int _flush_and_trim(self) except -1 nogil:
+        """Flush changes and bound the memory. Past the cap, drop an eighth more to make it rare."""
+        cdef Blocks *blocks = &self.blocks
         cdef size_t excess
-        if entries.retired.count >= 2 * REMEMBERED:
-            forget_retired(entries, keep=REMEMBERED)
-        if entries.table.used > self.cap:
-            forget_retired(entries, keep=0)
-        if entries.table.used > self.cap:
-            excess = entries.table.used - (self.cap - self.cap // 8)
-            drop_leaves(entries, excess)
-            forget_retired(entries, keep=0)
+        if blocks.evicted.count >= 2 * EVICTED_KEPT:
+            forget_evicted(blocks, keep=EVICTED_KEPT)
+        if blocks.by_hash.used > self.cap:
+            forget_evicted(blocks, keep=0)
+        if blocks.by_hash.used > self.cap:
+            excess = blocks.by_hash.used - (self.cap - self.cap // 8)
+            drop_leaves(blocks, excess)
+            forget_evicted(blocks, keep=0)
             self.dropped += excess
-        return publish(entries, self.holders)
+        return flush_changes(blocks)

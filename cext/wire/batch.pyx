@@ -1,8 +1,8 @@
-"""A payload to flat C structs, with no Python object made.
+"""Parses a msgpack payload of KV events into flat C structs, without making Python objects.
 
-It accepts what `decoder.decode_batch` accepts, and leaves it to that to say what is wrong. Only
-in values that it passes over is it more lenient: it has no limit on depth, and checks no timestamp.
-It is stricter only in its limits on events and bytes.
+It accepts what `decoder.decode_batch` accepts, and leaves error messages to that function. It is
+more lenient only in values that it skips, where it limits no depth and checks no timestamp. It is
+stricter only in its limits on events and bytes.
 """
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
@@ -10,7 +10,7 @@ from libc.stdlib cimport free
 from libc.string cimport memcmp, memset, strlen
 
 from kvfold.cext.base.machine cimport ALL_ONES, load_big_endian
-from kvfold.cext.base.prompt cimport IMAGE_MARK, OPAQUE_MARK, TEXT_MARK
+from kvfold.cext.base.prompt cimport IMAGE_KEY, OPAQUE_KEY, TEXT_KEY
 from kvfold.cext.base.vector cimport append
 
 include "reader.pxi"
@@ -41,31 +41,31 @@ KINDS[:] = [
 ]
 KIND_NAMES = tuple([name.decode() for name in KINDS])
 
-cdef uint64_t most_events = 1 << 20  # in a batch: each takes far more room parsed than sent
-cdef size_t most_bytes = 32 << 20  # a busy step of a hybrid model sends about one MiB
-MAX_EVENTS, MAX_PAYLOAD_BYTES = most_events, most_bytes
+cdef uint64_t max_events = 1 << 20  # in a batch: each takes far more room parsed than sent
+cdef size_t max_bytes = 32 << 20  # a busy step of a hybrid model sends about one MiB
+MAX_EVENTS, MAX_PAYLOAD_BYTES = max_events, max_bytes
 
 
 cdef int parse_batch(Batch *batch, const uint8_t *payload, size_t size) except -1 nogil:
-    """Replace what the batch has, and say whether the payload was well formed."""
-    batch.events.count = batch.hashes.count = batch.tokens.count = batch.marks.count = 0
+    """Replace the batch's contents by the payload's. Return whether it was well formed."""
+    batch.events.count = batch.hashes.count = batch.tokens.count = batch.extras.count = 0
     # An event points into these even when they are empty, and C has no arithmetic on NULL.
     append(&batch.events, 0, sizeof(Event))
     append(&batch.hashes, 0, sizeof(uint64_t))
     append(&batch.tokens, 0, sizeof(uint32_t))
-    append(&batch.marks, 0, sizeof(Mark))
+    append(&batch.extras, 0, sizeof(ExtraKey))
     cdef Reader reader = Reader(payload, payload + size, False)
     cdef uint64_t fields = read_count(&reader, ARRAY)
     if fields < 2 or read_item(&reader).kind not in (FLOAT, UNSIGNED, NEGATIVE):
         return False
     cdef uint64_t events = read_count(&reader, ARRAY)
     cdef const uint8_t *start
-    if events > most_events or size > most_bytes:
+    if events > max_events or size > max_bytes:
         return False
     while events and not reader.failed:
         start = reader.at
         _read_event(&reader, batch)
-        events -= 1 + _read_like_removals(&reader, batch, start, events - 1)
+        events -= 1 + _merge_removals(&reader, batch, start, events - 1)
     if fields > 2:
         if not skip_nil(&reader):
             read_unsigned(&reader, 31)
@@ -77,13 +77,13 @@ cdef void free_batch(Batch *batch) noexcept nogil:
     free(batch.events.items)
     free(batch.hashes.items)
     free(batch.tokens.items)
-    free(batch.marks.items)
+    free(batch.extras.items)
 
 
 cdef int _read_event(Reader *reader, Batch *batch) except -1 nogil:
     cdef Event *event = <Event *>append(&batch.events, 1, sizeof(Event))
     cdef Item header = read_item(reader)
-    cdef Reader extra_keys, lookahead  # read last, as it takes other fields to do so
+    cdef Reader extra_keys, lookahead  # read last, since they depend on other fields
     cdef uint32_t seen = 0, required = 0
     cdef uint64_t i
     cdef Field field
@@ -120,16 +120,16 @@ cdef int _read_event(Reader *reader, Batch *batch) except -1 nogil:
     return 0
 
 
-cdef Py_ssize_t _read_like_removals(
-    Reader *reader, Batch *batch, const uint8_t *start, size_t most
+cdef Py_ssize_t _merge_removals(
+    Reader *reader, Batch *batch, const uint8_t *start, size_t limit
 ) except -1 nogil:
-    """vLLM evicts with one event a block. Merge those that differ from the last only in that."""
+    """Merge the next removals that differ only in hash (vLLM sends one a block). Count them."""
     cdef Event *last = <Event *>batch.events.items + batch.events.count - 1
     cdef size_t size = reader.at - start
     cdef uint64_t value
     if reader.failed or last.type != REMOVED or last.hashes.count != 1:
         return 0
-    while last.merged < most and read_repeat(reader, start, size, last.hash_at, &value):
+    while last.merged < limit and read_repeat(reader, start, size, last.hash_at, &value):
         (<uint64_t *>append(&batch.hashes, 1, sizeof(uint64_t)))[0] = value
         last.merged += 1
     last.hashes.count += last.merged
@@ -141,7 +141,7 @@ cdef inline bint _is(Item item, const char *word) noexcept nogil:
 
 
 cdef EventType _event_type(Reader *reader, Item header) noexcept nogil:
-    """Look ahead for the type, which in a map need not come first."""
+    """Return the event's type. It looks ahead, since in a map the type need not come first."""
     cdef Reader ahead = reader[0]
     cdef uint64_t _
     if header.kind == MAP:
@@ -220,7 +220,7 @@ cdef int _read_field(Reader *reader, Batch *batch, Event *event, Field field) ex
 
 
 cdef void _check_field(Reader *reader, Field field) noexcept nogil:
-    """Pass over a field whose value is not needed now."""
+    """Check and skip a field whose value is not needed now."""
     cdef uint64_t count, _, _token
     if field in (LOCALITY, SESSION, REQUEST_SALT):
         read_text(reader)
@@ -239,7 +239,7 @@ cdef void _check_field(Reader *reader, Field field) noexcept nogil:
 
 
 cdef inline uint64_t _read_hash(Reader *reader) noexcept nogil:
-    """An integer hash is its digest's last eight bytes, so this is one value for every form."""
+    """Return a block hash as 64 bits. vLLM's integer form is its digest's last eight bytes."""
     cdef Item item = read_item(reader)
     if item.kind == BINARY and item.value:
         return big_endian(item.data, item.value)
@@ -257,7 +257,7 @@ cdef int _read_hashes(Reader *reader, Batch *batch, Event *event) except -1 nogi
 
 
 cdef inline uint32_t _read_token(Reader *reader) noexcept nogil:
-    """SGLang gives an image ids of up to 63 bits. They become ids that no vocabulary has."""
+    """Return a token id. SGLang's 63-bit image ids become ids that no vocabulary has."""
     cdef uint64_t token = read_unsigned(reader, 63)
     return <uint32_t>(token % 0x7fffffff + 0x80000000ULL if token >> 32 else token)
 
@@ -284,20 +284,20 @@ cdef int _read_tokens(Reader *reader, Batch *batch, Event *event) except -1 nogi
 
 
 cdef int _read_lookahead(Reader *reader, Batch *batch, Event *event) except -1 nogil:
-    """Keep the last block's. The others' only repeat tokens that the event has."""
-    cdef uint64_t entries = read_count(reader, ARRAY), entry, count, i
+    """Keep the last block's lookahead tokens. Those of other blocks are in `tokens` already."""
+    cdef uint64_t lists = read_count(reader, ARRAY), number, count, i
     cdef uint32_t *tokens
     if event.paired or not event.tokens.count:
         return 0
-    for entry in range(entries):
+    for number in range(lists):
         count = 0 if skip_nil(reader) else read_count(reader, ARRAY)
-        event.misaligned |= entry > 0 and count != event.lookahead
+        event.misaligned |= number > 0 and count != event.lookahead
         event.lookahead = <uint32_t>count
         batch.tokens.count = event.tokens.first + event.tokens.count
         tokens = <uint32_t *>append(&batch.tokens, count, sizeof(uint32_t))
         for i in range(count):
             tokens[i] = _read_token(reader)
-    event.misaligned |= event.lookahead > 0 and entries != event.hashes.count
+    event.misaligned |= event.lookahead > 0 and lists != event.hashes.count
     return 0
 
 
@@ -311,43 +311,43 @@ cdef void _read_metadata(Reader *reader, Event *event) noexcept nogil:
 
 
 cdef int _read_extra_keys(Reader *reader, Batch *batch, Event *event) except -1 nogil:
-    cdef uint64_t entries = read_count(reader, ARRAY), block, number
-    cdef Mark mark
-    event.marks.first = batch.marks.count
-    for block in range(skip_nils(reader, entries), entries):
+    cdef uint64_t lists = read_count(reader, ARRAY), block, number
+    cdef ExtraKey extra
+    event.extras.first = batch.extras.count
+    for block in range(skip_nils(reader, lists), lists):
         if skip_nil(reader):
             continue
         for number in range(read_count(reader, ARRAY)):
-            if _read_mark(reader, &mark) and not (number == 0 and _names_adapter(&mark, event)):
-                mark.block = block
-                (<Mark *>append(&batch.marks, 1, sizeof(Mark)))[0] = mark
-    event.marks.count = batch.marks.count - event.marks.first
-    event.misaligned = event.marks.count and entries != event.hashes.count
+            if _read_extra_key(reader, &extra) and not (number == 0 and _is_adapter(&extra, event)):
+                extra.block = block
+                (<ExtraKey *>append(&batch.extras, 1, sizeof(ExtraKey)))[0] = extra
+    event.extras.count = batch.extras.count - event.extras.first
+    event.misaligned = event.extras.count and lists != event.hashes.count
     return 0
 
 
-cdef bint _read_mark(Reader *reader, Mark *mark) noexcept nogil:
-    """Read one extra key. False if it only repeats an image that began in an earlier block."""
+cdef bint _read_extra_key(Reader *reader, ExtraKey *extra) noexcept nogil:
+    """Read one extra key. Return False if it only repeats an image from an earlier block."""
     cdef Reader inside = reader[0]
     cdef Item key = read_value(reader), offset
-    mark[0] = Mark(0, 0, OPAQUE_MARK, Item(NIL, 0, NULL))
+    extra[0] = ExtraKey(0, 0, OPAQUE_KEY, Item(NIL, 0, NULL))
     if is_text(key):
-        mark.kind, mark.text = TEXT_MARK, key
+        extra.kind, extra.text = TEXT_KEY, key
     elif key.kind == ARRAY and read_count(&inside, ARRAY) == 2:
         key = read_value(&inside)
         offset = read_value(&inside)
         if is_text(key) and offset.kind in (UNSIGNED, NEGATIVE):
-            mark.kind, mark.text, mark.offset = IMAGE_MARK, key, offset.value
+            extra.kind, extra.text, extra.offset = IMAGE_KEY, key, offset.value
             return offset.kind == UNSIGNED
     return True
 
 
-cdef bint _names_adapter(const Mark *mark, const Event *event) noexcept nogil:
+cdef bint _is_adapter(const ExtraKey *extra, const Event *event) noexcept nogil:
     cdef size_t size = event.lora_name.value
     return (
-        mark.kind == TEXT_MARK
-        and 0 < size == mark.text.value
-        and not memcmp(mark.text.data, event.lora_name.data, size)
+        extra.kind == TEXT_KEY
+        and 0 < size == extra.text.value
+        and not memcmp(extra.text.data, event.lora_name.data, size)
     )
 
 

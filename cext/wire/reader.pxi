@@ -28,7 +28,7 @@ cdef inline Item fail(Reader *reader) noexcept nogil:
 
 
 cdef inline uint64_t big_endian(const uint8_t *data, size_t size) noexcept nogil:
-    """The value of the last eight bytes, or of all if there are fewer."""
+    """Return the value of the last eight bytes, or of all if there are fewer."""
     cdef uint64_t value = 0
     cdef size_t i
     if size >= 8:
@@ -60,7 +60,7 @@ cdef inline Item _integer(Reader *reader, size_t size, bint is_signed) noexcept 
 
 
 cdef inline Item _extension(Reader *reader, uint64_t size) noexcept nogil:
-    """Negative type codes are reserved; the only one defined is the timestamp."""
+    """Read an extension. Negative type codes are reserved, except for the timestamp's."""
     cdef Item item = _bytes(reader, EXTENSION, 1 + size)
     if reader.failed or item.data[0] < 0x80 or (item.data[0] == 0xff and size in (4, 8, 12)):
         return item
@@ -113,13 +113,13 @@ cdef inline uint64_t _items_inside(Item item) noexcept nogil:
 
 
 cdef inline void skip(Reader *reader, uint64_t count) noexcept nogil:
-    """Pass over `count` whole values, without recursion."""
+    """Skip `count` whole values, without recursion."""
     while count and not reader.failed:
         count += _items_inside(read_item(reader)) - 1
 
 
 cdef inline Item read_value(Reader *reader) noexcept nogil:
-    """Read a scalar, or pass over a whole container and return its header."""
+    """Read a scalar, or skip a whole container and return its header."""
     cdef Item item = read_item(reader)
     skip(reader, _items_inside(item))
     return item
@@ -132,9 +132,9 @@ cdef inline bint skip_nil(Reader *reader) noexcept nogil:
     return True
 
 
-cdef inline size_t skip_nils(Reader *reader, size_t most) noexcept nogil:
+cdef inline size_t skip_nils(Reader *reader, size_t limit) noexcept nogil:
     cdef size_t count = 0
-    while count < min(most, <size_t>(reader.end - reader.at)) and reader.at[count] == 0xc0:
+    while count < min(limit, <size_t>(reader.end - reader.at)) and reader.at[count] == 0xc0:
         count += 1
     reader.at += count
     return count
@@ -159,7 +159,7 @@ cdef inline uint8_t _mask(bint condition) noexcept nogil:
 
 
 cdef inline uint8_t _width(uint8_t tag) noexcept nogil:
-    """Of an unsigned integer of up to 32 bits, with its tag; of anything else, 0."""
+    """Return the bytes in an unsigned integer of up to 32 bits with this tag, or else 0."""
     return (
         _mask(tag < 0x80) & 1 | _mask(tag == 0xcc) & 2 | _mask(tag == 0xcd) & 3
         | _mask(tag == 0xce) & 5
@@ -170,8 +170,8 @@ cdef inline uint32_t _small_integer(const uint8_t *tag, size_t width) noexcept n
     return <uint32_t>(load_big_endian(tag) >> (64 - 8 * width)) & VALUE_MASKS[width]
 
 
-cdef inline size_t read_small_integers(Reader *reader, uint32_t *out, size_t most) noexcept nogil:
-    """Read some of the integers that come next in unsigned forms of up to 32 bits; say how many.
+cdef inline size_t read_small_integers(Reader *reader, uint32_t *out, size_t limit) noexcept nogil:
+    """Read some of the unsigned integers of up to 32 bits that come next. Return how many.
 
     Token ids are most of a payload, their widths are too random for branches to predict, and each
     begins where the last ends. So loops that compile to vector code first take every byte for a
@@ -182,8 +182,8 @@ cdef inline size_t read_small_integers(Reader *reader, uint32_t *out, size_t mos
     cdef const uint8_t *at = reader.at
     cdef size_t count = 0, size, i
     cdef uint8_t first, second
-    while most - count > 1 and reader.end - at > MARGIN:
-        size = min(<size_t>STRETCH, 5 * (most - count), <size_t>(reader.end - at - MARGIN))
+    while limit - count > 1 and reader.end - at > MARGIN:
+        size = min(<size_t>STRETCH, 5 * (limit - count), <size_t>(reader.end - at - MARGIN))
         for i in range(size + MARGIN):
             widths[i] = _width(at[i])
         for i in range(size):
@@ -194,7 +194,7 @@ cdef inline size_t read_small_integers(Reader *reader, uint32_t *out, size_t mos
             )
             pairs[i] = _mask(second != 0) & <uint8_t>(first + second)
         i = 0
-        while i < size and most - count > 1 and pairs[i]:
+        while i < size and limit - count > 1 and pairs[i]:
             out[count] = _small_integer(at + i, widths[i])
             out[count + 1] = _small_integer(at + i + widths[i], pairs[i] - widths[i])
             i += pairs[i]
@@ -206,12 +206,12 @@ cdef inline size_t read_small_integers(Reader *reader, uint32_t *out, size_t mos
     return count
 
 
-cdef inline size_t read_words(Reader *reader, uint64_t *out, size_t most) noexcept nogil:
-    """Read integers for as long as they come in the unsigned form of 64 bits; say how many."""
+cdef inline size_t read_words(Reader *reader, uint64_t *out, size_t limit) noexcept nogil:
+    """Read integers for as long as they are unsigned and 64 bits wide. Return how many."""
     cdef const uint8_t *at = reader.at
     cdef size_t count = 0
-    most = min(most, <size_t>(reader.end - at) // 9)
-    while count < most and at[9 * count] == 0xcf:
+    limit = min(limit, <size_t>(reader.end - at) // 9)
+    while count < limit and at[9 * count] == 0xcf:
         out[count] = load_big_endian(at + 9 * count + 1)
         count += 1
     reader.at += 9 * count
@@ -219,13 +219,13 @@ cdef inline size_t read_words(Reader *reader, uint64_t *out, size_t most) noexce
 
 
 cdef inline bint read_repeat(
-    Reader *reader, const uint8_t *model, size_t size, const uint8_t *integer, uint64_t *value
+    Reader *reader, const uint8_t *last, size_t size, const uint8_t *integer, uint64_t *value
 ) noexcept nogil:
-    """Read `size` bytes if they equal a value read before, but for one 64-bit integer in it."""
-    cdef size_t before = integer + 1 - model, after = before + 8
+    """Read `size` bytes if they equal `last` in all but the 64-bit integer at `integer`."""
+    cdef size_t before = integer + 1 - last, after = before + 8
     if integer[0] != 0xcf or size > <size_t>(reader.end - reader.at):
         return False
-    if memcmp(reader.at, model, before) or memcmp(reader.at + after, model + after, size - after):
+    if memcmp(reader.at, last, before) or memcmp(reader.at + after, last + after, size - after):
         return False
     value[0] = load_big_endian(reader.at + before)
     reader.at += size

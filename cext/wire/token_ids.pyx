@@ -1,4 +1,4 @@
-"""Token ids into an array. As Python ints they cost more than their lookup."""
+"""Reads token ids straight into arrays, since making Python ints costs more than the lookup."""
 
 import array
 
@@ -7,11 +7,8 @@ from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport UINT32_MAX, int32_t, int64_t, uint8_t, uint16_t, uint64_t
 from libc.string cimport memmove
 
-from kvfold.cext.base.machine cimport load_big_endian, trailing_zeros
+from kvfold.cext.base.machine cimport load_big_endian, reverse_bytes, trailing_zeros
 from kvfold.cext.base.prompt cimport packed
-
-cdef extern from * nogil:
-    uint64_t reverse_bytes "__builtin_bswap64" (uint64_t word)
 
 cdef array.array NO_TOKENS = array.array("I")
 
@@ -33,7 +30,7 @@ cdef struct Tensor:  # DLPack's DLTensor
 
 
 def pack_tensor(tensor):
-    """A DLPack vector of int64 ids, in main memory, with no Python int on the way. Or None."""
+    """Return a DLPack vector of int64 ids in main memory as an array; None for other tensors."""
     capsule = tensor.__dlpack__()
     cdef const Tensor *view = <Tensor *>PyCapsule_GetPointer(capsule, "dltensor")
     if (view.device_type, view.dimensions, view.type_code, view.bits) != (1, 1, 0, 64):
@@ -50,14 +47,14 @@ def pack_tensor(tensor):
 
 
 def pack_ids(ids):
-    """As `array("I", ids)`, several times faster."""
+    """Return `array("I", ids)`, several times faster than that call."""
     return packed(ids, NO_TOKENS)
 
 
 def read_ids(bytes text not None, Py_ssize_t start):
-    """The JSON array whose "[" is just before `start`, and the offset after its "]".
+    """Return the JSON array whose "[" is just before `start`, and the offset after its "]".
 
-    None unless it is valid JSON, and holds one or more plain integers from 0 to 2**32 - 1.
+    Return None unless it is valid JSON with one or more plain integers from 0 to 2**32 - 1.
     """
     cdef Py_ssize_t stop = text.find(b"]", start)
     if start < 0 or stop < 0:
@@ -110,7 +107,7 @@ cdef inline void _skip_space(Run *run) noexcept:
 
 
 cdef inline bint _read_short(Run *run) noexcept:
-    """Up to seven digits and a comma, as one word, since no branch could guess the length."""
+    """Read up to seven digits and a comma as one word, since no branch predicts the length."""
     cdef const uint8_t *at = run.at
     if at[0] == c" ":
         at += 1

@@ -1,7 +1,7 @@
-"""A ZMQ message's frames, straight from the libzmq that pyzmq has loaded.
+"""Receives a ZMQ message's frames straight from the libzmq that pyzmq has loaded.
 
-pyzmq's own `recv_multipart` takes about as long as applying a batch does. It stands in where that
-library's functions cannot be reached.
+pyzmq's own `recv_multipart` takes about as long as applying a batch does. It is the fallback where
+libzmq's functions cannot be reached.
 """
 
 import os
@@ -42,7 +42,7 @@ IS_NATIVE = read != NULL  # a build exports all of them or none
 
 
 def receive(socket):
-    """The next message, or None if none is waiting."""
+    """Return the frames of the next message, or None if no message is waiting."""
     if not IS_NATIVE:
         return socket.recv_multipart() if socket.get(zmq.EVENTS) & zmq.POLLIN else None
     cdef void *handle = <void *><uintptr_t>socket.underlying

@@ -1,4 +1,4 @@
-"""`PodCache`: what one publisher has cached, kept from its payloads and mended from its replies."""
+"""`PodCache`: what one publisher has cached, built from its events and corrected by its replies."""
 
 import logging
 import math
@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from ...cext.index.native import Cohort, IndexWriter, PrefixTable, held_runs, lookup
+from ...cext.index.native import IndexWriter, LayoutGroup, PrefixTable, cached_runs, lookup
 from ...cext.wire.batch import MAX_EVENTS, MAX_PAYLOAD_BYTES
 from ...config import GroupConfig
 from ...decoder import DecodeError, Medium, decode_batch
-from . import rules
-from .layout import GPU, Group, Lane, Layout
-from .recent_prompts import Prompt, Sent, SentPrompts
+from .layout import GPU, Group, Layout, Pool
+from .recent_prompts import Prompt, RecentPrompts, SentPrompt
+from .rules import MatchPlan, MediumRules, match_plan, used_by_a_request
 from .snapshot import SavedBlocks
 
 log = logging.getLogger(__name__)
@@ -25,13 +25,13 @@ _MEDIA = [medium.value for medium in Medium]
 
 
 class _Contradiction(NamedTuple):
-    sent: Sent
+    sent: SentPrompt
     cached: int
     predicted: int
 
 
-class Held(NamedTuple):
-    """What one group has of a prompt, on one medium."""
+class CachedRanges(NamedTuple):
+    """The parts of a prompt that one group has cached on one medium."""
 
     group_idx: int
     kind: str | None
@@ -50,27 +50,27 @@ class PodCache:
         model: str,
         groups: Sequence[GroupConfig],
         *,
-        holders: PrefixTable,
-        seat: int,
+        table: PrefixTable,
+        slot: int,
         cap: int,
         on_new_plan: Callable[[], None],
-        told_plan: rules.Plan | None = None,
+        tier_plan: MatchPlan | None = None,
     ) -> None:
-        """Only a namespace of a shared tier has a `told_plan`; a pod's is learned."""
+        """Only a shared tier's namespace has a `tier_plan`. A pod's plan comes from its events."""
         self.name = name
         self.dp_rank = dp_rank
         self.model = model
-        self.problem: str | None = None  # with what was declared of it
-        self.sent = SentPrompts()
+        self.problem: str | None = None  # a mismatch between its declared groups and its events
+        self.sent = RecentPrompts()
         self.declared = groups
-        self._holders = holders
-        self._seat = seat
+        self._table = table
+        self._slot = slot
         self._on_new_plan = on_new_plan
-        self._ledger = IndexWriter(holders, seat, cap, tells_keys=told_plan is not None)
-        self._told_plan = told_plan
-        self._layout_version = self._ledger.layout_version
+        self._writer = IndexWriter(table, slot, cap, sends_all_keys=tier_plan is not None)
+        self._tier_plan = tier_plan
+        self._layout_version = self._writer.layout_version
         self._layout = Layout((), groups)
-        self._plan = rules.Plan()
+        self._plan = MatchPlan()
         self._contradictions: deque[_Contradiction] = deque(maxlen=MAX_CONTRADICTIONS)
         self._writing = threading.Lock()
         self._has_missed_stores = False
@@ -81,78 +81,78 @@ class PodCache:
 
     @property
     def blocks(self) -> dict[str, int]:
-        """Copies held on each medium, summed over groups."""
+        """The number of cached blocks on each medium, summed over groups."""
         return {medium: sum(groups.values()) for medium, groups in self.blocks_by_group.items()}
 
     @property
     def blocks_by_group(self) -> dict[str, dict[int, int]]:
-        """By medium, and then by `group_idx`."""
+        """The number of cached blocks by medium, and then by `group_idx`."""
         found: dict[str, Counter[int]] = {}
-        for medium, group_idx, copies in sorted(self._ledger.copies()):
+        for medium, group_idx, copies in sorted(self._writer.copies()):
             if copies:
                 found.setdefault(_MEDIA[medium], Counter())[group_idx] += copies
         return {medium: dict(groups) for medium, groups in found.items()}
 
     @property
     def groups(self) -> Sequence[Group]:
-        """As far as the events have shown them, or they were declared."""
+        """The KV-cache groups that the events have shown or that were declared."""
         return self._layout.groups
 
     @property
-    def turnover(self) -> tuple[int, int, int]:
-        """Events so far, and the blocks that they have stored and removed."""
-        return self._ledger.events, self._ledger.stored, self._ledger.removed
+    def event_counts(self) -> tuple[int, int, int]:
+        """The numbers of events, stored blocks and removed blocks so far."""
+        return self._writer.events, self._writer.stored, self._writer.removed
 
     @property
     def block_size(self) -> int:
-        """The largest of its groups'; 0 until an event has shown one."""
+        """The largest block size of its groups, or 0 until an event has shown one."""
         return max((group.size for group in self._layout.groups), default=0)
 
     @property
     def orphans(self) -> int:
         """How many stores so far were of a block whose prefix the events had not shown."""
-        return self._ledger.orphans
+        return self._writer.orphans
 
     @property
     def ignored_events(self) -> int:
-        """How many events so far were of an unknown type or owner, absurd, or past a limit."""
-        return self._ledger.ignored
+        """How many events were of an unknown type or owner, inconsistent or past a limit."""
+        return self._writer.ignored
 
     @property
     def dropped_blocks(self) -> int:
         """How many blocks so far were forgotten to keep to the cap."""
-        return self._ledger.dropped
+        return self._writer.dropped
 
     def apply(self, payload: bytes) -> None:
         """Apply one batch. A malformed one raises `DecodeError` and changes nothing."""
         if not self.apply_some([bytes(payload)])[1]:
-            raise self.fault_in(payload)
+            raise self.decode_error(payload)
 
     def try_apply(self, payload: bytes) -> bool:
-        """Like `apply`, but a malformed batch only gives False."""
+        """Like `apply`, but return False for a malformed batch."""
         return self.apply_some([bytes(payload)])[1]
 
     def apply_some(self, payloads: list[bytes]) -> tuple[int, bool]:
-        """Take the first batch or more. Say how many, and whether the last was well formed."""
-        ledger = self._ledger
+        """Apply one or more batches. Return how many, and whether the last was well formed."""
+        writer = self._writer
         with self._writing:
             if self._removed:
                 return len(payloads), True
-            dropped = ledger.dropped
-            taken, anchors = ledger.apply(payloads, self.sent.locate if self.sent else None)
-            if ledger.layout_version != self._layout_version:
+            dropped = writer.dropped
+            taken, missed = writer.apply(payloads, self.sent.locate if self.sent else None)
+            if writer.layout_version != self._layout_version:
                 self._update_layout()
-            if anchors is None:
+            if missed is None:
                 self._has_missed_stores = True
-            for anchor, prompt, length in anchors or ():
-                self._infer(anchor, prompt, length)
-        if not dropped and ledger.dropped:
-            log.warning("pod %s: past `max_blocks_per_pod`, its oldest leaves go", self.name)
-        return taken, anchors is not None
+            for known_key, prompt, length in missed or ():
+                self._assume_cached(known_key, prompt, length)
+        if not dropped and writer.dropped:
+            log.warning("pod %s: past `max_blocks_per_pod`, old blocks are dropped", self.name)
+        return taken, missed is not None
 
     @staticmethod
-    def fault_in(payload: bytes) -> DecodeError:
-        """What is wrong with a payload that the native reader, which gives no reasons, refused."""
+    def decode_error(payload: bytes) -> DecodeError:
+        """Return what is wrong with a refused payload. The native reader gives no reason."""
         if (size := len(payload)) > MAX_PAYLOAD_BYTES:
             return DecodeError(f"batch: {size} bytes, and the limit is {MAX_PAYLOAD_BYTES}")
         try:
@@ -164,40 +164,40 @@ class PodCache:
     def clear(self, *, keep_layout: bool = False) -> None:
         """Forget all blocks. The layout is kept after a gap, and forgotten after a restart."""
         with self._writing:
-            self._ledger.clear(keep_layout)
+            self._writer.clear(keep_layout)
             self._has_missed_stores = keep_layout
             self._update_layout()
 
-    def expect(self, prompt: Prompt) -> Sent:
+    def expect(self, prompt: Prompt) -> SentPrompt:
         """Note a prompt that the pod is being sent. Pass the result to `sent.end` afterwards."""
-        sent = Sent(prompt, self._ledger.clock)
+        sent = SentPrompt(prompt, self._writer.clock)
         self.sent.add(sent)
         return sent
 
-    def contradict(self, sent: Sent, cached: int, predicted: int) -> None:
+    def contradict(self, sent: SentPrompt, cached: int, predicted: int) -> None:
         """Note that the engine had more or less of a prompt than predicted, for `reconcile`."""
         self._contradictions.append(_Contradiction(sent, cached, predicted))
 
     def reconcile(self) -> None:
-        """Act on the contradictions. It may read every entry, but only once for all of them."""
+        """Correct the blocks by the contradictions, in one scan for all of them."""
         with self._writing:
             noted = [self._contradictions.popleft() for _ in range(len(self._contradictions))]
-            self._distrust([each for each in noted if each.cached < each.predicted])
+            self._invalidate([each for each in noted if each.cached < each.predicted])
             if self._has_missed_stores:
-                self._believe([each for each in noted if each.cached > each.predicted])
+                self._assume_hits([each for each in noted if each.cached > each.predicted])
 
     def save(self) -> SavedBlocks:
         with self._writing:
-            saved = self._ledger.save()
-            saved["lanes"] = [Lane(**lane) for lane in saved["lanes"]]
+            saved = self._writer.save()
+            saved["pools"] = [Pool(**pool) for pool in saved["pools"]]
             return SavedBlocks(has_missed_stores=self._has_missed_stores, **saved)
 
     def load(self, saved: SavedBlocks) -> None:
-        """Replace all blocks by those saved under this index's seed. `ValueError` leaves none."""
-        lanes = [msgspec.structs.asdict(lane) for lane in saved.lanes]
+        """Replace all blocks by those saved under this seed. After a `ValueError`, none is left."""
+        pools = [msgspec.structs.asdict(pool) for pool in saved.pools]
         with self._writing:
             try:
-                self._ledger.load(msgspec.structs.asdict(saved) | {"lanes": lanes})
+                self._writer.load(msgspec.structs.asdict(saved) | {"pools": pools})
                 self._has_missed_stores = saved.has_missed_stores
             except OverflowError as error:
                 raise ValueError(error) from None
@@ -205,72 +205,72 @@ class PodCache:
                 self._update_layout()
 
     def group_that_ends_hit(self, prompt: Prompt) -> int | None:
-        """A group that cannot serve one step past the GPU hit; None if the prompt ends first."""
-        tier = self._gpu_tier()
-        if tier is None:
+        """Return a group that cannot extend the GPU hit, or None if the prompt ends first."""
+        rules = self._gpu_rules()
+        if rules is None:
             return None
-        wanted = self._hit_under(tier, prompt) + tier.step
-        for rule in tier.rules:
-            length = wanted + rule.spare * rule.size + tier.unmatched
+        wanted = self._hit_under(rules, prompt) + rules.step
+        for rule in rules.by_group:
+            length = wanted + rule.spare * rule.size + rules.unmatched
             if length > len(prompt.tokens):
                 continue
             head = prompt if rule.parts > 1 else prompt._replace(tokens=prompt.tokens[:length])
-            if self._hit_under(tier._replace(rules=(rule,)), head) < wanted:
+            if self._hit_under(rules._replace(by_group=(rule,)), head) < wanted:
                 return rule.group_idx
         return None
 
-    def held(self, prompt: Prompt) -> Iterator[Held]:
-        """Its blocks of the prompt, whether or not they make a hit."""
+    def cached_ranges(self, prompt: Prompt) -> Iterator[CachedRanges]:
+        """Yield what each group and medium has of the prompt, whether or not it makes a hit."""
         kinds = {group.idx: group.kind or None for group in self.groups}
-        lookahead, tiers = self._plan
-        for tier in tiers:
-            for rule in sorted(tier.rules):
-                runs = held_runs(self._holders, self._seat, prompt, rule, tier.medium, lookahead)
+        lookahead, media = self._plan
+        for rules in media:
+            for rule in sorted(rules.by_group):
+                runs = cached_runs(self._table, self._slot, prompt, rule, rules.medium, lookahead)
                 idx, size = rule.group_idx, rule.size * rule.parts
-                yield Held(idx, kinds.get(idx), _MEDIA[tier.medium], size, runs)
+                yield CachedRanges(idx, kinds.get(idx), _MEDIA[rules.medium], size, runs)
 
-    def _gpu_tier(self) -> rules.Tier | None:
-        return next((tier for tier in self._plan.tiers if tier.medium == GPU), None)
+    def _gpu_rules(self) -> MediumRules | None:
+        return next((rules for rules in self._plan.media if rules.medium == GPU), None)
 
     def _gpu_hit(self, prompt: Prompt) -> int:
-        return self._hit_under(tier, prompt) if (tier := self._gpu_tier()) else 0
+        return self._hit_under(rules, prompt) if (rules := self._gpu_rules()) else 0
 
-    def _hit_under(self, tier: rules.Tier, prompt: Prompt) -> int:
-        alone = Cohort({self._seat: self}, [tier], min(self._plan.lookahead, tier.unmatched))
-        hits = lookup(self._holders, [alone], *prompt, [1.0] * len(Medium))
+    def _hit_under(self, rules: MediumRules, prompt: Prompt) -> int:
+        alone = LayoutGroup({self._slot: self}, [rules], min(self._plan.lookahead, rules.unmatched))
+        hits = lookup(self._table, [alone], *prompt, [1.0] * len(Medium))
         return hits[0].hit_tokens if hits else 0
 
-    def _distrust(self, too_high: list[_Contradiction]) -> None:
-        lookahead, tiers = self._plan
-        unit = math.gcd(*(rule.size for tier in tiers for rule in tier.rules))
-        if too_high and unit:  # a tier that matches the whole prompt serves one token less
-            self._ledger.distrust(
+    def _invalidate(self, too_high: list[_Contradiction]) -> None:
+        lookahead, media = self._plan
+        unit = math.gcd(*(rule.size for rules in media for rule in rules.by_group))
+        if too_high and unit:  # a medium that matches the whole prompt serves one token less
+            self._writer.invalidate(
                 (sent.prompt, unit, lookahead, cached, predicted + (unit > 1), sent.clock)
                 for sent, cached, predicted in too_high
             )
 
-    def _believe(self, too_low: list[_Contradiction]) -> None:
-        """Infer the engine's hits, unless the events have shown them by now."""
+    def _assume_hits(self, too_low: list[_Contradiction]) -> None:
+        """Assume that the engine's hits are cached, unless the events have shown them by now."""
         hits = ((each.sent.prompt, each.cached) for each in too_low)
         missed = [(prompt, length) for prompt, length in hits if self._gpu_hit(prompt) < length]
         if missed:
-            anchors = self._ledger.anchors(missed, self._plan.lookahead)
-            for anchor, (prompt, length) in zip(anchors, missed, strict=True):
-                self._infer(anchor, prompt, length)
+            keys = self._writer.known_blocks(missed, self._plan.lookahead)
+            for known_key, (prompt, length) in zip(keys, missed, strict=True):
+                self._assume_cached(known_key, prompt, length)
 
-    def _infer(self, anchor: int | None, prompt: Prompt, length: int) -> None:
-        """Without a full group, unknown parents are usual, and none is sure enough to anchor."""
+    def _assume_cached(self, known_key: int | None, prompt: Prompt, length: int) -> None:
+        """Without a full group, unknown parents are usual, so none counts as a known block."""
         if not any(group.is_full for group in self._layout.groups):
             if not self._has_missed_stores:
                 return
-            anchor = None
-        for group, start in rules.held_by_a_request(self._layout, length):
-            self._ledger.infer(anchor, prompt, group.idx, start, length)
+            known_key = None
+        for group, start in used_by_a_request(self._layout, length):
+            self._writer.assume_cached(known_key, prompt, group.idx, start, length)
 
     def _update_layout(self) -> None:
-        self._layout_version = self._ledger.layout_version
-        self._layout = Layout((Lane(**lane) for lane in self._ledger.layout()), self.declared)
-        plan = self._told_plan or rules.plan(self._layout)
+        self._layout_version = self._writer.layout_version
+        self._layout = Layout((Pool(**pool) for pool in self._writer.layout()), self.declared)
+        plan = self._tier_plan or match_plan(self._layout)
         if plan == self._plan:
             return
         self._plan = plan

@@ -9,49 +9,49 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from ...cext.index.native import Cohort, Hit, PrefixTable, lookup
+from ...cext.index.native import Hit, LayoutGroup, PrefixTable, lookup
 from ...config import GroupConfig, MediumWeights
 from ...config.settings import MAX_BLOCKS_PER_POD
 from ...decoder import Medium
-from .cache import Held, PodCache
+from .cache import CachedRanges, PodCache
 from .layout import CPU
 from .recent_prompts import Prompt
-from .rules import Plan
+from .rules import MatchPlan
 
-_BANK = 64  # pods that the fold handles in one machine word
-Borrowers = Callable[[], Sequence[PodCache]]
+_PODS_PER_WORD = 64  # the fold handles them together, one to a bit
+TierPods = Callable[[], Sequence[PodCache]]
 
 
 class _Model:
-    """One model's pods, each in a seat, and the table that they share."""
+    """One model's pods, each in a numbered slot, and the prefix table that they share."""
 
     def __init__(self, seed: int) -> None:
-        self.holders = PrefixTable(seed)
-        self.seats: dict[int, PodCache] = {}
-        # A shared tier's seats, and who can load from each. Replaced whole, as lookups read it.
-        self.lenders: dict[PodCache, Borrowers] = {}
+        self.table = PrefixTable(seed)
+        self.slots: dict[int, PodCache] = {}
+        # Shared tiers' caches, with the pods that use each. Replaced whole, as lookups read it.
+        self.tiers: dict[PodCache, TierPods] = {}
         self.lock = threading.Lock()
-        self._cohorts: tuple[Cohort, ...] | None = None
+        self._layout_groups: tuple[LayoutGroup, ...] | None = None
 
     def regroup(self) -> None:
         with self.lock:
-            self._cohorts = None
+            self._layout_groups = None
 
-    def cohorts(self) -> tuple[Cohort, ...]:
+    def layout_groups(self) -> tuple[LayoutGroup, ...]:
         with self.lock:
-            if self._cohorts is None:
-                alike: dict[tuple[Plan, int], dict[int, PodCache]] = defaultdict(dict)
-                for seat, pod in self.seats.items():
-                    alike[pod._plan, seat // _BANK][seat] = pod
-                self._cohorts = tuple(
-                    Cohort(alike[plan, bank], plan.tiers, plan.lookahead)
-                    for plan, bank in sorted(alike)
+            if self._layout_groups is None:
+                alike: dict[tuple[MatchPlan, int], dict[int, PodCache]] = defaultdict(dict)
+                for slot, pod in self.slots.items():
+                    alike[pod._plan, slot // _PODS_PER_WORD][slot] = pod
+                self._layout_groups = tuple(
+                    LayoutGroup(alike[plan, word], plan.media, plan.lookahead)
+                    for plan, word in sorted(alike)
                 )
-            return self._cohorts
+            return self._layout_groups
 
 
 class PrefixIndex:
-    """Which pods hold which prompt prefixes, keyed by (model, lora_name, group_idx)."""
+    """Which pods have which prompt prefixes cached, keyed by (model, lora_name, group_idx)."""
 
     def __init__(
         self,
@@ -75,40 +75,40 @@ class PrefixIndex:
     def add_pod(
         self, name: str, model: str, *, dp_rank: int = 0, groups: Sequence[GroupConfig] = ()
     ) -> PodCache:
-        """Start an empty cache. `groups` declares what the pod's events will not say."""
-        return self._seat(name, model, dp_rank, [GroupConfig.model_validate(g) for g in groups])
+        """Return a new, empty cache. `groups` declares what the pod's events will not say."""
+        return self._add_cache(name, model, dp_rank, tuple(map(GroupConfig.model_validate, groups)))
 
-    def add_lender(self, name: str, model: str, plan: Plan, borrowers: Borrowers) -> PodCache:
-        """A cache whose hits count as those of other pods. `remove_pod` ends it."""
-        lender = self._seat(name, model, plan=plan)
+    def add_shared_tier(self, name: str, model: str, plan: MatchPlan, pods: TierPods) -> PodCache:
+        """Return a new cache whose hits count for `pods`. `remove_pod` removes it."""
+        tier = self._add_cache(name, model, plan=plan)
         with (shared := self._models[model]).lock:
-            shared.lenders = shared.lenders | {lender: borrowers}
-        return lender
+            shared.tiers = shared.tiers | {tier: pods}
+        return tier
 
-    def _seat(
+    def _add_cache(
         self,
         name: str,
         model: str,
         dp_rank: int = 0,
         groups: Sequence[GroupConfig] = (),
-        plan: Plan | None = None,
+        plan: MatchPlan | None = None,
     ) -> PodCache:
         with self._membership:
             if model not in self._models:
                 self._models[model] = _Model(self.seed)
             shared = self._models[model]
             with shared.lock:
-                seat = next(seat for seat in itertools.count() if seat not in shared.seats)
-                pod = shared.seats[seat] = PodCache(
+                slot = next(slot for slot in itertools.count() if slot not in shared.slots)
+                pod = shared.slots[slot] = PodCache(
                     name,
                     dp_rank,
                     model,
-                    tuple(groups),
-                    holders=shared.holders,
-                    seat=seat,
+                    groups,
+                    table=shared.table,
+                    slot=slot,
                     cap=self._cap,
                     on_new_plan=shared.regroup,
-                    told_plan=plan,
+                    tier_plan=plan,
                 )
         return pod
 
@@ -120,32 +120,29 @@ class PrefixIndex:
             pod._removed = True
         pod.clear()
         with self._membership, (shared := self._models[pod.model]).lock:
-            del shared.seats[pod._seat]
-            if pod in shared.lenders:
-                shared.lenders = {k: v for k, v in shared.lenders.items() if k is not pod}
-            if not shared.seats:
+            del shared.slots[pod._slot]
+            shared.tiers = {k: v for k, v in shared.tiers.items() if k is not pod}
+            if not shared.slots:
                 del self._models[pod.model]
 
     def score(self, model: str, prompt: Prompt | Sequence[int]) -> list[Hit]:
-        """A `Hit` for each pod that has one, in no order."""
+        """Return a `Hit` for each pod that has one, in no order."""
         shared = self._models.get(model)
         if shared is None:
             return []
         keyed = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
-        hits = lookup(shared.holders, shared.cohorts(), *keyed, self._weights)
-        return self._lend(hits, shared.lenders) if shared.lenders else hits
+        hits = lookup(shared.table, shared.layout_groups(), *keyed, self._weights)
+        return self._credit_tiers(hits, shared.tiers) if shared.tiers else hits
 
-    def held(self, pod: PodCache, prompt: Prompt) -> list[Held]:
-        """What the pod has of the prompt, and then what its shared tier has."""
+    def cached_ranges(self, pod: PodCache, prompt: Prompt) -> list[CachedRanges]:
+        """Return what the pod has cached of the prompt, and then what its shared tier has."""
         shared = self._models.get(pod.model)
-        lenders = (
-            [each for each, users in shared.lenders.items() if pod in users()] if shared else []
-        )
-        return [held for cache in (pod, *lenders) for held in cache.held(prompt)]
+        tiers = [each for each, pods in shared.tiers.items() if pod in pods()] if shared else []
+        return [each for cache in (pod, *tiers) for each in cache.cached_ranges(prompt)]
 
-    def _lend(self, hits: list[Hit], lenders: dict[PodCache, Borrowers]) -> list[Hit]:
-        by_pod = {hit.pod: hit for hit in hits if hit.pod._told_plan is None}
+    def _credit_tiers(self, hits: list[Hit], tiers: dict[PodCache, TierPods]) -> list[Hit]:
+        by_pod = {hit.pod: hit for hit in hits if hit.pod._tier_plan is None}
         for hit in hits:
-            for pod in lenders[hit.pod]() if hit.pod in lenders else ():
-                by_pod[pod] = hit.lent_to(pod, by_pod.get(pod), self._weights[CPU])
+            for pod in tiers[hit.pod]() if hit.pod in tiers else ():
+                by_pod[pod] = hit.credited_to(pod, by_pod.get(pod), self._weights[CPU])
         return list(by_pod.values())

@@ -1,4 +1,4 @@
-"""The prompts that one publisher was sent lately, in which to look for a loose store's tokens.
+"""The prompts that one publisher was sent lately, in which orphan stores' tokens are looked for.
 
 One thread adds and ends them while another searches, and neither waits for the other.
 """
@@ -7,12 +7,12 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...cext.index.search import Haystack
+from ...cext.index.search import PromptSearch
 
-LINGER_S = 10.0  # after a reply, since its events may come later
-MAX_OPEN = 1024
-MAX_LINGERING = 256
-MAX_PLACES = 8  # tokens that fit more places than this say too little
+FINISHED_TTL_S = 10.0  # after a reply, since its events may come later
+MAX_IN_FLIGHT = 1024
+MAX_FINISHED = 256
+MAX_MATCHES = 8  # tokens that fit more positions than this identify no prefix
 
 
 class Prompt(NamedTuple):
@@ -24,50 +24,50 @@ class Prompt(NamedTuple):
     mm: Sequence[tuple[str, int]] = ()  # each image's identifier, and its first token's offset
 
 
-class Sent:
-    """One prompt on its way through a pod. `clock` is the ledger's, when it was sent."""
+class SentPrompt:
+    """One prompt that a pod was sent. `clock` is the `IndexWriter`'s at that time."""
 
     def __init__(self, prompt: Prompt, clock: int) -> None:
         self.prompt = prompt
         self.clock = clock
-        self._haystacks: dict[int, Haystack] = {}
+        self._searches: dict[int, PromptSearch] = {}
 
-    def haystack(self, block_size: int) -> Haystack:
-        if block_size not in self._haystacks:
-            self._haystacks[block_size] = Haystack(self.prompt.tokens, block_size)
-        return self._haystacks[block_size]
+    def search(self, block_size: int) -> PromptSearch:
+        if block_size not in self._searches:
+            self._searches[block_size] = PromptSearch(self.prompt.tokens, block_size)
+        return self._searches[block_size]
 
 
-class SentPrompts:
+class RecentPrompts:
     def __init__(self) -> None:
-        self._open: dict[Sent, None] = {}
-        self._lingering: deque[tuple[float, Sent]] = deque(maxlen=MAX_LINGERING)
+        self._in_flight: dict[SentPrompt, None] = {}
+        self._finished: deque[tuple[float, SentPrompt]] = deque(maxlen=MAX_FINISHED)
 
     def __len__(self) -> int:
-        return len(self._open) + len(self._lingering)
+        return len(self._in_flight) + len(self._finished)
 
-    def add(self, sent: Sent) -> None:
-        if len(self._open) < MAX_OPEN:
-            self._open[sent] = None
+    def add(self, sent: SentPrompt) -> None:
+        if len(self._in_flight) < MAX_IN_FLIGHT:
+            self._in_flight[sent] = None
 
-    def end(self, sent: Sent, now: float, *, was_served: bool = True) -> None:
+    def end(self, sent: SentPrompt, now: float, *, was_served: bool = True) -> None:
         if was_served:
-            self._lingering.append((now + LINGER_S, sent))
-        self._open.pop(sent, None)
+            self._finished.append((now + FINISHED_TTL_S, sent))
+        self._in_flight.pop(sent, None)
 
     def expire(self, now: float) -> None:
-        while self._lingering and self._lingering[0][0] <= now:
-            self._lingering.popleft()
+        while self._finished and self._finished[0][0] <= now:
+            self._finished.popleft()
 
     def locate(self, tokens: bytes, block_size: int) -> list[tuple[Prompt, int]]:
-        """For each prefix that these tokens follow: the longest prompt with it, and its length."""
+        """Return, for each prefix that the tokens follow, its longest prompt and its length."""
         found: dict[object, tuple[Prompt, int]] = {}
-        for sent in [*self._open.copy(), *(sent for _, sent in self._lingering.copy())]:
-            prompt, haystack = sent.prompt, sent.haystack(block_size)
-            for offset in haystack.starts(tokens):
-                key = haystack.before(offset), prompt.lora_name, prompt.cache_salt, tuple(prompt.mm)
+        for sent in [*self._in_flight.copy(), *(sent for _, sent in self._finished.copy())]:
+            prompt, search = sent.prompt, sent.search(block_size)
+            for offset in search.starts(tokens):
+                key = search.before(offset), prompt.lora_name, prompt.cache_salt, tuple(prompt.mm)
                 if key not in found or len(prompt.tokens) > len(found[key][0].tokens):
                     found[key] = prompt, offset
-                if len(found) > MAX_PLACES:
+                if len(found) > MAX_MATCHES:
                     return []
         return list(found.values())

@@ -1,8 +1,8 @@
-"""`TierCache`: what a shared cache tier holds, for the pods that use it.
+"""`TierCache`: what a shared cache tier has stored, for the pods that use it.
 
-A tier's stream has a topic for each namespace. Each gets a seat in the index, once however many
-pods share it. The connector loads a tier's hit only if it is the longer, so a pod's hit is the
-greater of its own and its tier's.
+A tier publishes one topic for each namespace. Each gets one slot in the index, however many pods
+share it. The connector loads a tier's hit only if it is the longer, so a pod's hit is the greater
+of its own and its tier's.
 """
 
 import logging
@@ -30,97 +30,92 @@ class TierCache:
         self.is_reachable: Callable[[], bool] = lambda: True  # if not, its pods cannot load
         self.users: tuple[PodCache, ...] = ()  # replaced whole, as lookups read it
         self._index = index
-        self._seats: dict[bytes, PodCache] = {}  # by topic; likewise
-        self._rivals: Counter[str] = Counter()  # namespaces, by model
+        self._caches: dict[bytes, PodCache] = {}  # by topic; also replaced whole
+        self._namespaces: Counter[str] = Counter()  # how many each model has
 
     def blocks(self, model: str | None) -> int:
-        """Parts of chunks that it holds for the model, summed over groups."""
+        """Return how many parts of chunks the tier has for the model, summed over groups."""
         return sum(
-            sum(seat.blocks.values()) for seat in self._seats.values() if seat.model == model
+            sum(cache.blocks.values()) for cache in self._caches.values() if cache.model == model
         )
 
     def problem(self, model: str | None) -> str | None:
         if not self.is_reachable():
             return f"no event comes from its tier {self.name}, so that gets no credit"
-        if model is None or self._rivals[model] < 2:
+        if model is None or (count := self._namespaces[model]) < 2:
             return None
         return (
-            f"its tier {self.name} has {self._rivals[model]} namespaces for the model {model!r}, "
+            f"its tier {self.name} has {count} namespaces for the model {model!r}, "
             "so none gets credit; give pods that differ in weights, KV type, layout or release "
             "different model names, or tiers of their own"
         )
 
-    def apply(self, topic: bytes, payload: bytes) -> None:
-        """Apply one batch. A malformed one raises `DecodeError` and changes nothing."""
-        if not self._try_apply(topic, payload):
-            raise self.fault_in(with_topic(topic, payload))
+    def try_apply(self, topic: bytes, payload: bytes) -> bool:
+        if _ends_a_namespace(payload) and _parse(topic):
+            if topic in self._caches:
+                self._remove_namespace(topic)
+            return True
+        if topic not in self._caches:
+            if not (about := _parse(topic)) or len(self._caches) >= MAX_NAMESPACES:
+                return bool(about)
+            self._add_namespace(topic, about)
+        return self._caches[topic].try_apply(payload)
 
     def apply_some(self, messages: list[bytes]) -> tuple[int, bool]:
-        """As `PodCache.apply_some`, of what `with_topic` gives."""
+        """Like `PodCache.apply_some`, for messages made by `with_topic`."""
         for taken, message in enumerate(messages, 1):
-            if not self._try_apply(*split_topic(message)):
+            if not self.try_apply(*split_topic(message)):
                 return taken, False
         return len(messages), True
 
-    def fault_in(self, message: bytes) -> DecodeError:
+    def decode_error(self, message: bytes) -> DecodeError:
         topic, payload = split_topic(message)
         if _parse(topic):
-            return PodCache.fault_in(payload)
+            return PodCache.decode_error(payload)
         return DecodeError(f"the topic {topic[:80]!r} is not a tier's; is it a pod's endpoint?")
 
     def clear(self, *, keep_layout: bool = False) -> None:
-        for topic in self._seats:
-            self._end(topic)
+        for topic in self._caches:
+            self._remove_namespace(topic)
 
     def save(self, last_seq: int) -> list[SavedPod]:
-        """Each namespace as if it were a pod, whose name is its topic in hexadecimal."""
+        """Return each namespace as if it were a pod, whose name is its topic in hexadecimal."""
         return [
-            SavedPod(topic.hex(), 0, seat.model, last_seq, 0, False, seat.save())
-            for topic, seat in self._seats.items()
+            SavedPod(topic.hex(), 0, cache.model, last_seq, 0, False, cache.save())
+            for topic, cache in self._caches.items()
         ]
 
     def load(self, namespaces: Iterable[SavedPod]) -> None:
-        """Raises `ValueError` unless they are as `save` gives them."""
+        """Replace all namespaces by those that `save` returned, or raise `ValueError`."""
         self.clear()
         for saved in namespaces:
-            if not (about := _parse(topic := bytes.fromhex(saved.name))) or topic in self._seats:
+            if not (about := _parse(topic := bytes.fromhex(saved.name))) or topic in self._caches:
                 raise ValueError("a namespace's name is not a tier's topic, or comes twice")
-            self._begin(topic, about)
-            self._seats[topic].load(saved.blocks)
+            self._add_namespace(topic, about)
+            self._caches[topic].load(saved.blocks)
 
-    def _borrowers(self, model: str) -> list[PodCache]:
-        if self._rivals[model] != 1 or not self.is_reachable():
+    def _pods_of(self, model: str) -> list[PodCache]:
+        if self._namespaces[model] != 1 or not self.is_reachable():
             return []
         return [pod for pod in self.users if pod.model == model]
 
-    def _try_apply(self, topic: bytes, payload: bytes) -> bool:
-        if _ends_a_namespace(payload) and _parse(topic):
-            if topic in self._seats:
-                self._end(topic)
-            return True
-        if topic not in self._seats:
-            if not (about := _parse(topic)) or len(self._seats) >= MAX_NAMESPACES:
-                return bool(about)
-            self._begin(topic, about)
-        return self._seats[topic].try_apply(payload)
-
-    def _begin(self, topic: bytes, about: TierTopic) -> None:
-        self._rivals[about.model] += 1
-        plan, borrowers = rules.shared_tier_plan(about), partial(self._borrowers, about.model)
-        seat = self._index.add_lender(self.name, about.model, plan, borrowers)
-        self._seats = self._seats | {topic: seat}
-        if self._rivals[about.model] == 2:
+    def _add_namespace(self, topic: bytes, about: TierTopic) -> None:
+        self._namespaces[about.model] += 1
+        plan, pods = rules.shared_tier_plan(about), partial(self._pods_of, about.model)
+        cache = self._index.add_shared_tier(self.name, about.model, plan, pods)
+        self._caches = self._caches | {topic: cache}
+        if self._namespaces[about.model] == 2:
             log.warning("pods of %r: %s", about.model, self.problem(about.model))
 
-    def _end(self, topic: bytes) -> None:
-        seat = self._seats[topic]
-        self._index.remove_pod(seat)
-        self._seats = {each: other for each, other in self._seats.items() if other is not seat}
-        self._rivals -= Counter([seat.model])
+    def _remove_namespace(self, topic: bytes) -> None:
+        cache = self._caches[topic]
+        self._index.remove_pod(cache)
+        self._caches = {each: other for each, other in self._caches.items() if other is not cache}
+        self._namespaces -= Counter([cache.model])
 
 
 def with_topic(topic: bytes, payload: bytes) -> bytes:
-    """A `Sequencer` passes on only one string of bytes for each batch."""
+    """Return both as one message, since a `Sequencer` passes on one string for each batch."""
     return len(topic).to_bytes(4) + topic + payload
 
 

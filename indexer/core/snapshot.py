@@ -1,6 +1,6 @@
 """The snapshot format, which docs/snapshots.md describes: bytes to records and back.
 
-The fields here, and those of `Lane`, are the format. Changing one takes a new version, and a way
+The fields here, and those of `Pool`, are the format. Changing one takes a new version, and a way
 to read the old.
 """
 
@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 
-from .layout import Lane
+from .layout import Pool
 
 MAGIC = b"kvfold-snapshot\n"
 VERSION = 1
@@ -28,17 +28,18 @@ class SnapshotError(ValueError):
 
 
 class SavedBlocks(msgspec.Struct):
-    """One row an engine hash. Each column is an array of little-endian unsigned integers."""
+    """A row for each block, in little-endian unsigned columns. See cext/index/blocks.pxi."""
 
-    lanes: list[Lane]
+    pools: list[Pool] = msgspec.field(name="lanes")
     has_keys: bool  # the publisher has sent an adapter, a salt or an image
     has_missed_stores: bool
-    hashes: memoryview  # 64 bits; of an inferred block, its name
-    names: memoryview  # 64 bits: cext/naming.pxd under the seed; 1 for an anchor adrift
-    ends: memoryview  # 32 bits: the prefix's length in tokens, or 0 if it has no name
+    hashes: memoryview  # 64 bits: the engine hash, or an assumed block's prefix hash
+    prefix_hashes: memoryview = msgspec.field(name="names")  # 64 bits; 1 is UNANCHORED
+    ends: memoryview  # 32 bits: the prefix's length in tokens, or 0 if it is not linked
     ages: memoryview  # 16 bits: the larger, the longer ago it was stored
-    copies: memoryview  # 16 bits a lane; the highest is PRESUMED or PREDATES_RESET (entries.pxd)
-    links: memoryview  # not by row, 3 x 64 bits: a hash, the inferred one that it keeps, the lane
+    copies: memoryview  # 16 bits for each pool; the highest is STORE_UNSEEN or PREDATES_RESET
+    # Not by row, 3 x 64 bits: a hash, the assumed block that depends on it, and the pool.
+    dependents: memoryview = msgspec.field(name="links")
 
 
 class SavedPod(msgspec.Struct):
@@ -63,7 +64,7 @@ class Snapshot(NamedTuple):
 
 
 def encode(seed: int, pods: Iterable[SavedPod]) -> Iterator[Piece]:
-    """The snapshot in pieces, so that only one pod need be in memory at a time."""
+    """Yield the snapshot in pieces, so that only one pod need be in memory at a time."""
     digest = hashlib.sha256()
     for piece in _pieces(seed, pods):
         digest.update(piece)
@@ -84,12 +85,13 @@ def _framed(record: msgspec.Struct) -> list[Piece]:
 
 
 def _packed(value: object) -> Iterator[Piece]:
-    """Its msgpack. Columns are not copied, as that would keep the GIL from the event loop."""
+    """Yield the value's msgpack. Copying columns would keep the GIL from the event loop."""
     if isinstance(value, memoryview):
         yield from (_BIN_32 + len(value).to_bytes(4), value)
     elif isinstance(value, msgspec.Struct):
         yield _MAP_16 + len(value.__struct_fields__).to_bytes(2)
-        for name, field in msgspec.structs.asdict(value).items():
+        fields = msgspec.structs.astuple(value)
+        for name, field in zip(value.__struct_encode_fields__, fields, strict=True):
             yield msgspec.msgpack.encode(name)
             yield from _packed(field)
     else:

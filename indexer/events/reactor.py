@@ -28,10 +28,10 @@ _Result = TypeVar("_Result")
 
 
 class Reactor:
-    """`send`, `call` and `close` are for any thread, and the rest for its own."""
+    """Any thread may use `send`, `call` and `close`. Only the reactor's own may use the rest."""
 
     def __init__(self, after_reads: Callable[[], float | None]) -> None:
-        """`after_reads` says in how many seconds it must be called again, if ever."""
+        """`after_reads` returns the seconds until it must be called again, or None."""
         self.ready: set[Socket] = set()
         self._after_reads = after_reads
         self._context = zmq.Context()
@@ -39,15 +39,15 @@ class Reactor:
         self._selector = selectors.DefaultSelector()
         self._readers: dict[Socket, Callable[[], None]] = {}
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._bell, self._bell_push = socket.socketpair()
-        self._bell_push.setblocking(False)
+        self._wakeup, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
         self._thread = threading.Thread(target=self._run, name="kvfold-subscriber", daemon=True)
         self._thread.start()
 
     def send(self, command: Callable[[], None] | None) -> None:
         self._commands.put(command)
-        with contextlib.suppress(BlockingIOError):  # it is ringing already
-            self._bell_push.send(b"\0")
+        with contextlib.suppress(BlockingIOError):  # a wake-up is pending already
+            self._waker.send(b"\0")
 
     def call(self, work: Callable[[], _Result]) -> "Future[_Result]":
         future: Future[_Result] = Future()
@@ -66,8 +66,8 @@ class Reactor:
     def close(self) -> None:
         self.send(None)
         self._thread.join()
-        self._bell.close()
-        self._bell_push.close()
+        self._wakeup.close()
+        self._waker.close()
 
     def new_socket(self, kind: int, endpoint: str) -> Socket:
         made = self._context.socket(kind)
@@ -92,16 +92,16 @@ class Reactor:
         return frames
 
     def _run(self) -> None:
-        self._selector.register(self._bell, selectors.EVENT_READ)
-        patience_s = None
+        self._selector.register(self._wakeup, selectors.EVENT_READ)
+        timeout_s = None
         try:
-            while self._wait(0 if self.ready else patience_s):
+            while self._wait(0 if self.ready else timeout_s):
                 for ready in list(self.ready):
                     if reader := self._readers.get(ready):
-                        survive(reader)
+                        run_guarded(reader)
                     else:
                         self.ready.discard(ready)
-                patience_s = self._after_reads()
+                timeout_s = self._after_reads()
         finally:
             self._selector.close()
             self._context.destroy(linger=0)
@@ -110,22 +110,22 @@ class Reactor:
         for key, _ in self._selector.select(seconds):
             if key.data is not None:
                 self.ready.add(key.data)
-            elif not self._obey():
+            elif not self._run_commands():
                 return False
         return True
 
-    def _obey(self) -> bool:
-        self._bell.recv(4096)
-        for _ in range(self._commands.qsize()):  # later ones ring again, after the sockets' turn
+    def _run_commands(self) -> bool:
+        self._wakeup.recv(4096)
+        for _ in range(self._commands.qsize()):  # later ones wait until the sockets have been read
             command = self._commands.get()
             if command is None:
                 return False
-            survive(command)
+            run_guarded(command)
         return True
 
 
-def survive(work: Callable[[], None]) -> None:
-    """One pod's trouble, such as running out of sockets, must not stop the others' events."""
+def run_guarded(work: Callable[[], None]) -> None:
+    """Run `work` and log any error, so that one pod's trouble stops no other pod's events."""
     try:
         work()
     except Exception:

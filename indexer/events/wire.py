@@ -16,7 +16,7 @@ _KEEPALIVE = {
 
 
 def is_batch(frames: list[bytes]) -> bool:
-    """Whatever comes before them, the last two frames are the sequence number and the payload."""
+    """Whether the last two frames are a sequence number and a payload."""
     return len(frames) >= 2 and len(frames[-2]) == SEQ_BYTES
 
 

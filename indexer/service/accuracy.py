@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..core.recent_prompts import Prompt, Sent
+from ..core.recent_prompts import Prompt, SentPrompt
 from ..events.sequencer import Sequencer
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Prediction(NamedTuple):
     """A query whose reply is awaited."""
 
     query: Query
-    sent: list[Sent]
+    sent: list[SentPrompt]
     arrivals: int  # the sequencer's, when it was sent
     record_ids: list[str]
 

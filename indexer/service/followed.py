@@ -99,7 +99,7 @@ class FollowedPod:
             own, cache = self.subscription.sequencer, self.subscription.sequencer.cache
             status.events, status.subscribed = self.subscription.events, own.is_connected
             status.last_seq, status.history, status.blocks = own.last_seq, own.history, cache.blocks
-            status.received_events, status.stored_blocks, status.removed_blocks = cache.turnover
+            status.received_events, status.stored_blocks, status.removed_blocks = cache.event_counts
             status.gaps, status.restarts = own.gaps, own.restarts
             status.dropped_blocks, status.orphans = cache.dropped_blocks, cache.orphans
             status.malformed_batches = own.malformed_batches

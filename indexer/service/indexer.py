@@ -11,7 +11,7 @@ from ...config import GroupConfig, MediumWeights, Settings
 from ...config.addresses import Endpoints
 from ...decoder.records import Image, Observed, QueryRecord, ResultRecord, Routed
 from ..core import snapshot
-from ..core.cache import Held, PodCache
+from ..core.cache import CachedRanges, PodCache
 from ..core.index import PrefixIndex
 from ..core.recent_prompts import Prompt
 from ..core.shared_tier import TierCache
@@ -45,7 +45,7 @@ class Indexer:
         self._tier_users: dict[Endpoints, set[PodCache]] = {}
         self._record_ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count(1))
         if recorder and self._recorders:
-            recorder.start(partial(self._run, self._recorders.open_anew))
+            recorder.start(partial(self._run, self._recorders.add_checkpoint))
         if store and subscriber:
             store.start(subscriber)
 
@@ -79,7 +79,7 @@ class Indexer:
             sequencer = pod.subscription.sequencer
             is_unused = will_return and sequencer.last_seq is None
             if self._store and is_unused and (saved := sequencer.save()):
-                self._store.give_back(saved)
+                self._store.unclaim(saved)
             self._unsubscribe(pod.subscription)
         if pod.cache:
             self._run(partial(self._index.remove_pod, pod.cache))
@@ -117,9 +117,9 @@ class Indexer:
     def set_weights(self, weights: MediumWeights) -> None:
         self._index.set_weights(weights)
 
-    def blocks_of(self, cache: PodCache, prompt: Prompt) -> list[Held]:
+    def blocks_of(self, cache: PodCache, prompt: Prompt) -> list[CachedRanges]:
         """What the pod has of the prompt, group by group, and then what its tier has."""
-        return self._index.held(cache, prompt)
+        return self._index.cached_ranges(cache, prompt)
 
     def expect(self, pod: FollowedPod, query: Query, request_id: str = "") -> Prediction:
         """Note a request that is being sent to the pod. `report` must follow."""
@@ -199,7 +199,7 @@ class Indexer:
         if self._subscriber:
             self._subscriber.unsubscribe(subscription)
         if self._recorders:
-            self._run(partial(self._recorders.leave, subscription.sequencer))
+            self._run(partial(self._recorders.unfollow, subscription.sequencer))
 
     def _reconcile(self, subscription: Subscription | None) -> None:
         if subscription and self._subscriber:

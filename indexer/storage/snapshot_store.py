@@ -1,4 +1,4 @@
-"""The state folder: reading its snapshot at the start, and writing it on a timer and at the end."""
+"""`SnapshotStore` reads the state folder's snapshot at the start, and writes it periodically."""
 
 import contextlib
 import fcntl
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 FILE_NAME = "index.snapshot"
 UNFINISHED = ".unfinished"
-CLAIM_WITHIN_S = 600.0  # for a saved pod to answer or be posted again; until then it is carried on
+UNCLAIMED_TTL_S = 600.0  # a saved pod stays in new snapshots this long, in case it returns
 REST_FACTOR = 10  # a large index is saved less often, so that saving takes a tenth of the time
 
 
@@ -58,17 +58,17 @@ class SnapshotStore:
         self._thread: threading.Thread | None = None
 
     def start_from(self, found: Snapshot | None) -> None:
-        """Before the index is made. An empty one does not replace what was found before."""
+        """Adopt a snapshot, before the index is made. An empty one replaces no earlier one."""
         if found and (found.pods or not self._unclaimed):
             self.seed = found.seed
             self._unclaimed = {(pod.name, pod.dp_rank, pod.model): pod for pod in found.pods}
 
     def claim(self, cache: PodCache) -> SavedPod | None:
-        """What was saved of that publisher, once."""
+        """Return what was saved of that publisher. Only the first call gets it."""
         return self._unclaimed.pop((cache.name, cache.dp_rank, cache.model), None)
 
-    def give_back(self, saved: SavedPod) -> None:
-        """It was claimed for an endpoint that turned out not to be the publisher's."""
+    def unclaim(self, saved: SavedPod) -> None:
+        """Undo a claim for an endpoint that turned out not to be the publisher's."""
         self._unclaimed[saved.name, saved.dp_rank, saved.model] = saved
 
     def status(self) -> SnapshotStatus | None:
@@ -89,10 +89,10 @@ class SnapshotStore:
         self._unlock()
 
     def _run(self, subscriber: Subscriber) -> None:
-        give_up_at, took = time.monotonic() + CLAIM_WITHIN_S, 0.0
+        claim_deadline, took = time.monotonic() + UNCLAIMED_TTL_S, 0.0
         while not self._closing.wait(max(self._interval_s, REST_FACTOR * took)):
             began = time.monotonic()
-            if began > give_up_at:
+            if began > claim_deadline:
                 self._unclaimed.clear()
             self._save(subscriber)
             took = time.monotonic() - began
@@ -104,14 +104,14 @@ class SnapshotStore:
             return
         try:
             unclaimed = self._unclaimed.copy()  # first, so that one claimed meanwhile is not lost
-            feeds = subscriber.subscriptions().result()
-            state = [list(unclaimed), *map(_progress, feeds)]
+            subscriptions = subscriber.subscriptions().result()
+            state = [list(unclaimed), *map(_progress, subscriptions)]
             if state != self._written:
                 # Of a publisher that comes twice, the later is read.
                 pods = chain(unclaimed.values(), subscriber.saved_pods())
                 _write(self._path, snapshot.encode(self.seed, pods))
             self._written, self._problem = state, None
-        except Exception as error:  # a full disk, say; the last snapshot stays, and so do we
+        except Exception as error:  # a full disk, say; the last snapshot stays, and serving goes on
             if not self._problem:
                 log.warning("cannot write %s, and will keep trying: %s", self._path, error)
             self._written = None
@@ -119,8 +119,9 @@ class SnapshotStore:
             self._problem = _cause(error)
 
 
-def _progress(feed: Subscription) -> object:
-    return feed, feed.sequencer.restarts, feed.sequencer.last_seq, feed.sequencer.cache.blocks
+def _progress(subscription: Subscription) -> object:
+    sequencer = subscription.sequencer
+    return subscription, sequencer.restarts, sequencer.last_seq, sequencer.cache.blocks
 
 
 def _cause(error: Exception) -> str:
@@ -128,7 +129,7 @@ def _cause(error: Exception) -> str:
 
 
 def _lock(folder: Path) -> int:
-    """The folder is ours until this descriptor is closed, which any end of the process does."""
+    """Lock the folder, and return the descriptor. Closing it, or exiting, unlocks the folder."""
     if folder.is_file():
         raise ValueError("it is not a folder")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -161,7 +162,7 @@ def _read(path: Path) -> Snapshot | None:
 
 
 def _write(path: Path, pieces: Iterable[snapshot.Piece]) -> None:
-    """Whenever the process or the machine stops, the file is the old snapshot or the new."""
+    """Replace the file atomically: after any crash it is the old snapshot or the new."""
     descriptor, name = tempfile.mkstemp(UNFINISHED, f"{path.name}.", path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:

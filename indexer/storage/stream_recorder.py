@@ -1,6 +1,6 @@
-"""What publishers' streams do, as the records that make a replay do the same.
+"""Records what each sequencer does to its cache, so that `kvfold replay` can do the same.
 
-Only the subscriber's thread calls these, so an opening falls between two batches.
+Only the subscriber's thread calls these classes, so a checkpoint falls between two batches.
 """
 
 import itertools
@@ -29,13 +29,13 @@ PIECE_BYTES = 48 << 10  # of a snapshot, in one line
 
 
 class StreamRecorder:
-    """Of one publisher. `tier` is the name of the one that a pod uses."""
+    """Records one publisher. `tier` names the shared tier that a pod uses."""
 
     def __init__(self, recorder: Recorder, seed: int, sequencer: Sequencer[Any], tier: str | None):
         self._recorder, self._seed, self.sequencer, self._tier = recorder, seed, sequencer, tier
         cache = sequencer.cache
         self.is_tier = isinstance(cache, TierCache)
-        self.whose: dict[str, Any] = (
+        self.identity: dict[str, Any] = (
             {"tier": cache.name} if self.is_tier else {"pod": cache.name, "dp_rank": cache.dp_rank}
         )
         self._was_reachable = False
@@ -45,12 +45,12 @@ class StreamRecorder:
         self._recorder.add(self._batches(first_seq, payloads, time.time()), size)
 
     def note_restart(self) -> None:
-        self._recorder.add([RestartRecord(**self.whose, t=time.time())])
+        self._recorder.add([RestartRecord(**self.identity, t=time.time())])
 
     def note_resumed(self) -> None:
         self._recorder.add(self.state())
 
-    def note_reach(self) -> None:
+    def note_reachability(self) -> None:
         if self.is_tier and self.sequencer.is_current() != self._was_reachable:
             self._recorder.add([self.declaration()])
 
@@ -64,7 +64,7 @@ class StreamRecorder:
         return PodRecord(cache.name, *about, time.time())
 
     def state(self) -> Iterator[Record]:
-        """Copied now, and encoded when it is read."""
+        """Return the cache's snapshot as records. It is copied now, and encoded when read."""
         sequencer = self.sequencer
         if sequencer.last_seq is None:
             return iter(())
@@ -84,36 +84,37 @@ class StreamRecorder:
         for piece in snapshot.encode(self._seed, saved):
             for start in range(0, len(piece), PIECE_BYTES):
                 if len(data) >= PIECE_BYTES:
-                    yield SnapshotRecord(seq, data, more=True, **self.whose, t=now)
+                    yield SnapshotRecord(seq, data, more=True, **self.identity, t=now)
                     data = b""
                 data += piece[start : start + PIECE_BYTES]
-        yield SnapshotRecord(seq, data, **self.whose, t=now)
+        yield SnapshotRecord(seq, data, **self.identity, t=now)
 
 
 class StreamRecorders:
-    """One for each publisher that is followed."""
+    """Keeps a `StreamRecorder` for each publisher that is followed."""
 
     def __init__(self, recorder: Recorder, seed: int) -> None:
         self._recorder, self._seed = recorder, seed
-        self._journals: dict[Sequencer[Any], StreamRecorder] = {}
-        self.open_anew()
+        self._streams: dict[Sequencer[Any], StreamRecorder] = {}
+        self.add_checkpoint()
 
     def follow(self, sequencer: Sequencer[Any], tier: str | None) -> None:
-        journal = StreamRecorder(self._recorder, self._seed, sequencer, tier)
+        stream = StreamRecorder(self._recorder, self._seed, sequencer, tier)
         # A reload starts a changed pod before it ends the old one, and a log has only the name.
-        for namesake in [each for each in self._journals.values() if each.whose == journal.whose]:
-            self.leave(namesake.sequencer)
-        sequencer.observer = self._journals[sequencer] = journal
-        self._recorder.add([journal.declaration()])
+        for old in [each for each in self._streams.values() if each.identity == stream.identity]:
+            self.unfollow(old.sequencer)
+        sequencer.observer = self._streams[sequencer] = stream
+        self._recorder.add([stream.declaration()])
 
-    def leave(self, sequencer: Sequencer[Any]) -> None:
-        if journal := self._journals.pop(sequencer, None):
+    def unfollow(self, sequencer: Sequencer[Any]) -> None:
+        if stream := self._streams.pop(sequencer, None):
             sequencer.observer = None
-            self._recorder.add([RemovedRecord(**journal.whose, t=time.time())])
+            self._recorder.add([RemovedRecord(**stream.identity, t=time.time())])
 
-    def open_anew(self) -> None:
+    def add_checkpoint(self) -> None:
         """Add all that a replay needs in order to begin here."""
-        journals = self._journals.values()
+        streams = self._streams.values()
         start = StartRecord(f"{self._seed:016x}", time.time())
-        parts = [[start, *(j.declaration() for j in journals)], *(j.state() for j in journals)]
-        self._recorder.open_with(itertools.chain(*parts))
+        declarations = [each.declaration() for each in streams]
+        states = [each.state() for each in streams]
+        self._recorder.add_checkpoint(itertools.chain([start], declarations, *states))

@@ -54,7 +54,7 @@ class Totals(Generic[Cache]):
             counts.update(gaps=sequencer.gaps, restarts=sequencer.restarts)
             counts.update(malformed_batches=sequencer.malformed_batches)
             if isinstance(sequencer.cache, PodCache):
-                _, stored, removed = sequencer.cache.turnover
+                _, stored, removed = sequencer.cache.event_counts
                 counts.update(stored_blocks=stored, removed_blocks=removed)
         return counts
 

@@ -10,7 +10,7 @@ import zmq
 
 from ...config import ConfigError, PodConfig
 from ...config.settings import MAX_DP_SIZE
-from ...indexer.events.inbox import MAX_SENDERS, WAIT_S, InboundPublisher
+from ...indexer.events.inbox import MAX_PUBLISHERS, WAIT_S, InboundPublisher
 from ...indexer.events.subscriber import Subscriber
 from ..fleet.fleet import Fleet
 from ..fleet.pod import Pod
@@ -94,7 +94,7 @@ class InboundPods:
         ):
             self._fleet.remove(self._matches.pop(name).pod.name)
         if name not in self._matches:
-            if not self._may_add or len(self._matches) >= MAX_SENDERS:
+            if not self._may_add or len(self._matches) >= MAX_PUBLISHERS:
                 return
             config = PodConfig.model_construct(name=name, model=publisher.model)
             self._matches[name] = _Match(self._fleet.add(config), True, now)

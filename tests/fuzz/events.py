@@ -53,7 +53,7 @@ def _only_the_typed_decoder_minds(data):
 
 
 def check(index, pod, prompts):
-    """Whatever it holds, a pod can be asked, saved and loaded, and leaves nothing behind."""
+    """Whatever it has cached, a pod can be asked, saved and loaded, and leaves nothing behind."""
     before = pod.blocks, hits(index, pod, prompts)
     saved = pod.save()
     pod.load(msgspec.msgpack.decode(msgspec.msgpack.encode(saved), type=type(saved)))
@@ -66,7 +66,7 @@ def hits(index, pod, prompts):
     found = []
     for each in prompts:
         pod.group_that_ends_hit(each)
-        index.held(pod, each)
+        index.cached_ranges(pod, each)
         own = [hit for hit in index.score(pod.model, each) if hit.pod is pod]
         assert all(0 < h.hit_tokens == sum(h.by_medium.values()) < len(each.tokens) for h in own)
         found.append([hit.by_medium for hit in own])
@@ -83,12 +83,12 @@ class Dice:
         return options[self.left.pop() % len(options) if self.left else 0]
 
 
-def ledger_seeds():
+def writer_seeds():
     dice = random.Random(0)
     return [bytes(dice.choices(range(n), k=400)) for n in (2, 3, 4, 8, 256) for _ in range(8)]
 
 
-def ledger(data):
+def writer(data):
     """Events that are well formed and nearly sensible, among all else that a gateway does."""
     roll = Dice(data)
     cap = roll([40, 12, 4])  # the least is the neighbour's blocks

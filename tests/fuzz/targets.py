@@ -5,7 +5,7 @@ from tests.samples import DATA
 
 TARGETS = {
     "payload": (events.payload, events.payload_seeds),
-    "ledger": (events.ledger, events.ledger_seeds),
+    "writer": (events.writer, events.writer_seeds),
     "ids": (http.ids, http.ids_seeds),
     "request": (http.request, http.request_seeds),
     "reply": (http.reply, http.reply_seeds),

@@ -16,6 +16,6 @@ def test_every_finding_has_its_target():
     assert {file.name.partition("-")[0] for file in DATA.glob("findings/*")} <= set(TARGETS)
 
 
-def test_the_ledgers_seeds_reach_the_cap():
-    target, seeds = TARGETS["ledger"]
+def test_the_writers_seeds_reach_the_cap():
+    target, seeds = TARGETS["writer"]
     assert sum(map(bool, map(target, seeds()))) >= len(seeds()) // 4

@@ -37,7 +37,11 @@ def conversation_seeds():
 def conversation(data):
     """Every message is answered, a router can read all events, and no space is lost."""
     router = TierCache("tier", PrefixIndex(seed=1))
-    announcer = Announcer(lambda payload, topic: router.apply(topic, payload), repeat_every=4)
+
+    def publish(payload, topic):
+        assert router.try_apply(topic, payload)
+
+    announcer = Announcer(publish, repeat_every=4)
     service, now = Service(POOL, announcer, LEASE_S), 0.0
     service.tickets.add(TICKET)
     for message in filter(None, data.split(BETWEEN)):

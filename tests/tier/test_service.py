@@ -54,7 +54,7 @@ class Reader:
 
     def hit(self, batches, prompt):
         for payload, topic in batches[self.next :]:
-            self.tier.apply(topic, payload)
+            assert self.tier.try_apply(topic, payload)
         self.next = len(batches)
         hits = self.index.score("m", Prompt(prompt.tokens, prompt.lora, prompt.salt))
         return sum(hit.hit_tokens for hit in hits)

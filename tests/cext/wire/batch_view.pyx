@@ -1,15 +1,15 @@
-"""What the native reader makes of a payload, as Python objects, to hold against the decoder's."""
+"""The native reader's result as Python objects, for tests to compare with the decoder's."""
 
 from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memset
 
-from kvfold.cext.wire.batch cimport Batch, Event, Item, Mark, free_batch, parse_batch
+from kvfold.cext.wire.batch cimport Batch, Event, ExtraKey, Item, free_batch, parse_batch
 
 from kvfold.cext.wire.batch import KIND_NAMES
 
 
 def read_batch(bytes payload not None):
-    """What the index sees in a payload, a dict an event, or None if it is malformed."""
+    """Return a dict for each event that the index would see, or None for a malformed payload."""
     cdef Batch batch
     cdef size_t i
     memset(&batch, 0, sizeof(Batch))
@@ -33,7 +33,7 @@ cdef list _unmerged(const Batch *batch, const Event *event):
 
 cdef dict _describe(const Batch *batch, const Event *event):
     cdef size_t i
-    cdef const Mark *marks = <Mark *>batch.marks.items + event.marks.first
+    cdef const ExtraKey *extras = <ExtraKey *>batch.extras.items + event.extras.first
     cdef const uint64_t *hashes = <uint64_t *>batch.hashes.items + event.hashes.first
     cdef const uint32_t *tokens = <uint32_t *>batch.tokens.items + event.tokens.first
     return {
@@ -51,8 +51,8 @@ cdef dict _describe(const Batch *batch, const Event *event):
         "cache_salt": _copy(event.cache_salt),
         "kind": KIND_NAMES[event.kind],
         "owner": event.owner,
-        "marks": [
-            (marks[i].block, marks[i].offset, <int>marks[i].kind, _copy(marks[i].text))
-            for i in range(event.marks.count)
+        "extra_keys": [
+            (extras[i].block, extras[i].offset, <int>extras[i].kind, _copy(extras[i].text))
+            for i in range(event.extras.count)
         ],
     }

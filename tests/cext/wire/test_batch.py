@@ -15,7 +15,7 @@ from tests.samples import WIRE_SAMPLES
 from tests.wire import batch, removed, stored
 
 STORED, REMOVED, CLEARED, UNKNOWN_TYPE = range(4)
-TEXT_MARK, IMAGE_MARK, OPAQUE_MARK = 2, 3, 4
+TEXT_KEY, IMAGE_KEY, OPAQUE_KEY = 2, 3, 4
 
 
 def as_word(value):
@@ -30,18 +30,18 @@ def narrowed(ids):
     return [token if token < 2**32 else 2**31 + token % (2**31 - 1) for token in ids]
 
 
-def expected_marks(event):
+def expected_extra_keys(event):
     for block, keys in enumerate(event.extra_keys or []):
         for number, key in enumerate(keys or []):
             match key:
                 case str() | bytes():
                     if number or not event.lora_name or as_bytes(key) != as_bytes(event.lora_name):
-                        yield block, 0, TEXT_MARK, as_bytes(key)
+                        yield block, 0, TEXT_KEY, as_bytes(key)
                 case [str() | bytes() as image, offset] if type(offset) is int:
                     if offset >= 0:
-                        yield block, offset, IMAGE_MARK, as_bytes(image)
+                        yield block, offset, IMAGE_KEY, as_bytes(image)
                 case _:
-                    yield block, 0, OPAQUE_MARK, b""
+                    yield block, 0, OPAQUE_KEY, b""
 
 
 def expected_lookahead(event):
@@ -73,7 +73,7 @@ def expected_view(event):
         "cache_salt": as_bytes(event.cache_salt or (event.metadata or {}).get("cache_salt")),
         "kind": kind if (kind := event.kv_cache_spec_kind or "") in KIND_NAMES else "unknown",
         "lookahead": narrowed(expected_lookahead(event)),
-        "marks": list(expected_marks(event)),
+        "extra_keys": list(expected_extra_keys(event)),
     }
 
 

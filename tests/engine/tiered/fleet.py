@@ -49,7 +49,7 @@ class Router:
                 topic, _, payload = self.events.recv_multipart()
                 if topic.endswith(name.encode()):
                     return True
-                self.tier.apply(topic, payload)
+                assert self.tier.try_apply(topic, payload)
         return False
 
     def predict(self, number, prompt):

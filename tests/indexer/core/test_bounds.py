@@ -59,7 +59,7 @@ def test_an_absurd_first_store_is_overruled(pod, hit, groups, absurd):
 
 
 @pytest.mark.parametrize(
-    "stray",
+    "bogus",
     [
         odd(**group(37)),
         odd(count=0, **group(5, "mamba")),
@@ -70,10 +70,10 @@ def test_an_absurd_first_store_is_overruled(pod, hit, groups, absurd):
         stored([], tokens(1), **group(1)),
     ],
 )
-def test_a_lone_store_makes_no_group(pod, hit, stray):
+def test_a_lone_store_makes_no_group(pod, hit, bogus):
     pod.apply(batch(*good(ONE_GROUP, 5000)))
     for _ in range(2):
-        pod.apply(batch(stray))
+        pod.apply(batch(bogus))
     pod.apply(batch(*good(ONE_GROUP, 1000)))
     assert hit(prompt(4)) == 64
 
@@ -87,7 +87,7 @@ def test_a_group_lapses_if_it_never_stores_again(pod, hit, beside, patience):
     assert hit(prompt(4)) == 64
 
 
-def strays(pod, size, count, fields):
+def bogus_stores(pod, size, count, fields):
     """More than there are votes, each with a parent that is never announced."""
     for n in range(10**6, 10**6 + 1000, 10):
         pod.apply(
@@ -103,26 +103,26 @@ def strays(pod, size, count, fields):
 @pytest.mark.parametrize(("size", "count"), [(4, 1), (4, 3), (7, 1), (64, 1), (64, 2)])
 @pytest.mark.parametrize("blocks", [1, 4])
 @pytest.mark.parametrize("are_first", [True, False], ids=["before", "after"])
-def test_stores_that_cannot_be_placed_change_nothing(
+def test_stores_that_cannot_be_linked_change_nothing(
     pod, hit, groups, size, count, blocks, are_first
 ):
     if are_first:
-        strays(pod, size, count, groups[-1])
+        bogus_stores(pod, size, count, groups[-1])
     for start in (1000, 5000):
         hashes = range(start, start + blocks)
         pod.apply(batch(*(stored(hashes, tokens(blocks, start), **each) for each in groups)))
         assert hit(prompt(blocks, start)) == 16 * blocks
-        strays(pod, size, count, groups[-1])
+        bogus_stores(pod, size, count, groups[-1])
         assert hit(prompt(blocks, start)) == 16 * blocks
         pod.load(pod.save())
-        strays(pod, size, count, groups[-1])
+        bogus_stores(pod, size, count, groups[-1])
     assert (hit(prompt(blocks)), pod.block_size) == (16 * blocks, 16)
     assert pod.ignored_events + pod.orphans >= 400
 
 
 @pytest.mark.parametrize("order", ["whole, part", "part, whole", "in one batch"])
-def test_after_a_late_start_a_placed_part_is_no_whole_block(pod, hit, order):
-    """Unlike strays, these stores of an unknown parent come for both groups."""
+def test_after_a_late_start_a_resolved_part_is_no_whole_block(pod, hit, order):
+    """Unlike bogus stores, these stores of an unknown parent come for both groups."""
     groups = [group(0), group(1, "mamba")]
     whole = [stored([2, 3], tokens(8, 9000), 1, 64, **each) for each in groups]
     part = [stored([10], tokens(1, 5000), **each) for each in groups]
@@ -135,11 +135,11 @@ def test_after_a_late_start_a_placed_part_is_no_whole_block(pod, hit, order):
     assert (hit(prompt(12)), hit(prompt(1, 5000))) == (192, 16)
 
 
-def test_strays_do_not_keep_a_late_start_from_healing(pod, hit):
-    strays(pod, 4, 1, group(0))
+def test_bogus_stores_do_not_keep_orphans_from_being_resolved(pod, hit):
+    bogus_stores(pod, 4, 1, group(0))
     pod.expect(Prompt(prompt(4)))
     pod.apply(batch(stored([3, 4], tokens(4)[32:], parent=2, **group(0))))
-    strays(pod, 4, 1, group(0))
+    bogus_stores(pod, 4, 1, group(0))
     assert hit(prompt(4)) == 64
 
 
@@ -156,7 +156,7 @@ def test_stores_without_hashes_have_no_say_in_the_layout(pod, hit):
     assert hit(prompt(3)) == 48
 
 
-def test_full_attention_may_be_named_late(pod, hit):
+def test_full_attention_may_be_announced_late(pod, hit):
     pod.apply(batch(*good([{}], 5000)))
     pod.apply(batch(*good(ONE_GROUP, 1000)))
     assert (hit(prompt(4)), pod.ignored_events) == (64, 0)
@@ -213,9 +213,9 @@ def test_past_the_cap_a_tiers_oldest_blocks_go_and_the_gpus_stay():
         pod.apply(batch(stored([n], tokens(1, n)), offloaded([n], "STORAGE"), removed([n])))
         assert sum(pod.blocks.values()) <= 100
     assert index.score("m", prompt(10, start=10**6))[0].hit_tokens == 160
-    held = [n for n in range(69_000, 70_000) if index.score("m", prompt(1, n))]
-    assert held == list(range(70_000 - pod.blocks["STORAGE"], 70_000))
-    assert pod.dropped_blocks == 70_000 - len(held)
+    cached = [n for n in range(69_000, 70_000) if index.score("m", prompt(1, n))]
+    assert cached == list(range(70_000 - pod.blocks["STORAGE"], 70_000))
+    assert pod.dropped_blocks == 70_000 - len(cached)
 
 
 def test_past_the_cap_the_gpus_oldest_blocks_go_too():
@@ -328,4 +328,4 @@ def test_whatever_came_before_saving_changes_no_answer_and_clearing_leaves_nothi
         if now % 100 == 99:
             pod.clear(keep_layout=True)
             assert answers() == ({}, [[]] * len(prompts))
-            assert pod.save().hashes == pod.save().links == b""
+            assert pod.save().hashes == pod.save().dependents == b""

@@ -140,7 +140,7 @@ def test_a_group_that_lists_no_hashes_still_counts(index, pod, spanned):
 
 
 @pytest.mark.parametrize("sparse", [MAMBA, group(0, "sliding_window", 17)])
-def test_smaller_blocks_are_placed_only_within_a_window(index, pod, sparse):
+def test_smaller_blocks_are_linked_only_within_a_window(index, pod, sparse):
     dense = stored([2, 4, 6], tokens(6), block_size=32, **FULL)
     pod.apply(batch(stored([1, 3, 6], tokens(6), **sparse), dense))
     assert (hits(index, prompt(5)), hits(index, prompt(6))) == ({}, {"a": 96})
@@ -239,7 +239,7 @@ def test_a_declared_block_size_that_events_contradict_is_reported(index, caplog)
     assert "declared with block_size 32, but its events have 16" in caplog.text
 
 
-def test_a_removed_pod_leaves_nothing_to_the_next_in_its_seat(index, pod):
+def test_a_removed_pod_leaves_nothing_to_the_next_in_its_slot(index, pod):
     index.add_pod("b", "m")
     pod.apply(batch(stored([1], tokens(1))))
     index.remove_pod(pod)
@@ -250,7 +250,7 @@ def test_a_removed_pod_leaves_nothing_to_the_next_in_its_seat(index, pod):
     assert (hits(index, prompt(1)), hits(index, prompt(1, start=0))) == ({}, {"c": 16})
 
 
-def test_tables_keep_every_entry_as_they_grow_and_shrink(index, pod):
+def test_tables_keep_every_block_as_they_grow_and_shrink(index, pod):
     hashes = {start: range(start, start + 100) for start in range(0, 50_000, 100)}
     for start, chain in hashes.items():
         pod.apply(batch(stored(chain, tokens(100, start))))

@@ -65,14 +65,16 @@ class PlainPod:
         """Compute the prompt from somewhere in what is cached."""
         start = self.dice.randrange(0, self.hit(prompt, "GPU") + 1, self.step)
         stop = len(prompt.tokens) // self.step * self.step
-        anchors = [end for end in range(self.step, stop + 1, self.step) if self.dice.random() < 0.7]
+        hit_ends = [
+            end for end in range(self.step, stop + 1, self.step) if self.dice.random() < 0.7
+        ]
         if start and not self.copies["GPU", self.full, identity(prompt, start)]:
             return []
         events = []
         for number, each in enumerate(self.groups if stop > start else []):
             ends = list(range(start + each.size, stop + 1, each.size))
             if each.kind in ("sliding_window", "mamba"):
-                kept = {end for anchor in anchors for end in each.needs(anchor)}
+                kept = {end for hit_end in hit_ends for end in each.needs(hit_end)}
                 ends = [end for end in ends if end in kept]
             self.copies.update(("GPU", number, identity(prompt, end)) for end in ends)
             event = stored(
@@ -97,8 +99,8 @@ class PlainPod:
         return [each.kind for each in self.groups].index("full_attention")
 
     def evict(self):
-        held = list(self.copies.elements())
-        gone = self.dice.sample(held, min(len(held), self.dice.randint(0, 4)))
+        cached = list(self.copies.elements())
+        gone = self.dice.sample(cached, min(len(cached), self.dice.randint(0, 4)))
         self.copies -= Counter(gone)
         return [removed([self.hash_of(p)], medium=m, group_idx=number) for m, number, p in gone]
 
@@ -144,7 +146,7 @@ def test_every_answer_equals_the_plain_index(seed):
     dice, index = random.Random(seed), PrefixIndex()
     for i in range(dice.choice([0, 61])):
         index.add_pod(f"empty-{i}", "m")
-    pods = [PlainPod(dice, index, f"pod-{i}") for i in range(6)]  # in one bank, or across two
+    pods = [PlainPod(dice, index, f"pod-{i}") for i in range(6)]  # in one word, or across two
     prompts, hits = [], 0
     for _ in range(200):
         prompt, pod = next_prompt(dice, prompts), dice.choice(pods)

@@ -1,4 +1,4 @@
-"""Placing blocks by the prompts that were sent, and dropping those that a reply contradicts."""
+"""Resolving orphans by the prompts that were sent, and dropping those that a reply contradicts."""
 
 import random
 
@@ -23,12 +23,12 @@ def child(start, blocks=2, parent=8, **fields):
 
 
 def serve(pod, ids, *events, **keys):
-    ticket = pod.expect(Prompt(ids, **keys))
+    sent = pod.expect(Prompt(ids, **keys))
     pod.apply(batch(*events))
-    return ticket
+    return sent
 
 
-def test_an_orphan_is_placed_by_its_prompt_and_brings_back_its_ancestors(pod, hit):
+def test_an_orphan_is_resolved_by_its_prompt_and_brings_back_its_ancestors(pod, hit):
     serve(pod, chat(100), child(100))
     assert (hit(chat(100)), hit(chat(200)), hit(prompt(3)), pod.orphans) == (160, 128, 48, 2)
     assert hit(prompt(2, start=100)) == 0
@@ -36,7 +36,7 @@ def test_an_orphan_is_placed_by_its_prompt_and_brings_back_its_ancestors(pod, hi
     assert (hit(chat(200)), pod.orphans) == (160, 2)
 
 
-def test_inferred_blocks_last_as_long_as_any_anchor(pod, hit):
+def test_assumed_blocks_last_as_long_as_any_known_block(pod, hit):
     serve(pod, chat(100), child(100))
     serve(pod, [*tokens(4), *prompt(2, 200)], child(200, parent=4))
     pod.apply(batch(removed([101, 100, 8])))
@@ -61,7 +61,7 @@ def test_blocks_that_are_known_stay_subject_to_their_own_removals(pod, hit):
     assert hit(chat(100)) == 16
 
 
-def test_placed_blocks_keep_their_adapter_and_salt(pod, hit):
+def test_resolved_blocks_keep_their_adapter_and_salt(pod, hit):
     keys = {"lora_name": "sql", "cache_salt": "s"}
     serve(pod, chat(100), child(100), **keys)
     assert pod.blocks == {"GPU": 2}  # an event without the adapter is not of this prompt
@@ -72,7 +72,7 @@ def test_placed_blocks_keep_their_adapter_and_salt(pod, hit):
 @pytest.mark.parametrize(
     "other", [Prompt(tokens(8, 5000) + prompt(2, 100)), Prompt(chat(100), cache_salt="s")]
 )
-def test_tokens_that_fit_two_prefixes_are_not_placed(pod, hit, other):
+def test_tokens_that_fit_two_prefixes_are_not_resolved(pod, hit, other):
     pod.expect(other)
     serve(pod, chat(100), child(100))
     assert hit(chat(100)) == hit(other.tokens, cache_salt=other.cache_salt) == 0
@@ -84,24 +84,27 @@ def test_a_prefix_whose_hash_is_known_is_not_given_another(pod, hit):
     assert hit(chat(100)) == 128
 
 
-@pytest.mark.parametrize(("asked", "placed"), [(3, False), (4, True)])
-def test_a_store_may_run_on_past_a_few_last_tokens_of_the_prompt(pod, hit, asked, placed):
+@pytest.mark.parametrize(("asked", "resolved"), [(3, False), (4, True)])
+def test_a_store_may_run_on_past_a_few_last_tokens_of_the_prompt(pod, hit, asked, resolved):
     serve(pod, SYSTEM + tokens(1, 100)[:asked], child(100, 1))
-    assert hit(chat(100, 1)) == (144 if placed else 0)
+    assert hit(chat(100, 1)) == (144 if resolved else 0)
 
 
 def test_a_prompt_is_forgotten_soon_after_its_reply(pod, hit):
-    for start, now in [(100, recent_prompts.LINGER_S), (200, recent_prompts.LINGER_S - 1)]:
+    for start, now in [
+        (100, recent_prompts.FINISHED_TTL_S),
+        (200, recent_prompts.FINISHED_TTL_S - 1),
+    ]:
         pod.sent.end(pod.expect(Prompt(chat(start))), 0)
         pod.sent.expire(now)
         pod.apply(batch(child(start)))
     assert (hit(chat(100)), hit(chat(200))) == (128, 160)
-    pod.sent.expire(recent_prompts.LINGER_S)
+    pod.sent.expire(recent_prompts.FINISHED_TTL_S)
     assert len(pod.sent) == 0
 
 
 @pytest.mark.parametrize(("sparse", "reach"), [(WINDOW, 2), (MAMBA, 1)])
-def test_a_sparse_group_is_inferred_to_hold_only_what_the_hit_needed(pod, hit, sparse, reach):
+def test_a_sparse_group_is_assumed_to_have_only_what_the_hit_needed(pod, hit, sparse, reach):
     serve(pod, chat(100), stored([], tokens(2, 100), 8, **sparse), child(100, **FULL))
     assert (hit(chat(200)), hit(prompt(7))) == (128, 0)
     assert pod.blocks == {"GPU": 10 + reach}
@@ -115,14 +118,14 @@ def test_what_is_presumed_of_a_sparse_group_goes_with_the_full_groups_copy(pod, 
     assert pod.blocks == {}
 
 
-def test_a_store_of_an_anchor_is_one_more_copy_only_in_a_full_group(pod, hit):
-    ticket = serve(pod, chat(100), stored([], tokens(2, 100), 8, **MAMBA), child(100, **FULL))
-    pod.sent.end(ticket, 0, was_served=False)
+def test_a_store_of_a_first_known_block_is_one_more_copy_only_in_a_full_group(pod, hit):
+    sent = serve(pod, chat(100), stored([], tokens(2, 100), 8, **MAMBA), child(100, **FULL))
+    pod.sent.end(sent, 0, was_served=False)
     pod.apply(batch(*(stored([8], SYSTEM[-16:], 7, **fields) for fields in (MAMBA, FULL))))
     assert (hit(prompt(8)), pod.blocks) == (128, {"GPU": 12})
 
 
-def test_with_no_full_group_inferred_blocks_go_once_eviction_reaches_known_ones(pod, hit):
+def test_with_no_full_group_assumed_blocks_go_once_eviction_reaches_known_ones(pod, hit):
     pod.clear(keep_layout=True)
     serve(pod, chat(100, 1), child(100, 1, **WINDOW))
     assert hit(chat(100, 1)) == 144
@@ -141,7 +144,7 @@ def test_a_repetitive_prompt_places_nothing(pod, hit):
     assert hit([7] * 5000) == 0
 
 
-def test_a_partial_block_is_placed_and_nothing_is_inferred(pod, hit):
+def test_a_partial_block_is_resolved_and_nothing_is_assumed(pod, hit):
     ids = prompt(3)
     part = [stored([3], ids[32:48], 2, **fields) for fields in (MAMBA, FULL)]
     serve(pod, ids, *part)
@@ -205,8 +208,8 @@ def test_after_a_late_start_every_second_turn_is_exact(pod, hit, layout, seed):
     assert pod.orphans
 
 
-def contradict(pod, ticket, cached, predicted):
-    pod.contradict(ticket, cached, predicted)
+def contradict(pod, sent, cached, predicted):
+    pod.contradict(sent, cached, predicted)
     pod.reconcile()
 
 

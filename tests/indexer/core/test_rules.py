@@ -88,7 +88,7 @@ def test_without_mamba_no_hit_ends_on_a_part(pod, hit, sparse):
     assert hit(IDS) == 64
 
 
-def test_a_part_with_an_unannounced_parent_is_placed_when_its_block_fills(pod, hit):
+def test_a_part_with_an_unannounced_parent_is_linked_when_its_block_fills(pod, hit):
     pod.apply(batch(span(0, 64, 64, kept=[], **MAMBA), span(0, 64, 64, **FULL)))
     pod.apply(batch(span(96, 112, **MAMBA), span(96, 112, **FULL)))
     assert hit(IDS) == 0
@@ -211,7 +211,7 @@ def test_a_short_last_chunk_does_not_change_the_chunk_size(pod, hit):
 
 
 @pytest.mark.parametrize("keys", [{"extra_keys": [["salt"], *[None] * 15]}, {"lora_name": "sql"}])
-def test_where_keys_are_in_use_the_gpu_must_vouch_for_a_chunk(pod, hit, keys):
+def test_where_keys_are_in_use_the_gpu_must_confirm_a_chunk(pod, hit, keys):
     plain = stored(range(1000, 1016), tokens(16, start=0))
     pod.apply(batch(span(0, 256, **keys), lmcache(0), plain, lmcache(0, start=0), CLEARED))
     assert hit(IDS) == 0

@@ -1,4 +1,4 @@
-"""A stream over a network that drops, delays and repeats, from a pod and a gateway that restart."""
+"""A sequencer on a network that drops, delays and repeats, while pod and gateway restart."""
 
 import random
 from collections import deque
@@ -7,8 +7,7 @@ import pytest
 
 from kvfold.indexer import PrefixIndex
 from kvfold.indexer.core import snapshot
-from kvfold.indexer.events import sequencer
-from kvfold.indexer.events.sequencer import Sequencer
+from kvfold.indexer.events.sequencer import REPLAY_SILENCE_S, Sequencer
 from kvfold.replay.pod.block_pool import Engine
 from tests.wire import batch
 
@@ -55,11 +54,13 @@ class World:
         seed, pods = snapshot.decode(self.saved) if self.saved else (None, [])
         self.index = PrefixIndex(seed=seed)
         cache, saved = self.index.add_pod("a", "m"), next(iter(pods), None)
-        self.stream = Sequencer(cache, can_replay=self.buffer_steps > 0, saved=saved)
+        self.sequencer = Sequencer(cache, can_replay=self.buffer_steps > 0, saved=saved)
         self.reconnect()
 
     def save(self):
-        self.saved = b"".join(snapshot.encode(self.index.seed, filter(None, [self.stream.save()])))
+        self.saved = b"".join(
+            snapshot.encode(self.index.seed, filter(None, [self.sequencer.save()]))
+        )
 
     def restart_pod(self):
         self.life = Life(self.dice, self.probes, self.buffer_steps)
@@ -68,11 +69,11 @@ class World:
 
     def reconnect(self):
         """Meanwhile the pod may get past the number that we had from its last process."""
-        self.stream.on_disconnect()
+        self.sequencer.on_disconnect()
         self.live.clear()
-        for _ in range(self.dice.choice([0, 0, 2, (self.stream.last_seq or 0) % 40 + 2])):
+        for _ in range(self.dice.choice([0, 0, 2, (self.sequencer.last_seq or 0) % 40 + 2])):
             self.life.publish()
-        self.stream.on_connect(self.now)
+        self.sequencer.on_connect(self.now)
 
     def publish(self):
         self.live += [self.life.publish()] * self.dice.choices([0, 1, 2], [1, 12, 1])[0]
@@ -80,35 +81,35 @@ class World:
     def deliver(self):
         if self.live:
             late = self.dice.randrange(len(self.live)) if self.dice.random() < 0.1 else 0
-            self.stream.on_live(*self.live.pop(late), self.now)
+            self.sequencer.on_live(*self.live.pop(late), self.now)
 
     def reply(self, loss=0.03):
-        if self.stream.request is not self.asked:
-            self.asked = self.stream.request
+        if self.sequencer.request is not self.asked:
+            self.asked = self.sequencer.request
             start = self.asked.start_seq if self.asked else float("inf")
             self.replies = deque([*(each for each in self.life.buffer if each[0] >= start), None])
         for _ in range(self.dice.randint(1, 40)):
-            if not self.replies or self.stream.request is not self.asked:
+            if not self.replies or self.sequencer.request is not self.asked:
                 break
             reply = self.replies.popleft()
             if self.dice.random() < loss:
                 continue
             if reply:
-                self.stream.on_replayed(*reply, self.now)
+                self.sequencer.on_replayed(*reply, self.now)
             else:
-                self.stream.on_replay_end(self.now)
+                self.sequencer.on_replay_end(self.now)
 
     def idle(self):
-        self.stream.on_idle(self.now)
+        self.sequencer.on_idle(self.now)
 
     def wait(self):
-        self.now += self.dice.uniform(0, sequencer.REPLAY_SILENCE_S)
-        self.stream.on_time(self.now)
+        self.now += self.dice.uniform(0, REPLAY_SILENCE_S)
+        self.sequencer.on_time(self.now)
 
     def is_checked(self):
         """Assert that a complete history answers as a loss-free run did; say if there was one."""
-        seq, found = self.stream.last_seq, answers(self.index, self.stream.cache, self.probes)
-        if self.stream.history != "complete":
+        seq, found = self.sequencer.last_seq, answers(self.index, self.sequencer.cache, self.probes)
+        if self.sequencer.history != "complete":
             return False
         assert found == (({}, [[]] * 8) if seq is None else self.life.answers[seq])
         return seq is not None
@@ -127,8 +128,10 @@ def test_whenever_history_is_complete_answers_equal_a_loss_free_run():
             action()
             is_checked = world.is_checked()
             checks += is_checked
-            resumed += is_checked and world.stream.cache._ledger.clock <= world.stream.last_seq
-        gaps += world.stream.gaps
+            resumed += (
+                is_checked and world.sequencer.cache._writer.clock <= world.sequencer.last_seq
+            )
+        gaps += world.sequencer.gaps
     assert min(checks / 5000, resumed / 200, gaps / 20) > 1
 
 
@@ -145,4 +148,4 @@ def test_a_replay_socket_that_keeps_everything_loses_nothing(seed):
         world.deliver()
         world.reply(loss=0)
     assert world.is_checked()
-    assert world.stream.last_seq == len(world.life.answers) - 1
+    assert world.sequencer.last_seq == len(world.life.answers) - 1

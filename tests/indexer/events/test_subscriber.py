@@ -24,8 +24,10 @@ def follow(indexer):
     return lambda *endpoints: indexer.follow("a", 0, "m", Endpoints(*endpoints)).subscription
 
 
-def reach(feed, seq, history="complete"):
-    wait_until(lambda: (feed.sequencer.last_seq, feed.sequencer.history) == (seq, history))
+def reach(subscription, seq, history="complete"):
+    wait_until(
+        lambda: (subscription.sequencer.last_seq, subscription.sequencer.history) == (seq, history)
+    )
 
 
 def hit(indexer, ids):
@@ -36,17 +38,17 @@ def test_a_long_history_is_replayed_whole(follow, start_publisher):
     pod = start_publisher()
     for seq in range(10_000):
         pod.publish(batch(stored([seq], tokens(1, start=seq))))
-    feed = follow(pod.events, pod.replay)
-    reach(feed, 9999)
-    assert feed.sequencer.cache.blocks == {"GPU": 10_000}
+    subscription = follow(pod.events, pod.replay)
+    reach(subscription, 9999)
+    assert subscription.sequencer.cache.blocks == {"GPU": 10_000}
 
 
 def test_a_silent_replay_socket_only_delays_live_events(indexer, follow, bind, start_publisher):
     pod, (_, silent) = start_publisher(), bind(zmq.ROUTER)
     pod.publish(batch(), lose=True)
-    feed = follow(pod.events, silent)
+    subscription = follow(pod.events, silent)
     pod.wait_for_subscriber()
-    reach(feed, pod.publish(batch(stored([1], tokens(1)))), "partial")
+    reach(subscription, pod.publish(batch(stored([1], tokens(1)))), "partial")
     assert hit(indexer, prompt(1)) == 16
 
 
@@ -65,13 +67,16 @@ def test_many_pods_come_and_go(indexer, start_publisher):
 
 def test_a_backlog_of_many_bursts_is_read_to_its_end(follow, start_publisher):
     pod = start_publisher()
-    feed = follow(pod.events)
+    subscription = follow(pod.events)
     pod.wait_for_subscriber()
-    with feed.sequencer.cache._writing:
+    with subscription.sequencer.cache._writing:
         for seq in range(900):
             pod.publish(batch(stored([seq], tokens(1, start=seq), padding=bytes(4 * seq))))
-    reach(feed, 899)
-    assert (feed.sequencer.cache.blocks, feed.sequencer.arrivals) == ({"GPU": 900}, 900)
+    reach(subscription, 899)
+    assert (subscription.sequencer.cache.blocks, subscription.sequencer.arrivals) == (
+        {"GPU": 900},
+        900,
+    )
 
 
 def test_a_replay_that_comes_during_other_work_is_read_without_pauses(
@@ -81,7 +86,7 @@ def test_a_replay_that_comes_during_other_work_is_read_without_pauses(
     pod, other, (replay, endpoint) = start_publisher(), start_publisher(), bind(zmq.ROUTER)
     busy = follow(other.events)
     other.wait_for_subscriber()
-    feed = follow(pod.events, endpoint)
+    subscription = follow(pod.events, endpoint)
     client, *_ = replay.recv_multipart()
     with busy.sequencer.cache._writing:
         other.publish(batch())
@@ -90,4 +95,4 @@ def test_a_replay_that_comes_during_other_work_is_read_without_pauses(
             replay.send_multipart([client, b"", seq.to_bytes(8), batch()])
         replay.send_multipart([client, b"", END_OF_REPLAY, b""])
         time.sleep(0.2)  # nothing tells when it has all arrived
-    wait_until(lambda: feed.sequencer.last_seq == 899)
+    wait_until(lambda: subscription.sequencer.last_seq == 899)

@@ -10,7 +10,7 @@ from kvfold.decoder.log import read_log
 from kvfold.decoder.records import BatchRecord, PodRecord
 from kvfold.indexer import PrefixIndex, Prompt
 from kvfold.indexer.core import snapshot
-from kvfold.indexer.core.layout import SPARSE_KINDS, Lane
+from kvfold.indexer.core.layout import SPARSE_KINDS, Pool
 from kvfold.indexer.core.snapshot import SnapshotError
 from kvfold.indexer.events.sequencer import Sequencer
 from tests.fuzz.events import check
@@ -40,7 +40,7 @@ def history():
 def resume(data, name="a"):
     seed, pods = snapshot.decode(data)
     index = PrefixIndex(seed=seed)
-    index.add_pod("in the seat that was saved", "m")
+    index.add_pod("in the slot that was saved", "m")
     return index, Sequencer(index.add_pod(name, "m"), can_replay=True, saved=pods[0])
 
 
@@ -120,32 +120,32 @@ def test_nonsense_under_a_right_checksum_does_no_harm():
 
 
 @pytest.mark.parametrize("odd", [{"stands_alone": True}, {"chunk": 2**31}], ids=str)
-def test_a_tier_whose_chunks_fit_no_prompt_serves_none_and_hides_no_other_hit(odd):
+def test_a_medium_whose_chunks_fit_no_prompt_serves_none_and_hides_no_other_hit(odd):
     index = PrefixIndex()
     pods = [index.add_pod(name, "m") for name in ("odd", "sound")]
     for pod in pods:
         pod.apply(batch(stored([1, 2, 3, 4], tokens(4)), offloaded([2, 4]), removed([3, 4])))
     saved = pods[0].save()
-    saved.lanes[1] = msgspec.structs.replace(saved.lanes[1], **odd)
+    saved.pools[1] = msgspec.structs.replace(saved.pools[1], **odd)
     pods[0].load(saved)
     found = {hit.pod.name: hit.by_medium for hit in index.score("m", Prompt(prompt(4)))}
     assert found == {"odd": {"GPU": 32}, "sound": {"GPU": 32, "CPU": 32}}
 
 
-def test_lanes_with_extreme_facts_are_refused_or_can_be_scored():
+def test_pools_with_extreme_facts_are_refused_or_can_be_scored():
     dice, outcomes = random.Random(0), set()
     seed, (saved,) = snapshot.decode(VERSION_1.read_bytes())
     numbers = [0, 1, 2, 16, 24, 65536, 2**31 - 1, 2**31, 2**32 - 1]
     values = {int: numbers, bool: [False, True], str: ["", "full_attention", *SPARSE_KINDS]}
     for _ in range(3000):
-        lanes = [msgspec.structs.asdict(lane) for lane in saved.blocks.lanes]
-        for lane in dice.choices(lanes, k=dice.randint(1, 6)):
-            fact = dice.choice(list(lane))
-            lane[fact] = dice.choice(values[type(lane[fact])])
+        pools = [msgspec.structs.asdict(pool) for pool in saved.blocks.pools]
+        for pool in dice.choices(pools, k=dice.randint(1, 6)):
+            fact = dice.choice(list(pool))
+            pool[fact] = dice.choice(values[type(pool[fact])])
         index = PrefixIndex(seed=seed)
         pod = index.add_pod("p", "m")
         try:
-            pod.load(msgspec.structs.replace(saved.blocks, lanes=[Lane(**each) for each in lanes]))
+            pod.load(msgspec.structs.replace(saved.blocks, pools=[Pool(**each) for each in pools]))
         except ValueError:
             assert not pod.blocks
         outcomes.add(bool(pod.blocks))
@@ -153,10 +153,17 @@ def test_lanes_with_extreme_facts_are_refused_or_can_be_scored():
     assert outcomes == {False, True}
 
 
-def test_rows_and_links_that_contradict_each_other_keep_the_counts_right():
+def test_rows_and_dependents_that_contradict_each_other_keep_the_counts_right():
     dice = random.Random(0)
     seed, (saved,) = snapshot.decode(VERSION_1.read_bytes())
-    codes = {"hashes": "Q", "names": "Q", "ends": "I", "ages": "H", "copies": "H", "links": "Q"}
+    codes = {
+        "hashes": "Q",
+        "prefix_hashes": "Q",
+        "ends": "I",
+        "ages": "H",
+        "copies": "H",
+        "dependents": "Q",
+    }
     for _ in range(2000):
         columns = {name: memoryview(bytearray(getattr(saved.blocks, name))) for name in codes}
         for name in dice.choices(list(codes), k=dice.randint(1, 8)):
