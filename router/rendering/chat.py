@@ -4,16 +4,13 @@ vLLM does not hand a template the client's JSON: it rebuilds each message and to
 dropped, added or moved key can change the text. Nothing here changes the request itself.
 """
 
-import json
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from .errors import RenderError
+from .fields import Json, field, present, tool_call
 from .template import ChatTemplate
 from .tokenizer import Tokenizer
-
-T = TypeVar("T")
-Json = dict[str, Any]
 
 # The kinds of content part that are plain text, and the key that holds it.
 _TEXT_KEYS = {
@@ -26,18 +23,6 @@ _TEXT_KEYS = {
 BILLING_LINE = "x-anthropic-billing-header"  # differs in every request, so vLLM drops it
 UNSET = (None, "auto")  # as the value of a template argument
 _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG"  # transformers' own, in case a template measures it
-
-
-def field(owner: Any, key: str, kind: type[T], default: T) -> T:
-    """A request's optional field; null counts as absent."""
-    if not isinstance(owner, dict):
-        raise RenderError("invalid", f"expected an object with `{key}`")
-    value = owner.get(key)
-    if value is None:
-        return default
-    if type(value) is not kind:
-        raise RenderError("invalid", f"`{key}` is not of type {kind.__name__}")
-    return value
 
 
 def without_billing_line(text: str) -> str:
@@ -118,22 +103,13 @@ def with_tools(chat: Json, tools: list[Json]) -> Json:
     return chat | {"chat_template_kwargs": arguments}
 
 
-def _present(owner: Json, *keys: str) -> Json:
-    return {key: owner[key] for key in keys if owner.get(key) is not None}
-
-
-def _ordered(owner: Json, *first: str) -> Json:
-    """Validation moves the keys that it knows to the front, and `tojson` shows their order."""
-    return _present(owner, *first) | owner
-
-
 def _tool(sent: Any) -> Json:
     function = field(sent, "function", dict, {})
     if "name" not in function or sent.get("type", "function") != "function":
         raise RenderError("invalid", "a tool is not a named function")
-    deferred = _present(sent, "defer_loading")
+    deferred = present(sent, "defer_loading")
     rebuilt = {key: function.get(key) for key in ("name", "description", "parameters")}
-    rebuilt |= _present(function, "strict") | deferred | _present(function, "defer_loading")
+    rebuilt |= present(function, "strict") | deferred | present(function, "defer_loading")
     return {"type": "function", "function": rebuilt, **deferred}
 
 
@@ -151,12 +127,12 @@ def _message(sent: Any, as_parts: bool, validated: bool) -> Json:
     if role == "assistant":
         if calls := field(sent, "tool_calls", list, []):
             message["tool_calls"] = [tool_call(call, validated) for call in calls]
-        if names := _present(sent, "reasoning", "reasoning_content"):
+        if names := present(sent, "reasoning", "reasoning_content"):
             text = field(sent, next(iter(names)), str, "")  # templates know it by three names
             message = {"thinking": text, **message, "reasoning": text, "reasoning_content": text}
     elif role == "tool":
-        message |= _present(sent, "tool_call_id")
-    message |= _present(sent, "name", "task")
+        message |= present(sent, "tool_call_id")
+    message |= present(sent, "name", "task")
     if role == "developer" and sent.get("tools") is not None:
         raise RenderError("unsupported", "a developer message brings its own tools")
     return message
@@ -181,21 +157,6 @@ def _parts(message: Json) -> list[Json]:
         extras = {name: sent[name] for name in sent if name not in ("type", "text", "closed", key)}
         parts.append({"type": "text", "text": text, **extras})
     return parts
-
-
-def tool_call(sent: Any, validated: bool) -> Json:
-    function = field(sent, "function", dict, {})
-    if "name" not in function:
-        raise RenderError("invalid", "a tool call names no function")
-    arguments = function.get("arguments")
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except ValueError:
-            arguments = None
-    function = function | {"arguments": arguments if isinstance(arguments, dict) else {}}
-    function = _ordered(function, "arguments", "name") if validated else function
-    return _ordered(sent | {"function": function}, "id", "function", "type")
 
 
 def _developer_as_system(messages: list[Json]) -> list[Json]:

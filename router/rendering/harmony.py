@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 
 import openai_harmony as library
 
-from .chat import Json, field
 from .errors import RenderError
-from .prompt import Api, salt_of
+from .fields import Json, field, salt_of
 from .token_cache import Ids, TokenCache
 
 START, CHANNEL, MESSAGE, END, CALL = 200006, 200005, 200008, 200007, 200012
@@ -52,12 +51,12 @@ class Harmony:
         return array("I", _encoding().encode(text, disallowed_special=()))
 
     def chat_ids(
-        self, chat: Mapping[str, Any], body: Mapping[str, Any], api: Api, cache: TokenCache
+        self, chat: Mapping[str, Any], body: Mapping[str, Any], is_response: bool, cache: TokenCache
     ) -> Ids:
-        if api == "responses" and not _is_like_a_chat(body, chat):
+        if is_response and not _is_like_a_chat(body, chat):
             raise RenderError("unsupported", "harmony has no chat that is like this response")
         salt, ids = salt_of(body), array("I")
-        messages = [*_conversation(chat, salt, in_order=api == "responses")]
+        messages = [*_conversation(chat, salt, in_order=is_response)]
         # Reasoning is dropped once it has led to an answer.
         answer = max((i for i, one in enumerate(messages) if one.channel == "final"), default=0)
         for place, message in enumerate(messages):

@@ -4,8 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from .chat import BILLING_LINE, Json, field, with_tools
+from .chat import BILLING_LINE, with_tools
 from .errors import Reason, RenderError
+from .fields import Json, field
 from .quirks import Quirks
 
 _UNSEEN_BLOCKS = ("redacted_thinking", "tool_reference")

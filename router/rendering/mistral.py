@@ -10,9 +10,8 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.protocol.instruct.validator import ValidationMode
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-from .chat import Json, field, tool_call
 from .errors import RenderError
-from .prompt import Api
+from .fields import Json, field, tool_call
 from .token_cache import Ids, TokenCache
 
 ID_CHARS = 9  # vLLM keeps the end of a call's id, except in a response
@@ -30,13 +29,13 @@ class Mistral:
         return SimpleNamespace(ids=words.encode(text, bos=special, eos=False))
 
     def chat_ids(
-        self, chat: Mapping[str, Any], body: Mapping[str, Any], api: Api, cache: TokenCache
+        self, chat: Mapping[str, Any], body: Mapping[str, Any], is_response: bool, cache: TokenCache
     ) -> Ids:
         """The library takes only whole conversations, so the cache is of no use to it."""
         if body.get("chat_template_kwargs") or field(body, "output_config", dict, {}).get("format"):
             raise RenderError("unsupported", "it has an option that only the engine can render")
         request = ChatCompletionRequest.from_openai(
-            [_message(one, shorten=api != "responses") for one in chat["messages"]],
+            [_message(one, shorten=not is_response) for one in chat["messages"]],
             chat.get("tools") or None,
             field(chat, "continue_final_message", bool, False),
             reasoning_effort=chat.get("reasoning_effort"),

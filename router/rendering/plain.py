@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .chat import BILLING_LINE, Json, implied_arguments, is_all_text
+from .chat import BILLING_LINE, implied_arguments, is_all_text
 from .errors import RenderError
+from .fields import Json
 from .prompt import Api, as_chat
 from .quirks import USUAL, Quirks, has_calls
 

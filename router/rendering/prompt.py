@@ -11,8 +11,9 @@ from math import inf
 from typing import Any, Literal
 
 from . import messages, responses
-from .chat import chat_text, check_all_text, field
+from .chat import chat_text, check_all_text
 from .errors import RenderError, not_quick
+from .fields import field, salt_of
 from .quirks import EFFORTS, GREETING, USUAL, Quirks, least_effort
 from .token_cache import Ids, TokenCache
 from .tokenizer import QUICK_CHARS, Frame, Tokenizer
@@ -121,16 +122,12 @@ def _by_library(
     if _rough_length(text) > MAX_TOKENS:
         raise RenderError("too_large", f"it has over {MAX_TOKENS} tokens")
     try:
-        return tokenizer.library.chat_ids(chat, body, api, cache)
+        return tokenizer.library.chat_ids(chat, body, api == "responses", cache)
     except (KeyboardInterrupt, SystemExit, RenderError):
         raise
     except BaseException as error:  # a Rust panic too; its message may quote the prompt
         cause = f"{tokenizer.renderer} raised {type(error).__name__}"
         raise RenderError("unsupported", cause) from None
-
-
-def salt_of(body: Mapping[str, Any]) -> str | None:
-    return field(body, "cache_salt", str, "") or None
 
 
 def adds_special_tokens(body: Mapping[str, Any], api: Api) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..engines.client import PodError
-from .chat import Json
+from .fields import Json
 
 EFFORTS = ("none", "low", "medium", "high", "xhigh", "max")
 GREETING = [{"role": "user", "content": "Hi"}]

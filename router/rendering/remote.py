@@ -19,7 +19,7 @@ from ..engines.client import NoSuchRoute, PodError
 from ..engines.models import ModelInfo, PodAddress
 from ..net.bodies import Body
 from ..net.upstream import HttpError, Pool
-from .chat import Json
+from .fields import Json
 from .plain import as_plain_text, is_faithful, second_try
 from .prompt import MAX_PROMPTS, MAX_TOKEN_ID, NO_FRAME, Api, adds_special_tokens, truncate
 from .quirks import USUAL, Quirks, Refused, depends_on_habits, is_harmony, probe, release_of

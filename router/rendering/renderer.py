@@ -20,8 +20,9 @@ from .agreement import OPTIONS, Agreement, Shape
 from .comparing import Comparer, Local
 from .conversation import conversation_of
 from .errors import RenderError
+from .fields import salt_of
 from .loader import Loader
-from .prompt import Api, has_text, render, salt_of
+from .prompt import Api, has_text, render
 from .remote import Authorization, Question, RemoteRenderer
 from .token_cache import Ids, TokenCache
 from .tokenizer import Tokenizer

@@ -4,8 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from .chat import UNSET, Json, field, with_tools
+from .chat import UNSET, with_tools
 from .errors import RenderError
+from .fields import Json, field
 from .quirks import Quirks
 
 # vLLM shows these to the model as functions, in words that change from release to release.

@@ -40,19 +40,6 @@ def is_newer() -> bool:
     return running() > NEWEST_TESTED
 
 
-def connector_class() -> type:
-    """The connector, or one that does nothing if a newer vLLM differs in what that relies on."""
-    try:
-        from .connector import KvfoldConnector
-
-        found = list(differences(KvfoldConnector)) if is_newer() else []
-    except Exception as error:
-        if not is_newer():
-            raise
-        found = [repr(error)]
-    return _idle("; ".join(found)) if found else KvfoldConnector
-
-
 def differences(connector: type) -> Iterator[str]:
     yield from (f"the hook {name} is new" for name in sorted(_abstract_in(connector)))
     for name in vars(connector):
@@ -79,7 +66,7 @@ def _abstract_in(kind: type) -> frozenset[str]:
     return getattr(kind, "__abstractmethods__", frozenset())
 
 
-def _idle(reason: str) -> type:
+def idle_connector(reason: str) -> type:
     """It keeps vLLM's own default for every hook that has one."""
     bases = tuple(filter(None, [base.KVConnectorBase_V1, getattr(base, "SupportsHMA", None)]))
 

@@ -17,7 +17,7 @@ from vllm.lora.request import LoRARequest
 
 import kvfold.tier.vllm
 from kvfold.tier import weights
-from kvfold.tier.vllm import adapters, release, watch
+from kvfold.tier.vllm import adapters, watch
 
 from ..truth.layouts import Layout, full, mamba
 from ..truth.traffic import Prompt
@@ -193,7 +193,7 @@ def newer_release(tier, change):
         stack.enter_context(mock.patch.object(vllm, "__version__", "1.0.0"))
         RELEASES[change](stack)
         sys.modules.pop("kvfold.tier.vllm.connector", None)
-        found = release.connector_class()
+        found = kvfold.tier.vllm.connector_class()
         stack.enter_context(mock.patch.object(kvfold.tier.vllm, "KvfoldConnector", found))
         pod, prompt = stack.enter_context(running_pod(tier)), new_prompt()
         loads(pod, prompt)

@@ -1,0 +1,50 @@
+"""Reads the fields of a request's JSON the way that vLLM's validation does."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from .errors import RenderError
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+
+def field(owner: Any, key: str, kind: type[T], default: T) -> T:
+    """A request's optional field; null counts as absent."""
+    if not isinstance(owner, dict):
+        raise RenderError("invalid", f"expected an object with `{key}`")
+    value = owner.get(key)
+    if value is None:
+        return default
+    if type(value) is not kind:
+        raise RenderError("invalid", f"`{key}` is not of type {kind.__name__}")
+    return value
+
+
+def salt_of(body: Mapping[str, Any]) -> str | None:
+    return field(body, "cache_salt", str, "") or None
+
+
+def present(owner: Json, *keys: str) -> Json:
+    return {key: owner[key] for key in keys if owner.get(key) is not None}
+
+
+def _ordered(owner: Json, *first: str) -> Json:
+    """Validation moves the keys that it knows to the front, and `tojson` shows their order."""
+    return present(owner, *first) | owner
+
+
+def tool_call(sent: Any, validated: bool) -> Json:
+    function = field(sent, "function", dict, {})
+    if "name" not in function:
+        raise RenderError("invalid", "a tool call names no function")
+    arguments = function.get("arguments")
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except ValueError:
+            arguments = None
+    function = function | {"arguments": arguments if isinstance(arguments, dict) else {}}
+    function = _ordered(function, "arguments", "name") if validated else function
+    return _ordered(sent | {"function": function}, "id", "function", "type")
