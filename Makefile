@@ -9,7 +9,7 @@ export VLLM_HOST_IP := 127.0.0.1
 # Or each of the tests' hundreds of processes would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo lint test test-dashboard test-engine test-tier test-cluster test-install
+.PHONY: build proto demo lint test test-dashboard test-engine test-tier test-cluster test-install
 .PHONY: test-sanitized fuzz fuzz-api soak limits bench bench-live bench-tier bench-cluster bench-routing clean
 
 build: .venv/.built .venv/.built-for-tests
@@ -29,6 +29,17 @@ build: .venv/.built .venv/.built-for-tests
 .venv/.built-for-tests: $(TEST_CYTHON) .venv/.built
 	$(BIN)/python -m tests.cext.wire.build_view
 	touch $@
+
+# The last protoc whose output has no check of the runtime's version, so that it loads on every
+# protobuf that pyproject.toml allows. It has wheels up to Python 3.12.
+build/protoc/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet grpcio-tools==1.64.3 'setuptools<81'
+	touch $@
+
+proto: build build/protoc/.installed
+	build/protoc/bin/python -m grpc_tools.protoc -Ikvfold=. --python_out=build/import-root \
+		kvfold/router/api/envoy/extproc.proto
 
 demo: build
 	$(BIN)/kvfold demo $(ARGS)

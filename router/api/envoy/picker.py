@@ -33,7 +33,7 @@ from ...proxy.transport import ClientLeft, Head, ProxiedRequest, Transport
 from ...routing.messages import Route
 from .. import models
 from ..inference import accept
-from . import extproc
+from . import extproc, extproc_pb2
 
 DESTINATION = b"x-gateway-destination-endpoint"
 BALANCER = b"envoy.lb"
@@ -179,7 +179,7 @@ class _Envoy(Transport):
         headers = [(DESTINATION, address)] + ([] if rank is None else [(RANK_HEADER, b"%d" % rank)])
         remove = [b"content-length"] * self._has_body + [RANK_HEADER] * (rank is None)
         remove += [name for name, _ in request.scope["headers"] if name.startswith(OVERRIDE)]
-        common = {"header_mutation": extproc.mutation(headers, remove), "reroute": True}
+        common = {"header_mutation": extproc.mutation(headers, remove), "clear_route_cache": True}
         metadata = extproc.struct({BALANCER: {DESTINATION: address}})
         await self._write(request_headers={"response": common}, dynamic_metadata=metadata)
         if self._has_body:
@@ -223,7 +223,7 @@ class _Envoy(Transport):
 
     async def _write(self, **fields: Any) -> None:
         try:
-            await self._stream.write(extproc.Response(**fields))
+            await self._stream.write(extproc_pb2.ProcessingResponse(**fields))
         except grpc.aio.BaseError:  # the client has left, and the stream's end is yet to be read
             raise asyncio.CancelledError from None
 

@@ -10,7 +10,7 @@ import grpc
 
 from ....config import ConfigError, Settings
 from ....config.addresses import join
-from . import extproc
+from . import extproc_pb2 as pb
 from .picker import Picker
 
 log = logging.getLogger(__name__)
@@ -34,16 +34,16 @@ async def picking(
         if request.service not in (b"", b"liveness", b"readiness", SERVICE.encode()):
             await context.abort(grpc.StatusCode.NOT_FOUND, "there is no such service")
         is_serving = request.service == b"liveness" or not (is_stopping or not_started())
-        return extproc.Code(code=SERVING if is_serving else NOT_SERVING)
+        return pb.Status(code=SERVING if is_serving else NOT_SERVING)
 
     most_bytes = min(settings.max_body_bytes + FRAMING_BYTES, 2**31 - 1)
     options = {"grpc.so_reuseport": 0, "grpc.max_receive_message_length": most_bytes}
     server = grpc.aio.server(options=list(options.items()))
     processing = grpc.stream_stream_rpc_method_handler(
-        picker.process, extproc.Request.FromString, extproc.Response.SerializeToString
+        picker.process, pb.ProcessingRequest.FromString, pb.ProcessingResponse.SerializeToString
     )
     checking = grpc.unary_unary_rpc_method_handler(
-        check, extproc.HealthRequest.FromString, extproc.Code.SerializeToString
+        check, pb.HealthCheckRequest.FromString, pb.Status.SerializeToString
     )
     services = {SERVICE: {"Process": processing}, "grpc.health.v1.Health": {"Check": checking}}
     server.add_generic_rpc_handlers(
