@@ -1,23 +1,149 @@
-"""The client's end of a request: its deadlines, noticing that it has left, and writing to it.
+"""Runs the application on uvicorn. No other module uses uvicorn's internals.
 
-The last two each have a way through ASGI, and a cheaper one for when nothing stands between kvfold
-and uvicorn.
+They provide limits on slow clients, and three fast paths: one write for a whole reply, direct
+writes of chunks, and noticing without a task that a client has left. Each fast path falls back to
+plain ASGI behind middleware, under another server, and on a uvicorn that lacks one of `_INTERNALS`.
 """
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+import logging
+import pkgutil
+import socket
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import httptools
-from starlette.types import Receive, Scope, Send
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ...config import Settings
+from . import tls
 from .errors import ApiError
 from .upstream import Headers
 
+try:
+    from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+except ImportError:  # `_MISSING` then says so, and they are not used
+    HttpToolsProtocol = RequestResponseCycle = object  # type: ignore[assignment, misc]
+
+log = logging.getLogger(__name__)
+
 MAX_HEAD_BYTES = 256 << 10  # uvicorn would gather a header of any length
 MIN_UPLOAD_RATE = 1000  # bytes a second, over each `client_timeout_s`
+WIND_UP_S = 5  # after the drain, for requests whose connections were cut to end
+TLS_LINGER_S = 2.0  # an idle client never answers the end of TLS, for which uvloop waits 30 s
+KEEPALIVE_S = 75  # longer than clients and load balancers keep an idle connection
 _CONNECTION = "kvfold_connection"  # in a scope's `state`
+_INTERNALS = {
+    "uvicorn.config:Config": "load ssl",
+    "uvicorn.server:Server": "on_tick server_state shutdown",
+    "uvicorn.server:ServerState": "connections",
+    "uvicorn.protocols.http.flow_control:FlowControl": "read_paused resume_reading write_paused",
+    "uvicorn.protocols.http.httptools_impl:HttpToolsProtocol": (
+        "_unset_keepalive_if_required app_state cycle flow headers on_body on_headers_complete "
+        "on_message_complete parser send_400_response timeout_keep_alive_task transport url"
+    ),
+    "uvicorn.protocols.http.httptools_impl:RequestResponseCycle": (
+        "access_log chunked_encoding default_headers disconnected flow keep_alive message_event "
+        "more_body on_response response_complete response_started scope transport"
+    ),
+}
+
+
+def _missing_internals() -> Iterator[str]:
+    """Yield each of `_INTERNALS` that its class neither defines nor uses in a method."""
+    for path, names in _INTERNALS.items():
+        try:
+            members = vars(pkgutil.resolve_name(path))
+        except (ImportError, AttributeError):
+            yield path
+            continue
+        methods = [each.__code__ for each in members.values() if hasattr(each, "__code__")]
+        known = set(members).union(*(code.co_names for code in methods))
+        yield from (f"{path}.{name}" for name in names.split() if name not in known)
+
+
+_MISSING = list(_missing_internals())
+_DIRECT_CYCLE = None if _MISSING else RequestResponseCycle  # the type that may be written to
+
+
+def create_server(app: ASGIApp, settings: Settings) -> uvicorn.Server:
+    """Return a server for the application. Its caller handles signals, and runs the lifespan."""
+    context = tls.for_clients(settings)
+    options: dict[str, Any] = {
+        "lifespan": "off",
+        "ws": "none",
+        "log_config": None,
+        "log_level": "warning",
+        "access_log": False,
+        "proxy_headers": False,
+        "timeout_keep_alive": KEEPALIVE_S,
+        "timeout_graceful_shutdown": int(settings.drain_s) + WIND_UP_S,
+    }
+    if _MISSING:
+        log.warning(
+            "uvicorn %s lacks %s, so kvfold serves plain ASGI: requests cost more CPU, slow "
+            "uploads are not cut after `client_timeout_s`, headers have no size limit, a request "
+            "that offers an upgrade may lose its body, and a stop may outlast `drain_s`; "
+            "install an earlier uvicorn or a later kvfold",
+            uvicorn.__version__,
+            ", ".join(_MISSING),
+        )
+        options |= {"ssl_certfile": settings.tls_cert, "ssl_keyfile": settings.tls_key}
+        return _PlainServer(uvicorn.Config(app, **options))
+    config = uvicorn.Config(app, http=ClientConnection, **options)
+    config.load()
+    config.ssl = context
+    return _Server(config, settings)
+
+
+class _PlainServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+class _Server(_PlainServer):
+    """Also drops stalled clients, and cuts the connections that outlast `drain_s`."""
+
+    def __init__(self, config: uvicorn.Config, settings: Settings) -> None:
+        super().__init__(config)
+        self._drain_s, self._client_timeout_s = settings.drain_s, settings.client_timeout_s
+
+    async def on_tick(self, counter: int) -> bool:
+        """uvicorn calls this ten times a second."""
+        if counter % 10 == 0:
+            now = time.monotonic()
+            for connection in list(self.server_state.connections):
+                if isinstance(connection, ClientConnection):
+                    connection.check_deadline(now, self._client_timeout_s)
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(self._drain_s, self._cut_connections)
+        reaping = asyncio.create_task(self._reap_closed_tls())
+        await super().shutdown(sockets)
+        timer.cancel()
+        reaping.cancel()
+
+    async def _reap_closed_tls(self) -> None:
+        while self.config.ssl:
+            closed = [
+                c.transport for c in self.server_state.connections if c.transport.is_closing()
+            ]
+            await asyncio.sleep(TLS_LINGER_S if closed else TLS_LINGER_S / 10)
+            for transport in closed:
+                transport.abort()
+
+    def _cut_connections(self) -> None:
+        """Their requests then end as if the clients had left."""
+        if connections := list(self.server_state.connections):
+            log.warning("cutting %d connections; see the setting `drain_s`", len(connections))
+        for connection in connections:
+            connection.transport.abort()
 
 
 class ClientConnection(HttpToolsProtocol):
@@ -138,7 +264,7 @@ class UnlessClientLeaves:
 
 def answer_at_once(send: Send, headers: Headers, body: bytes) -> bool:
     """Send a whole 200 in one write, where `send` would take two. False if nothing was sent."""
-    cycle = _unhindered(send)
+    cycle = _writable_cycle(send)
     if not (cycle and cycle.keep_alive and (b"content-length", b"%d" % len(body)) in headers):
         return False
     lines = b"\r\n".join(map(b": ".join, cycle.default_headers + headers))
@@ -149,17 +275,17 @@ def answer_at_once(send: Send, headers: Headers, body: bytes) -> bool:
     return True
 
 
-def _unhindered(send: Send) -> RequestResponseCycle | None:
+def _writable_cycle(send: Send) -> RequestResponseCycle | None:
     """uvicorn's side of the request, if `send` is its own, would not wait, and would not log."""
-    cycle = getattr(send, "__self__", None)
-    if type(cycle) is not RequestResponseCycle or cycle.access_log:
+    cycle: Any = getattr(send, "__self__", None)
+    if type(cycle) is not _DIRECT_CYCLE or cycle.access_log:
         return None
     return None if cycle.flow.write_paused or cycle.disconnected else cycle
 
 
 def chunk_writer(send: Send, on_chunk: Callable[[bytes], None]) -> Callable[[bytes], bool] | None:
     """Does what `send` would with a chunk, unless that is to wait, and needs no task for it."""
-    cycle = _unhindered(send)
+    cycle = _writable_cycle(send)
     if not (cycle and cycle.chunked_encoding):
         return None
     flow, write = cycle.flow, cycle.transport.write

@@ -6,10 +6,9 @@ import httpx
 import pytest
 
 from kvfold.config import Settings
-from kvfold.router.app import server
 from kvfold.router.app.app import create_app
 from kvfold.router.app.server import serving
-from kvfold.router.net import relay
+from kvfold.router.net import relay, uvicorn_adapter
 from kvfold.router.routing import router
 from tests.proxying import (
     COMPLETION,
@@ -71,7 +70,7 @@ def test_a_middleware_that_was_added_sees_a_stream(enter, stack, a):
 def test_under_another_server_a_client_that_leaves_is_still_noticed(
     start_gateway, stack, a, monkeypatch
 ):
-    monkeypatch.setattr(server, "ClientConnection", "h11")
+    monkeypatch.setattr(uvicorn_adapter, "ClientConnection", "h11")
     a.reply = never_answer
     gateway = start_gateway(a.config)
     with send_and_stay(stack, gateway, COMPLETION):
