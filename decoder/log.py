@@ -79,10 +79,21 @@ def _read_with_care(place: str, line: bytes) -> Iterator[Record | Header | CutSh
             if msgspec.json.decode(part, type=_Kind).kind in _KINDS:
                 yield _DECODER.decode(part)
         except _UNREADABLE as error:
-            looks_cut = "truncated" in str(error) or not part.endswith(b"}")
+            looks_cut = not part.endswith(b"}") or _is_unfinished(part.decode("latin-1"))
             if end or cuts == MAX_CUTS or not (part.startswith(b"{") and looks_cut):
                 raise LogError(f"{place}: {error}") from None
             yield CutShort(f"{place}: the line is cut short")
+
+
+def _is_unfinished(text: str) -> bool:
+    """Return whether the text is the start of a JSON value, which may stop inside a string."""
+    for candidate in (text, text + '"'):
+        try:
+            json.loads(candidate)
+        except (ValueError, RecursionError) as error:
+            if isinstance(error, json.JSONDecodeError) and error.pos == len(candidate):
+                return True
+    return False
 
 
 def _end_of_object(text: str, start: int) -> int | None:

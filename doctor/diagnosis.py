@@ -7,8 +7,9 @@ from urllib.parse import urlsplit
 
 from ..config.settings import GroupKind
 from ..indexer.core.layout import Group
+from ..router.engines.client import KeyRefused, Untrusted
 from ..router.rendering.families import EXTRAS
-from .probing import Evidence, RankEvidence
+from .probing import Evidence, ModelNotServed, RankEvidence
 
 USUAL_PORT = 5557
 
@@ -57,25 +58,25 @@ def reachable(pod: Evidence) -> Verdict:
         return Verdict("unknown", "it has no `url`, so no probe is sent")
     if not (error := pod.error or next(filter(None, (r.probe_error for r in pod.ranks)), None)):
         return Verdict("ok", f"it serves {pod.card.id if pod.card else None!r}")
-    if "answered 401" in error or "answered 403" in error:
-        return Verdict("fail", error, "set KVFOLD_POD_API_KEY to the pod's --api-key")
-    if "/v1/models lists" in error:
-        return Verdict("fail", error, "make the pod's `model` agree with its --served-model-name")
-    if "certificate" in error.lower():
-        return Verdict("fail", error, "set `pod_ca` to the authority of the pod's --ssl-certfile")
-    if pod.card:
-        return Verdict("fail", error, "read the pod's log; it must generate (--runner generate)")
-    return Verdict(
-        "fail", error, "check that the pod is up, and that its --host and --port are these"
-    )
+    if isinstance(error, KeyRefused):
+        fix = "set KVFOLD_POD_API_KEY to the pod's --api-key"
+    elif isinstance(error, ModelNotServed):
+        fix = "make the pod's `model` agree with its --served-model-name"
+    elif isinstance(error, Untrusted):
+        fix = "set `pod_ca` to the authority of the pod's --ssl-certfile"
+    elif pod.card:
+        fix = "read the pod's log; it must generate (--runner generate)"
+    else:
+        fix = "check that the pod is up, and that its --host and --port are these"
+    return Verdict("fail", str(error), fix)
 
 
 def prefix_caching(pod: Evidence) -> Verdict:
     fix = "start the pod with --enable-prefix-caching"
-    said, cached = pod.cache_config.get("enable_prefix_caching"), [r.cached for r in pod.ranks]
-    if said == "False":
+    cached = [rank.cached for rank in pod.ranks]
+    if pod.caches_prefixes is False:
         return Verdict("fail", "prefix caching is off, as its /metrics say", fix)
-    if said == "True" or any(cached) or any(rank.probe_is_live for rank in pod.ranks):
+    if pod.caches_prefixes or any(cached) or any(rank.probe_is_live for rank in pod.ranks):
         return Verdict("ok", "it is on")
     if 0 in cached:
         return Verdict("fail", "prefix caching is off: a prompt sent twice had no hit", fix)
@@ -175,15 +176,16 @@ def tokens_equal(pod: Evidence) -> Verdict:
         return Verdict("unknown", "the pod cannot be asked")
     fix = f"give kvfold --tokenizer with the pod's own ({pod.card.root or pod.card.id}, or a copy)"
     if pod.tokenizer_error or not pod.tokenizer:
-        cause = pod.tokenizer_error or "no tokenizer is known for its model"
+        error = pod.tokenizer_error
+        cause = error.cause if error else "no tokenizer is known for its model"
         if pod.tokenizer_is_named or not pod.can_tokenize:
-            return Verdict("fail", cause.partition("; set")[0], fix)
-        return Verdict("unknown", f"{cause.partition('; set')[0]}, so the pod will tokenize", fix)
+            return Verdict("fail", cause, fix)
+        return Verdict("unknown", f"{cause}, so the pod will tokenize", fix)
     ours, its = pod.our_ids["completions"], pod.its_ids["completions"]
-    if isinstance(ours, str) and pod.renderer and pod.can_tokenize:
+    if isinstance(ours, Exception) and pod.renderer and pod.can_tokenize:
         return Verdict("ok", f"it tokenizes text with {_asked_for(pod.renderer)}")
-    if isinstance(ours, str) or isinstance(its, str):
-        return Verdict("unknown", str(ours if isinstance(ours, str) else its))
+    if isinstance(ours, Exception) or isinstance(its, Exception):
+        return Verdict("unknown", str(ours if isinstance(ours, Exception) else its))
     if ours != its:
         return Verdict(
             "fail", f"the tokenizer {pod.tokenizer!r} is wrong: {_parting(ours, its)}", fix
@@ -195,18 +197,18 @@ def tokens_equal(pod: Evidence) -> Verdict:
         wrong = f"{pod.renderer} renders a chat otherwise here"
         also = ", time zone and VLLM_SYSTEM_START_DATE" if pod.renderer == "harmony" else ""
         fix = f"give kvfold the pod's release of {EXTRAS[pod.renderer or ''][1]}{also}"
-    if isinstance(its, str):
+    if isinstance(its, Exception):
         return Verdict("ok", "a text has the engine's token ids; the pod rendered no chat")
-    if isinstance(ours, str) and pod.renderer and pod.can_tokenize:
+    if isinstance(ours, Exception) and pod.renderer and pod.can_tokenize:
         return Verdict(
             "ok", f"a text has the engine's ids; it renders chats with {_asked_for(pod.renderer)}"
         )
-    if isinstance(ours, str):
+    if isinstance(ours, Exception):
         return Verdict("unknown", f"a text has the engine's ids, but for a chat, {ours}", fix)
     if ours != its:
         return Verdict("fail", f"{wrong}: {_parting(ours, its)}", fix)
     ours, its = pod.our_ids["agent"], pod.its_ids["agent"]
-    if isinstance(ours, str) or isinstance(its, str):
+    if isinstance(ours, Exception) or isinstance(its, Exception):
         return Verdict("ok", "a text and a chat have the engine's token ids; tools were not tried")
     if ours != its:
         cause = f"a chat with a system prompt and tools differs: {_parting(ours, its)}"

@@ -58,7 +58,13 @@ WITHOUT_IMAGE = {"messages": [{"role": "user", "content": [_WORDS]}]}
 _CONNECTOR = re.compile(rb"^vllm:external_prefix_cache_queries_total\S* (\S+)", re.MULTILINE)
 _CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
 
+_BOOLEANS: dict[bytes | None, bool] = {b"True": True, b"False": False}
+
 LoadTokenizer = Callable[[str, Path | None], Awaitable[Tokenizer]]
+
+
+class ModelNotServed(PodError):
+    """The pod lists no model, or not the one that its settings name."""
 
 
 class _Details(BaseModel):
@@ -94,7 +100,7 @@ class RankEvidence:
     replayed: event_probe.Batches | None = None
     probe: list[int] = field(default_factory=list)
     was_probed: bool = False
-    probe_error: str | None = None
+    probe_error: PodError | None = None
     probe_is_live: bool = False  # a batch on the live socket has stored it
     malformed: str | None = None  # what was wrong with a batch
     predicted: int | None = None
@@ -104,9 +110,10 @@ class RankEvidence:
 @dataclass
 class Evidence:
     config: PodConfig
-    error: str | None = None  # why it cannot be asked
+    error: PodError | None = None  # why it cannot be asked
     card: ModelCard | None = None
-    cache_config: dict[str, str] = field(default_factory=dict)
+    caches_prefixes: bool | None = None  # according to its /metrics
+    block_size: int | None = None  # likewise
     sources_error: str | None = None
     ranks: list[RankEvidence] = field(default_factory=list)
     tier: str | None = None
@@ -117,11 +124,11 @@ class Evidence:
     renders_images: bool = False
     tokenizer: str | None = None
     tokenizer_is_named: bool = False  # by the settings
-    tokenizer_error: str | None = None
+    tokenizer_error: TokenizerError | None = None
     renderer: str | None = None  # what the pod renders chats with, if not with a template
     has_library: bool = False  # so does kvfold
-    our_ids: dict[str, list[int] | str] = field(default_factory=dict)  # or why there are none
-    its_ids: dict[str, list[int] | str] = field(default_factory=dict)
+    our_ids: dict[str, list[int] | RenderError] = field(default_factory=dict)  # by sample
+    its_ids: dict[str, list[int] | PodError] = field(default_factory=dict)
     can_tokenize: bool = False
 
 
@@ -166,16 +173,17 @@ async def _ask_what_it_is(inquiry: EngineClient, evidence: Evidence) -> dict[int
         served = (card for card in cards if (card.id == model if model else card.parent is None))
         if (card := next(served, None)) is None:
             listed = ", ".join(repr(card.id) for card in cards) or "no model"
-            raise PodError(
-                f"{inquiry.url}/v1/models lists {listed}{f', not {model!r}' * bool(model)}"
-            )
+            wanted = f", not {model!r}" if model else ""
+            raise ModelNotServed(f"{inquiry.url}/v1/models lists {listed}{wanted}")
         evidence.card = card
     except PodError as error:
-        evidence.error = str(error)
+        evidence.error = error
     with contextlib.suppress(PodError):
         if found := _CACHE_CONFIG.search(await inquiry.metrics()):
-            labels = found[1].decode(errors="replace")
-            evidence.cache_config = dict(re.findall(r'(\w+)="([^"]*)"', labels))
+            labels = dict(re.findall(rb'(\w+)="([^"]*)"', found[1]))
+            evidence.caches_prefixes = _BOOLEANS.get(labels.get(b"enable_prefix_caching"))
+            block = labels.get(b"block_size", b"")
+            evidence.block_size = int(block[:6]) if block.isdigit() else None
     try:
         return await inquiry.reported_sources()
     except PodError as error:
@@ -232,7 +240,7 @@ async def _follow_a_probe(
                 await send()
                 rank.was_probed = True
         except PodError as error:
-            rank.probe_error = str(error)
+            rank.probe_error = error
         if rank.live is not None:
             rank.probe_is_live = await _comes(ids, rank.live)
         await asyncio.sleep(SETTLE_S)
@@ -247,12 +255,12 @@ async def _follow_a_probe(
     try:
         rank.cached = await send() if rank.was_probed else None
     except PodError as error:
-        rank.probe_error = str(error)
+        rank.probe_error = error
 
 
 def _probe_length(evidence: Evidence) -> int:
-    block = evidence.cache_config.get("block_size", "")
-    wanted = max(PROBE_BLOCKS * int(block[:6]), MIN_PROBE) if block.isdecimal() else USUAL_PROBE
+    block = evidence.block_size
+    wanted = USUAL_PROBE if block is None else max(PROBE_BLOCKS * block, MIN_PROBE)
     context = getattr(evidence.card, "max_model_len", None)
     return min(wanted + 1, context - 1) if isinstance(context, int) and context > 1 else wanted + 1
 
@@ -293,17 +301,17 @@ async def _compare_tokens(
             evidence.renderer = tokenizer.renderer
             evidence.has_library = tokenizer.library is not None
     except TokenizerError as error:
-        evidence.tokenizer_error = str(error)
+        evidence.tokenizer_error = error
     for name, (api, sample) in SAMPLES.items():
         body = {"model": card.id, **sample}
         try:
             evidence.our_ids[name] = list(render(body, api, tokenizer)[0])
         except RenderError as error:
-            evidence.our_ids[name] = str(error)
+            evidence.our_ids[name] = error
         try:
             evidence.its_ids[name] = await _its_ids(inquiry, evidence, api, body)
         except PodError as error:
-            evidence.its_ids[name] = str(error)
+            evidence.its_ids[name] = error
 
 
 async def _its_ids(

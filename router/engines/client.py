@@ -15,7 +15,7 @@ from ...config.addresses import Endpoints
 from ...config.loading import describe_errors
 from ...config.settings import MAX_DP_SIZE
 from ..net.relay import RANK_HEADER
-from ..net.upstream import Headers, HttpError, OutOfResources, Pool
+from ..net.upstream import BadCertificate, Headers, HttpError, OutOfResources, Pool
 from .models import ModelCard
 
 TIMEOUT_S = 5.0
@@ -44,6 +44,10 @@ class NoAnswer(PodError):
 
 class KeyRefused(PodError):
     pass
+
+
+class Untrusted(PodError):
+    """The pod's TLS certificate could not be verified."""
 
 
 class LocalError(PodError):
@@ -188,7 +192,8 @@ class EngineClient:
         except TimeoutError:
             raise NoAnswer(f"{self.url}{path}: no answer in time") from None
         except HttpError as error:
-            raise PodError(f"{self.url}{path}: {error}") from None
+            kind = Untrusted if isinstance(error, BadCertificate) else PodError
+            raise kind(f"{self.url}{path}: {error}") from None
 
     async def _fetch(self, path: str, shape: TypeAdapter[_T]) -> _T:
         return self._read(path, *await self._call(path), shape)

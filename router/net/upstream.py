@@ -37,6 +37,10 @@ class Unreachable(NoReply):
     """The request never got there."""
 
 
+class BadCertificate(Unreachable):
+    """The pod's TLS certificate could not be verified."""
+
+
 class OutOfResources(HttpError):
     """kvfold itself could make no connection, which says nothing of the pod."""
 
@@ -211,7 +215,8 @@ class Pool:
         except (OSError, ValueError) as error:
             if own := _own_trouble(error):
                 raise OutOfResources(f"kvfold cannot open a connection: {own.strerror}") from None
-            raise Unreachable(f"cannot connect: {str(error) or type(error).__name__}") from None
+            kind = BadCertificate if isinstance(error, ssl.CertificateError) else Unreachable
+            raise kind(f"cannot connect: {str(error) or type(error).__name__}") from None
         return connection
 
     def release(self, connection: Connection) -> None:

@@ -9,7 +9,7 @@ from array import array
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -83,28 +83,36 @@ class Question(NamedTuple):
 
 
 class Answer(NamedTuple):
-    source: str  # "render" or "tokenize"
+    source: Literal["render", "tokenize"]
     prompts: list[Prompt]  # they lack only adapter and salt
+
+
+class _Kind(NamedTuple):
+    """Requests that take a pod about as long to render."""
+
+    has_media: bool
+    size_class: int
 
 
 class _Errand(NamedTuple):
     """What all the calls about one request share."""
 
     question: Question
-    kind: tuple[bool, int]  # whether it has media, and its size class
+    kind: _Kind
     budget_s: float
     deadline: float
 
 
-_Key = tuple[str, str | None] | tuple[bool, int]  # (route, adapter), or (has media, size class)
+_Route = tuple[str, str | None]  # a path, and an adapter
 
 
 @dataclass
 class _Record:
     """What a pod has shown of itself."""
 
-    avoid_until: dict[_Key, float] = field(default_factory=dict)
-    overruns: Counter[_Key] = field(default_factory=Counter)
+    lacking_until: dict[_Route, float] = field(default_factory=dict)
+    paused_until: dict[_Kind, float] = field(default_factory=dict)
+    overruns: Counter[_Kind] = field(default_factory=Counter)
     has_answered: bool = False
 
 
@@ -124,15 +132,14 @@ class RemoteRenderer:
         return sorted(
             pod.name
             for pod, record in self._records.items()
-            if any(record.avoid_until.get(kind, now) > now for kind in record.overruns)
+            if any(record.paused_until.get(kind, now) > now for kind in record.overruns)
         )
 
     def lacking_routes(self) -> dict[str, list[str]]:
         """By pod, the routes that are not being tried there."""
         now, lacking = time.monotonic(), {}
         for pod, record in self._records.items():
-            keys = (key for key, until in record.avoid_until.items() if until > now)
-            if routes := {route for route, _ in keys if isinstance(route, str)}:
+            if routes := {path for (path, _), until in record.lacking_until.items() if until > now}:
                 lacking[pod.name] = sorted(routes)
         return lacking
 
@@ -141,7 +148,7 @@ class RemoteRenderer:
         body, api, budget_s = question.body, question.api, budget_s or BUDGET_S
         deadline = asyncio.get_running_loop().time() + budget_s
         plain = await _plain_text(body, api, USUAL)
-        kind = plain is None, ((len(body.raw) // SMALL_BYTES).bit_length() + 1) // 2
+        kind = _Kind(plain is None, ((len(body.raw) // SMALL_BYTES).bit_length() + 1) // 2)
         errand = _Errand(question, kind, budget_s, deadline)
         try:
             route = "/v1/chat/completions/render" if api == "chat" else f"/v1/{api}/render"
@@ -201,27 +208,27 @@ class RemoteRenderer:
         # An adapter that has just been unloaded gets a 404 too.
         needed = route, question.model.lora_name
         pod, record = self._choose(question.model.pods, needed, kind)
-        patience = MEDIA_OVERRUNS if kind[0] else 1
+        patience = MEDIA_OVERRUNS if kind.has_media else 1
         if record.overruns[kind] >= patience:  # only this request finds out if it has recovered
-            record.avoid_until[kind] = time.monotonic() + BUDGET_S
+            record.paused_until[kind] = time.monotonic() + BUDGET_S
         url = f"{pod.url}{route}"
-        most = MAX_MEDIA_REPLY_BYTES if kind[0] else MAX_REPLY_BYTES
+        most = MAX_MEDIA_REPLY_BYTES if kind.has_media else MAX_REPLY_BYTES
         try:
             async with asyncio.timeout_at(errand.deadline):
                 post = self._post(pod, route, data, question.authorization(pod), most)
                 page = await (post if record.has_answered else self._first(post, record, errand))
             found = _read(url, page, read)
         except NoSuchRoute:
-            record.avoid_until[needed] = time.monotonic() + LACKING_S
-            record.avoid_until.pop(kind, None)
+            record.lacking_until[needed] = time.monotonic() + LACKING_S
+            record.paused_until.pop(kind, None)
             raise
         except TimeoutError:
             record.overruns[kind] += 1
             if record.overruns[kind] >= patience:
-                record.avoid_until[kind] = time.monotonic() + PAUSE_S
+                record.paused_until[kind] = time.monotonic() + PAUSE_S
             raise PodError(f"{url} took over {errand.budget_s:g} s") from None
         del record.overruns[kind]
-        record.avoid_until.pop(kind, None)
+        record.paused_until.pop(kind, None)
         return found
 
     async def _first(self, post: Awaitable[bytes], record: _Record, errand: _Errand) -> bytes:
@@ -231,7 +238,7 @@ class RemoteRenderer:
             self._first_calls.discard(call)
             if not call.cancelled() and not call.exception():
                 record.has_answered = True
-                record.avoid_until.pop(errand.kind, None)
+                record.paused_until.pop(errand.kind, None)
 
         call = asyncio.create_task(asyncio.wait_for(post, errand.budget_s + PAUSE_S))
         self._first_calls.add(call)
@@ -239,11 +246,13 @@ class RemoteRenderer:
         await asyncio.wait([call])
         return call.result()
 
-    def _choose(self, pods: tuple[PodAddress, ...], *keys: _Key) -> tuple[PodAddress, _Record]:
+    def _choose(
+        self, pods: tuple[PodAddress, ...], route: _Route, kind: _Kind
+    ) -> tuple[PodAddress, _Record]:
         now, first = time.monotonic(), random.randrange(len(pods) or 1)
         for pod in pods[first:] + pods[:first]:
             record = self._records.get(pod) or self._records.setdefault(pod, _Record())
-            if all(record.avoid_until.get(key, now) <= now for key in keys):
+            if max(record.lacking_until.get(route, now), record.paused_until.get(kind, now)) <= now:
                 return pod, record
         raise NoSuchRoute("no pod can be asked now; see vLLM's --enable-scale-out")
 

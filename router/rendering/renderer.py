@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -39,7 +39,7 @@ class Rendering(NamedTuple):
     prompts: Sequence[Prompt] = ()
     error: RenderError | None = None  # why there are none
     conversation: bytes | None = None  # a hash of its leading text, which later turns share
-    source: str = "none"  # or "local", a pod's "render" or "tokenize", or "conversation"
+    source: Literal["none", "local", "render", "tokenize", "conversation"] = "none"
     claim: tuple[Shape, int] | None = None  # the length that local rendering gave, used or not
     told: tuple[Shape, int] | None = None  # the same, of /tokenize
 

@@ -46,6 +46,10 @@ _LISTING_TIMEOUT_S = 10.0
 class TokenizerError(Exception):
     """A tokenizer or chat template could not be loaded."""
 
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(f"{cause}; {fix}")
+        self.cause = cause
+
 
 @dataclass(frozen=True, eq=False)
 class Tokenizer:
@@ -87,9 +91,9 @@ class Tokenizer:
             raise
         except BaseException as error:  # a panic in tokenizers' Rust code is no Exception
             raise TokenizerError(
-                f"cannot load the tokenizer {source!r}: {_one_line(error)}; set `tokenizer` to a "
-                "folder that holds tokenizer.json, or to a Hugging Face name (with HF_TOKEN if "
-                "the model is gated)"
+                f"cannot load the tokenizer {source!r}: {_one_line(error)}",
+                "set `tokenizer` to a folder that holds tokenizer.json, or to a Hugging Face name "
+                "(with HF_TOKEN if the model is gated)",
             ) from error
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -269,8 +273,8 @@ def load_template(file: Path) -> ChatTemplate:
     except Exception as error:
         line = f"line {error.lineno}: " if isinstance(error, TemplateSyntaxError) else ""
         raise TokenizerError(
-            f"cannot load the chat template {str(file)!r}: {line}{_one_line(error)}; "
-            "set `chat_template` to the Jinja file that the pods use"
+            f"cannot load the chat template {str(file)!r}: {line}{_one_line(error)}",
+            "set `chat_template` to the Jinja file that the pods use",
         ) from error
 
 

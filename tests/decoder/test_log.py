@@ -116,3 +116,10 @@ def test_a_log_that_has_lost_its_line_ends_is_read_but_not_one_of_endless_cuts(t
     assert read(tmp_path, CLEAN.replace(b"\n", b"\r") * 500) == RECORDS * 500
     with pytest.raises(LogError, match="line 1"):
         read(tmp_path, POD[:20] * 500)
+
+
+@pytest.mark.parametrize("last", [b'{"kind":"pod","pod":"a}', b'{"kind":"pod","more":{}'])
+def test_a_last_line_may_be_cut_just_after_a_brace(tmp_path, caplog, last):
+    (tmp_path / "log").write_bytes(last)
+    assert list(read_log(tmp_path / "log")) == []
+    assert "cut short" in caplog.text

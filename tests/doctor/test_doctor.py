@@ -1,8 +1,10 @@
 """Faults that a stand-in can play. tests/engine/test_operating.py has those of real pods."""
 
 import json
+import ssl
 
 import pytest
+import trustme
 import yaml
 from aiohttp import web
 
@@ -11,7 +13,7 @@ from kvfold.replay.pod.vocabulary import CHAT_TEMPLATE, write_tokenizer
 from tests.ports import free_ports
 from tests.proxying import text_page
 from tests.router.rendering.tiny_model import write_model
-from tests.scripted import source_of, usage
+from tests.scripted import ScriptedPod, source_of, usage
 from tests.servers import run_kvfold
 from tests.wire import group, stored
 
@@ -111,6 +113,19 @@ def test_a_pod_with_a_key_or_of_an_old_release_is_told_what_to_set(doctor, a):
     assert {"events_enabled", "publisher_listening", "replay"} == with_status("ok", found)
     a.pages = {"/health": {}, "/v1/models": {"data": [{"id": "m"}]}}
     assert "set the pod's `events`" in doctor(a.url)["events_enabled"]["fix"]
+
+
+@pytest.mark.parametrize("model", ["another", "answered 401"])
+def test_a_model_that_the_pod_does_not_serve_is_named(doctor, a, model):
+    assert "--served-model-name" in doctor({"url": a.url, "model": model})["reachable"]["fix"]
+
+
+def test_only_an_untrusted_certificate_calls_for_an_authority(doctor, enter, start_publisher, a):
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
+    pod = enter(ScriptedPod("secure", start_publisher()).serving(context))
+    assert "`pod_ca`" in doctor(pod.url)["reachable"]["fix"]
+    assert "`pod_ca`" not in doctor(f"{a.url}/certificate")["reachable"]["fix"]
 
 
 @pytest.mark.parametrize(

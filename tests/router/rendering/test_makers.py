@@ -257,13 +257,16 @@ def test_a_mistral_folder_needs_no_tokenizer_json_unless_a_template_is_given(tmp
     ],
 )
 def test_doctor_names_the_extra_or_what_to_match(renderer, text, chat, status, said):
+    def ids_or_error(found):
+        return found if isinstance(found, list) else RenderError("unsupported", found)
+
     pod = Evidence(
         PodConfig(url="http://127.0.0.1:1"),
         card=ModelCard(id="m"),
         tokenizer="acme/tiny",
         renderer=renderer,
         has_library=isinstance(chat, list),
-        our_ids={"completions": text, "chat": chat},
+        our_ids={"completions": ids_or_error(text), "chat": ids_or_error(chat)},
         its_ids={name: [1] for name in SAMPLES},
         can_tokenize=True,
     )
