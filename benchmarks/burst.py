@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 from aiohttp import web
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from kvfold.tier.publisher import Publisher
+from tests.publishing import ScriptedPublisher
 from tests.scripted import ScriptedPod
 from tests.servers import Client, gateway_process, wait_until
 
@@ -58,7 +58,7 @@ def _burst(portal: BlockingPortal, folder: Path, *, is_queued: bool) -> tuple[fl
     """The gateway's CPU time, and the longest pause of a stream beside it, in milliseconds."""
     requests = [_request(TOKENS) for _ in range(REQUESTS)]
     with contextlib.ExitStack() as stack:
-        pod = ScriptedPod("a", stack.enter_context(Publisher()))
+        pod = ScriptedPod("a", stack.enter_context(ScriptedPublisher()))
         pod.reply = _reply
         stack.enter_context(portal.wrap_async_context_manager(pod.serving()))
         (settings := folder / "settings").write_text(f"max_held_requests: {REQUESTS * is_queued}")

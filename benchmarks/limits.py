@@ -20,7 +20,7 @@ from kvfold.cext.wire.batch import MAX_EVENTS, MAX_PAYLOAD_BYTES
 from kvfold.decoder.lines import zstd
 from kvfold.replay.pod.vocabulary import write_tokenizer
 from kvfold.tier import protocol
-from kvfold.tier.publisher import Publisher
+from tests.publishing import ScriptedPublisher
 from tests.servers import KVFOLD, Client, gateway_process, wait_until
 from tests.tier.rig import running_tier
 from tests.wire import batch, group, stored, tokens
@@ -56,7 +56,7 @@ def _gateway(folder: Path, stack: contextlib.ExitStack) -> Iterator[Case]:
     serving = gateway_process(folder / "stderr", "--tokenizer", write_tokenizer(folder))
     with key_kept_in(folder):
         gateway, process = stack.enter_context(serving)
-    publisher = stack.enter_context(Publisher())
+    publisher = stack.enter_context(ScriptedPublisher())
     gateway.post("/kv/v1/pods", json={"name": "a", "model": "m", "events": publisher.events})
     publisher.wait_for_subscriber()
     wait_until(lambda: gateway.get("/ready").is_success)
@@ -92,7 +92,7 @@ def _requests(gateway: Client) -> Iterator[Case]:
     yield "to render 20,001 messages", score({"messages": many}), "20000 messages"
 
 
-def _batches(gateway: Client, publisher: Publisher) -> Iterator[Case]:
+def _batches(gateway: Client, publisher: ScriptedPublisher) -> Iterator[Case]:
     def counted(counter: str, payload: bytes) -> str:
         before = gateway.pod("a")[counter]
         after = gateway.caught_up("a", publisher.publish(payload))[counter]

@@ -17,6 +17,8 @@ from aiohttp.typedefs import Handler
 
 from kvfold.replay.pod import SimulatedPod
 from kvfold.replay.pod.block_pool import Request
+from kvfold.tier.publisher import Publisher
+from tests.publishing import publish_lost
 
 LOST_SHARE = 0.02  # of batches
 PROBE_TOKENS = 16  # the gateway's own test of an engine is shorter, and no client's prompt is
@@ -122,7 +124,8 @@ class Pod(SimulatedPod):
         if events := self.engine.take_events():
             lose = random.random() < LOST_SHARE
             Pod.lost += lose
-            self.publisher.publish(msgpack.packb([time.time(), events, 0]), lose=lose)
+            publish = publish_lost if lose else Publisher.publish
+            publish(self.publisher, msgpack.packb([time.time(), events, 0]))
 
 
 async def _failed_stream(request: web.Request, error: object) -> web.StreamResponse:

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from ..config import ConfigError, PodConfig, Settings, load_settings
+from . import options
 from .logs import printable
-from .process import CHECK_FAILED, ChatTemplate, ConfigFile, Pods, Tokenizer, allow_many_files
+from .process import CHECK_FAILED, allow_many_files
 
 if TYPE_CHECKING:
     from ..doctor.diagnosis import Finding
@@ -21,10 +22,10 @@ PODS_AT_ONCE = 16
 
 
 def doctor(
-    pod: Pods = None,
-    config: ConfigFile = None,
-    tokenizer: Tokenizer = None,
-    chat_template: ChatTemplate = None,
+    pod: options.Pods = None,
+    config: options.ConfigFile = None,
+    tokenizer: options.Tokenizer = None,
+    chat_template: options.ChatTemplate = None,
     as_json: Annotated[bool, Option("--json", help="Print one line of JSON a check.")] = False,
 ) -> None:
     """Send each pod a probe twice, follow it all the way, and name what keeps it from a hit."""
@@ -52,13 +53,13 @@ async def _examine(settings: Settings) -> list[list["Finding"]]:
     from ..doctor.probing import examine
     from ..router.net import tls
     from ..router.net.upstream import Pool
-    from ..router.rendering.tokenizer import Tokenizer as Loaded
+    from ..router.rendering.tokenizer import Tokenizer
 
     turns = asyncio.Semaphore(PODS_AT_ONCE)
 
     @cache
-    def load(source: str, chat_template: Path | None) -> asyncio.Task[Loaded]:
-        return asyncio.create_task(asyncio.to_thread(Loaded.load, source, chat_template))
+    def load(source: str, chat_template: Path | None) -> asyncio.Task[Tokenizer]:
+        return asyncio.create_task(asyncio.to_thread(Tokenizer.load, source, chat_template))
 
     async def findings(pod: PodConfig) -> list["Finding"]:
         async with turns:

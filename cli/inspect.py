@@ -9,14 +9,14 @@ from typer import Option
 
 from ..decoder.log import read_log
 from ..decoder.records import BatchRecord, TierBatchRecord
+from . import options
 from .logs import printable
-from .process import Logs
 
 log = logging.getLogger(__name__)
 
 
 def inspect(
-    logs: Logs,
+    logs: options.Logs,
     pod: Annotated[
         list[str] | None, Option(metavar="NAME", help="Only this pod's, or this tier's.")
     ] = None,

@@ -34,11 +34,9 @@ def set_format(name: str) -> None:
 
 def printable(text: str) -> str:
     """With line breaks and a terminal's escapes spelled out."""
-    return text if text.isprintable() else "".join(map(_spelled, text))
-
-
-def _spelled(character: str) -> str:
-    return character if character.isprintable() else ascii(character)[1:-1]
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _fields(record: logging.LogRecord) -> dict[str, object]:

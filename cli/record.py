@@ -9,8 +9,8 @@ from typing import Annotated
 from typer import Exit, Option
 
 from ..config import ConfigError, Settings, load_settings
-from . import logs
-from .process import CHECK_FAILED, ConfigFile, Pods, allow_many_files, stop_event
+from . import logs, options
+from .process import CHECK_FAILED, allow_many_files, stop_event
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +23,8 @@ def record(
         Path,
         Option("--output", "-o", metavar="FILE", help="Ending in .gz or .zst compresses it."),
     ],
-    pod: Pods = None,
-    config: ConfigFile = None,
+    pod: options.Pods = None,
+    config: options.ConfigFile = None,
     max_bytes: Annotated[
         str | None, Option(metavar="SIZE", help="Then begin a new file.", show_default="1GiB")
     ] = None,

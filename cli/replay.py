@@ -14,19 +14,9 @@ from typer import Exit, Option
 
 from ..config import ConfigError, Settings, load_settings
 from ..decoder.log import LogError, read_log
+from . import options
 from .logs import printable
-from .process import (
-    CHECK_FAILED,
-    ChatTemplate,
-    ConfigFile,
-    Host,
-    Logs,
-    Port,
-    Tokenizer,
-    check_files,
-    show_dashboard_link,
-    stop_event,
-)
+from .process import CHECK_FAILED, check_files, show_dashboard_link, stop_event
 
 if TYPE_CHECKING:
     from ..replay.log.player import Player
@@ -35,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def replay(
-    logs: Logs,
+    logs: options.Logs,
     check: Annotated[
         bool, Option("--check", help="Exit 1 unless every prediction equals the engine's answer.")
     ] = False,
@@ -49,11 +39,11 @@ def replay(
     serve: Annotated[
         bool, Option("--serve", help="Then show that moment, over REST and on the dashboard.")
     ] = False,
-    config: ConfigFile = None,
-    host: Host = None,
-    port: Port = None,
-    tokenizer: Tokenizer = None,
-    chat_template: ChatTemplate = None,
+    config: options.ConfigFile = None,
+    host: options.Host = None,
+    port: options.Port = None,
+    tokenizer: options.Tokenizer = None,
+    chat_template: options.ChatTemplate = None,
 ) -> None:
     """Run captured event logs through the index, and answer their queries."""
     from ..replay.log.player import Player

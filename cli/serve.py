@@ -8,22 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from ..config import ConfigError, Settings, load_settings
-from . import logs
-from .process import (
-    ChatTemplate,
-    ConfigFile,
-    Host,
-    Pods,
-    Port,
-    Tokenizer,
-    allow_many_files,
-    check_files,
-    show_dashboard_link,
-    stop_event,
-)
+from . import logs, options
+from .process import allow_many_files, check_files, show_dashboard_link, stop_event
 
 if TYPE_CHECKING:
     from ..router.app.parts import Reloader
@@ -34,12 +23,13 @@ YOUNG_OBJECTS = 20_000  # before a collection; at the default, those of open req
 
 
 def serve(
-    pod: Pods = None,
-    config: ConfigFile = None,
-    host: Host = None,
-    port: Port = None,
-    tokenizer: Tokenizer = None,
-    chat_template: ChatTemplate = None,
+    context: Context,
+    pod: options.Pods = None,
+    config: options.ConfigFile = None,
+    host: options.Host = None,
+    port: options.Port = None,
+    tokenizer: options.Tokenizer = None,
+    chat_template: options.ChatTemplate = None,
     state_dir: Annotated[
         Path | None, Option(metavar="DIR", help="Keep snapshots of the index here, and resume.")
     ] = None,
@@ -80,27 +70,12 @@ def serve(
     """Route requests to vLLM pods by what they have cached, and answer scores over REST."""
     import uvloop
 
+    # Each other flag has its setting's name. A switch that is off, or an empty list, was not given.
+    given = {k: v for k, v in context.params.items() if v is not False and v != ()}
+    flags = {name: value for name, value in given.items() if name not in ("pod", "config")}
+
     def load() -> Settings:
-        settings = load_settings(
-            config,
-            pods=pod or None,
-            host=host,
-            port=port,
-            tokenizer=tokenizer,
-            chat_template=chat_template,
-            state_dir=state_dir,
-            record=record,
-            log_format=log_format,
-            log_requests=log_requests or None,
-            peer=peer or None,
-            valkey=valkey,
-            k8s_selector=k8s_selector,
-            k8s_namespace=k8s_namespace,
-            events_listen=events_listen or None,
-            picker_port=picker_port,
-            tls_cert=tls_cert,
-            tls_key=tls_key,
-        )
+        settings = load_settings(config, pods=pod or None, **flags)
         check_files(settings)
         return settings
 

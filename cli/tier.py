@@ -2,6 +2,8 @@
 
 import math
 import signal
+import sys
+from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
 
 from pydantic import ByteSize, TypeAdapter
@@ -78,8 +80,6 @@ def status(
     as_json: Annotated[bool, Option("--json", help="Print one line of JSON.")] = False,
 ) -> None:
     """Show what a running tier holds, and who uses it. Exit 1 if it does not answer."""
-    import sys
-
     import msgspec
 
     from ..tier import protocol
@@ -89,7 +89,7 @@ def status(
     address = _address("--listen", listen or context.obj[0])
     try:
         key = key_for(address, key_file or context.obj[1], "--key-file")
-        with Connection(address, key=key) as connection:
+        with closing(Connection(address, key=key)) as connection:
             found = connection.ask(protocol.GetStatus(), protocol.Status)
     except protocol.TierError as error:
         sys.exit(f"kvfold: {error}")

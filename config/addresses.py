@@ -55,11 +55,6 @@ def join(host: str, port: object) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def host_and_port(address: str) -> str:
-    parts = urlsplit(address)
-    return parts.netloc or parts.path
-
-
 def names_no_host(endpoint: str) -> bool:
     """Whether it is a wildcard, which one can bind but not connect to."""
     return urlsplit(endpoint).hostname in ("*", "0.0.0.0", "::")

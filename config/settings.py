@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -140,7 +141,8 @@ class PodConfig(_Section):
             addresses.for_rank(endpoint, (self.dp_size or 1) - 1)
         if len({group.group_idx for group in self.groups}) < len(self.groups):
             raise ValueError("each entry of `groups` needs a `group_idx` of its own")
-        self.name = self.name or addresses.host_and_port(self.url or self.events or "")
+        address = urlsplit(self.url or self.events or "")
+        self.name = self.name or address.netloc or address.path
         if not self.name.isprintable():
             raise ValueError(f"the name {self.name!r} has a character that cannot be printed")
         return self
@@ -212,20 +214,12 @@ class Settings(_Section):
     picker_port: Port | None = None
 
     @model_validator(mode="after")
-    def _names_are_distinct(self) -> Self:
+    def _check_together(self) -> Self:
         for name, count in Counter(pod.name for pod in self.pods).items():
             if count > 1:
                 raise ValueError(f"{count} pods are named {name!r}; list each pod once")
-        return self
-
-    @model_validator(mode="after")
-    def _a_key_has_its_certificate(self) -> Self:
         if self.tls_key and not self.tls_cert:
             raise ValueError("`tls_key` needs `tls_cert`")
-        return self
-
-    @model_validator(mode="after")
-    def _discovery_has_its_selector(self) -> Self:
         if not self.k8s_selector and (self.k8s_namespace or self.k8s_api_url):
             raise ValueError("Kubernetes needs `k8s_selector`, the pods' labels, such as app=vllm")
         return self

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, TypeAdapter
+from pydantic import AliasPath, BaseModel, Field, TypeAdapter
 
 from ..config import PodConfig, Settings
 from ..config.addresses import Endpoints
@@ -58,6 +58,8 @@ WITHOUT_IMAGE = {"messages": [{"role": "user", "content": [_WORDS]}]}
 _CONNECTOR = re.compile(rb"^vllm:external_prefix_cache_queries_total\S* (\S+)", re.MULTILINE)
 _CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
 
+_CACHED_TOKENS = AliasPath("usage", "prompt_tokens_details", "cached_tokens")
+_IDS_OF_FIRST_CHOICE = AliasPath("choices", 0, "prompt_token_ids")
 _BOOLEANS: dict[bytes | None, bool] = {b"True": True, b"False": False}
 
 LoadTokenizer = Callable[[str, Path | None], Awaitable[Tokenizer]]
@@ -67,21 +69,10 @@ class ModelNotServed(PodError):
     """The pod lists no model, or not the one that its settings name."""
 
 
-class _Details(BaseModel):
-    cached_tokens: int | None = None
-
-
-class _Usage(BaseModel):
-    prompt_tokens_details: _Details | None = None
-
-
-class _Choice(BaseModel):
-    prompt_token_ids: list[int] | None = None
-
-
-class _Completion(_Choice):
-    usage: _Usage = _Usage()
-    choices: list[_Choice] = []
+class _Completion(BaseModel):
+    cached_tokens: int | None = Field(None, validation_alias=_CACHED_TOKENS)
+    chat_ids: list[int] | None = Field(None, validation_alias="prompt_token_ids")
+    ids: list[int] | None = Field(None, validation_alias=_IDS_OF_FIRST_CHOICE)
 
 
 class _Tokens(BaseModel):
@@ -230,8 +221,7 @@ async def _follow_a_probe(
         body = {"model": evidence.card.id, "prompt": ids, "max_tokens": 1}
         first = first_rank(evidence.card, (each.dp_rank for each in evidence.ranks))
         pinned = rank.dp_rank - first if len(evidence.ranks) > 1 else None
-        reply = await _complete(inquiry, "/v1/completions", body, pinned)
-        return (reply.usage.prompt_tokens_details or _Details()).cached_tokens
+        return (await _complete(inquiry, "/v1/completions", body, pinned)).cached_tokens
 
     events, replay = rank.endpoints or (None, None)
     async with event_probe.listening(events) if events else contextlib.nullcontext() as rank.live:
@@ -323,9 +313,8 @@ async def _its_ids(
         return tokens
     route = "/v1/chat/completions" if api == "chat" else "/v1/completions"
     reply = await _complete(inquiry, route, body | {"max_tokens": 1, "return_token_ids": True})
-    for holder in (reply, *reply.choices):
-        if holder.prompt_token_ids:
-            return holder.prompt_token_ids
+    if ids := reply.chat_ids or reply.ids:
+        return ids
     raise PodError(f"{inquiry.url} has neither /tokenize nor `return_token_ids`")
 
 

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, settings
 from kvfold.config import Settings
 from kvfold.router.app.server import serving
 from kvfold.router.fleet import fleet
-from kvfold.tier.publisher import Publisher
 from tests.ports import free_ports
+from tests.publishing import ScriptedPublisher
 from tests.scripted import ScriptedPod
 from tests.servers import Client, key_in
 
@@ -85,7 +85,9 @@ def start_gateway(stack, run_gateway):
 def start_publisher(stack):
     def start(**options):
         events, replay = (f"tcp://127.0.0.1:{port}" for port in free_ports(2))
-        return stack.enter_context(Publisher(**{"events": events, "replay": replay} | options))
+        return stack.enter_context(
+            ScriptedPublisher(**{"events": events, "replay": replay} | options)
+        )
 
     return start
 

@@ -7,8 +7,8 @@ import time
 from aiohttp import web
 
 from kvfold.router.api.inference import BY_LOAD
-from kvfold.tier.publisher import Publisher
 from tests.ports import free_ports
+from tests.publishing import ScriptedPublisher
 from tests.wire import batch, stored, tokens
 
 
@@ -98,7 +98,7 @@ def port_of(endpoint):
     return int(endpoint.rpartition(":")[2])
 
 
-def source_of(publisher: Publisher):
+def source_of(publisher: ScriptedPublisher):
     """As vLLM reports a publisher that is bound to every interface."""
     return {
         "endpoint": publisher.events.replace("127.0.0.1", "*"),

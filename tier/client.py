@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -74,12 +74,6 @@ class Client:
         self._try_to_connect()
         self._thread = threading.Thread(target=self._keep_up, name="kvfold-tier", daemon=True)
         self._thread.start()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def look_up(self, hashes: list[bytes]) -> p.Found:
         """Nothing is pinned, so a hit may be gone by the time that it is retrieved."""

@@ -1,7 +1,7 @@
 """Requests and their replies, over one socket."""
 
 from collections.abc import Sequence
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import zmq
 
@@ -40,12 +40,6 @@ class Connection:
         except (zmq.ZMQError, Unreachable) as error:
             self.close()
             raise Unreachable(str(error)) from None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def ask(self, request: p.Request, expected: type[_Reply]) -> _Reply:
         reply, _ = self.exchange(request)

@@ -30,12 +30,14 @@ class Pages(Protocol):
 
     def attach(self, pool: memoryview) -> None:
         """The shared pool has been mapped."""
+        return
 
     def detach(self) -> None:
         """It is about to be unmapped."""
+        return
 
 
-class HostPages:
+class HostPages(Pages):
     """Pages in this process's memory. `regions` has a list for each group."""
 
     def __init__(self, regions: Sequence[Sequence[Region]], blocks: int) -> None:
@@ -44,9 +46,3 @@ class HostPages:
     def copy(self, moves: Sequence[Move], pool: memoryview, *, to_pool: bool) -> None:
         for group, blocks, slot in moves:
             self._pagers[group].copy(blocks, pool, slot, to_pool)
-
-    def attach(self, pool: memoryview) -> None:
-        pass
-
-    def detach(self) -> None:
-        pass

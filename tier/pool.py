@@ -81,7 +81,7 @@ def fetch_pool(path: str, timeout_s: float) -> tuple[socket.socket, bytes, mmap.
     return door, ticket, memory
 
 
-def available_bytes(cgroup: Path = _CGROUP) -> int:
+def available_bytes() -> int:
     """Past this, the kernel would not refuse the pool, but kill some process to make room."""
     available = 1024 * _figure(Path("/proc/meminfo"), "MemAvailable")
     for limit, usage, cache in (
@@ -93,8 +93,8 @@ def available_bytes(cgroup: Path = _CGROUP) -> int:
         ),
     ):
         with contextlib.suppress(OSError, ValueError):  # the other version of cgroups, or no limit
-            room = int((cgroup / limit).read_text()) - int((cgroup / usage).read_text())
-            room += _figure((cgroup / limit).with_name("memory.stat"), cache)
+            room = int((_CGROUP / limit).read_text()) - int((_CGROUP / usage).read_text())
+            room += _figure((_CGROUP / limit).with_name("memory.stat"), cache)
             available = min(available, room)
     return available
 

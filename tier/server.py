@@ -21,7 +21,7 @@ from .announcer import FLUSH_INTERVAL_S, Announcer
 from .metrics import TierCollector
 from .pool import Pool, door_of
 from .protocol import MAX_INLINE_BYTES, Status, TierError
-from .publisher import Publisher, bind
+from .publisher import BUFFER_STEPS, Publisher, bind
 from .service import Service
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,6 @@ class ServerSettings:
     key_file: str | None = None
     socket_mode: int = 0o600
     lease_s: float = 30.0
-    buffer_steps: int = 10_000
 
 
 class Server:
@@ -70,10 +69,7 @@ class Server:
             stack.callback(self._pool.close)
             with _creating(paths, settings.socket_mode, stack):
                 publisher = self._bind(door_path, stack)
-            self._announcer = Announcer(
-                publisher.publish if publisher else None,
-                repeat_every=settings.buffer_steps // 2,
-            )
+            self._announcer = Announcer(publisher.publish if publisher else None, BUFFER_STEPS // 2)
             self._service = Service(self._pool.memory, self._announcer, settings.lease_s)
             if settings.metrics:
                 self._serve_metrics(settings.metrics, stack)
@@ -149,8 +145,7 @@ class Server:
         self._poller.register(self._requests, zmq.POLLIN)
         if not settings.events:
             return None
-        steps = settings.buffer_steps
-        return stack.enter_context(Publisher(settings.events, settings.replay, buffer_steps=steps))
+        return stack.enter_context(Publisher(settings.events, settings.replay))
 
     def _serve_metrics(self, address: str, stack: contextlib.ExitStack) -> None:
         registry, parts = CollectorRegistry(), urlsplit(address)

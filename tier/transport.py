@@ -2,25 +2,10 @@
 
 import select
 from collections.abc import Sequence
-from typing import Protocol
 
 from .pages import Move, Pages
 from .pool import fetch_pool
 from .protocol import TierError
-
-
-class Transport(Protocol):
-    ticket: bytes | None
-
-    def put(self, moves: Sequence[Move]) -> list[memoryview]:
-        """Gives the frames that must go with the commit."""
-
-    def get(self, moves: Sequence[Move], frames: list[memoryview]) -> None:
-        """`frames` came with the slots."""
-
-    def is_broken(self) -> bool: ...
-
-    def close(self) -> None: ...
 
 
 class SharedMemory:
@@ -28,9 +13,8 @@ class SharedMemory:
 
     def __init__(self, pages: Pages, door: str, timeout_s: float) -> None:
         self._pages = pages
-        self._door, ticket, self._mapping = fetch_pool(door, timeout_s)
-        self.ticket: bytes | None = ticket
-        self._pool = memoryview(self._mapping)
+        self._door, self.ticket, mapping = fetch_pool(door, timeout_s)
+        self._pool = memoryview(mapping)
         pages.attach(self._pool)
 
     def put(self, moves: Sequence[Move]) -> list[memoryview]:
@@ -48,7 +32,7 @@ class SharedMemory:
     def close(self) -> None:
         """The door goes last: the server then gives our slots to others."""
         self._pages.detach()
-        del self._pool, self._mapping  # unmapped with the last reference
+        del self._pool  # unmapped with the last reference
         self._door.close()
 
 
@@ -62,6 +46,7 @@ class Inline:
         self._buffer = memoryview(bytearray())  # kept, since fresh memory is slow to fault in
 
     def put(self, moves: Sequence[Move]) -> list[memoryview]:
+        """Copy the blocks into a buffer, and return the frames that must go with the commit."""
         packed, size = _end_to_end(moves)
         if size > len(self._buffer):
             self._buffer = memoryview(bytearray(size))
@@ -79,6 +64,9 @@ class Inline:
 
     def close(self) -> None:
         pass
+
+
+Transport = SharedMemory | Inline
 
 
 def _end_to_end(moves: Sequence[Move]) -> tuple[list[Move], int]:

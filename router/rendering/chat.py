@@ -34,14 +34,6 @@ def check_all_text(body: Mapping[str, Any]) -> None:
         _message(sent, True, False)
 
 
-def is_all_text(body: Mapping[str, Any]) -> bool:
-    try:
-        check_all_text(body)
-    except RenderError:
-        return False
-    return True
-
-
 def chat_text(
     body: Mapping[str, Any], tokenizer: Tokenizer, validated: bool = True, hurried: bool = False
 ) -> str:

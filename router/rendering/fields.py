@@ -8,6 +8,7 @@ from .errors import RenderError
 
 T = TypeVar("T")
 Json = dict[str, Any]
+MISTRAL_ID_CHARS = 9  # for Mistral, vLLM keeps the end of a call's id, except in a response
 
 
 def field(owner: Any, key: str, kind: type[T], default: T) -> T:

@@ -11,10 +11,8 @@ from mistral_common.protocol.instruct.validator import ValidationMode
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from .errors import RenderError
-from .fields import Json, field, tool_call
+from .fields import MISTRAL_ID_CHARS, Json, field, tool_call
 from .token_cache import Ids, TokenCache
-
-ID_CHARS = 9  # vLLM keeps the end of a call's id, except in a response
 
 
 class Mistral:
@@ -56,7 +54,7 @@ def _message(sent: Json, shorten: bool) -> Json:
     message = dict(sent)
     if sent.get("reasoning") is not None:
         message.pop("reasoning_content", None)
-    start = -ID_CHARS if shorten else 0
+    start = -MISTRAL_ID_CHARS if shorten else 0
     if sent["role"] == "assistant":
         calls = (tool_call(call, False) for call in sent.get("tool_calls") or ())
         message["tool_calls"] = [call | {"id": call["id"][start:]} for call in calls]

@@ -3,13 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .chat import BILLING_LINE, implied_arguments, is_all_text
+from .chat import BILLING_LINE, check_all_text, implied_arguments
 from .errors import RenderError
-from .fields import Json
+from .fields import MISTRAL_ID_CHARS, Json
 from .prompt import Api, as_chat
 from .quirks import USUAL, Quirks, has_calls
-
-MISTRAL_ID_CHARS = 9
 
 
 def as_plain_text(body: Json, api: Api, habits: Quirks = USUAL) -> Mapping[str, Any] | None:
@@ -21,9 +19,8 @@ def as_plain_text(body: Json, api: Api, habits: Quirks = USUAL) -> Mapping[str, 
         if implied := implied_arguments(chat):  # before vLLM 0.35, /tokenize lacks those fields
             own = chat.get("chat_template_kwargs") or {}
             chat = {**chat, "chat_template_kwargs": own | implied}
+        check_all_text(chat)
     except (RenderError, RecursionError):
-        return None
-    if not is_all_text(chat):
         return None
     messages = [_message(message) for message in chat.get("messages") or ()]
     # Before vLLM 0.36, /tokenize takes an empty list of tools otherwise than the chat API does.

@@ -177,10 +177,8 @@ class RemoteRenderer:
         question = errand.question
         if not depends_on_habits(question.body.fields, question.api):
             return USUAL
-        key, named = (
-            (question.model.base, question.api),
-            {"model": question.body.fields.get("model")},
-        )
+        key = question.model.base, question.api
+        named = {"model": question.body.fields.get("model")}
 
         async def count_tokens(body: Json) -> int:
             data = json.dumps(body | named).encode()
@@ -211,7 +209,7 @@ class RemoteRenderer:
         patience = MEDIA_OVERRUNS if kind.has_media else 1
         if record.overruns[kind] >= patience:  # only this request finds out if it has recovered
             record.paused_until[kind] = time.monotonic() + BUDGET_S
-        url = f"{pod.url}{route}"
+        url = pod.url + route
         most = MAX_MEDIA_REPLY_BYTES if kind.has_media else MAX_REPLY_BYTES
         try:
             async with asyncio.timeout_at(errand.deadline):
@@ -259,14 +257,13 @@ class RemoteRenderer:
     async def _post(
         self, pod: PodAddress, route: str, data: bytes, authorization: str | None, most: int
     ) -> bytes:
-        url = pod.url
         try:
-            status, page = await self._pool.fetch(url, route, authorization, most, data)
+            status, page = await self._pool.fetch(pod.url, route, authorization, most, data)
         except HttpError as error:
-            raise PodError(f"{url}{route}: {error}") from None
+            raise PodError(f"{pod.url}{route}: {error}") from None
         if status != 200:
             failure = NoSuchRoute if status in _LACKING else Refused if status == 400 else PodError
-            raise failure(f"{url}{route} answered {status}")
+            raise failure(f"{pod.url}{route} answered {status}")
         return page
 
 
@@ -290,7 +287,8 @@ def _read(url: str, page: bytes, read: Callable[[bytes], T]) -> T:
 
 def _read_rendered(page: bytes) -> list[Prompt]:
     found = _RENDERED.decode(page)
-    prompts = [_prompt(one) for one in (found if isinstance(found, list) else [found])]
+    listed = found if isinstance(found, list) else [found]
+    prompts = [Prompt(array("I", one.token_ids), mm=_media(one.features)) for one in listed]
     return prompts if all(prompt.tokens for prompt in prompts) else []
 
 
@@ -314,11 +312,8 @@ def media_in(features: object) -> list[tuple[str, int]] | None:
         return None
 
 
-def _prompt(rendered: _Rendered) -> Prompt:
-    return Prompt(array("I", rendered.token_ids), mm=_media(rendered.features or _Features({}, {})))
-
-
-def _media(features: _Features) -> list[tuple[str, int]]:
+def _media(features: _Features | None) -> list[tuple[str, int]]:
+    features = features or _Features({}, {})
     media = [
         (name, place.offset)
         for modality, places in features.mm_placeholders.items()

@@ -96,12 +96,8 @@ class Tokenizer:
                 "(with HF_TOKEN if the model is gated)",
             ) from error
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """The ids of all of `text`. Other threads run meanwhile."""
-        return list(self._encode(text, add_special_tokens).ids)
-
     def pack(self, text: str) -> "array[int]":
-        """The same, with no special tokens added. A list would cost as much as tokenizing does."""
+        """Return the text's ids, with no special tokens. A list would double the cost."""
         encoding = self._encode(text, False)
         tensor = getattr(encoding, "ids_dlpack", None)  # from tokenizers 1.0
         ids = pack_tensor(tensor) if hasattr(tensor, "__dlpack__") else None

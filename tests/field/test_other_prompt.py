@@ -9,6 +9,7 @@ from kvfold.replay.pod.vocabulary import write_tokenizer
 from kvfold.router.rendering import loader, template
 from kvfold.router.rendering.tokenizer import Tokenizer
 from tests.captures import DATA, captures, explained, rendering, write_smollm2
+from tests.publishing import wait_for_subscriber
 from tests.servers import wait_until
 from tests.wire import BLOCK, stored
 
@@ -58,7 +59,7 @@ def test_chats_that_first_differ_after_20000_tokens_each_go_home(start_gateway, 
     gateway = ready(start_gateway(*configs, tokenizer=str(folder)))
     firsts = {"a": " stone" * 100, "b": " snow" * 100}
     for name, pod in pods.items():
-        pod.publisher.wait_for_subscriber()
+        wait_for_subscriber(pod.publisher)
         gateway.post(pod.url + CHAT, json=chat(firsts[name], system=system)).raise_for_status()
         wait_until(lambda name=name: gateway.pod(name)["blocks"].get("GPU", 0) > 20_200 // BLOCK)
     for name in "bbaab":

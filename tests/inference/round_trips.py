@@ -6,6 +6,7 @@ python -m pytest --noconftest tests/inference/round_trips.py
 import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -116,9 +117,9 @@ def test_pages_come_back_in_other_blocks_and_nothing_else_changes(
     loaded[0] = loaded[7] = None
     copies = zip(itertools.cycle([0, 0, 1, 1]), stored, loaded)
     before, expected = source.on("cpu").raw, target.with_pages(source, copies)
-    with client_of(tier, source, pages_of(source), request.node.name) as client:
+    with closing(client_of(tier, source, pages_of(source), request.node.name)) as client:
         store(client, prompt, stored)
-    with client_of(tier, target, pages_of(target), request.node.name) as client:
+    with closing(client_of(tier, target, pages_of(target), request.node.name)) as client:
         assert client.retrieve(in_pieces(prompt, loaded))
     assert torch.equal(target.raw.cpu(), expected)
     assert torch.equal(source.raw.cpu(), before)
@@ -157,13 +158,13 @@ def test_runs_are_as_few_as_the_layout_allows(case, runs, device):
 def test_on_cuda_a_store_from_another_thread_waits_for_the_engines_work(tier, caplog):
     source, target, prompt = Cache("LBNHC", "cuda"), Cache("LBNHC"), text(2, chunks=1)
     pages = source.device_pages()
-    with client_of(tier, source, pages, "late") as client, ThreadPoolExecutor(1) as thread:
+    with closing(client_of(tier, source, pages, "late")) as client, ThreadPoolExecutor(1) as thread:
         torch.cuda._sleep(10**9)  # cycles
         source.raw.fill_(7)
         ready = pages.mark()
         thread.submit(lambda: (ready(), store(client, prompt, range(4)))).result()
     expected = target.with_pages(source, zip([0, 0, 1, 1], range(4), range(4), strict=True))
-    with client_of(tier, target, target.host_pages(), "late") as client:
+    with closing(client_of(tier, target, target.host_pages(), "late")) as client:
         assert client.retrieve(in_pieces(prompt, range(4)))
     assert torch.equal(target.raw, expected)
     assert "cannot be pinned" not in caplog.text

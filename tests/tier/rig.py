@@ -179,7 +179,7 @@ class Tier:
         self.process.wait()
 
     def status(self):
-        with Connection(self.address, 15, self.key) as connection:
+        with contextlib.closing(Connection(self.address, 15, self.key)) as connection:
             return connection.ask(protocol.GetStatus(), protocol.Status)
 
     def clients(self):

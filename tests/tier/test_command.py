@@ -53,13 +53,14 @@ def test_bad_usage_gets_one_line_and_leaves_nothing(tmp_path_factory, flags, com
     assert [file.read_text() for file in folder.iterdir()] == ["mine"]
 
 
-def test_a_container_s_limit_counts_but_its_file_cache_does_not(tmp_path):
+def test_a_container_s_limit_counts_but_its_file_cache_does_not(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvfold.tier.pool._CGROUP", tmp_path)
     files = {"max": "1000", "current": "900", "stat": "anon 7\nactive_file 200\ninactive_file 30"}
     for name, content in files.items():
         (tmp_path / f"memory.{name}").write_text(content)
-    assert available_bytes(tmp_path) == 330
+    assert available_bytes() == 330
     (tmp_path / "memory.max").write_text("max")
-    assert available_bytes(tmp_path) > 1 << 20
+    assert available_bytes() > 1 << 20
 
 
 def test_a_second_server_does_not_take_the_first_one_s_address(start_tier, start_engine):

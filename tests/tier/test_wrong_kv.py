@@ -1,5 +1,7 @@
 """Faults that would serve wrong KV, against a real server, with a mamba group and two ranks."""
 
+from contextlib import closing
+
 import msgspec
 import pytest
 
@@ -162,7 +164,10 @@ def test_a_store_is_not_reported_done_while_its_blocks_are_being_read(tier, star
 def test_a_layout_that_is_not_understood_is_refused(start_tier, layout, complaint):
     space = namespace([MAMBA])
     serialized = msgspec.msgpack.encode(msgspec.to_builtins(space.layout) | layout)
-    with Connection(start_tier().address, 15) as connection, pytest.raises(TierError) as refusal:
+    with (
+        closing(Connection(start_tier().address, 15)) as connection,
+        pytest.raises(TierError) as refusal,
+    ):
         connection.ask(registration(space, layout=serialized), protocol.Registered)
     assert "the layout is not understood" in str(refusal.value)
     assert complaint in str(refusal.value)
@@ -170,6 +175,8 @@ def test_a_layout_that_is_not_understood_is_refused(start_tier, layout, complain
 
 def test_a_pool_too_small_for_one_chunk_is_named_and_raises_nothing(start_tier, transport, caplog):
     tier, space = start_tier(transport, size=1 << 20), namespace(ranks=32)
-    with Client(tier.address, "e", space, Memory(3).pages, timeout_s=15, key=tier.key) as client:
+    with closing(
+        Client(tier.address, "e", space, Memory(3).pages, timeout_s=15, key=tier.key)
+    ) as client:
         assert (client.transport, client.look_up(text(1).hashes()).hit) == (None, 0)
     assert "one chunk takes 1572864 bytes, and --size is only" in caplog.text

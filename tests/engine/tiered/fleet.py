@@ -44,7 +44,9 @@ class Router:
     def catch_up(self, patience_ms=30_000):
         """The tier announces a new namespace after all that it had to say of the older ones."""
         name = f"marker {next(self.marks)}"
-        with Client(self.address, name, Namespace(name, MARKER, 1), key=key_of(self.address)):
+        with contextlib.closing(
+            Client(self.address, name, Namespace(name, MARKER, 1), key=key_of(self.address))
+        ):
             while self.events.poll(patience_ms):
                 topic, _, payload = self.events.recv_multipart()
                 if topic.endswith(name.encode()):

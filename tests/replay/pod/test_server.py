@@ -21,7 +21,8 @@ from kvfold.replay.pod.server import SimulatedPod
 from kvfold.replay.pod.vocabulary import WORDS, write_tokenizer
 from kvfold.router.app.server import serving
 from kvfold.router.rendering.tokenizer import Tokenizer
-from kvfold.tier.publisher import Publisher
+from tests.publishing import ScriptedPublisher, wait_for_subscriber
+from tests.router.rendering.tiny_model import encode
 
 # The openai client deprecates /v1/completions, which vLLM still serves.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -67,7 +68,7 @@ def seq(number: int) -> bytes:
 
 
 def test_a_lost_batch_is_missing_live_but_comes_back_in_a_replay() -> None:
-    with Publisher(buffer_steps=2) as publisher:
+    with ScriptedPublisher(buffer_steps=2) as publisher:
         with connected(zmq.SUB, publisher.events) as live:
             publisher.wait_for_subscriber()
             sent = [
@@ -87,19 +88,19 @@ def test_a_lost_batch_is_missing_live_but_comes_back_in_a_replay() -> None:
 
 
 def test_a_publisher_restarts_at_the_same_address_and_counts_from_zero() -> None:
-    with Publisher() as old:
+    with ScriptedPublisher() as old:
         old.publish(b"old")
         with pytest.raises(TimeoutError):
             old.wait_for_subscriber(timeout=0)
-    with Publisher(old.events, old.replay) as new:
+    with ScriptedPublisher(old.events, old.replay) as new:
         assert (new.events, new.replay, new.publish(b"new")) == (old.events, old.replay, 0)
 
 
 def test_filler_words_are_one_token_and_any_other_text_keeps_its_bytes(folder: Path) -> None:
     tokenizer = Tokenizer.load(str(folder))
-    assert len(set(tokenizer.encode("".join(WORDS), add_special_tokens=False))) == len(WORDS)
+    assert len(set(encode(tokenizer, "".join(WORDS), add_special_tokens=False))) == len(WORDS)
     text = " rivers\0 é 世界 😀"
-    assert bytes(tokenizer.encode(text, add_special_tokens=False)) == text.encode()
+    assert bytes(encode(tokenizer, text, add_special_tokens=False)) == text.encode()
 
 
 def test_a_pod_describes_itself_and_publishes_the_tokens_that_it_computes(folder: Path) -> None:
@@ -115,7 +116,7 @@ def test_a_pod_describes_itself_and_publishes_the_tokens_that_it_computes(folder
                 "tokens"
             ]
             with connected(zmq.SUB, source["endpoint"]) as live:
-                pod.publisher.wait_for_subscriber()
+                wait_for_subscriber(pod.publisher)
                 await client.chat.completions.create(model="sim", messages=CHAT, max_tokens=1)
                 _, (event,), rank = msgpack.unpackb(live.recv_multipart()[2])
             assert (event["type"], rank) == ("BlockStored", 0)

@@ -15,7 +15,7 @@ from kvfold.router.rendering import renderer
 from kvfold.router.rendering.prompt import render
 from kvfold.router.rendering.tokenizer import Tokenizer
 from tests.proxying import COMPLETION, complete, in_flight, never_answer, pause_streams, routed
-from tests.router.rendering.tiny_model import write_model
+from tests.router.rendering.tiny_model import encode, write_model
 from tests.servers import wait_until
 from tests.wire import batch, prompt, stored
 
@@ -152,7 +152,7 @@ def test_a_model_that_is_rolled_out_anew_gets_its_new_tokenizer(start_gateway, a
     for pod, folder in ((a, write_model(tmp_path / "old")), (b, str(write_tokenizer(tmp_path)))):
         pod.pages["/v1/models"] = {"data": [{"id": "m", "root": folder}]}
         gateway.post("/kv/v1/pods", json=pod.config)
-        expected = [Tokenizer.load(folder).encode("river", add_special_tokens=True)]
+        expected = [encode(Tokenizer.load(folder), "river", add_special_tokens=True)]
         score = partial(gateway.post, "/kv/v1/score?explain=true", json={"prompt": "river"})
         assert wait_until(lambda score=score: score().json()["prompts"]) == expected
         gateway.delete(f"/kv/v1/pods/{pod.name}")

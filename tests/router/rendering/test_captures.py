@@ -4,6 +4,7 @@ import pytest
 
 from kvfold.router.rendering.tokenizer import Tokenizer
 from tests.captures import APIS, CONTEXT, DATA, captures, explained, rendering, write_smollm2
+from tests.router.rendering.tiny_model import encode
 from tests.servers import wait_until
 
 
@@ -44,5 +45,5 @@ def test_every_request_gives_the_engines_ids_with_no_pod_cold_and_from_the_cache
 
 def test_spaces_before_digits_split_as_in_transformers(smollm2):
     # The ids are transformers 5's. By tokenizer.json alone, "  " and "\n\n" would be one token.
-    ids = Tokenizer.load(smollm2).encode("a  1\n\n2", add_special_tokens=True)
+    ids = encode(Tokenizer.load(smollm2), "a  1\n\n2", add_special_tokens=True)
     assert ids == [81, 216, 216, 33, 198, 198, 34]

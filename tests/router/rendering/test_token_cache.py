@@ -10,6 +10,7 @@ from kvfold.router.rendering import split_points
 from kvfold.router.rendering.prompt import render
 from kvfold.router.rendering.token_cache import TokenCache
 from kvfold.router.rendering.tokenizer import Tokenizer
+from tests.router.rendering.tiny_model import encode
 
 from .tiny_model import SPECIAL, framing, load_model
 
@@ -106,7 +107,7 @@ def test_cached_tokenizing_equals_tokenizing_from_scratch(tmp_path, monkeypatch,
                 special = rng.random() < 0.5
                 body = {"prompt": text, "add_special_tokens": special}
                 (ids,) = render(body, "completions", tokenizer, cache)
-                assert list(ids) == tokenizer.encode(text, add_special_tokens=special), text
+                assert list(ids) == encode(tokenizer, text, add_special_tokens=special), text
             cuts += len(list(tokenizer.split(text))) - 1
     assert cuts > 500
     assert cache.describe()["reused_tokens"] > 10_000
@@ -157,7 +158,7 @@ def test_threads_share_a_cache_that_is_evicting(tokenizer):
     texts = ["".join(rng.choices(turns, k=5)) for _ in range(1000)]
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda text: list(cache.encode(tokenizer, text, None)), texts))
-    assert found == [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+    assert found == [encode(tokenizer, text, add_special_tokens=False) for text in texts]
     assert 0 < cache.describe()["bytes"] <= 20_000
 
 

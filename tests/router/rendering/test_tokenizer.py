@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from kvfold.router.rendering.tokenizer import Tokenizer, TokenizerError
+from tests.router.rendering.tiny_model import encode
 
 from .tiny_model import WORDS, framing, load_model, spell, write_model
 
@@ -19,7 +20,7 @@ DIGITS_APART = {
 
 
 def pieces(tokenizer: Tokenizer, text: str) -> list[str]:
-    return [WORDS[i] for i in tokenizer.encode(text, add_special_tokens=True)]
+    return [WORDS[i] for i in encode(tokenizer, text, add_special_tokens=True)]
 
 
 def templates(tokenizer: Tokenizer) -> dict[str, str]:
@@ -56,8 +57,8 @@ def test_offline_a_name_loads_from_the_cache_or_fails_in_one_line(tmp_path: Path
 
 def test_special_tokens_are_added_only_when_asked(tmp_path: Path) -> None:
     tokenizer = load_model(tmp_path, post_processor=framing("<s>", "A"))
-    assert spell(tokenizer.encode("a", add_special_tokens=True)) == "<s>a"
-    assert spell(tokenizer.encode("a", add_special_tokens=False)) == "a"
+    assert spell(encode(tokenizer, "a", add_special_tokens=True)) == "<s>a"
+    assert spell(encode(tokenizer, "a", add_special_tokens=False)) == "a"
 
 
 def test_the_post_processor_overrules_add_bos_token(tmp_path: Path) -> None:
@@ -94,7 +95,7 @@ def test_stored_truncation_and_padding_do_not_apply(tmp_path: Path) -> None:
 )
 def test_a_token_known_only_to_the_config_gets_the_next_id(tmp_path: Path, config: Any) -> None:
     tokenizer = load_model(tmp_path, {CONFIG: config})
-    assert tokenizer.encode("<new>", add_special_tokens=False) == [len(WORDS)]
+    assert encode(tokenizer, "<new>", add_special_tokens=False) == [len(WORDS)]
 
 
 @pytest.mark.parametrize(("layout", "eos"), [({}, "</s>"), ({"added_tokens_decoder": {}}, "<s>")])
@@ -218,4 +219,4 @@ def test_a_path_with_no_tokenizer_is_not_taken_for_a_name(tmp_path: Path, name: 
 @pytest.mark.parametrize("text", ["", "a", "Hello there<s>é" * 500])
 def test_packed_ids_are_the_listed_ones(tmp_path, text):
     tokenizer = load_model(tmp_path)
-    assert tokenizer.pack(text).tolist() == tokenizer.encode(text, add_special_tokens=False)
+    assert tokenizer.pack(text).tolist() == encode(tokenizer, text, add_special_tokens=False)

@@ -56,3 +56,8 @@ def framing(*pieces: str) -> dict[str, Any]:
 
 def spell(ids: list[int]) -> str:
     return "".join(WORDS[i] for i in ids)
+
+
+def encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:
+    """The ids that the library itself gives the whole text."""
+    return list(tokenizer._encode(text, add_special_tokens).ids)
