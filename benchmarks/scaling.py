@@ -146,10 +146,10 @@ def _settings(folder: Path, pods: int) -> Work:
 
 def _tier(chunks: int) -> Work:
     service = Service(memoryview(bytearray(64 << 20)), Announcer(None, 1), 30)
-    service.tickets.add(b"t")
+    service.mapping_ids.add(b"t")
     keys = [protocol.Key(number.to_bytes(32), (0,)) for number in range(chunks)]
     messages = [
-        registration(namespace([FULL], ranks=1), ticket=b"t"),
+        registration(namespace([FULL], ranks=1), mapping_id=b"t"),
         protocol.PrepareStore(None, keys, [Content(bytes(128))] * chunks),
         protocol.Commit(),
         protocol.Lookup([key.hash for key in keys]),

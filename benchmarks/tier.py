@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 
-from kvfold.tier.client import Client, Piece
+from kvfold.tier.client import ChunkBlocks, Client
 from kvfold.tier.layout import Group, Layout, Namespace
 from kvfold.tier.pages import HostPages, Region
 from kvfold.tier.protocol import Content
@@ -70,9 +70,11 @@ class Kvfold(Engine[Prompt]):
     def clear(self) -> None:
         self.client.clear()
 
-    def _pieces(self, key: Prompt, blocks: list[int]) -> list[Piece]:
+    def _pieces(self, key: Prompt, blocks: list[int]) -> list[ChunkBlocks]:
         n = self._chunk // BLOCK
-        return [Piece(each, {0: blocks[j * n : (j + 1) * n]}) for j, each in enumerate(key[0])]
+        return [
+            ChunkBlocks(each, {0: blocks[j * n : (j + 1) * n]}) for j, each in enumerate(key[0])
+        ]
 
 
 @contextlib.contextmanager

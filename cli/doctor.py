@@ -55,14 +55,14 @@ async def _examine(settings: Settings) -> list[list["Finding"]]:
     from ..router.net.upstream import Pool
     from ..router.rendering.tokenizer import Tokenizer
 
-    turns = asyncio.Semaphore(PODS_AT_ONCE)
+    slots = asyncio.Semaphore(PODS_AT_ONCE)
 
     @cache
     def load(source: str, chat_template: Path | None) -> asyncio.Task[Tokenizer]:
         return asyncio.create_task(asyncio.to_thread(Tokenizer.load, source, chat_template))
 
     async def findings(pod: PodConfig) -> list["Finding"]:
-        async with turns:
+        async with slots:
             return list(diagnose(await examine(pod, settings, pool, load)))
 
     with contextlib.closing(Pool(tls.for_pods(settings))) as pool:
@@ -71,8 +71,10 @@ async def _examine(settings: Settings) -> list[list["Finding"]]:
 
 def _json_lines(pod: str, findings: list["Finding"]) -> list[str]:
     return [
-        json.dumps({"pod": pod, "dp_rank": rank, "check": check, "endpoint": at, **said._asdict()})
-        for check, rank, at, said in findings
+        json.dumps(
+            {"pod": pod, "dp_rank": rank, "check": check, "endpoint": at, **verdict._asdict()}
+        )
+        for check, rank, at, verdict in findings
     ]
 
 

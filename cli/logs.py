@@ -1,4 +1,4 @@
-"""The process's log, on stderr: one line a record, whatever its text holds."""
+"""Formats the process's log on stderr: one line a record, whatever its text holds."""
 
 import json
 import logging
@@ -33,7 +33,7 @@ def set_format(name: str) -> None:
 
 
 def printable(text: str) -> str:
-    """With line breaks and a terminal's escapes spelled out."""
+    """Return the text with line breaks and terminal escapes spelled out."""
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

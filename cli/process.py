@@ -1,4 +1,4 @@
-"""What commands share: exit statuses, checks, limits and signals."""
+"""The exit statuses, checks, limits and signal handling that commands share."""
 
 import asyncio
 import contextlib
@@ -14,14 +14,14 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def allow_many_files() -> None:
-    """A pod takes about six descriptors, and a tier's client two."""
+    """Raise the limit on open files. A pod takes about six, and a tier's client two."""
     with contextlib.suppress(ValueError, OSError):
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def check_files(settings: Settings) -> None:
-    """What is on this disk can be refused now. A Hugging Face name loads in the background."""
+    """Refuse a bad local tokenizer or template now. A Hugging Face name loads in the background."""
     from ..router.rendering.families import mistral_vocabulary
     from ..router.rendering.tokenizer import TokenizerError, load_template, local_file
 
@@ -38,14 +38,14 @@ def check_files(settings: Settings) -> None:
 
 
 def show_dashboard_link(url: str, settings: Settings, admin_key: str) -> None:
-    """Only a key that kvfold made, and only on a terminal, where no log keeps it."""
+    """Print the link with a key that kvfold made, but only on a terminal, where no log keeps it."""
     terminal = next((each for each in (sys.stdout, sys.stderr) if each and each.isatty()), None)
     if terminal and settings.admin_key is None:
         print(f"The dashboard is at {url}/#key={quote(admin_key)}", file=terminal, flush=True)
 
 
 def stop_event() -> asyncio.Event:
-    """An event that the first SIGINT or SIGTERM sets. A second one ends the process."""
+    """Return an event that the first SIGINT or SIGTERM sets. A second one ends the process."""
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
 
     def on_signal() -> None:

@@ -14,8 +14,8 @@ from .process import CHECK_FAILED, allow_many_files, stop_event
 
 log = logging.getLogger(__name__)
 
-PATIENCE_S = 5.0  # nothing is being routed, so events may wait for the disk
-LOOK_S = 0.25
+MAX_WAIT_S = 5.0  # nothing is being routed, so events may wait for the disk
+POLL_S = 0.25
 
 
 def record(
@@ -47,7 +47,7 @@ def record(
 
 
 async def _record(settings: Settings) -> bool:
-    """Whether the log is whole."""
+    """Record until stopped, and return whether no record was lost."""
     stop = stop_event()
 
     from ..decoder.log_file import LogFile
@@ -62,7 +62,7 @@ async def _record(settings: Settings) -> bool:
     with contextlib.closing(Pool(tls.for_pods(settings))) as pool:
         assert settings.record
         file = LogFile(settings.record, settings.record_keep)
-        recorder = Recorder(file, settings.record_max_bytes, PATIENCE_S)
+        recorder = Recorder(file, settings.record_max_bytes, MAX_WAIT_S)
         indexer, prober = Indexer(settings, Subscriber(), recorder=recorder), Prober(pool)
         fleet = Fleet(indexer, prober, settings.pod_api_key)
         try:
@@ -71,14 +71,14 @@ async def _record(settings: Settings) -> bool:
             log.info("recording to %s; Ctrl-C ends it", settings.record)
             while not (stop.is_set() or recorder.is_pipe_broken):
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(stop.wait(), LOOK_S)
+                    await asyncio.wait_for(stop.wait(), POLL_S)
         finally:
             await prober.close()
             indexer.close()
     for entry in fleet.status():
-        said = f"pod {entry.name} rank {entry.dp_rank}"
+        label = f"pod {entry.name} rank {entry.dp_rank}"
         if entry.last_seq is None:
-            log.warning("%s: no event came; `kvfold doctor` finds out why", said)
+            log.warning("%s: no event came; `kvfold doctor` finds out why", label)
         else:
-            log.info("%s: recorded up to batch %d", said, entry.last_seq)
+            log.info("%s: recorded up to batch %d", label, entry.last_seq)
     return not recorder.status().losses

@@ -93,7 +93,7 @@ def _weight(text: str) -> tuple[str, str]:
 
 @contextlib.contextmanager
 def _progress(logs: list[Path], *, is_shown: bool) -> Iterator[Callable[[int], object]]:
-    """A bar on a terminal. The block gets what to tell of the bytes that it has read."""
+    """Show a progress bar on a terminal, and yield a function that advances it by bytes read."""
     if not (is_shown and sys.stderr.isatty()):
         yield int
         return

@@ -124,8 +124,8 @@ def _describe(found: "Status") -> str:
         f"{counters.hit_tokens:,} of {counters.lookup_tokens:,} tokens looked up were found",
     ]
     for each in found.namespaces:
-        held = f"{each.chunks:,} chunks of {each.chunk_tokens} tokens"
-        lines.append(f"\n{each.model!r}, namespace {each.namespace}: {held}")
+        chunks = f"{each.chunks:,} chunks of {each.chunk_tokens} tokens"
+        lines.append(f"\n{each.model!r}, namespace {each.namespace}: {chunks}")
         for client in each.clients:
             role = "lookups" if client.rank is None else f"rank {client.rank}, {client.transport}"
             lines.append(f"  {client.instance!r}: {role}")

@@ -1,4 +1,4 @@
-"""Settings: what they are, and how flags, variables and the YAML file combine into them."""
+"""Defines the settings, and merges flags, variables and the YAML file into them."""
 
 from .loading import ConfigError, load_settings
 from .settings import GroupConfig, MediumWeights, ModelConfig, PodConfig, Settings

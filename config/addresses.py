@@ -1,4 +1,4 @@
-"""Pod URLs and ZMQ endpoints, as people type them and as engines report them."""
+"""Parses pod URLs and ZMQ endpoints, as people type them and as engines report them."""
 
 import ipaddress
 from functools import lru_cache
@@ -18,7 +18,7 @@ class Endpoints(NamedTuple):
 
 
 def pod_url(text: str) -> str:
-    """The pod's base URL: with a scheme, and without a trailing slash or /v1."""
+    """Return the pod's base URL: with a scheme, and without a trailing slash or /v1."""
     parts = _split(text, default_scheme="http")
     if (
         parts.scheme not in ("http", "https")
@@ -31,7 +31,7 @@ def pod_url(text: str) -> str:
 
 
 def zmq_endpoint(text: str) -> str:
-    """The endpoint with its transport spelled out."""
+    """Return the endpoint with its transport spelled out."""
     if text.startswith("ipc://"):
         if not (text.isprintable() and 0 < len(text.encode()) - len("ipc://") <= MAX_SOCKET_PATH):
             raise ValueError(f"{text!r} needs a socket's path, of up to {MAX_SOCKET_PATH} bytes")
@@ -45,7 +45,7 @@ def zmq_endpoint(text: str) -> str:
 
 
 def bindable(text: str) -> str:
-    """The same, but a port of 0 picks a free one."""
+    """Return the endpoint as `zmq_endpoint` does, but allow port 0, which picks a free one."""
     if text.endswith(":0"):
         return zmq_endpoint(f"{text[:-1]}1")[:-1] + "0"
     return zmq_endpoint(text)
@@ -56,7 +56,7 @@ def join(host: str, port: object) -> str:
 
 
 def names_no_host(endpoint: str) -> bool:
-    """Whether it is a wildcard, which one can bind but not connect to."""
+    """Return whether the host is a wildcard, which one can bind but not connect to."""
     return urlsplit(endpoint).hostname in ("*", "0.0.0.0", "::")
 
 
@@ -69,7 +69,7 @@ def is_loopback(host: str) -> bool:
 
 
 def on_host_of(url: str, endpoint: str) -> str:
-    """Where to reach an endpoint that the pod at `url` has bound."""
+    """Return the address at which to reach an endpoint that the pod at `url` has bound."""
     parts = urlsplit(endpoint)
     if parts.scheme != "tcp":
         return endpoint
@@ -80,7 +80,7 @@ def on_host_of(url: str, endpoint: str) -> str:
 
 
 def for_rank(endpoint: str, dp_rank: int) -> str:
-    """vLLM adds a publisher's data-parallel rank to its port."""
+    """Return that rank's endpoint. vLLM adds a publisher's data-parallel rank to its port."""
     if dp_rank == 0:
         return endpoint
     base, _, port = endpoint.rpartition(":")

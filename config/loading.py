@@ -1,4 +1,4 @@
-"""Flags override KVFOLD_* variables, which override the YAML file."""
+"""Loads the settings. Flags override KVFOLD_* variables, which override the YAML file."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ class ConfigError(ValueError):
 
 
 def load_settings(path: str | Path | None = None, **flags: object) -> Settings:
-    """Merge the three sources. A flag that is None was not given."""
+    """Return the settings merged from the three sources. A flag that is None was not given."""
     given = {key: value for key, value in flags.items() if value is not None}
     from_file, variables = _read_file(Path(path)) if path else {}, _read_variables()
     try:
@@ -36,7 +36,7 @@ def load_settings(path: str | Path | None = None, **flags: object) -> Settings:
 
 
 def describe_errors(errors: Iterable[Mapping[str, Any]]) -> str:
-    """The first of pydantic's errors as one line, such as `pods.0.url: ...`."""
+    """Return the first of pydantic's errors as one line, such as `pods.0.url: ...`."""
     first = next(iter(errors))
     place = ".".join(str(part) for part in first["loc"])
     message = str(first["msg"]).removeprefix("Value error, ")
@@ -78,7 +78,7 @@ def _read_variables() -> dict[str, object]:
 
 
 class _Loader(yaml.SafeLoader):
-    """Changes nothing silently: a repeated key is refused, and a scalar stays as it was typed.
+    """A YAML loader that refuses a repeated key, and keeps each scalar as it was typed.
 
     YAML's own rules would turn a key of 0123456 into 42798, and a model named 3.10 into 3.1.
     """

@@ -49,14 +49,14 @@ _ONE_OR_MORE = BeforeValidator(lambda v: v.replace(",", " ").split() if isinstan
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
-    """The known word that this may be a slip for."""
+    """Return the known word that `word` may be a typo of, or None."""
     spellings = {each.lower(): each for each in known}
     near = difflib.get_close_matches(word.lower(), spellings, n=1)
     return spellings[near[0]] if near else None
 
 
 def _check_size(size: object) -> object:
-    """Pydantic would pass over what follows the unit, and refuse Kubernetes' 8Gi."""
+    """Return a size for pydantic, which would ignore text after the unit and refuse 8Gi."""
     if not isinstance(size, str):
         return size
     if not re.fullmatch(r"\s*[\d.]+\s*[a-zA-Z]*\s*", size):
@@ -83,7 +83,7 @@ class _Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, data: Any) -> Any:
-        """A key with no value, as when all its entries are commented out, keeps its default."""
+        """Refuse unknown keys. Drop a key with no value, so that it keeps its default."""
         if not isinstance(data, dict | None):
             return data
         for key in data or ():
@@ -96,7 +96,7 @@ class _Section(BaseModel):
 
 
 class GroupConfig(_Section):
-    """What a KV-cache group is like, for engines whose events do not say."""
+    """The layout of one KV-cache group, for engines whose events do not give it."""
 
     group_idx: Annotated[int, Field(ge=0, lt=MAX_GROUPS)] = 0
     kind: GroupKind | None = None
@@ -149,14 +149,14 @@ class PodConfig(_Section):
 
 
 class ModelConfig(_Section):
-    """How one model's prompts become token ids."""
+    """The tokenizer and chat template of one model."""
 
     tokenizer: Source | None = None
     chat_template: File | None = None
 
 
 class MediumWeights(_Section):
-    """What a cached token is worth on each medium, against one that needs no loading."""
+    """The worth of a cached token on each medium, relative to one that needs no loading."""
 
     GPU: Weight = 1.0
     CPU: Weight = 0.8
@@ -172,7 +172,7 @@ class MediumWeights(_Section):
 
 
 class Settings(_Section):
-    """Everything that `kvfold serve` can be told."""
+    """All the settings of `kvfold serve`."""
 
     pods: list[PodConfig] = []
     host: Name = "127.0.0.1"
@@ -225,12 +225,12 @@ class Settings(_Section):
         return self
 
     def model_configs(self) -> list[ModelConfig]:
-        """Every combination of tokenizer and template that the settings name."""
+        """Return every combination of tokenizer and template that the settings name."""
         common = ModelConfig(tokenizer=self.tokenizer, chat_template=self.chat_template)
         return [common, *map(self.for_model, self.models)]
 
     def for_model(self, model: str) -> ModelConfig:
-        """The model's own entry in `models`, completed from the top-level keys."""
+        """Return the model's own entry in `models`, completed from the top-level keys."""
         own = self.models.get(model, ModelConfig())
         return ModelConfig(
             tokenizer=own.tokenizer or self.tokenizer,

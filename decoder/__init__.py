@@ -1,4 +1,4 @@
-"""Payload bytes to typed events, and event logs to typed records."""
+"""Decodes payload bytes to typed events, and event logs to typed records."""
 
 from .batch import DecodeError, decode_batch
 from .events import (

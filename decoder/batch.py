@@ -1,4 +1,4 @@
-"""The typed decoder: one msgpack payload to an `EventBatch`.
+"""Decodes one msgpack payload to an `EventBatch`.
 
 It defines which payloads are well formed; cext/wire/batch.pyx must accept the same ones.
 What a newer engine may add is passed over: further positions, keys and event types.
@@ -28,7 +28,7 @@ class _Map:
 
 
 def decode_batch(payload: bytes | bytearray | memoryview) -> EventBatch:
-    """Decode the last frame of a KV-event message, or raise `DecodeError`."""
+    """Return the batch in the last frame of a KV-event message, or raise `DecodeError`."""
     fields = _unpack(payload)
     if not isinstance(fields, list) or len(fields) < 2:
         raise DecodeError(f"batch: {_expected('an array [ts, events, dp_rank]', fields)}")

@@ -7,7 +7,7 @@ BlockHash = int | bytes
 
 
 class Medium(StrEnum):
-    """Where a block is held, fastest first. `Medium(event.medium)` takes any spelling, or None."""
+    """Where a block is cached, fastest first. `Medium(event.medium)` takes any spelling or None."""
 
     GPU = "GPU"
     CPU = "CPU"
@@ -30,7 +30,7 @@ _SPELLINGS = {
 
 @dataclass(slots=True, kw_only=True)
 class BlockStored:
-    """One more copy of each block. `token_ids` may span blocks that `block_hashes` leaves out."""
+    """Each block has one more copy. `token_ids` may span blocks that `block_hashes` leaves out."""
 
     block_hashes: list[BlockHash]
     parent_block_hash: BlockHash | None = None
@@ -56,7 +56,7 @@ class BlockStored:
 
 @dataclass(slots=True, kw_only=True)
 class BlockRemoved:
-    """One copy fewer of each block. Their descendants stay."""
+    """Each block has one copy fewer. Their descendants stay."""
 
     block_hashes: list[BlockHash]
     medium: str | None = None
@@ -75,7 +75,7 @@ Event = BlockStored | BlockRemoved | AllBlocksCleared
 
 @dataclass(slots=True)
 class EventBatch:
-    """What one engine step published."""
+    """The events that one engine step published."""
 
     ts: float
     events: list[Event]

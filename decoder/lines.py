@@ -1,4 +1,4 @@
-"""The lines of a file or of stdin, however it was compressed or encoded."""
+"""Reads the lines of a file or of stdin, however it was compressed or encoded."""
 
 import codecs
 import io
@@ -35,7 +35,7 @@ class LogError(ValueError):
 
 
 class CutShort(LogError):
-    """What came before is sound."""
+    """The log ends too early. What came before is valid."""
 
 
 class _Joined(io.RawIOBase):
@@ -53,7 +53,7 @@ class _Joined(io.RawIOBase):
 
 
 def read_lines(path: Path, on_read: Callable[[int], object] = int) -> Iterator[tuple[str, bytes]]:
-    """Each line that is not blank, with its place. `on_read` is told of the bytes as stored."""
+    """Yield each non-blank line with its place. `on_read` gets the size of each raw read."""
     number, is_stdin = 0, str(path) == "-"
     name = "stdin" if is_stdin else str(path)
 
@@ -65,8 +65,10 @@ def read_lines(path: Path, on_read: Callable[[int], object] = int) -> Iterator[t
         with io.FileIO(0 if is_stdin else path, closefd=not is_stdin) as raw:
             # A pipe's next read may never end, so nothing is read ahead there.
             start = os.pread(raw.fileno(), len(_ZSTD_MAGIC), 0) if raw.seekable() else b""
-            is_packed = start.startswith((_GZIP_MAGIC, _ZSTD_MAGIC))
-            with closing(_ahead(_unpacked(read)) if is_packed else _unpacked(read)) as pieces:
+            is_compressed = start.startswith((_GZIP_MAGIC, _ZSTD_MAGIC))
+            with closing(
+                _ahead(_decompressed(read)) if is_compressed else _decompressed(read)
+            ) as pieces:
                 file = io.BufferedReader(_Joined(pieces), READ_BYTES)
                 for number, line in enumerate(_in_utf8(file), start=1):
                     if len(line) > MAX_LINE_BYTES:
@@ -79,32 +81,34 @@ def read_lines(path: Path, on_read: Callable[[int], object] = int) -> Iterator[t
         raise kind(f"{name}{f', after line {number}' if number else ''}: {cause}") from None
 
 
-def _unpacked(read: Callable[[], bytes]) -> Generator[bytes, None, None]:
-    """Going by content, so that any file name will do, and archives of both kinds may be joined."""
+def _decompressed(read: Callable[[], bytes]) -> Generator[bytes, None, None]:
+    """Yield decompressed bytes. The content decides, so gzip and Zstandard files may be joined."""
     data = b""
     while True:
         while len(data := data.lstrip(b"\0")) < len(_ZSTD_MAGIC) and (more := read()):
             data += more
-        unpacker: Any
+        decompressor: Any
         if data.startswith(_GZIP_MAGIC):
-            unpacker = zlib.decompressobj(_GZIP_FRAMING)
+            decompressor = zlib.decompressobj(_GZIP_FRAMING)
         elif data.startswith(_ZSTD_MAGIC) or data[1:4] == _ZSTD_SKIPPABLE:
-            unpacker = zstd.ZstdDecompressor()
+            decompressor = zstd.ZstdDecompressor()
         else:
             break
-        while not unpacker.eof:
-            yield (piece := unpacker.decompress(data, MAX_PIECE_BYTES))
-            data = getattr(unpacker, "unconsumed_tail", b"")  # Zstandard keeps its own
-            is_dry = not (unpacker.eof or data) and getattr(unpacker, "needs_input", not piece)
-            if is_dry and not (data := read()):
+        while not decompressor.eof:
+            yield (piece := decompressor.decompress(data, MAX_PIECE_BYTES))
+            data = getattr(decompressor, "unconsumed_tail", b"")  # Zstandard keeps its own
+            needs_input = not (decompressor.eof or data) and getattr(
+                decompressor, "needs_input", not piece
+            )
+            if needs_input and not (data := read()):
                 raise EOFError("the archive is cut short")
-        data = unpacker.unused_data
+        data = decompressor.unused_data
     yield data
     yield from iter(read, b"")
 
 
 def _ahead(pieces: Iterator[bytes]) -> Generator[bytes, None, None]:
-    """Unpacking lets go of the GIL, so another thread can do it meanwhile."""
+    """Yield the pieces, which another thread reads ahead, since decompressing releases the GIL."""
     with ThreadPoolExecutor(1) as pool:
         coming = deque(pool.submit(next, pieces, None) for _ in range(PIECES_AHEAD))
         while (piece := coming.popleft().result()) is not None:
@@ -113,7 +117,7 @@ def _ahead(pieces: Iterator[bytes]) -> Generator[bytes, None, None]:
 
 
 def _in_utf8(file: Any) -> Iterable[bytes]:
-    """Windows PowerShell's `>` writes UTF-16."""
+    """Return the file's lines in UTF-8. Windows PowerShell's `>` writes UTF-16."""
     if not file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return iter(partial(file.readline, MAX_LINE_BYTES + 1), b"")
     text = io.TextIOWrapper(file, "utf-16", "replace")

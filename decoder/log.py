@@ -1,4 +1,4 @@
-"""Reading event logs, as they were written and as people have saved them."""
+"""Reads event logs, as they were written and as people have saved them."""
 
 import codecs
 import json
@@ -31,7 +31,7 @@ class _Kind(msgspec.Struct):
 
 
 def read_log(path: Path, on_read: Callable[[int], object] = int) -> Iterator[_Placed]:
-    """Each record, with its place for messages. Unknown kinds and fields are passed over.
+    """Yield each record with its place, for messages. Unknown kinds and fields are skipped.
 
     A log's last line may be cut short, also where another log follows.
     """
@@ -41,11 +41,11 @@ def read_log(path: Path, on_read: Callable[[int], object] = int) -> Iterator[_Pl
             try:
                 parts: Iterable[Record | Header | CutShort] = [_DECODER.decode(line)]
             except _UNREADABLE:
-                parts = _read_with_care(place, line)
+                parts = _read_irregular(place, line)
             for part in parts:
                 if cut and not isinstance(part, Header):
                     raise LogError(cut)
-                cut = _passed_over(cut)
+                cut = _warn_if_cut(cut)
                 if isinstance(part, CutShort):
                     cut = part
                 elif not isinstance(part, Header):
@@ -55,17 +55,17 @@ def read_log(path: Path, on_read: Callable[[int], object] = int) -> Iterator[_Pl
                     raise LogError(f"{place}: the log is of {versions}")
     except CutShort as error:
         cut = error
-    _passed_over(cut)
+    _warn_if_cut(cut)
 
 
-def _passed_over(cut: CutShort | None) -> CutShort | None:
+def _warn_if_cut(cut: CutShort | None) -> CutShort | None:
     if cut:
         log.warning("%s; the log is read up to there", cut)
     return None
 
 
-def _read_with_care(place: str, line: bytes) -> Iterator[Record | Header | CutShort]:
-    """A line of an unknown kind, a cut one, or where `cat` joined a log with no final newline."""
+def _read_irregular(place: str, line: bytes) -> Iterator[Record | Header | CutShort]:
+    """Yield the records of a line that is cut, of an unknown kind, or that `cat` has joined."""
     text, at, cuts = line.decode("latin-1"), 0, 0  # so that characters are bytes
     while (gap := _BETWEEN.match(line, at)) and (at := gap.end()) < len(line):
         end = _end_of_object(text, at)

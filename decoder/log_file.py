@@ -1,4 +1,4 @@
-"""Writing an event log: a private file that is whole after every write, and its rotation."""
+"""Writes and rotates an event log: a private file that is valid after every write."""
 
 import contextlib
 import fcntl
@@ -25,13 +25,13 @@ _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
 
 
 class LogFile:
-    """Each piece is whole lines, and a whole gzip member or Zstandard frame.
+    """An open event log. Each write is whole lines, and a whole gzip member or Zstandard frame.
 
     Older files get a number, as in `events.000001.jsonl.gz`, so that a glob lists them in order.
     """
 
     def __init__(self, path: Path, keep: int | None = None) -> None:
-        """`keep` is how many older files may stay. A log that is already there becomes one."""
+        """Open the log, rotating one that is already there. `keep` older files may stay."""
         self.path = path
         self.size = 0
         self.can_rotate = False  # a pipe or a device cannot
@@ -48,7 +48,7 @@ class LogFile:
             raise LogError(f"cannot record to {path}: {cause}") from None
 
     def append(self, records: Iterable[Record]) -> None:
-        """After an OSError, the file ends with the last piece that fitted."""
+        """Write the records. After an OSError, the file ends with the last write that fitted."""
         if self._descriptor is None:
             self._open()
         piece = bytearray() if self.size else bytearray(_ENCODER.encode(_HEADER) + b"\n")

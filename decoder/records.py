@@ -22,7 +22,7 @@ class Header(_Record, tag="header"):
 
 
 class StartRecord(_Record, tag="start"):
-    """All that came before is void. Snapshots that follow were saved under this seed."""
+    """All earlier state is void. The snapshots that follow were saved under this seed."""
 
     seed: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16}$")]
     t: _Time = 0.0
@@ -45,7 +45,7 @@ class BatchRecord(_Record, tag="batch"):
     dp_rank: _Count | None = None
 
     def rank(self) -> int | None:
-        """The publisher's rank: as recorded, or else as the payload says, if it can be read."""
+        """Return the publisher's rank: as recorded, or else from the payload, if it is readable."""
         if self.dp_rank is not None:
             return self.dp_rank
         try:
@@ -78,7 +78,7 @@ class TierBatchRecord(_Record, tag="tier_batch"):
 
 
 class AboutPublisher(_Record, kw_only=True):
-    """Of one rank of a pod, or else of a tier."""
+    """A record about one publisher: a rank of a pod, or else a tier."""
 
     pod: str | None = None
     dp_rank: _Count = 0
@@ -91,7 +91,7 @@ class AboutPublisher(_Record, kw_only=True):
 
 
 class SnapshotRecord(AboutPublisher, tag="snapshot"):
-    """A piece of its state after the batch `seq`."""
+    """A piece of a publisher's snapshot, taken after the batch `seq`."""
 
     seq: _Count
     data: bytes
@@ -119,7 +119,7 @@ class Image(msgspec.Struct):
 
 
 class Observed(msgspec.Struct, omit_defaults=True):
-    """The engine's own answer."""
+    """The cache hit that the engine itself reported."""
 
     hit_tokens: _Count | None = None
     gpu_tokens: _Count | None = None
@@ -127,7 +127,7 @@ class Observed(msgspec.Struct, omit_defaults=True):
 
 
 class Routed(msgspec.Struct):
-    """Where a gateway sent the prompt, and the hit that it predicted there."""
+    """The pod that a gateway sent the prompt to, and the hit that it predicted there."""
 
     pod: str
     dp_rank: _Count = 0

@@ -1,4 +1,4 @@
-"""The topic of a cache tier's batches: whose chunks they are, and how a hit on them is decided."""
+"""The topic of a cache tier's batches, which gives their namespace and its rules for a hit."""
 
 import re
 from typing import NamedTuple, Self
@@ -22,7 +22,7 @@ class TierTopic(NamedTuple):
 
     @classmethod
     def parse(cls, topic: bytes) -> Self | None:
-        """None if no tier would send it."""
+        """Return the parsed topic, or None if no tier would send it."""
         match = _FORM.fullmatch(topic.decode(errors="replace"))
         if not match or not int(match[2]):
             return None

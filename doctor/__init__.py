@@ -1,1 +1,1 @@
-"""`kvfold doctor`: probing a pod, and saying what keeps it from a hit."""
+"""`kvfold doctor` probes a pod, and says what prevents cache hits there."""

@@ -1,4 +1,4 @@
-"""What the evidence about a pod means, and what would mend it. No I/O. One function a check."""
+"""Turns the evidence about a pod into verdicts and fixes, with one function a check. No I/O."""
 
 import json
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from ..router.engines.client import KeyRefused, Untrusted
 from ..router.rendering.families import EXTRAS
 from .probing import Evidence, ModelNotServed, RankEvidence
 
-USUAL_PORT = 5557
+DEFAULT_PORT = 5557
 
 
 class Verdict(NamedTuple):
@@ -89,16 +89,15 @@ def events_enabled(pod: Evidence, rank: RankEvidence) -> Verdict:
     if not pod.config.url or (pod.sources_error and (pod.error or rank.endpoints)):
         return Verdict("unknown", "the pod does not say")
     if pod.sources_error:
-        fix = (
-            f"before vLLM 0.31, set the pod's `events` and `replay` in --config, and {_flag(rank)}"
-        )
+        old = "before vLLM 0.31, set the pod's `events` and `replay` in --config"
+        fix = f"{old}, and {_events_fix(rank)}"
         return Verdict("fail", f"its endpoints are unknown: {pod.sources_error}", fix)
-    return Verdict("fail", "its KV events are off", _flag(rank))
+    return Verdict("fail", "its KV events are off", _events_fix(rank))
 
 
 def publisher_listening(pod: Evidence, rank: RankEvidence) -> Verdict:
     if rank.own_endpoint and not rank.endpoints:
-        return Verdict("fail", pod.sources_error or "its endpoint is unusable", _flag(rank))
+        return Verdict("fail", pod.sources_error or "its endpoint is unusable", _events_fix(rank))
     if not rank.endpoints:
         return Verdict("unknown", "no endpoint is known")
     if rank.live is not None:
@@ -109,11 +108,13 @@ def publisher_listening(pod: Evidence, rank: RankEvidence) -> Verdict:
         return Verdict("fail", f"no publisher answers there; the pod has {own}", fix)
     if own and not ("*" in own or "::" in own or own.startswith("ipc://")):
         cause = f"the publisher connects to {own} rather than listening, as that has no *"
-        return Verdict("fail", cause, _flag(rank))
+        return Verdict("fail", cause, _events_fix(rank))
     cause = (
         "the port is closed" if own else "the port is closed, or it connects rather than listens"
     )
-    return Verdict("fail", f"no publisher answers: {cause}", f"open the port, and {_flag(rank)}")
+    return Verdict(
+        "fail", f"no publisher answers: {cause}", f"open the port, and {_events_fix(rank)}"
+    )
 
 
 def events_arriving(pod: Evidence, rank: RankEvidence, stores: bool) -> Verdict:
@@ -129,7 +130,7 @@ def events_arriving(pod: Evidence, rank: RankEvidence, stores: bool) -> Verdict:
     if pod.config.events:
         fix = "set the pod's `events` to the port in its own --kv-events-config"
     else:
-        fix = f"give each pod a --pod URL, and ports, of its own: {_flag(rank)}"
+        fix = f"give each pod a --pod URL, and ports, of its own: {_events_fix(rank)}"
     return Verdict("fail", f"{what}; is that another pod's publisher?", fix)
 
 
@@ -139,11 +140,11 @@ def replay_works(pod: Evidence, rank: RankEvidence) -> Verdict:
     if not rank.endpoints.replay and rank.live is None:
         return Verdict("unknown", "none is known, and its publisher does not answer")
     if not rank.endpoints.replay:
-        fix = f"{_flag(rank)}{', and set its `replay`' if pod.config.events else ''}"
+        fix = f"{_events_fix(rank)}{', and set theirs `replay`' if pod.config.events else ''}"
         return Verdict("fail", "it has no replay socket, so a lost batch empties its index", fix)
     if rank.replayed is None:
         return Verdict(
-            "fail", "the replay socket does not answer", f"open the port, and {_flag(rank)}"
+            "fail", "the replay socket does not answer", f"open the port, and {_events_fix(rank)}"
         )
     if rank.live and not rank.live.items() & rank.replayed.items():
         fix = (
@@ -181,42 +182,45 @@ def tokens_equal(pod: Evidence) -> Verdict:
         if pod.tokenizer_is_named or not pod.can_tokenize:
             return Verdict("fail", cause, fix)
         return Verdict("unknown", f"{cause}, so the pod will tokenize", fix)
-    ours, its = pod.our_ids["completions"], pod.its_ids["completions"]
+    ours, theirs = pod.our_ids["completions"], pod.pod_ids["completions"]
     if isinstance(ours, Exception) and pod.renderer and pod.can_tokenize:
-        return Verdict("ok", f"it tokenizes text with {_asked_for(pod.renderer)}")
-    if isinstance(ours, Exception) or isinstance(its, Exception):
-        return Verdict("unknown", str(ours if isinstance(ours, Exception) else its))
-    if ours != its:
+        return Verdict("ok", f"it tokenizes text with {_renderer_note(pod.renderer)}")
+    if isinstance(ours, Exception) or isinstance(theirs, Exception):
+        return Verdict("unknown", str(ours if isinstance(ours, Exception) else theirs))
+    if ours != theirs:
         return Verdict(
-            "fail", f"the tokenizer {pod.tokenizer!r} is wrong: {_parting(ours, its)}", fix
+            "fail",
+            f"the tokenizer {pod.tokenizer!r} is wrong: {_first_difference(ours, theirs)}",
+            fix,
         )
-    ours, its = pod.our_ids["chat"], pod.its_ids["chat"]
+    ours, theirs = pod.our_ids["chat"], pod.pod_ids["chat"]
     fix = "give kvfold --chat-template with the file that the pod uses"
     wrong = "the chat template is wrong"
     if pod.has_library:
         wrong = f"{pod.renderer} renders a chat otherwise here"
         also = ", time zone and VLLM_SYSTEM_START_DATE" if pod.renderer == "harmony" else ""
         fix = f"give kvfold the pod's release of {EXTRAS[pod.renderer or ''][1]}{also}"
-    if isinstance(its, Exception):
+    if isinstance(theirs, Exception):
         return Verdict("ok", "a text has the engine's token ids; the pod rendered no chat")
     if isinstance(ours, Exception) and pod.renderer and pod.can_tokenize:
         return Verdict(
-            "ok", f"a text has the engine's ids; it renders chats with {_asked_for(pod.renderer)}"
+            "ok",
+            f"a text has the engine's ids; it renders chats with {_renderer_note(pod.renderer)}",
         )
     if isinstance(ours, Exception):
         return Verdict("unknown", f"a text has the engine's ids, but for a chat, {ours}", fix)
-    if ours != its:
-        return Verdict("fail", f"{wrong}: {_parting(ours, its)}", fix)
-    ours, its = pod.our_ids["agent"], pod.its_ids["agent"]
-    if isinstance(ours, Exception) or isinstance(its, Exception):
+    if ours != theirs:
+        return Verdict("fail", f"{wrong}: {_first_difference(ours, theirs)}", fix)
+    ours, theirs = pod.our_ids["agent"], pod.pod_ids["agent"]
+    if isinstance(ours, Exception) or isinstance(theirs, Exception):
         return Verdict("ok", "a text and a chat have the engine's token ids; tools were not tried")
-    if ours != its:
-        cause = f"a chat with a system prompt and tools differs: {_parting(ours, its)}"
+    if ours != theirs:
+        cause = f"a chat with a system prompt and tools differs: {_first_difference(ours, theirs)}"
         return Verdict("fail", cause, fix)
     return Verdict("ok", "a text and a chat, with tools too, have the engine's token ids")
 
 
-def _asked_for(renderer: str) -> str:
+def _renderer_note(renderer: str) -> str:
     extra = f" (kvfold[{EXTRAS[renderer][0]}] saves those calls)" if renderer in EXTRAS else ""
     return f"{renderer}, so it is asked for the ids{extra}"
 
@@ -230,19 +234,19 @@ def images_rendered(pod: Evidence) -> Verdict:
 
 def prediction_holds(rank: RankEvidence, stores: bool) -> Verdict:
     if rank.predicted is None or not stores:
-        return Verdict("unknown", "no event told of a probe")
+        return Verdict("unknown", "no event showed a probe stored")
     if rank.cached is None:
         fix = "start the pod with --enable-prompt-tokens-details"
         return Verdict("unknown", f"predicted {rank.predicted}; no cached_tokens came", fix)
-    said = f"predicted {rank.predicted} tokens, and cached_tokens was {rank.cached}"
+    detail = f"predicted {rank.predicted} tokens, and cached_tokens was {rank.cached}"
     if rank.predicted == rank.cached:
-        return Verdict("ok" if rank.cached else "unknown", said)
+        return Verdict("ok" if rank.cached else "unknown", detail)
     if 0 < rank.predicted - rank.cached <= rank.cache.block_size:
         return Verdict(
-            "fail", said, "with EAGLE or MTP, in --config: groups: [{drop_last_block: true}]"
+            "fail", detail, "with EAGLE or MTP, in --config: groups: [{drop_last_block: true}]"
         )
     return Verdict(
-        "fail", said, "declare its `groups` in --config; a full cache may also have evicted it"
+        "fail", detail, "declare its `groups` in --config; a full cache may also have evicted it"
     )
 
 
@@ -278,10 +282,10 @@ def _port(endpoint: str | None) -> int | None:
         return None
 
 
-def _flag(rank: RankEvidence) -> str:
-    """With the ports that it has, less the rank, which vLLM adds."""
+def _events_fix(rank: RankEvidence) -> str:
+    """Return the advice to set --kv-events-config, with ports less the rank that vLLM adds."""
     events, replay = map(_port, rank.endpoints or (None, None))
-    port = events - rank.dp_rank if events else USUAL_PORT
+    port = events - rank.dp_rank if events else DEFAULT_PORT
     config = {
         "enable_kv_cache_events": True,
         "endpoint": f"tcp://*:{port}",
@@ -303,7 +307,7 @@ def _described(group: Group) -> str:
     return f"group {group.idx}: {group.kind or 'full_attention'}, blocks of {group.size}{window}"
 
 
-def _parting(ours: list[int], its: list[int]) -> str:
-    pairs = enumerate(zip(ours, its, strict=False))
-    at = next((i for i, (one, other) in pairs if one != other), min(len(ours), len(its)))
-    return f"from token {at} on, we have {ours[at : at + 4]} and the engine {its[at : at + 4]}"
+def _first_difference(ours: list[int], theirs: list[int]) -> str:
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    at = next((i for i, (one, other) in pairs if one != other), min(len(ours), len(theirs)))
+    return f"from token {at} on, we have {ours[at : at + 4]} and the engine {theirs[at : at + 4]}"

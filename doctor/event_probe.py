@@ -1,4 +1,4 @@
-"""A short look at one publisher's sockets, with no ordering and no recovery."""
+"""Reads one publisher's sockets for a short while, with no ordering and no recovery."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ Batches = dict[int, bytes]  # by sequence number
 
 @contextlib.asynccontextmanager
 async def listening(endpoint: str) -> AsyncIterator[Batches | None]:
-    """What it publishes during the block, as it comes. None if no publisher listens there."""
+    """Yield a dict that fills with the live batches, or None if no publisher listens there."""
     batches: Batches = {}
 
     async def collect() -> None:
@@ -41,7 +41,7 @@ async def listening(endpoint: str) -> AsyncIterator[Batches | None]:
 
 
 async def replayed(endpoint: str, start_seq: int) -> Batches | None:
-    """What its replay socket has from there on. None if it does not answer."""
+    """Return the replay socket's batches from `start_seq` on, or None if it does not answer."""
     batches: Batches = {}
     with _socket(zmq.DEALER, endpoint) as socket:
         if not _connect(socket, endpoint):

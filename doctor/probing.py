@@ -1,4 +1,4 @@
-"""What `kvfold doctor` does to a pod, and what it sees. `diagnosis.py` says what that means."""
+"""Probes a pod and collects the evidence that `diagnosis.py` interprets."""
 
 import asyncio
 import contextlib
@@ -33,9 +33,9 @@ from . import event_probe
 
 PROBE_IDS = range(32, 128)  # every vocabulary has them
 PROBE_BLOCKS = 3
-MIN_PROBE, USUAL_PROBE = 256, 1200  # tokens; mamba models' blocks are of several hundred
+MIN_PROBE, DEFAULT_PROBE = 256, 1200  # tokens; mamba models' blocks are of several hundred
 PROBE_TIMEOUT_S = 60.0  # it may wait behind other requests
-EVENTS_WITHIN_S, LOOK_S, SETTLE_S = 3.0, 0.05, 0.3
+EVENTS_WITHIN_S, POLL_S, SETTLE_S = 3.0, 0.05, 0.3
 TEXT = (
     "Prefix caching, 2048 tokens at 3.14 ms:\n\n\tdef  f(x): return x  # naïve café, 缓存 🙂 It's"
 )
@@ -81,7 +81,7 @@ class _Tokens(BaseModel):
 
 @dataclass
 class RankEvidence:
-    """Of one publisher. None stands for what could not be had."""
+    """The evidence about one rank's publisher. None stands for what could not be found out."""
 
     dp_rank: int
     endpoints: Endpoints | None
@@ -117,9 +117,9 @@ class Evidence:
     tokenizer_is_named: bool = False  # by the settings
     tokenizer_error: TokenizerError | None = None
     renderer: str | None = None  # what the pod renders chats with, if not with a template
-    has_library: bool = False  # so does kvfold
+    has_library: bool = False  # kvfold has that renderer's library too
     our_ids: dict[str, list[int] | RenderError] = field(default_factory=dict)  # by sample
-    its_ids: dict[str, list[int] | PodError] = field(default_factory=dict)
+    pod_ids: dict[str, list[int] | PodError] = field(default_factory=dict)
     can_tokenize: bool = False
 
 
@@ -127,10 +127,10 @@ async def examine(
     config: PodConfig, settings: Settings, pool: Pool, load: LoadTokenizer
 ) -> Evidence:
     key, evidence = config.api_key or settings.pod_api_key, Evidence(config)
-    inquiry = EngineClient(pool, config.url or "", f"Bearer {key}" if key else None)
-    reported = await _ask_what_it_is(inquiry, evidence) if config.url else {}
+    client = EngineClient(pool, config.url or "", f"Bearer {key}" if key else None)
+    reported = await _describe_pod(client, evidence) if config.url else {}
     try:
-        sources = {rank: reachable(inquiry.url, *found) for rank, found in reported.items()}
+        sources = {rank: reachable(client.url, *found) for rank, found in reported.items()}
     except PodError as error:
         sources, evidence.sources_error = {}, str(error)
     try:
@@ -147,73 +147,73 @@ async def examine(
         event_probe.listening(evidence.tier) if evidence.tier else contextlib.nullcontext() as tiers
     ):
         await asyncio.gather(
-            _compare_tokens(inquiry, evidence, settings, load),
-            _try_an_image(inquiry, evidence),
-            *(_follow_a_probe(inquiry, evidence, rank, index) for rank in evidence.ranks),
+            _compare_tokens(client, evidence, settings, load),
+            _try_an_image(client, evidence),
+            *(_follow_a_probe(client, evidence, rank, index) for rank in evidence.ranks),
         )
-        await _look_at_tier(inquiry, evidence, tiers)
+        await _check_tier(client, evidence, tiers)
     return evidence
 
 
-async def _ask_what_it_is(inquiry: EngineClient, evidence: Evidence) -> dict[int, Endpoints]:
-    """Gives the endpoints that it reports."""
+async def _describe_pod(client: EngineClient, evidence: Evidence) -> dict[int, Endpoints]:
+    """Record the pod's model and cache settings, and return the endpoints that it reports."""
     model = evidence.config.model
     try:
-        await inquiry.check_health()
-        cards = await inquiry.models()
+        await client.check_health()
+        cards = await client.models()
         served = (card for card in cards if (card.id == model if model else card.parent is None))
         if (card := next(served, None)) is None:
             listed = ", ".join(repr(card.id) for card in cards) or "no model"
             wanted = f", not {model!r}" if model else ""
-            raise ModelNotServed(f"{inquiry.url}/v1/models lists {listed}{wanted}")
+            raise ModelNotServed(f"{client.url}/v1/models lists {listed}{wanted}")
         evidence.card = card
     except PodError as error:
         evidence.error = error
     with contextlib.suppress(PodError):
-        if found := _CACHE_CONFIG.search(await inquiry.metrics()):
+        if found := _CACHE_CONFIG.search(await client.metrics()):
             labels = dict(re.findall(rb'(\w+)="([^"]*)"', found[1]))
             evidence.caches_prefixes = _BOOLEANS.get(labels.get(b"enable_prefix_caching"))
             block = labels.get(b"block_size", b"")
             evidence.block_size = int(block[:6]) if block.isdigit() else None
     try:
-        return await inquiry.reported_sources()
+        return await client.reported_sources()
     except PodError as error:
         evidence.sources_error = str(error)
         return {}
 
 
-async def _look_at_tier(
-    inquiry: EngineClient, evidence: Evidence, batches: event_probe.Batches | None
+async def _check_tier(
+    client: EngineClient, evidence: Evidence, batches: event_probe.Batches | None
 ) -> None:
-    """After the probes, which a connector stores in its tier and counts in the pod's metrics."""
+    """Record whether a connector stored the probes in the tier, and counted them in /metrics."""
     evidence.tier_listens = batches is not None
     if not (probes := [rank.probe for rank in evidence.ranks if rank.was_probed]):
         return
     if batches is not None:
-        evidence.tier_has_probe = all([await _comes(probe, batches) for probe in probes])
+        evidence.tier_has_probe = all([await _wait_for_store(probe, batches) for probe in probes])
     with contextlib.suppress(PodError, ValueError):
-        evidence.has_connector = any(map(float, _CONNECTOR.findall(await inquiry.metrics())))
+        evidence.has_connector = any(map(float, _CONNECTOR.findall(await client.metrics())))
 
 
-async def _try_an_image(inquiry: EngineClient, evidence: Evidence) -> None:
-    """A model for text alone refuses it, or gives it no token."""
+async def _try_an_image(client: EngineClient, evidence: Evidence) -> None:
+    """Record whether the pod renders images. A text model refuses one, or gives it no token."""
     if evidence.card:
         body, tokens = {"model": evidence.card.id, **WITH_IMAGE}, TypeAdapter(_Tokens)
         with contextlib.suppress(PodError):
-            seen = await inquiry.post("/tokenize", body, tokens, timeout_s=PROBE_TIMEOUT_S)
-            bare = await inquiry.post("/tokenize", body | WITHOUT_IMAGE, tokens)
+            seen = await client.post("/tokenize", body, tokens, timeout_s=PROBE_TIMEOUT_S)
+            bare = await client.post("/tokenize", body | WITHOUT_IMAGE, tokens)
             if len(seen.tokens) <= len(bare.tokens):
                 return
             evidence.takes_images = True
             route = "/v1/chat/completions/render"
-            await inquiry.post(route, body, TypeAdapter(dict), timeout_s=PROBE_TIMEOUT_S)
+            await client.post(route, body, TypeAdapter(dict), timeout_s=PROBE_TIMEOUT_S)
             evidence.renders_images = True
 
 
 async def _follow_a_probe(
-    inquiry: EngineClient, evidence: Evidence, rank: RankEvidence, index: PrefixIndex
+    client: EngineClient, evidence: Evidence, rank: RankEvidence, index: PrefixIndex
 ) -> None:
-    """It is of token ids, so that a wrong tokenizer hides no other fault."""
+    """Send a probe twice and record its events. As token ids, it works with a wrong tokenizer."""
     ids = rank.probe = random.choices(PROBE_IDS, k=_probe_length(evidence))
 
     async def send() -> int | None:
@@ -221,7 +221,7 @@ async def _follow_a_probe(
         body = {"model": evidence.card.id, "prompt": ids, "max_tokens": 1}
         first = first_rank(evidence.card, (each.dp_rank for each in evidence.ranks))
         pinned = rank.dp_rank - first if len(evidence.ranks) > 1 else None
-        return (await _complete(inquiry, "/v1/completions", body, pinned)).cached_tokens
+        return (await _complete(client, "/v1/completions", body, pinned)).cached_tokens
 
     events, replay = rank.endpoints or (None, None)
     async with event_probe.listening(events) if events else contextlib.nullcontext() as rank.live:
@@ -232,7 +232,7 @@ async def _follow_a_probe(
         except PodError as error:
             rank.probe_error = error
         if rank.live is not None:
-            rank.probe_is_live = await _comes(ids, rank.live)
+            rank.probe_is_live = await _wait_for_store(ids, rank.live)
         await asyncio.sleep(SETTLE_S)
     if replay:
         rank.replayed = await event_probe.replayed(replay, min(rank.live or [0]))
@@ -250,20 +250,20 @@ async def _follow_a_probe(
 
 def _probe_length(evidence: Evidence) -> int:
     block = evidence.block_size
-    wanted = USUAL_PROBE if block is None else max(PROBE_BLOCKS * block, MIN_PROBE)
+    wanted = DEFAULT_PROBE if block is None else max(PROBE_BLOCKS * block, MIN_PROBE)
     context = getattr(evidence.card, "max_model_len", None)
     return min(wanted + 1, context - 1) if isinstance(context, int) and context > 1 else wanted + 1
 
 
-async def _comes(ids: list[int], batches: event_probe.Batches) -> bool:
-    """Whether a batch stores a part of them, before long."""
+async def _wait_for_store(ids: list[int], batches: event_probe.Batches) -> bool:
+    """Return whether a batch stores a part of `ids` within EVENTS_WITHIN_S."""
     looked_at = 0
-    for _ in range(int(EVENTS_WITHIN_S / LOOK_S)):
+    for _ in range(int(EVENTS_WITHIN_S / POLL_S)):
         payloads = list(batches.values())
         if any(_stores(payload, bytes(ids)) for payload in payloads[looked_at:]):
             return True
         looked_at = len(payloads)
-        await asyncio.sleep(LOOK_S)
+        await asyncio.sleep(POLL_S)
     return False
 
 
@@ -278,7 +278,7 @@ def _stores(payload: bytes, probe: bytes) -> bool:
 
 
 async def _compare_tokens(
-    inquiry: EngineClient, evidence: Evidence, settings: Settings, load: LoadTokenizer
+    client: EngineClient, evidence: Evidence, settings: Settings, load: LoadTokenizer
 ) -> None:
     if not (card := evidence.card):
         return
@@ -299,26 +299,26 @@ async def _compare_tokens(
         except RenderError as error:
             evidence.our_ids[name] = error
         try:
-            evidence.its_ids[name] = await _its_ids(inquiry, evidence, api, body)
+            evidence.pod_ids[name] = await _pod_ids(client, evidence, api, body)
         except PodError as error:
-            evidence.its_ids[name] = error
+            evidence.pod_ids[name] = error
 
 
-async def _its_ids(
-    inquiry: EngineClient, evidence: Evidence, api: Api, body: dict[str, Any]
+async def _pod_ids(
+    client: EngineClient, evidence: Evidence, api: Api, body: dict[str, Any]
 ) -> list[int]:
     with contextlib.suppress(PodError):
-        tokens = (await inquiry.post("/tokenize", body, TypeAdapter(_Tokens))).tokens
+        tokens = (await client.post("/tokenize", body, TypeAdapter(_Tokens))).tokens
         evidence.can_tokenize = True
         return tokens
     route = "/v1/chat/completions" if api == "chat" else "/v1/completions"
-    reply = await _complete(inquiry, route, body | {"max_tokens": 1, "return_token_ids": True})
+    reply = await _complete(client, route, body | {"max_tokens": 1, "return_token_ids": True})
     if ids := reply.chat_ids or reply.ids:
         return ids
-    raise PodError(f"{inquiry.url} has neither /tokenize nor `return_token_ids`")
+    raise PodError(f"{client.url} has neither /tokenize nor `return_token_ids`")
 
 
 async def _complete(
-    inquiry: EngineClient, route: str, body: dict[str, Any], dp_rank: int | None = None
+    client: EngineClient, route: str, body: dict[str, Any], dp_rank: int | None = None
 ) -> _Completion:
-    return await inquiry.post(route, body, TypeAdapter(_Completion), dp_rank, PROBE_TIMEOUT_S)
+    return await client.post(route, body, TypeAdapter(_Completion), dp_rank, PROBE_TIMEOUT_S)

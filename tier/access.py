@@ -16,19 +16,19 @@ HOW_TO_MAKE = "make one with `openssl rand -hex 32`"
 
 
 class SharedKey:
-    """Both sides derive both key pairs from it."""
+    """The server's and the clients' CURVE key pairs, which both sides derive from one secret."""
 
     def __init__(self, secret: bytes) -> None:
         self._server, self._client = (_pair(role + secret) for role in (b"server", b"client"))
 
     def present(self, socket: "zmq.Socket[bytes]") -> None:
-        """Call it before a client's socket connects."""
+        """Set the keys on a client's socket. Call it before the socket connects."""
         socket.curve_publickey, socket.curve_secretkey = self._client
         socket.curve_serverkey = self._server[0]
 
     @contextlib.contextmanager
     def required(self, socket: "zmq.Socket[bytes]") -> Iterator[None]:
-        """Enter it before the server's socket is bound."""
+        """Require the key on the server's socket. Enter it before the socket is bound."""
         guard = ThreadAuthenticator(socket.context)
         guard.configure_curve_callback(credentials_provider=self)
         guard.start()
@@ -40,12 +40,12 @@ class SharedKey:
             guard.stop()
 
     def callback(self, domain: str, key: bytes) -> bool:
-        """Whether a client with that public key is admitted. pyzmq calls it by this name."""
+        """Return whether a client with that public key is admitted. pyzmq calls it by this name."""
         return key == self._client[0]
 
 
 def key_for(address: str, file: str | None, option: str) -> SharedKey | None:
-    """The key that the address needs. `option` is how the user names the file."""
+    """Return the key that the address needs, if any. `option` names the file in error messages."""
     if address.startswith("ipc://"):
         if file is not None:
             raise TierError(f"{option} is for tcp://; the socket's mode guards {address}")
@@ -66,6 +66,6 @@ def key_for(address: str, file: str | None, option: str) -> SharedKey | None:
 
 
 def _pair(seed: bytes) -> tuple[bytes, bytes]:
-    """The public key and the secret one."""
+    """Return the public key and the secret key that derive from `seed`."""
     secret: bytes = z85.encode(hashlib.sha256(seed).digest())
     return zmq.curve_public(secret), secret

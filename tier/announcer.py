@@ -1,9 +1,9 @@
-"""The tier's stores and evictions, as vLLM's events. No I/O and no clock of its own.
+"""Publishes the tier's stores and evictions as vLLM's KV events. No I/O and no clock.
 
 The rules:
 - Only a namespace that has clients is announced. `AllBlocksCleared` ends it.
 - A group of a chunk is announced once every rank has it, and only after the chunk's full groups
-  and its parent. So a reader can name every hash when it first sees it.
+  and its parent. So a reader can link every hash to its prefix when it first sees it.
 - A prefix can stay in the pool for longer than its events stay in the replay buffer. So every so
   many batches each chunk is removed and stored again within one batch, which changes nothing for
   a reader who knew it.
@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 import msgspec
 
 from ..decoder.topic import TierTopic
-from .catalog import Chunk, Shelf
+from .catalog import Chunk, NamespaceCache
 
 FLUSH_INTERVAL_S = 0.02  # so the replay buffer lasts for minutes, however many clients store
 BATCH_EVENTS = 4096
@@ -51,11 +51,11 @@ class AllBlocksCleared(_Event):
     pass
 
 
-class _Outlet:
+class _Backlog:
     """One namespace's events that are yet to be published."""
 
-    def __init__(self, shelf: Shelf) -> None:
-        namespace = self._namespace = shelf.namespace
+    def __init__(self, cache: NamespaceCache) -> None:
+        namespace = self._namespace = cache.namespace
         self._kinds = [(group.kind, group.window or None) for group in namespace.layout.groups]
         windows = namespace.windows
         if all(windows):  # an extra group with no bytes then links the chunks
@@ -95,49 +95,49 @@ class _Outlet:
 
 class Announcer:
     def __init__(self, publish: Callable[[bytes, bytes], object] | None, repeat_every: int) -> None:
-        """`publish` takes a payload and its topic."""
+        """Publish by calling `publish(payload, topic)`, or not at all if it is None."""
         self._publish = publish
         self._repeat_every = repeat_every
-        self._outlets: dict[Shelf, _Outlet] = {}
+        self._backlogs: dict[NamespaceCache, _Backlog] = {}
         self._batches = 0  # since the last repeat began
         self._flush_at = 0.0
         self._ended: list[bytes] = []  # topics
 
     @property
     def is_behind(self) -> bool:
-        outlets = self._outlets.values()
-        return bool(self._ended) or any(o.events or o.to_repeat or o.is_due for o in outlets)
+        backlogs = self._backlogs.values()
+        return bool(self._ended) or any(o.events or o.to_repeat or o.is_due for o in backlogs)
 
-    def open(self, shelf: Shelf) -> None:
-        if self._publish and shelf not in self._outlets:
-            self._outlets[shelf] = _Outlet(shelf)
-            self._outlets[shelf].to_repeat.extend(shelf.chunks.values())
+    def open(self, cache: NamespaceCache) -> None:
+        if self._publish and cache not in self._backlogs:
+            self._backlogs[cache] = _Backlog(cache)
+            self._backlogs[cache].to_repeat.extend(cache.chunks.values())
 
-    def close(self, shelf: Shelf) -> None:
-        if outlet := self._outlets.pop(shelf, None):
-            self._ended.append(outlet.topic)
+    def close(self, cache: NamespaceCache) -> None:
+        if backlog := self._backlogs.pop(cache, None):
+            self._ended.append(backlog.topic)
 
     def stored(self, chunks: list[Chunk]) -> None:
-        """They have gained parts. Parents come first."""
+        """Announce the groups that these chunks have completed. Parents come first."""
         waiting = chunks[::-1]
-        while waiting and (outlet := self._outlets.get(waiting[-1].shelf)):
+        while waiting and (backlog := self._backlogs.get(waiting[-1].cache)):
             chunk = waiting.pop()
-            groups = range(len(outlet.windows))
+            groups = range(len(backlog.windows))
             whole = tuple([group for group in groups if chunk.has(group)])
-            lacks_a_full_group = any(not outlet.windows[g] and g not in whole for g in groups)
+            lacks_a_full_group = any(not backlog.windows[g] and g not in whole for g in groups)
             if lacks_a_full_group or (chunk.parent and not chunk.parent.announced):
                 continue
             if not chunk.announced:
                 waiting += chunk.children
-                if outlet.to_repeat:  # a late reader may not know its parent yet
-                    outlet.to_repeat.append(chunk)
+                if backlog.to_repeat:  # a late reader may not know its parent yet
+                    backlog.to_repeat.append(chunk)
             if whole != chunk.announced:
-                outlet.store(chunk, [group for group in whole if group not in chunk.announced])
+                backlog.store(chunk, [group for group in whole if group not in chunk.announced])
                 chunk.announced = whole
 
     def removed(self, chunk: Chunk) -> None:
-        if outlet := self._outlets.get(chunk.shelf):
-            outlet.remove(chunk)
+        if backlog := self._backlogs.get(chunk.cache):
+            backlog.remove(chunk)
         chunk.announced = ()
 
     def flush(self, now: float, wall_time: float) -> None:
@@ -147,24 +147,24 @@ class Announcer:
         self._flush_at = now + FLUSH_INTERVAL_S
         while self._ended:
             self._send(self._ended.pop(), [AllBlocksCleared()], wall_time)
-        outlets = self._outlets.values()
-        if self._batches >= self._repeat_every and not any(o.to_repeat for o in outlets):
+        backlogs = self._backlogs.values()
+        if self._batches >= self._repeat_every and not any(o.to_repeat for o in backlogs):
             self._batches = 0
-            for shelf, outlet in self._outlets.items():
-                outlet.to_repeat.extend(shelf.chunks.values())
-                outlet.is_due = True
-        for outlet in outlets:
-            self._send_events(outlet, wall_time)
-            while outlet.to_repeat and len(outlet.events) < BATCH_EVENTS // 2:
-                chunk = outlet.to_repeat.popleft()
-                outlet.remove(chunk)
-                outlet.store(chunk, chunk.announced)
-            self._send_events(outlet, wall_time)
+            for cache, backlog in self._backlogs.items():
+                backlog.to_repeat.extend(cache.chunks.values())
+                backlog.is_due = True
+        for backlog in backlogs:
+            self._send_events(backlog, wall_time)
+            while backlog.to_repeat and len(backlog.events) < BATCH_EVENTS // 2:
+                chunk = backlog.to_repeat.popleft()
+                backlog.remove(chunk)
+                backlog.store(chunk, chunk.announced)
+            self._send_events(backlog, wall_time)
 
-    def _send_events(self, outlet: _Outlet, wall_time: float) -> None:
-        for start in range(0, len(outlet.events) or outlet.is_due, BATCH_EVENTS):
-            self._send(outlet.topic, outlet.events[start : start + BATCH_EVENTS], wall_time)
-        outlet.events, outlet.is_due = [], False
+    def _send_events(self, backlog: _Backlog, wall_time: float) -> None:
+        for start in range(0, len(backlog.events) or backlog.is_due, BATCH_EVENTS):
+            self._send(backlog.topic, backlog.events[start : start + BATCH_EVENTS], wall_time)
+        backlog.events, backlog.is_due = [], False
 
     def _send(self, topic: bytes, events: list[_Event], wall_time: float) -> None:
         assert self._publish
@@ -173,5 +173,5 @@ class Announcer:
 
 
 def _event_hash(chunk: Chunk) -> int:
-    """As the engine's own events have it."""
+    """Return the chunk's hash as an integer, as the engine's own events have it."""
     return int.from_bytes(chunk.hash[-8:])

@@ -1,10 +1,10 @@
-"""Which chunks the pool holds, and which goes next. No I/O and no clock.
+"""Tracks the chunks in the pool, and evicts the least recently used. No I/O and no clock.
 
 The invariants:
 - A chunk exists only while its parent does. So eviction takes prefixes from their ends, and what
   is left of one stays usable.
 - A chunk goes whole, with all its groups and ranks, and never while it is pinned.
-- `_order` is oldest first. A chunk whose turn comes while it has children or pins leaves `_order`
+- `_order` is oldest first. A chunk that reaches its front with children or pins leaves `_order`
   until it is next used, or its last child goes. So using a prefix need only touch its last chunk.
 """
 
@@ -12,34 +12,36 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from ..cext.fold import fold, found_in, highest_set_bit
+from .allocator import ALIGNMENT, Allocator
 from .layout import Namespace
 from .protocol import Content, Found, Slot
-from .space import GRAIN, Space
 
 
 class Chunk:
-    """Its parts are numbered `group * copies + copy`."""
+    """The KV of one chunk of tokens. Its parts are numbered `group * copies + copy`."""
 
     __slots__ = (
         *("announced", "children", "content", "hash", "parent"),
-        *("pins", "ready", "shelf", "slots"),
+        *("pins", "ready", "cache", "slots"),
     )
 
-    def __init__(self, shelf: "Shelf", hash: bytes, parent: "Chunk | None", content: Content):
-        self.shelf, self.hash, self.parent, self.content = shelf, hash, parent, content
+    def __init__(
+        self, cache: "NamespaceCache", hash: bytes, parent: "Chunk | None", content: Content
+    ):
+        self.cache, self.hash, self.parent, self.content = cache, hash, parent, content
         self.children: set[Chunk] = set()
-        self.slots: list[Slot | None] = [None] * shelf.parts  # being written, or ready
-        self.ready = bytearray(shelf.parts)
+        self.slots: list[Slot | None] = [None] * cache.parts  # being written, or ready
+        self.ready = bytearray(cache.parts)
         self.pins = 0
         self.announced: tuple[int, ...] = ()  # groups
 
     def has(self, group: int) -> bool:
-        """On every rank. A group beyond the layout's has no parts, and so lacks none."""
-        copies = self.shelf.namespace.copies
+        """Return whether every rank has the group. One beyond the layout's always counts."""
+        copies = self.cache.namespace.copies
         return self.ready.find(0, group * copies, (group + 1) * copies) < 0
 
 
-class Shelf:
+class NamespaceCache:
     """One namespace's chunks, parents before their children."""
 
     def __init__(self, namespace: Namespace) -> None:
@@ -48,7 +50,7 @@ class Shelf:
         self.chunks: dict[bytes, Chunk] = {}
 
     def fold(self, run: list[Chunk]) -> Found:
-        """`run` starts at a prompt's first chunk."""
+        """Return the hit in `run`, the consecutive chunks from a prompt's start."""
         windows, copies = self.namespace.windows, self.namespace.copies
         found = found_in([chunk.ready for chunk in run], len(windows), copies)
         hit = highest_set_bit(fold(found, len(run), copies, windows)) + 1
@@ -59,35 +61,35 @@ class Shelf:
 
 class Catalog:
     def __init__(self, size: int, on_removal: Callable[[Chunk], None]) -> None:
-        self.space = Space(size)
+        self.allocator = Allocator(size)
         self.evictions = 0
         self._on_removal = on_removal
         self._order: OrderedDict[Chunk, None] = OrderedDict()
-        self._room_for_chunks = size // GRAIN  # those without bytes must be bounded too
+        self._chunks_left = size // ALIGNMENT  # those without bytes must be bounded too
 
     def add(
-        self, shelf: Shelf, hash: bytes, parent: Chunk | None, content: Content
+        self, cache: NamespaceCache, hash: bytes, parent: Chunk | None, content: Content
     ) -> Chunk | None:
-        """An empty chunk, if there is room. The parent must be pinned."""
-        if not (self._room_for_chunks or self._evict()):
+        """Return a new empty chunk, or None if none can be evicted for it. Pin the parent first."""
+        if not (self._chunks_left or self._evict()):
             return None
-        chunk = shelf.chunks[hash] = Chunk(shelf, hash, parent, content)
-        self._room_for_chunks -= 1
+        chunk = cache.chunks[hash] = Chunk(cache, hash, parent, content)
+        self._chunks_left -= 1
         if parent:
             parent.children.add(chunk)
         return chunk
 
-    def make_room(self, length: int) -> bool:
-        while self.space.free < length:
+    def ensure_free(self, length: int) -> bool:
+        while self.allocator.free_bytes < length:
             if not self._evict():
                 return False
         return True
 
     def take(self, length: int) -> Slot:
-        """After `make_room`."""
-        while self.space.is_cramped(length) and self._evict():
+        """Return a slot of `length` bytes, which `ensure_free` must have freed."""
+        while self.allocator.is_fragmented(length) and self._evict():
             pass
-        return self.space.take(length)
+        return self.allocator.take(length)
 
     def touch(self, chunk: Chunk) -> None:
         self._order[chunk] = None
@@ -98,12 +100,12 @@ class Catalog:
         self.touch(chunk)
 
     def remove(self, chunk: Chunk) -> None:
-        """It must have neither children nor pins."""
-        del chunk.shelf.chunks[chunk.hash]
+        """Remove a chunk that has neither children nor pins, and free its slots."""
+        del chunk.cache.chunks[chunk.hash]
         self._order.pop(chunk, None)
-        self._room_for_chunks += 1
+        self._chunks_left += 1
         for slot in filter(None, chunk.slots):
-            self.space.give_back(slot)
+            self.allocator.release(slot)
         if parent := chunk.parent:
             parent.children.remove(chunk)
             if not parent.children and parent not in self._order:

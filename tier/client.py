@@ -1,4 +1,4 @@
-"""One engine process's access to the tier. While the server is away, everything is a quick miss."""
+"""The tier's client in an engine process. While the server is away, everything is a quick miss."""
 
 import contextlib
 import logging
@@ -12,8 +12,8 @@ from . import protocol as p
 from .access import SharedKey
 from .connection import TIMEOUT_S, Connection, Unreachable
 from .layout import Namespace
-from .pages import Blocks, Move, Pages
-from .pool import door_of
+from .pages import Blocks, Pages, Transfer
+from .pool import pool_socket_path
 from .protocol import TierError
 from .transport import Inline, SharedMemory, Transport
 
@@ -24,7 +24,7 @@ BATCH_BYTES = 128 << 20  # under one lease, unless a single chunk is larger
 _T = TypeVar("_T")
 
 
-class Piece(NamedTuple):
+class ChunkBlocks(NamedTuple):
     """One chunk, and for some of its groups the engine's blocks: `Namespace.pages` of them."""
 
     hash: bytes
@@ -37,7 +37,7 @@ class _Link(NamedTuple):
 
 
 class Client:
-    """Thread-safe. Without `pages` it can only look up.
+    """A thread-safe client of the tier. Without `pages` it can only look up.
 
     No fault of the server raises. If it is away, lost or refuses, a thread keeps trying it.
     """
@@ -69,37 +69,39 @@ class Client:
         self._link: _Link | None = None
         self._lock = threading.Lock()
         self._problem = ""
-        self._owes_a_clear = False
+        self._is_clear_pending = False
         self._closing = threading.Event()
         self._try_to_connect()
-        self._thread = threading.Thread(target=self._keep_up, name="kvfold-tier", daemon=True)
+        self._thread = threading.Thread(
+            target=self._keep_connected, name="kvfold-tier", daemon=True
+        )
         self._thread.start()
 
     def look_up(self, hashes: list[bytes]) -> p.Found:
-        """Nothing is pinned, so a hit may be gone by the time that it is retrieved."""
+        """Return the hit. Nothing is pinned, so it may be gone by the time that it is retrieved."""
         request = p.Lookup(hashes[: p.MAX_CHUNKS])
         return self._use(lambda link: link.connection.ask(request, p.Found)) or p.Found(0, 0)
 
     def store(
-        self, parent: bytes | None, pieces: Sequence[Piece], contents: Sequence[p.Content]
+        self, parent: bytes | None, chunks: Sequence[ChunkBlocks], contents: Sequence[p.Content]
     ) -> bool:
-        """Offer chunks that follow `parent`. The tier takes what it lacks and has room for."""
-        for start, stop in self._batches(pieces):
-            before = pieces[start - 1].hash if start else parent
-            batch = pieces[start:stop]
+        """Store the chunks after `parent` that the tier lacks and can fit. False on a failure."""
+        for start, stop in self._batches(chunks):
+            before = chunks[start - 1].hash if start else parent
+            batch = chunks[start:stop]
             request = p.PrepareStore(before, _keys(batch), list(contents[start:stop]))
             if not self._use(lambda link: self._store(link, request, batch)):  # noqa: B023
                 return False
         return True
 
-    def retrieve(self, pieces: Sequence[Piece]) -> bool:
-        """After False, the pieces' blocks may hold anything."""
-        batches = (pieces[start:stop] for start, stop in self._batches(pieces))
+    def retrieve(self, chunks: Sequence[ChunkBlocks]) -> bool:
+        """Load the chunks, and return whether it worked. If not, the blocks may hold anything."""
+        batches = (chunks[start:stop] for start, stop in self._batches(chunks))
         return all(self._use(lambda link: self._retrieve(link, each)) for each in batches)  # noqa: B023
 
     def clear(self) -> bool:
         """Empty the namespace, for all who share it: now, or else before its next use from here."""
-        self._owes_a_clear = True
+        self._is_clear_pending = True
         return self._use(lambda _: True) is not None
 
     def close(self) -> None:
@@ -108,32 +110,32 @@ class Client:
         with self._lock:
             self._disconnect()
 
-    def _store(self, link: _Link, request: p.PrepareStore, pieces: Sequence[Piece]) -> bool:
+    def _store(self, link: _Link, request: p.PrepareStore, chunks: Sequence[ChunkBlocks]) -> bool:
         assert link.transport
-        data = link.transport.put(_moves(pieces, link.connection.ask(request, p.Prepared)))
+        data = link.transport.put(_transfers(chunks, link.connection.ask(request, p.Prepared)))
         return link.connection.exchange(p.Commit(), data, sum(map(len, data)))[0] == p.Done()
 
-    def _retrieve(self, link: _Link, pieces: Sequence[Piece]) -> bool:
+    def _retrieve(self, link: _Link, chunks: Sequence[ChunkBlocks]) -> bool:
         assert link.transport
-        size = 0 if link.transport.ticket else sum(map(self._size_of, pieces))
-        reply, data = link.connection.exchange(p.PrepareRetrieve(_keys(pieces)), (), size)
+        size = 0 if link.transport.mapping_id else sum(map(self._size_of, chunks))
+        reply, data = link.connection.exchange(p.PrepareRetrieve(_keys(chunks)), (), size)
         if not isinstance(reply, p.Prepared) or None in reply.slots:
             return False
-        link.transport.get(_moves(pieces, reply), data)
+        link.transport.get(_transfers(chunks, reply), data)
         return link.connection.ask(p.Commit(), p.Done).ok  # only now are the bytes known to be good
 
-    def _size_of(self, piece: Piece) -> int:
-        return sum([self._sizes[group] for group in piece.blocks])
+    def _size_of(self, chunk: ChunkBlocks) -> int:
+        return sum([self._sizes[group] for group in chunk.blocks])
 
-    def _batches(self, pieces: Sequence[Piece]) -> Iterator[tuple[int, int]]:
+    def _batches(self, chunks: Sequence[ChunkBlocks]) -> Iterator[tuple[int, int]]:
         start = total = 0
-        for number, size in enumerate(map(self._size_of, pieces)):
+        for number, size in enumerate(map(self._size_of, chunks)):
             if total and total + size > BATCH_BYTES:
                 yield start, number
                 start, total = number, 0
             total += size
-        if pieces:
-            yield start, len(pieces)
+        if chunks:
+            yield start, len(chunks)
 
     def _use(self, work: Callable[[_Link], _T]) -> _T | None:
         with self._lock:
@@ -142,16 +144,16 @@ class Client:
             try:
                 if self._link.transport and self._link.transport.is_broken():
                     raise Unreachable(f"the tier at {self._address} has stopped")
-                if self._owes_a_clear:
+                if self._is_clear_pending:
                     self._link.connection.ask(p.Clear(), p.Done)
-                    self._owes_a_clear = False
+                    self._is_clear_pending = False
                 return work(self._link)
             except TierError as error:
                 self._report(error)
             self._disconnect()
             return None
 
-    def _keep_up(self) -> None:
+    def _keep_connected(self) -> None:
         while not self._closing.wait(PING_INTERVAL_S):
             if self._use(lambda link: link.connection.ask(p.Ping(), p.Done)) is None:
                 self._try_to_connect()
@@ -170,8 +172,8 @@ class Client:
             transport, remark = self._open_transport()
             if transport:
                 on_failure.callback(transport.close)
-            ticket = transport and transport.ticket
-            request = msgspec.structs.replace(self._registration, ticket=ticket)
+            mapping_id = transport and transport.mapping_id
+            request = msgspec.structs.replace(self._registration, mapping_id=mapping_id)
             reply = connection.ask(request, p.Registered)
             on_failure.pop_all()
         with self._lock:
@@ -181,17 +183,17 @@ class Client:
         log.info("using the tier at %s, namespace %s; %s", self._address, reply.namespace, use)
 
     def _open_transport(self) -> tuple[Transport | None, str]:
-        """With the reason, if it is not shared memory."""
+        """Return the transport, and for the log, why it is not shared memory."""
         if self._pages is None:
             return None, ""
-        if not (door := door_of(self._address)):
+        if not (pool_path := pool_socket_path(self._address)):
             return Inline(self._pages), ", as only an ipc:// address can share memory"
         try:
-            return SharedMemory(self._pages, door, self._timeout_s), ""
+            return SharedMemory(self._pages, pool_path, self._timeout_s), ""
         except (TimeoutError, ConnectionError) as error:
-            raise Unreachable(f"the tier does not answer at {door}: {error}") from None
+            raise Unreachable(f"the tier does not answer at {pool_path}: {error}") from None
         except OSError as error:
-            return Inline(self._pages), f", as the pool cannot be had from {door}: {error}"
+            return Inline(self._pages), f", as the pool cannot be had from {pool_path}: {error}"
 
     def _disconnect(self) -> None:
         link, self._link, self.transport = self._link, None, None
@@ -206,12 +208,12 @@ class Client:
         self._problem = str(error)
 
 
-def _keys(pieces: Sequence[Piece]) -> list[p.Key]:
-    return [p.Key(piece.hash, tuple(piece.blocks)) for piece in pieces]
+def _keys(chunks: Sequence[ChunkBlocks]) -> list[p.Key]:
+    return [p.Key(chunk.hash, tuple(chunk.blocks)) for chunk in chunks]
 
 
-def _moves(pieces: Sequence[Piece], prepared: p.Prepared) -> list[Move]:
-    parts = [part for piece in pieces for part in piece.blocks.items()]
+def _transfers(chunks: Sequence[ChunkBlocks], prepared: p.Prepared) -> list[Transfer]:
+    parts = [part for chunk in chunks for part in chunk.blocks.items()]
     if len(parts) != len(prepared.slots):
         raise TierError(f"{len(prepared.slots)} slots came for {len(parts)} parts")
-    return [Move(*part, slot) for part, slot in zip(parts, prepared.slots, strict=True) if slot]
+    return [Transfer(*part, slot) for part, slot in zip(parts, prepared.slots, strict=True) if slot]

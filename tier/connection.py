@@ -1,4 +1,4 @@
-"""Requests and their replies, over one socket."""
+"""Sends requests to the tier and reads its replies, over one socket."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -19,7 +19,7 @@ class Unreachable(TierError):
 
 
 class Connection:
-    """After a `TierError`, make a new one: a late reply must not be taken for a later request's."""
+    """A connection to the tier. Replace it after a `TierError`, or a late reply may be misread."""
 
     def __init__(
         self, address: str, timeout_s: float = TIMEOUT_S, key: SharedKey | None = None
@@ -50,7 +50,7 @@ class Connection:
     def exchange(
         self, request: p.Request, data: Sequence[memoryview] = (), inline_bytes: int = 0
     ) -> tuple[p.Reply, list[memoryview]]:
-        """`inline_bytes` is how much KV goes either way, which earns more time."""
+        """Return the reply and its KV frames. The timeout grows with the `inline_bytes` of KV."""
         timeout_s = self._timeout_s + inline_bytes / SLOWEST_INLINE
         self._socket.rcvtimeo = int(1000 * timeout_s)
         try:

@@ -1,4 +1,4 @@
-"""How an engine's KV cache is cut into chunks, and which engines may share them."""
+"""Defines how an engine's KV cache is cut into chunks, and which engines may share them."""
 
 import hashlib
 from typing import Annotated, Literal
@@ -30,7 +30,7 @@ class Layout(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Namespace:
-    """Engines share chunks only if they agree in all of this. `ValueError` if it makes no sense.
+    """All that engines must agree in to share chunks. Raises `ValueError` if it is inconsistent.
 
     `block_size` is the tokens in a chunk. With `mla`, the ranks of a stage share one copy.
     """
@@ -57,14 +57,14 @@ class Namespace:
         return rank * self.copies // self.world_size
 
     def part_bytes(self, rank: int) -> list[int]:
-        """What that rank keeps of one chunk, for each group."""
+        """Return, for each group, the bytes of one chunk that this rank stores."""
         stages = self.layout.page_bytes
         sizes = stages[rank * len(stages) // self.world_size]
         return [pages * size for pages, size in zip(self.pages, sizes, strict=True)]
 
 
 def _reach(group: Group) -> int:
-    """The tokens before a hit's end that the group needs; 0 for all."""
+    """Return how many tokens before a hit's end the group needs; 0 for all."""
     if group.kind == "sliding_window":
         return max(1, group.window - 1)
     return 1 if group.kind == "mamba" else 0

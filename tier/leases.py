@@ -1,7 +1,7 @@
-"""What a client holds between its prepare and its commit. No I/O and no clock.
+"""A lease is the chunks and slots that a client holds from prepare to commit. No I/O, no clock.
 
 A lease that runs out lets go of its chunks, so that others may store or evict them. But nothing
-can stop a slow writer, so its slots go to nobody else until it speaks again or is known to be gone.
+can stop a slow writer, so its slots go to nobody else until it sends again or is known to be gone.
 """
 
 from .catalog import Catalog, Chunk
@@ -50,7 +50,7 @@ class Lease:
         self.chunks, self._reserved = [], []
 
     def abandon(self) -> None:
-        """The client will touch none of its slots again."""
+        """End the lease without a commit, once the client will touch none of its slots again."""
         self.expire()
         while self.writes and self.slots:
-            self._catalog.space.give_back(self.slots.pop())
+            self._catalog.allocator.release(self.slots.pop())

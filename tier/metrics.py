@@ -1,4 +1,4 @@
-"""The server's status, for Prometheus."""
+"""Exports the server's status to Prometheus."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator

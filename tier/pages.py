@@ -1,4 +1,4 @@
-"""An engine's KV pages, as the client sees them."""
+"""Gives the tier's client access to an engine's KV pages."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -9,14 +9,14 @@ from .protocol import Slot
 Blocks = Sequence[int | None]  # one group's, of one chunk; None is one to leave alone
 
 
-class Move(NamedTuple):
+class Transfer(NamedTuple):
     group: int
     blocks: Blocks
     slot: Slot
 
 
 class Region(NamedTuple):
-    """Where each block has one run of bytes."""
+    """A stretch of memory in which each block has `length` consecutive bytes."""
 
     memory: memoryview
     offset: int
@@ -25,15 +25,15 @@ class Region(NamedTuple):
 
 
 class Pages(Protocol):
-    def copy(self, moves: Sequence[Move], pool: memoryview, *, to_pool: bool) -> None:
-        """When it returns or raises, nothing is touching the pool any more."""
+    def copy(self, transfers: Sequence[Transfer], pool: memoryview, *, to_pool: bool) -> None:
+        """Copy blocks to or from the pool. Once it returns or raises, nothing touches the pool."""
 
     def attach(self, pool: memoryview) -> None:
-        """The shared pool has been mapped."""
+        """Prepare for copies with the shared pool, which has just been mapped."""
         return
 
     def detach(self) -> None:
-        """It is about to be unmapped."""
+        """Undo `attach`, because the pool is about to be unmapped."""
         return
 
 
@@ -43,6 +43,6 @@ class HostPages(Pages):
     def __init__(self, regions: Sequence[Sequence[Region]], blocks: int) -> None:
         self._pagers = [Pager(each, blocks) for each in regions]
 
-    def copy(self, moves: Sequence[Move], pool: memoryview, *, to_pool: bool) -> None:
-        for group, blocks, slot in moves:
+    def copy(self, transfers: Sequence[Transfer], pool: memoryview, *, to_pool: bool) -> None:
+        for group, blocks, slot in transfers:
             self._pagers[group].copy(blocks, pool, slot, to_pool)

@@ -1,4 +1,4 @@
-"""The scheduler's side of a connector: what to load and store. It knows nothing of vLLM's classes.
+"""Plans a connector's loads and stores in the scheduler. It knows nothing of vLLM's classes.
 
 A chunk is offered in the step that completes it. What the engine had cached already is offered
 too if the tier lacks it, since a chunk cannot be stored without the ones before it.
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ..cext.fold import unfold_range
-from .client import Client, Piece
+from .client import ChunkBlocks, Client
 from .pages import Blocks
 from .protocol import Content
 
@@ -17,19 +17,19 @@ BlockIds = tuple[list[int], ...]  # a request's, one list for each group
 NULL_BLOCK = 0  # stands in the list for a block that the group does not need
 
 
-class Sequenced(Protocol):
-    """A request, in chunks."""
+class ChunkedRequest(Protocol):
+    """A request whose tokens are divided into chunks."""
 
     @property
     def num_tokens(self) -> int: ...
 
     def hashes(self, start: int, stop: int) -> list[bytes]:
-        """Fewer, where the tokens are not known yet."""
+        """Return the hashes of those chunks, or fewer if their tokens are not known yet."""
 
     def content(self, chunk: int) -> Content: ...
 
 
-class State(NamedTuple):
+class MambaState(NamedTuple):
     """A mamba state that the engine has kept. Its block cannot be found by position."""
 
     group: int
@@ -39,15 +39,15 @@ class State(NamedTuple):
 
 class Store(NamedTuple):
     parent: bytes | None
-    pieces: list[Piece]
+    chunks: list[ChunkBlocks]
     contents: list[Content]
 
 
 @dataclass
 class Progress:
-    """One request's. Its connector keeps it until the request ends."""
+    """How far one request is loaded and stored. The connector keeps it until the request ends."""
 
-    request: Sequenced
+    request: ChunkedRequest
     local: int = 0  # tokens that the engine had, at the last lookup
     offered: int = 0  # chunks
     has_failed: bool = False  # a load; asked to try again, the engine would spin
@@ -60,7 +60,7 @@ class Planner:
         self._size = client.namespace.block_size
 
     def match(self, progress: Progress, local: int) -> int:
-        """The tokens that the tier adds to the engine's own hit."""
+        """Return the number of tokens that the tier adds to the engine's own hit."""
         margin = max(1, self._namespace.layout.lookahead)
         hashes = progress.request.hashes(
             0, max(0, progress.request.num_tokens - margin) // self._size
@@ -73,52 +73,58 @@ class Planner:
         progress.offered = min(found.known, max(hit, local // self._size))
         return max(0, hit * self._size - local)
 
-    def load(self, progress: Progress, block_ids: BlockIds, external: int) -> list[Piece] | None:
-        """None if the engine expects a block that the tier does not keep."""
+    def load(
+        self, progress: Progress, block_ids: BlockIds, external: int
+    ) -> list[ChunkBlocks] | None:
+        """Return the chunks to load, or None if the engine expects a block that the tier lacks."""
         local, end = progress.local, progress.local + external
         first, hit = local // self._size, end // self._size
-        pieces = [Piece(each, {}) for each in progress.request.hashes(first, hit)]
+        chunks = [ChunkBlocks(each, {}) for each in progress.request.hashes(first, hit)]
         for number, group in enumerate(self._namespace.layout.groups):
-            held = local // group.block_size  # these may be shared with other requests
-            ids = block_ids[number][held : end // group.block_size]
+            cached = local // group.block_size  # these may be shared with other requests
+            ids = block_ids[number][cached : end // group.block_size]
             unfilled = len(ids) - ids.count(NULL_BLOCK)
             start, stop = unfold_range(hit, self._namespace.windows[number])
             for chunk in range(max(start, first), stop):
                 places = self._places(number, chunk)
-                blocks = [(ids[at - held] or None) if at >= held else None for at in places]
+                blocks = [(ids[at - cached] or None) if at >= cached else None for at in places]
                 if any(blocks):
-                    pieces[chunk - first].blocks[number] = blocks
+                    chunks[chunk - first].blocks[number] = blocks
                     unfilled -= len(blocks) - blocks.count(None)
             if unfilled:
                 return None
-        return [piece for piece in pieces if piece.blocks]
+        return [each for each in chunks if each.blocks]
 
     def is_due(self, progress: Progress, computed: int) -> bool:
         return computed // self._size > progress.offered
 
     def store(
-        self, progress: Progress, block_ids: BlockIds, computed: int, states: Sequence[State] = ()
+        self,
+        progress: Progress,
+        block_ids: BlockIds,
+        computed: int,
+        states: Sequence[MambaState] = (),
     ) -> Store | None:
-        """`computed` counts the tokens of the step that the store will follow."""
+        """Return what to store after a step, if anything. `computed` includes that step."""
         fresh, request = progress.offered, progress.request
         start = min([fresh, *(state.tokens // self._size - 1 for state in states)])
         hashes = request.hashes(start, computed // self._size)
         if not hashes or self._client.transport is None:
             return None
-        chunks = range(start, start + len(hashes))
-        pieces = [
-            Piece(each, self._by_position(block_ids, chunk) if chunk >= fresh else {})
-            for each, chunk in zip(hashes, chunks, strict=True)
+        numbers = range(start, start + len(hashes))
+        chunks = [
+            ChunkBlocks(each, self._by_position(block_ids, chunk) if chunk >= fresh else {})
+            for each, chunk in zip(hashes, numbers, strict=True)
         ]
         for state in states:
-            if (chunk := state.tokens // self._size - 1) in chunks:
-                pieces[chunk - start].blocks[state.group] = [state.block]
-        progress.offered = max(fresh, chunks.stop)
+            if (chunk := state.tokens // self._size - 1) in numbers:
+                chunks[chunk - start].blocks[state.group] = [state.block]
+        progress.offered = max(fresh, numbers.stop)
         parent = request.hashes(start - 1, start)[0] if start else None
-        return Store(parent, pieces, [request.content(chunk) for chunk in chunks])
+        return Store(parent, chunks, [request.content(chunk) for chunk in numbers])
 
     def _by_position(self, block_ids: BlockIds, chunk: int) -> dict[int, Blocks]:
-        """Each attention group that still has the chunk's blocks."""
+        """Return the chunk's blocks in each attention group that still has them."""
         found: dict[int, Blocks] = {}
         for number, group in enumerate(self._namespace.layout.groups):
             places = self._places(number, chunk)
@@ -132,5 +138,5 @@ class Planner:
         return range(stop - self._namespace.pages[group], stop)
 
 
-def blocks_in(pieces: Sequence[Piece]) -> list[int]:
-    return [block for piece in pieces for each in piece.blocks.values() for block in each if block]
+def blocks_in(chunks: Sequence[ChunkBlocks]) -> list[int]:
+    return [block for chunk in chunks for each in chunk.blocks.values() for block in each if block]

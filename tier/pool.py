@@ -1,8 +1,8 @@
-"""The shared memory, and the socket through which clients get it.
+"""The shared memory, and the pool socket through which clients get it.
 
 The pool is an anonymous file. It has no name to leave behind, and the kernel frees it with its last
-mapping. A client keeps its connection to the door for as long as it has the pool mapped, so the end
-of that connection tells either side that the other is gone, and not merely slow.
+mapping. A client stays connected to the pool socket for as long as it has the pool mapped, so the
+end of that connection tells either side that the other is gone, and not merely slow.
 """
 
 import contextlib
@@ -20,8 +20,8 @@ from .protocol import TierError
 
 log = logging.getLogger(__name__)
 
-TICKET_BYTES = 16
-DOOR_SUFFIX = ".pool"
+MAPPING_ID_BYTES = 16
+SOCKET_SUFFIX = ".pool"
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -45,32 +45,34 @@ class Pool:
             cause = f"cannot get {size} bytes of shared memory: {error.strerror}"
             raise TierError(f"{cause}; give a smaller --size") from None
 
-    def admit(self, door: socket.socket) -> tuple[socket.socket, bytes] | None:
-        """Hand the pool to a caller. Gives the connection, and the caller's ticket."""
+    def admit(self, pool_socket: socket.socket) -> tuple[socket.socket, bytes] | None:
+        """Pass the pool to a connecting client. Return its connection and a new mapping id."""
         with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
-            visitor = on_failure.enter_context(door.accept()[0])
-            ticket = secrets.token_bytes(TICKET_BYTES)
-            socket.send_fds(visitor, [ticket], [self._file])
+            connection = on_failure.enter_context(pool_socket.accept()[0])
+            mapping_id = secrets.token_bytes(MAPPING_ID_BYTES)
+            socket.send_fds(connection, [mapping_id], [self._file])
             on_failure.pop_all()
-            return visitor, ticket
+            return connection, mapping_id
         return None
 
     def close(self) -> None:
         os.close(self._file)
 
 
-def door_of(address: str) -> str | None:
-    """The door's path. Only a Unix socket can pass memory."""
-    return address.removeprefix("ipc://") + DOOR_SUFFIX if address.startswith("ipc://") else None
+def pool_socket_path(address: str) -> str | None:
+    """Return the pool socket's path, or None on tcp://, since only a Unix socket passes memory."""
+    return address.removeprefix("ipc://") + SOCKET_SUFFIX if address.startswith("ipc://") else None
 
 
 def fetch_pool(path: str, timeout_s: float) -> tuple[socket.socket, bytes, mmap.mmap]:
-    """The connection to keep open, the ticket, and the pool."""
+    """Return the connection to keep open, the mapping id, and the mapped pool."""
     with contextlib.ExitStack() as on_failure:
-        door = on_failure.enter_context(socket.socket(socket.AF_UNIX))
-        door.settimeout(timeout_s)
-        door.connect(path)
-        ticket, files, _, _ = socket.recv_fds(door, TICKET_BYTES, 1, socket.MSG_CMSG_CLOEXEC)
+        pool_socket = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+        pool_socket.settimeout(timeout_s)
+        pool_socket.connect(path)
+        mapping_id, files, _, _ = socket.recv_fds(
+            pool_socket, MAPPING_ID_BYTES, 1, socket.MSG_CMSG_CLOEXEC
+        )
         if not files:
             raise OSError("no memory came through it")
         try:
@@ -78,12 +80,12 @@ def fetch_pool(path: str, timeout_s: float) -> tuple[socket.socket, bytes, mmap.
         finally:
             os.close(files[0])
         on_failure.pop_all()
-    return door, ticket, memory
+    return pool_socket, mapping_id, memory
 
 
 def available_bytes() -> int:
-    """Past this, the kernel would not refuse the pool, but kill some process to make room."""
-    available = 1024 * _figure(Path("/proc/meminfo"), "MemAvailable")
+    """Return the free memory. Past it, the kernel would kill a process rather than refuse."""
+    available = 1024 * _read_field(Path("/proc/meminfo"), "MemAvailable")
     for limit, usage, cache in (
         ("memory.max", "memory.current", "(?:in)?active_file"),
         (
@@ -93,18 +95,18 @@ def available_bytes() -> int:
         ),
     ):
         with contextlib.suppress(OSError, ValueError):  # the other version of cgroups, or no limit
-            room = int((_CGROUP / limit).read_text()) - int((_CGROUP / usage).read_text())
-            room += _figure((_CGROUP / limit).with_name("memory.stat"), cache)
-            available = min(available, room)
+            free = int((_CGROUP / limit).read_text()) - int((_CGROUP / usage).read_text())
+            free += _read_field((_CGROUP / limit).with_name("memory.stat"), cache)
+            available = min(available, free)
     return available
 
 
-def _figure(table: Path, name: str) -> int:
+def _read_field(table: Path, name: str) -> int:
     return sum(map(int, re.findall(rf"^{name}:?\s+(\d+)", table.read_text(), re.MULTILINE)))
 
 
 def _map(file: int) -> mmap.mmap:
-    """With every page faulted in: a first copy would otherwise run at a tenth of the speed."""
+    """Return the file mapped with every page faulted in, or a first copy is ten times slower."""
     memory = mmap.mmap(file, 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
     memory.madvise(mmap.MADV_DONTDUMP)
     memory.madvise(mmap.MADV_DONTFORK)

@@ -30,21 +30,21 @@ class TierError(Exception):
 
 
 class Key(Struct, frozen=True, array_like=True):
-    """Parts of one chunk. Their namespace and rank are those that the client registered."""
+    """Names parts of one chunk, in the namespace and for the rank that the client registered."""
 
     hash: Hash
     groups: Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(max_length=MAX_GROUPS)]
 
 
 class Content(Struct, frozen=True, array_like=True):
-    """What a chunk's events say of it."""
+    """The tokens and keys that a chunk's KV events carry."""
 
     tokens: bytes  # with the lookahead; 32 bits each, in this machine's order
     lora_name: str | None = None
     extra_keys: tuple[str | tuple[str, int], ...] | None = None
 
     def __post_init__(self) -> None:
-        """These are kept outside the pool. msgspec crashes on `max_length` in such a union."""
+        """Limit the keys, which lie outside the pool. msgspec crashes on `max_length` here."""
         keys = self.lora_name, self.extra_keys
         if any(keys) and len(repr(keys)) > MAX_KEY_CHARS:
             raise ValueError(f"a chunk's keys are over {MAX_KEY_CHARS} characters")
@@ -62,7 +62,7 @@ class Register(_Message):
     block_size: BlockSize
     mla: bool
     rank: Annotated[int, Meta(ge=0)] | None = None  # None for a client that only looks up
-    ticket: bytes | None = None  # came with the pool, if the client has mapped it
+    mapping_id: bytes | None = None  # comes with the pool, if the client has mapped it
 
 
 class Lookup(_Message):
@@ -84,7 +84,7 @@ class Commit(_Message):
 
 
 class Ping(_Message):
-    """Keeps a registration alive, and gives up a lease."""
+    """Keeps a registration alive, and abandons any lease."""
 
 
 class Clear(_Message):
@@ -134,7 +134,7 @@ class NamespaceStatus(Struct):
 
 
 class Counters(Struct):
-    """Since the server started."""
+    """The counts since the server started."""
 
     lookups: int = 0
     lookup_tokens: int = 0

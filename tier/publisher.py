@@ -89,7 +89,7 @@ class Publisher:
 
 
 def bind(socket: "zmq.Socket[bytes]", address: str) -> str:
-    """Gives the address with its port filled in."""
+    """Bind the socket, and return its address with the port filled in."""
     socket.ipv6 = "[" in address
     try:
         socket.bind(address)

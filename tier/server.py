@@ -19,7 +19,7 @@ from ..config import addresses
 from .access import key_for
 from .announcer import FLUSH_INTERVAL_S, Announcer
 from .metrics import TierCollector
-from .pool import Pool, door_of
+from .pool import Pool, pool_socket_path
 from .protocol import MAX_INLINE_BYTES, Status, TierError
 from .publisher import BUFFER_STEPS, Publisher, bind
 from .service import Service
@@ -43,24 +43,24 @@ class ServerSettings:
 
 
 class Server:
-    """Entering it binds the addresses and fills the pool, or raises `TierError`."""
+    """The server. Entering it binds the addresses and fills the pool, or raises TierError."""
 
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
         self._lock = threading.Lock()  # the metrics have a thread of their own
-        self._visitors: dict[int, tuple[socket.socket, bytes]] = {}  # by descriptor
+        self._pool_clients: dict[int, tuple[socket.socket, bytes]] = {}  # by descriptor
         self._poller = zmq.Poller()
-        self._door: socket.socket | None = None
+        self._pool_socket: socket.socket | None = None
         self._is_stopping = False
 
     def __enter__(self) -> Self:
         settings = self._settings
         self._key = key_for(settings.listen, settings.key_file, "--key-file")
         with contextlib.ExitStack() as stack:
-            door_path = door_of(settings.listen)
+            pool_path = pool_socket_path(settings.listen)
             given = settings.listen, settings.events, settings.replay
             paths = [each[len("ipc://") :] for each in given if each and each.startswith("ipc://")]
-            paths += filter(None, [door_path])
+            paths += filter(None, [pool_path])
             if "*" in paths or len({Path(path).resolve() for path in paths}) < len(paths):
                 raise TierError(f"each of {', '.join(paths)} must be a file of its own")
             for path in paths:
@@ -68,38 +68,38 @@ class Server:
             self._pool = Pool(settings.size)
             stack.callback(self._pool.close)
             with _creating(paths, settings.socket_mode, stack):
-                publisher = self._bind(door_path, stack)
+                publisher = self._bind(pool_path, stack)
             self._announcer = Announcer(publisher.publish if publisher else None, BUFFER_STEPS // 2)
             self._service = Service(self._pool.memory, self._announcer, settings.lease_s)
             if settings.metrics:
                 self._serve_metrics(settings.metrics, stack)
             self._stack = stack.pop_all()
-        self._say_what_runs()
+        self._log_start()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self._stack.close()
-        for visitor, _ in self._visitors.values():
-            visitor.close()
+        for connection, _ in self._pool_clients.values():
+            connection.close()
 
     def stop(self) -> None:
-        """From any thread, or a signal handler."""
+        """Make `run` return. It may be called from any thread, or from a signal handler."""
         self._is_stopping = True
 
     def run(self) -> None:
         next_tick = 0.0
         while not self._is_stopping:
-            patience_s = FLUSH_INTERVAL_S if self._announcer.is_behind else TICK_S
-            ready = self._poller.poll(int(1000 * patience_s))
+            timeout_s = FLUSH_INTERVAL_S if self._announcer.is_behind else TICK_S
+            ready = self._poller.poll(int(1000 * timeout_s))
             with self._lock:
                 now = time.monotonic()
                 for source, _ in ready:
                     if source is self._requests:
                         self._answer(now)
-                    elif source in self._visitors:
-                        self._see_out(source)
+                    elif source in self._pool_clients:
+                        self._drop_pool_client(source)
                     else:
-                        self._let_in()
+                        self._accept_pool_client()
                 if now >= next_tick:
                     next_tick = now + TICK_S
                     self._service.on_time(now)
@@ -114,27 +114,27 @@ class Server:
         reply = self._service.answer(peer.bytes, [frame.buffer for frame in frames], now)
         self._requests.send_multipart([peer, *reply], copy=False)
 
-    def _let_in(self) -> None:
-        if self._door and (admitted := self._pool.admit(self._door)):
-            visitor, ticket = self._visitors[admitted[0].fileno()] = admitted
-            self._service.tickets.add(ticket)
-            self._poller.register(visitor.fileno(), zmq.POLLIN)
+    def _accept_pool_client(self) -> None:
+        if self._pool_socket and (admitted := self._pool.admit(self._pool_socket)):
+            connection, mapping_id = self._pool_clients[admitted[0].fileno()] = admitted
+            self._service.mapping_ids.add(mapping_id)
+            self._poller.register(connection.fileno(), zmq.POLLIN)
 
-    def _see_out(self, descriptor: int) -> None:
-        """A visitor sends nothing, so this is the end of its connection."""
-        visitor, ticket = self._visitors.pop(descriptor)
+    def _drop_pool_client(self, descriptor: int) -> None:
+        """Forget a client of the pool socket. They send nothing, so a readable one has left."""
+        connection, mapping_id = self._pool_clients.pop(descriptor)
         self._poller.unregister(descriptor)
-        visitor.close()
-        self._service.on_unmapped(ticket)
+        connection.close()
+        self._service.on_unmapped(mapping_id)
 
-    def _bind(self, door_path: str | None, stack: contextlib.ExitStack) -> Publisher | None:
+    def _bind(self, pool_path: str | None, stack: contextlib.ExitStack) -> Publisher | None:
         settings = self._settings
-        if door_path:  # first, so that no client that gets an answer finds it missing
-            self._door = stack.enter_context(socket.socket(socket.AF_UNIX))
-            self._door.bind(door_path)
-            self._door.listen(socket.SOMAXCONN)
-            self._door.setblocking(False)
-            self._poller.register(self._door.fileno(), zmq.POLLIN)
+        if pool_path:  # first, so that no client that gets an answer finds it missing
+            self._pool_socket = stack.enter_context(socket.socket(socket.AF_UNIX))
+            self._pool_socket.bind(pool_path)
+            self._pool_socket.listen(socket.SOMAXCONN)
+            self._pool_socket.setblocking(False)
+            self._poller.register(self._pool_socket.fileno(), zmq.POLLIN)
         context = stack.enter_context(zmq.Context())
         self._requests = stack.enter_context(context.socket(zmq.ROUTER))
         self._requests.linger, self._requests.hwm = 0, REPLY_QUEUE
@@ -158,9 +158,11 @@ class Server:
         stack.callback(http.server_close)
         stack.callback(http.shutdown)
 
-    def _say_what_runs(self) -> None:
+    def _log_start(self) -> None:
         settings = self._settings
-        transport = "shm" if self._door else "inline, as only an ipc:// address can share memory"
+        transport = (
+            "shm" if self._pool_socket else "inline, as only an ipc:// address can share memory"
+        )
         size = f"{settings.size / 2**20:,.0f} MiB"
         log.info("a pool of %s, listening on %s; transport: %s", size, settings.listen, transport)
         if settings.events:
@@ -168,7 +170,7 @@ class Server:
 
 
 def _refuse_if_taken(path: Path) -> None:
-    """ZMQ would delete whatever is there, a running server's socket included."""
+    """Refuse a path that is in use. ZMQ would delete what is there, even a live server's socket."""
     if len(bytes(path)) > addresses.MAX_SOCKET_PATH or str(path).startswith("@"):
         raise TierError(f"{path} must be a file's path, of up to {addresses.MAX_SOCKET_PATH} bytes")
     if os.path.lexists(path) and not path.is_socket():
@@ -181,7 +183,7 @@ def _refuse_if_taken(path: Path) -> None:
 
 @contextlib.contextmanager
 def _creating(paths: list[str], mode: int, stack: contextlib.ExitStack) -> Iterator[None]:
-    """Sockets bound within it get that mode, as do their new folders, and go with `stack`."""
+    """Give `mode` to the sockets bound in the block and to new folders. `stack` unlinks sockets."""
     mask = os.umask(0o777 & ~(mode | mode >> 2 & 0o111))
     try:
         for path in map(Path, paths):

@@ -1,4 +1,4 @@
-"""The tier's answers to its clients: a state machine with no I/O and no clock of its own."""
+"""Answers the tier's clients. It is a state machine with no I/O and no clock of its own."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -7,44 +7,44 @@ from dataclasses import dataclass
 import msgspec
 
 from . import protocol as p
+from .allocator import rounded
 from .announcer import Announcer
-from .catalog import Catalog, Chunk, Shelf
+from .catalog import Catalog, Chunk, NamespaceCache
 from .layout import Layout, Namespace
 from .leases import Lease
 from .protocol import TierError
-from .space import rounded
 
 log = logging.getLogger(__name__)
 
-SILENCE_S = 10.0  # then a client that has not mapped the pool is taken for gone
+CLIENT_TIMEOUT_S = 10.0  # then a client that has not mapped the pool is taken for gone
 MAX_CLIENTS = 4096
 TOKEN_BYTES = 4
 
 
 @dataclass(eq=False)
 class Session:
-    about: p.ClientStatus
-    shelf: Shelf
-    ticket: bytes | None
-    heard_at: float
+    status: p.ClientStatus
+    cache: NamespaceCache
+    mapping_id: bytes | None
+    last_seen: float
     lease: Lease | None = None
 
     def __post_init__(self) -> None:
-        namespace, rank = self.shelf.namespace, self.about.rank or 0
+        namespace, rank = self.cache.namespace, self.status.rank or 0
         self.sizes = namespace.part_bytes(rank)
-        self.parts = range(namespace.copy_of(rank), self.shelf.parts, namespace.copies)  # by group
+        self.parts = range(namespace.copy_of(rank), self.cache.parts, namespace.copies)  # by group
 
     def resolve(self, hashes: Iterable[bytes]) -> Iterator[Chunk | None]:
-        """The one way from a key to a chunk, so that no operation can leave its namespace."""
-        return map(self.shelf.chunks.get, hashes)
+        """Return each hash's chunk. All operations use this, so none can leave its namespace."""
+        return map(self.cache.chunks.get, hashes)
 
 
 class Service:
     def __init__(self, pool: memoryview, announcer: Announcer, lease_s: float) -> None:
-        self.tickets: set[bytes] = set()  # of those who have the pool mapped
+        self.mapping_ids: set[bytes] = set()  # of those who have the pool mapped
         self._pool, self._announcer, self._lease_s = pool, announcer, lease_s
         self._catalog = Catalog(len(pool), announcer.removed)
-        self._shelves: dict[str, Shelf] = {}
+        self._caches: dict[str, NamespaceCache] = {}
         self._sessions: dict[bytes, Session] = {}  # by ZMQ peer
         self._counters = p.Counters()
 
@@ -57,16 +57,22 @@ class Service:
         except TierError as error:
             self._counters.refused_messages += 1
             return [p.encode(p.Refused(str(error)))]
-        lends = isinstance(request, p.PrepareRetrieve)
-        if lends and isinstance(reply, p.Prepared) and self._sessions[peer].ticket is None:
+        is_retrieve = isinstance(request, p.PrepareRetrieve)
+        if (
+            is_retrieve
+            and isinstance(reply, p.Prepared)
+            and self._sessions[peer].mapping_id is None
+        ):
             spans = (span for slot in reply.slots for span in slot or ())
             return [p.encode(reply), b"".join([self._pool[at : at + n] for at, n in spans])]
         return [p.encode(reply)]
 
-    def on_unmapped(self, ticket: bytes) -> None:
-        """Its holder has died, or has let go of the pool."""
-        self.tickets.discard(ticket)
-        for peer in [peer for peer, each in self._sessions.items() if each.ticket == ticket]:
+    def on_unmapped(self, mapping_id: bytes) -> None:
+        """Drop the sessions of a client that has died, or has unmapped the pool."""
+        self.mapping_ids.discard(mapping_id)
+        for peer in [
+            peer for peer, each in self._sessions.items() if each.mapping_id == mapping_id
+        ]:
             self._drop(peer)
 
     def on_time(self, now: float) -> None:
@@ -76,26 +82,28 @@ class Service:
                 log.warning("%s: its lease ran out after %g s", _label(session), self._lease_s)
                 self._counters.expired_leases += 1
                 lease.expire()
-            if session.ticket is None and now >= session.heard_at + SILENCE_S:
+            if session.mapping_id is None and now >= session.last_seen + CLIENT_TIMEOUT_S:
                 self._drop(peer)
-        used = {session.shelf for session in self._sessions.values()}
-        self._shelves = {k: s for k, s in self._shelves.items() if s.chunks or s in used}
+        used = {session.cache for session in self._sessions.values()}
+        self._caches = {k: s for k, s in self._caches.items() if s.chunks or s in used}
 
     def status(self) -> p.Status:
-        space, sessions = self._catalog.space, self._sessions.values()
+        allocator, sessions = self._catalog.allocator, self._sessions.values()
         namespaces = [
             p.NamespaceStatus(
                 digest,
-                shelf.namespace.model,
-                shelf.namespace.block_size,
-                len(shelf.chunks),
-                [session.about for session in sessions if session.shelf is shelf],
+                cache.namespace.model,
+                cache.namespace.block_size,
+                len(cache.chunks),
+                [session.status for session in sessions if session.cache is cache],
             )
-            for digest, shelf in self._shelves.items()
+            for digest, cache in self._caches.items()
         ]
         leases = sum(bool(each.lease and not each.lease.has_expired) for each in sessions)
         counters = msgspec.structs.replace(self._counters, evicted_chunks=self._catalog.evictions)
-        return p.Status(space.size, space.size - space.free, leases, namespaces, counters)
+        return p.Status(
+            allocator.size, allocator.size - allocator.free_bytes, leases, namespaces, counters
+        )
 
     def _serve(
         self, peer: bytes, request: p.Request, data: memoryview | None, now: float
@@ -106,7 +114,7 @@ class Service:
             return self._register(peer, request, now)
         if (session := self._sessions.get(peer)) is None:
             raise TierError("this client is not registered; the server may have restarted")
-        session.heard_at = now
+        session.last_seen = now
         lease, session.lease = session.lease, None
         if isinstance(request, p.Commit):
             return self._commit(session, lease, data)
@@ -120,59 +128,59 @@ class Service:
             case p.PrepareRetrieve():
                 return self._prepare_retrieve(session, request.keys, now)
             case p.Clear():
-                self._clear(session.shelf)
+                self._clear(session.cache)
         return p.Done()
 
     def _register(self, peer: bytes, request: p.Register, now: float) -> p.Registered:
         namespace = _namespace_of(request)
-        size = self._catalog.space.size
+        size = self._catalog.allocator.size
         ranks = range(0, namespace.world_size, namespace.world_size // namespace.copies)
         needed = sum(rounded(part) for rank in ranks for part in namespace.part_bytes(rank))
         if needed > size:
             raise TierError(f"one chunk takes {needed} bytes, and --size is only {size}")
-        if request.ticket is not None and request.ticket not in self.tickets:
+        if request.mapping_id is not None and request.mapping_id not in self.mapping_ids:
             raise TierError("the pool that this client has mapped is not this server's")
         if peer in self._sessions:
             raise TierError("this connection is registered already")
         if len(self._sessions) >= MAX_CLIENTS:
             raise TierError(f"the limit of {MAX_CLIENTS} clients is reached")
-        transport: p.Transport = "shm" if request.ticket else "inline"
-        about = p.ClientStatus(
+        transport: p.Transport = "shm" if request.mapping_id else "inline"
+        status = p.ClientStatus(
             request.instance, request.rank, "none" if request.rank is None else transport
         )
-        shelf = self._shelves.setdefault(namespace.digest, Shelf(namespace))
-        session = self._sessions[peer] = Session(about, shelf, request.ticket, now)
-        self._announcer.open(shelf)
+        cache = self._caches.setdefault(namespace.digest, NamespaceCache(namespace))
+        session = self._sessions[peer] = Session(status, cache, request.mapping_id, now)
+        self._announcer.open(cache)
         joined = "%s: registered for %r in namespace %s; transport: %s"
-        log.info(joined, _label(session), namespace.model, namespace.digest, about.transport)
-        return p.Registered(namespace.digest, about.transport)
+        log.info(joined, _label(session), namespace.model, namespace.digest, status.transport)
+        return p.Registered(namespace.digest, status.transport)
 
     def _drop(self, peer: bytes) -> None:
         session = self._sessions.pop(peer)
         log.info("%s: gone", _label(session))
         if session.lease:
             session.lease.abandon()
-        if not any(other.shelf is session.shelf for other in self._sessions.values()):
-            self._announcer.close(session.shelf)
+        if not any(other.cache is session.cache for other in self._sessions.values()):
+            self._announcer.close(session.cache)
 
     def _look_up(self, session: Session, hashes: list[bytes]) -> p.Found:
-        """It pins nothing: an engine may ask many times, and then never load."""
+        """Return the hit. It pins nothing: an engine may ask many times, and then never load."""
         run = []
         for chunk in session.resolve(hashes):
             if chunk is None:
                 break
             run.append(chunk)
-        found = session.shelf.fold(run)
+        found = session.cache.fold(run)
         if run:
             self._catalog.touch(run[-1])
-        tokens = session.shelf.namespace.block_size
+        tokens = session.cache.namespace.block_size
         self._counters.lookups += 1
         self._counters.lookup_tokens += len(hashes) * tokens
         self._counters.hit_tokens += found.hit * tokens
         return found
 
     def _prepare_store(self, session: Session, request: p.PrepareStore, now: float) -> p.Prepared:
-        """Reserve the parts that nobody has or is writing, for as many chunks as there is room."""
+        """Return slots for the parts that nobody has or is writing, for as many chunks as fit."""
         _check_keys(session, request.keys)
         _check_contents(session, request)
         lease = session.lease = Lease(self._catalog, now + self._lease_s, writes=True)
@@ -181,15 +189,15 @@ class Service:
         if parent:
             lease.pin(parent)
         keys = request.keys if parent or not request.parent else []
-        chunks = session.resolve(key.hash for key in keys)  # lazy: making room may evict later ones
+        chunks = session.resolve(key.hash for key in keys)  # lazy, as later ones may get evicted
         for chunk, key, content in zip(chunks, keys, request.contents, strict=False):
             missing = [g for g in key.groups if not chunk or chunk.slots[session.parts[g]] is None]
             if chunk:
                 lease.pin(chunk)
-            if not self._catalog.make_room(sum([rounded(session.sizes[g]) for g in missing])):
+            if not self._catalog.ensure_free(sum([rounded(session.sizes[g]) for g in missing])):
                 break
             if not chunk:
-                if not (chunk := self._catalog.add(session.shelf, key.hash, parent, content)):
+                if not (chunk := self._catalog.add(session.cache, key.hash, parent, content)):
                     break
                 lease.pin(chunk)
             slots += [
@@ -202,7 +210,7 @@ class Service:
         return p.Prepared(slots + [None] * left_out)
 
     def _prepare_retrieve(self, session: Session, keys: list[p.Key], now: float) -> p.Reply:
-        """All or nothing."""
+        """Return the slots of all the parts, or a miss if any one is not ready."""
         _check_keys(session, keys)
         lease = Lease(self._catalog, now + self._lease_s, writes=False)
         for chunk, key in zip(session.resolve(key.hash for key in keys), keys, strict=True):
@@ -220,10 +228,10 @@ class Service:
         if lease is None:
             raise TierError("there is nothing to commit: no prepare came just before")
         size = lease.size
-        expected = size if lease.writes and session.ticket is None else 0
-        if (came := len(data or b"")) != expected:
+        expected = size if lease.writes and session.mapping_id is None else 0
+        if (received := len(data or b"")) != expected:
             lease.abandon()
-            raise TierError(f"the commit has {came} bytes of KV, and should have {expected}")
+            raise TierError(f"the commit has {received} bytes of KV, and should have {expected}")
         if lease.has_expired:
             lease.abandon()
             return p.Done(False)
@@ -238,17 +246,17 @@ class Service:
             self._counters.retrieved_bytes += size
         return p.Done()
 
-    def _clear(self, shelf: Shelf) -> None:
+    def _clear(self, cache: NamespaceCache) -> None:
         for session in self._sessions.values():
-            if session.shelf is shelf and session.lease:
+            if session.cache is cache and session.lease:
                 session.lease.expire()
-        for chunk in reversed(list(shelf.chunks.values())):
+        for chunk in reversed(list(cache.chunks.values())):
             self._catalog.remove(chunk)
 
 
 def _label(session: Session) -> str:
-    about = session.about
-    return f"client {about.instance!r}" + ("" if about.rank is None else f" rank {about.rank}")
+    status = session.status
+    return f"client {status.instance!r}" + ("" if status.rank is None else f" rank {status.rank}")
 
 
 def _namespace_of(request: p.Register) -> Namespace:
@@ -262,12 +270,12 @@ def _namespace_of(request: p.Register) -> Namespace:
 
 
 def _check_keys(session: Session, keys: list[p.Key]) -> None:
-    if session.about.rank is None:
+    if session.status.rank is None:
         raise TierError("a client that registered without a rank can only look up")
     for groups in {key.groups for key in keys}:
         if max(groups, default=0) >= len(session.sizes) or len(set(groups)) < len(groups):
             raise TierError(f"a key has the groups {groups}, of a layout with {len(session.sizes)}")
-    if session.ticket is None:
+    if session.mapping_id is None:
         size = sum([session.sizes[group] for key in keys for group in key.groups])
         if size > p.MAX_INLINE_BYTES:
             raise TierError(f"{size} bytes cannot go inline; the limit is {p.MAX_INLINE_BYTES}")
@@ -276,7 +284,7 @@ def _check_keys(session: Session, keys: list[p.Key]) -> None:
 def _check_contents(session: Session, request: p.PrepareStore) -> None:
     if len(request.contents) != len(request.keys):
         raise TierError(f"{len(request.keys)} keys came with {len(request.contents)} contents")
-    namespace = session.shelf.namespace
+    namespace = session.cache.namespace
     tokens = namespace.block_size + namespace.layout.lookahead
     if any(len(content.tokens) != tokens * TOKEN_BYTES for content in request.contents):
         raise TierError(f"each chunk needs {tokens} tokens, of {TOKEN_BYTES} bytes each")

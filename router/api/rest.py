@@ -13,7 +13,7 @@ from ..auth.guard import Guard
 from ..fleet.fleet import Fleet
 from ..net.bodies import Body, read_body
 from ..net.errors import ApiError
-from ..net.uvicorn_adapter import answer_at_once
+from ..net.uvicorn_adapter import send_in_one_write
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -31,7 +31,9 @@ class Json(Response):
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self.status_code != 200 or not answer_at_once(send, self.raw_headers, bytes(self.body)):
+        if self.status_code != 200 or not send_in_one_write(
+            send, self.raw_headers, bytes(self.body)
+        ):
             await super().__call__(scope, receive, send)
 
 

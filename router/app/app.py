@@ -15,7 +15,7 @@ from ...indexer.service.indexer import Indexer
 from ...indexer.storage.snapshot_store import SnapshotStore
 from ..api import admin, dashboard, dynamo, inference, metrics, models, score, status
 from ..net import tls
-from ..net.buffers import ROOM, Room
+from ..net.buffers import ALLOCATION, Allocation
 from ..net.errors import ApiError
 from .parts import running_parts
 
@@ -28,7 +28,7 @@ class _App(FastAPI):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await super().__call__(scope, receive, send)
-        with Room(self.state.buffers) as scope[ROOM]:
+        with Allocation(self.state.buffers) as scope[ALLOCATION]:
             return await self._answer(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -16,7 +16,7 @@ START_POLL_S = 0.001
 
 @contextlib.asynccontextmanager
 async def serving(settings: Settings, app: FastAPI | None = None) -> AsyncIterator[str]:
-    """Serve for the length of the block, which gets the base URL. Port 0 picks a free one."""
+    """Serve for the length of the block, and yield the base URL. Port 0 picks a free one."""
     app = app or create_app(settings)
     server = create_server(app, settings)
     with _listen(settings.host, settings.port, settings.client_timeout_s) as listener:

@@ -1,1 +1,1 @@
-"""HTTP bytes, in and out."""
+"""Reads and writes HTTP bytes, towards clients and towards pods."""

@@ -1,11 +1,11 @@
-"""Members of a request that a client may not set, and cutting them out of its JSON text."""
+"""Finds the fields that a client may not set, and removes them from a request's JSON text."""
 
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
-RESERVED = frozenset(
+BLOCKED_FIELDS = frozenset(
     {
         # These name hosts for the engine to connect to, and can replace the prompt.
         "kv_transfer_params",
@@ -22,7 +22,7 @@ RESERVED = frozenset(
         # These would take the request to another rank than the one that was scored.
         "data_parallel_rank",
         "routed_dp_rank",
-        # This makes the engine announce blocks again, which spoils the count of copies.
+        # This makes the engine announce blocks again, which makes the index count them twice.
         "kv_cache_report_mode",
     }
 )
@@ -35,25 +35,25 @@ _SPACE = re.compile(r"[ \t\n\r]*")
 _BETWEEN = re.compile(r"[ \t\n\r,:]*")
 
 
-def has_reserved(fields: Mapping[str, Any], nested: _Nested = NESTED) -> bool:
+def has_blocked(fields: Mapping[str, Any], nested: _Nested = NESTED) -> bool:
     for name, within in nested.items():
-        if isinstance(inner := fields.get(name), dict) and has_reserved(inner, within):
+        if isinstance(inner := fields.get(name), dict) and has_blocked(inner, within):
             return True
-    return not RESERVED.isdisjoint(fields)
+    return not BLOCKED_FIELDS.isdisjoint(fields)
 
 
-def cut_reserved(text: str, parser: json.JSONDecoder, nested: _Nested = NESTED) -> str:
-    """`text` is a valid JSON object. All else in it keeps its spelling and its order."""
+def remove_blocked(text: str, parser: json.JSONDecoder, nested: _Nested = NESTED) -> str:
+    """Return the valid JSON object `text` without blocked fields, and otherwise unchanged."""
     first = end = at = _skip(_SPACE, text, text.index("{") + 1)
-    kept: list[str] = []  # each member, then what parted it from the next
+    kept: list[str] = []  # each member, then the separator after it
     while text[at] != "}":
         name, after_name = parser.raw_decode(text, at)
         start = _skip(_BETWEEN, text, after_name)
         end = parser.raw_decode(text, start)[1]
         value, following = text[start:end], _skip(_BETWEEN, text, end)
         if name in nested and value.startswith("{"):
-            value = cut_reserved(value, parser, nested[name])
-        if name not in RESERVED:
+            value = remove_blocked(value, parser, nested[name])
+        if name not in BLOCKED_FIELDS:
             kept += text[at:start] + value, text[end:following]
         at = following
     return "".join([text[:first], *kept[:-1], text[end:]])

@@ -1,4 +1,4 @@
-"""Reading a request's body, within a limit."""
+"""Reads a request's body, within the limits on its size and on memory."""
 
 import asyncio
 import json
@@ -12,8 +12,8 @@ import msgspec
 from starlette.requests import Request
 
 from ...cext.wire.token_ids import read_ids
-from .blocked_fields import cut_reserved, has_reserved
-from .buffers import FREE_BYTES, ROOM, Room
+from .blocked_fields import has_blocked, remove_blocked
+from .buffers import ALLOCATION, UNCOUNTED_BYTES, Allocation
 from .errors import ApiError
 
 INLINE_BYTES = 256 << 10  # this much takes a few milliseconds to parse, at worst
@@ -33,19 +33,19 @@ _START_OF_IDS = {
     name: re.compile(rb'"%b"[ \t\n\r]*:[ \t\n\r]*\[' % name.encode())
     for name in ("tokens", "token_ids", "input_ids", "prompt")
 }
-_STAND_IN = secrets.token_hex()  # for the ids; if it turns up as that member, they were that member
+_PLACEHOLDER = secrets.token_hex()  # replaces the ids, to show which field they were in
 _MODEL_IN_FORM = re.compile(
     rb'; ?name="?model"?\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{1,4096})\r\n'
 )
 
 
 class Body(NamedTuple):
-    raw: bytes  # as the client sent it, less any reserved member
+    raw: bytes  # as the client sent it, less any blocked field
     fields: dict[str, Any]
 
 
 def header(request: Request, name: bytes) -> str | None:
-    """As `request.headers.get`, at a fraction of its cost."""
+    """Return a header's value, like `request.headers.get` but at a fraction of its cost."""
     for key, value in request.scope["headers"]:
         if key == name:
             return str(value, "latin-1")
@@ -53,7 +53,7 @@ def header(request: Request, name: bytes) -> str | None:
 
 
 async def read_body(request: Request, limit: int, ids_in: str | None = None) -> Body:
-    """A JSON object, whatever the content type says. Ids in the member `ids_in` may be an array."""
+    """Return a JSON body of any content type. Token ids in the field `ids_in` may be an array."""
     raw = await read_bytes(request, limit)
     if fields := (ids_in and _with_ids(raw, ids_in)) or _parse_quickly(raw):
         return Body(raw, fields)
@@ -63,7 +63,7 @@ async def read_body(request: Request, limit: int, ids_in: str | None = None) -> 
 
 
 async def read_form(request: Request, limit: int) -> Body:
-    """A multipart upload, of which only the field `model` is read."""
+    """Return a multipart upload, with `model` as its only parsed field."""
     raw = await read_bytes(request, limit)
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise ApiError(400, "the body must be multipart/form-data")
@@ -72,12 +72,12 @@ async def read_form(request: Request, limit: int) -> Body:
 
 
 def _parse_quickly(raw: bytes) -> dict[str, Any] | None:
-    """None for all that is out of the ordinary."""
+    """Return the fields of a small, valid body with no blocked field, or else None."""
     try:
         fields = msgspec.json.decode(raw) if len(raw) <= INLINE_BYTES else None
     except (ValueError, msgspec.DecodeError, RecursionError):
         return None
-    return fields if isinstance(fields, dict) and not has_reserved(fields) else None
+    return fields if isinstance(fields, dict) and not has_blocked(fields) else None
 
 
 def _with_ids(raw: bytes, name: str) -> dict[str, Any] | None:
@@ -85,8 +85,10 @@ def _with_ids(raw: bytes, name: str) -> dict[str, Any] | None:
     if not (start and len(raw) <= INLINE_ID_BYTES and (found := read_ids(raw, start.end()))):
         return None
     ids, end = found
-    fields = _parse_quickly(b'%b"%b"%b' % (raw[: start.end() - 1], _STAND_IN.encode(), raw[end:]))
-    return fields | {name: ids} if fields and fields.get(name) == _STAND_IN else None
+    fields = _parse_quickly(
+        b'%b"%b"%b' % (raw[: start.end() - 1], _PLACEHOLDER.encode(), raw[end:])
+    )
+    return fields | {name: ids} if fields and fields.get(name) == _PLACEHOLDER else None
 
 
 def _parse(raw: bytes, parser: json.JSONDecoder) -> Body:
@@ -96,8 +98,8 @@ def _parse(raw: bytes, parser: json.JSONDecoder) -> Body:
         fields = parser.decode(text)
         if not isinstance(fields, dict):
             raise ApiError(400, "the body must be a JSON object")
-        if has_reserved(fields):
-            text = cut_reserved(text, parser)
+        if has_blocked(fields):
+            text = remove_blocked(text, parser)
             raw, fields = text.encode(encoding, "surrogatepass"), parser.decode(text)
     except ValueError as error:
         raise ApiError(400, f"the body is not JSON: {error}") from None
@@ -107,7 +109,7 @@ def _parse(raw: bytes, parser: json.JSONDecoder) -> Body:
 
 
 def _check_values(text: str) -> None:
-    """Millions of tiny values would keep the GIL for seconds, and take gigabytes."""
+    """Refuse millions of tiny values, which would hold the GIL for seconds and take gigabytes."""
     is_small = len(text) <= MAX_VALUES
     if is_small or (sum(map(text.count, '"[{')) <= MAX_VALUES and text.count(",") < MAX_ITEMS):
         return
@@ -125,37 +127,37 @@ async def read_bytes(request: Request, limit: int) -> bytes:
     stated = int(header(request, b"content-length") or 0)
     _check_size(stated, limit)
     chunks, size, has_more = [], 0, True
-    room: Room | None = request.scope.get(ROOM)
-    while has_more and (size <= FREE_BYTES or room is None):
+    allocation: Allocation | None = request.scope.get(ALLOCATION)
+    while has_more and (size <= UNCOUNTED_BYTES or allocation is None):
         chunk, has_more = await _next_chunk(request)
         chunks.append(chunk)
         _check_size(size := size + len(chunk), limit)
-    if room is None or size <= FREE_BYTES:
+    if allocation is None or size <= UNCOUNTED_BYTES:
         return b"".join(chunks)
     try:
         async with asyncio.timeout(None) as deadline:
-            room.give_up = partial(_expire, deadline)
-            counted = room.received = size
-            await (room.reserve(stated) if stated else room.grow(size, limit))
+            allocation.drop_body = partial(_expire, deadline)
+            counted = allocation.received = size
+            await (allocation.reserve(stated) if stated else allocation.grow(size, limit))
             while has_more:
                 chunk, has_more = await _next_chunk(request)
                 chunks.append(chunk)
                 _check_size(size := size + len(chunk), limit)
-                room.received = size
-                if size > room.size:  # it has stated no length, or has lent its room
-                    await (room.reserve(stated) if stated else room.grow(size, limit))
-                if size >= counted + FREE_BYTES:
-                    counted, room.grew_at = size, time.monotonic()
+                allocation.received = size
+                if size > allocation.size:  # no length was stated, or the allocation was shrunk
+                    await (allocation.reserve(stated) if stated else allocation.grow(size, limit))
+                if size >= counted + UNCOUNTED_BYTES:
+                    counted, allocation.grew_at = size, time.monotonic()
     except TimeoutError:
-        cause = "there is no room for this body now; see the setting `max_buffered_bytes`"
+        cause = "there is no memory for this body now; see the setting `max_buffered_bytes`"
         raise ApiError(503, cause, "overloaded") from None
     finally:
-        room.complete(size)
+        allocation.complete(size)
     return b"".join(chunks)
 
 
 async def _next_chunk(request: Request) -> tuple[bytes, bool]:
-    """And whether more follow."""
+    """Return the body's next chunk, and whether more follow."""
     message = await request.receive()
     if message["type"] != "http.request":
         raise ApiError(400, "the client left, or took too long, before its body was complete")

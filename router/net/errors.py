@@ -1,4 +1,4 @@
-"""kvfold's own refusals, in the shape of each API."""
+"""Formats kvfold's own error responses the way that each API does."""
 
 import json
 
@@ -16,7 +16,7 @@ _ANTHROPIC_TYPES = {
 
 
 class ApiError(Exception):
-    """A refusal by kvfold itself."""
+    """An error response that kvfold itself makes."""
 
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
@@ -25,7 +25,7 @@ class ApiError(Exception):
         self.request_id: str | None = None
 
     def response(self, path: str = "") -> Response:
-        """In OpenAI's shape, or on Anthropic's routes in theirs."""
+        """Return the error in OpenAI's format, or in Anthropic's on their routes."""
         is_anthropic = path.endswith(("/v1/messages", "/v1/messages/count_tokens"))
         body = self._as_anthropic() if is_anthropic else self._as_openai()
         headers = dict(_HEADERS.get(self.status, {}))

@@ -1,4 +1,4 @@
-"""Passing one request to a pod and its reply back: exact bytes, unbuffered, with back-pressure."""
+"""Passes a request to a pod and its reply back: exact bytes, unbuffered, with back-pressure."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -7,15 +7,17 @@ from urllib.parse import quote
 from starlette.types import Scope, Send
 
 from .upstream import Connection, Headers
-from .uvicorn_adapter import answer_at_once, chunk_writer
+from .uvicorn_adapter import chunk_writer, send_in_one_write
 
 RANK_HEADER = b"x-data-parallel-rank"
-MAX_KEPT_PATH = 32  # every fixed route fits; a response's id is the client's, of any length
+MAX_CACHED_PATH = 32  # every fixed route fits; a response's id is the client's, of any length
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade".split()
 )
-OVERRIDE = b"x-override-"  # SGLang takes these for its own router's, and they overrule the body
+OVERRIDE_PREFIX = (
+    b"x-override-"  # SGLang takes these for its own router's, and they overrule the body
+)
 _NOT_TO_THE_POD = _HOP_BY_HOP | {b"host", b"content-length", b"expect", RANK_HEADER}
 _OURS = {b"x-kvfold-" + name for name in (b"pod", b"prefill-pod", b"hit-tokens", b"request-id")}
 _NOT_TO_THE_CLIENT = _HOP_BY_HOP | {b"date", b"server"} | _OURS
@@ -23,7 +25,7 @@ _NOT_TO_THE_CLIENT = _HOP_BY_HOP | {b"date", b"server"} | _OURS
 
 def headers_for_pod(scope: Scope, dp_rank: int | None) -> Headers:
     headers = _without(scope["headers"], _NOT_TO_THE_POD)
-    headers = [header for header in headers if not header[0].startswith(OVERRIDE)]
+    headers = [header for header in headers if not header[0].startswith(OVERRIDE_PREFIX)]
     if dp_rank is not None:
         headers.append((RANK_HEADER, b"%d" % dp_rank))
     return headers
@@ -31,7 +33,7 @@ def headers_for_pod(scope: Scope, dp_rank: int | None) -> Headers:
 
 def send_request(pod: Connection, scope: Scope, body: bytes, dp_rank: int | None) -> None:
     headers, path = headers_for_pod(scope, dp_rank), scope["path"]
-    target = quoted(path, "/") if len(path) <= MAX_KEPT_PATH else quote(path).encode()
+    target = quoted(path, "/") if len(path) <= MAX_CACHED_PATH else quote(path).encode()
     if scope["query_string"]:
         target += b"?" + scope["query_string"]
     pod.request(scope["method"].encode(), target, headers, body)
@@ -44,15 +46,15 @@ async def relay_reply(
     more_headers: Headers,
     on_chunk: Callable[[bytes], None],
 ) -> None:
-    """`chunk` is what has been taken of the body. `on_chunk` sees each before the client does.
+    """Send the pod's reply to the client, starting with the `chunk` that was already read.
 
-    Raises `upstream.HttpError`.
+    `on_chunk` sees each chunk before the client does. Raises `upstream.HttpError`.
     """
     headers = _without(pod.headers, _NOT_TO_THE_CLIENT) + more_headers
     is_whole = pod.is_whole
     if chunk:
         on_chunk(chunk)
-    if is_whole and pod.status == 200 and answer_at_once(send, headers, chunk):
+    if is_whole and pod.status == 200 and send_in_one_write(send, headers, chunk):
         return
     await send({"type": "http.response.start", "status": pod.status, "headers": headers})
     while True:
@@ -60,8 +62,8 @@ async def relay_reply(
             await send({"type": "http.response.body", "body": chunk, "more_body": not is_whole})
         if is_whole:
             return
-        if not pod.has_news():
-            await pod.more(chunk_writer(send, on_chunk))
+        if not pod.has_data():
+            await pod.wait_for_data(chunk_writer(send, on_chunk))
         chunk, is_whole = pod.take(), pod.is_whole
         if chunk:
             on_chunk(chunk)
@@ -73,7 +75,7 @@ def quoted(text: str, safe: str) -> bytes:
 
 
 def _without(headers: Headers, names: frozenset[bytes]) -> Headers:
-    """The headers' names are in lower case."""
+    """Return the headers without `names`, nor those that `connection` names. All are lowercase."""
     for name, value in headers:
         if name == b"connection" and value.lower() != b"keep-alive":
             names = names.union(value.lower().replace(b" ", b"").split(b","))

@@ -1,4 +1,4 @@
-"""TLS towards clients, and towards pods."""
+"""Builds the TLS contexts for clients and for pods."""
 
 import ssl
 
@@ -21,7 +21,7 @@ def for_clients(settings: Settings) -> ssl.SSLContext | None:
 
 
 def for_pods(settings: Settings) -> ssl.SSLContext:
-    """Trusts the system's authorities, and those in `pod_ca`."""
+    """Return a context that trusts the system's authorities, and those in `pod_ca`."""
     context = ssl.create_default_context()
     try:
         if settings.pod_ca:

@@ -14,12 +14,12 @@ from typing import Any
 import httptools
 from yarl import URL
 
-CONNECT_TIMEOUT_S = 6.0  # a probe gives up sooner, and takes that for silence
+CONNECT_TIMEOUT_S = 6.0  # a health probe times out sooner, and counts that as no answer
 KEEPALIVE_S = 4.0  # vLLM closes an idle connection after 5 s
 # A host that has vanished sends no reset. These find that out in about a minute, where they exist.
 TCP_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 MAX_FRAMING = 256 << 10  # bytes in a row that are not of the body
-MAX_UNREAD = 64 << 10  # beyond this the pod is held back
+MAX_UNREAD = 64 << 10  # beyond this, reading from the pod is paused
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 Headers = list[tuple[bytes, bytes]]
@@ -34,7 +34,7 @@ class NoReply(HttpError):
 
 
 class Unreachable(NoReply):
-    """The request never got there."""
+    """The request never reached the pod."""
 
 
 class BadCertificate(Unreachable):
@@ -50,11 +50,11 @@ class BrokenReply(HttpError):
 
 
 class LateReply(HttpError):
-    """The caller's time for it ran out."""
+    """The reply did not come before the caller's deadline."""
 
 
 class Connection(asyncio.Protocol):
-    """One request at a time. The `on_` methods are the parser's."""
+    """A connection to a pod, for one request at a time. The parser calls the `on_` methods."""
 
     def __init__(self, base_url: str, url: URL) -> None:
         self.base_url = base_url
@@ -69,10 +69,10 @@ class Connection(asyncio.Protocol):
         self.on_body = self._chunks.append
         self._parser: Any = httptools.HttpResponseParser(self)
         self._unread = self._framing = 0
-        self._was_heard = self._may_be_kept = False
+        self._has_received = self._keeps_alive = False
         self._error: HttpError | None = None
         self._waiter: asyncio.Future[None] | None = None
-        self._shortcut: Callable[[bytes], bool] | None = None
+        self._on_chunk: Callable[[bytes], bool] | None = None
 
     def request(self, method: bytes, target: bytes, headers: Headers, body: bytes) -> None:
         lines = [b"%b %b%b HTTP/1.1" % (method, self._base_path, target), b"host: " + self._host]
@@ -80,24 +80,27 @@ class Connection(asyncio.Protocol):
         if body or method != b"GET":
             lines.append(b"content-length: %d" % len(body))
         self.status, self.headers, self._framing = 0, [], 0
-        self.is_whole = self._was_heard = self._may_be_kept = False
+        self.is_whole = self._has_received = self._keeps_alive = False
         if self.transport.is_closing():
             self.fail("the connection was closed")
         else:
             self.transport.writelines((b"\r\n".join(lines), b"\r\n\r\n", body))
 
-    def more(self, shortcut: Callable[[bytes], bool] | None = None) -> "asyncio.Future[None]":
-        """Is done when there is news. A `shortcut` is first offered any chunk but the last.
+    def wait_for_data(
+        self, on_chunk: Callable[[bytes], bool] | None = None
+    ) -> "asyncio.Future[None]":
+        """Return a future that is done when more of the reply, or an error, has come.
 
-        It says whether it has taken the chunk, which spares waking the reader.
+        `on_chunk` is first offered each chunk but the last. If it returns True, it has taken the
+        chunk, and the reader is not woken.
         """
         if self._error:
             raise self._error
-        self._waiter, self._shortcut = self._loop.create_future(), shortcut
+        self._waiter, self._on_chunk = self._loop.create_future(), on_chunk
         return self._waiter
 
     def take(self) -> bytes:
-        """What has come of the body since the last call."""
+        """Return the bytes of the body that have come since the last call."""
         chunk = b"".join(self._chunks)
         self._chunks.clear()
         if self._unread > MAX_UNREAD and not self.transport.is_closing():
@@ -105,22 +108,22 @@ class Connection(asyncio.Protocol):
         self._unread = 0
         return chunk
 
-    def has_news(self) -> bool:
+    def has_data(self) -> bool:
         return self.is_whole or bool(self._chunks)
 
     def fail(self, cause: str, kind: type[HttpError] | None = None) -> None:
-        """Close it. If the reply is not whole, its reader gets an error after what has come."""
+        """Close the connection. The reader of an unfinished reply gets an error after its data."""
         if not (self.is_whole or self._error):
-            self._error = (kind or (BrokenReply if self._was_heard else NoReply))(cause)
+            self._error = (kind or (BrokenReply if self._has_received else NoReply))(cause)
         self.transport.abort()
         self._wake()
 
     def forget_reader(self) -> None:
-        self._waiter = self._shortcut = None
+        self._waiter = self._on_chunk = None
 
     def can_be_reused(self) -> bool:
-        """A pod may answer before it has read the whole request."""
-        is_quiet = self._may_be_kept and not (self._chunks or self.transport.is_closing())
+        """Return whether both ways are idle. A pod may reply before it has read the request."""
+        is_quiet = self._keeps_alive and not (self._chunks or self.transport.is_closing())
         return is_quiet and not self.transport.get_write_buffer_size()
 
     def connection_made(self, transport: Any) -> None:
@@ -134,13 +137,13 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self.is_whole or self._error:
             return self.fail("it sent what nobody asked for")
-        self._was_heard = True
+        self._has_received = True
         before = len(chunks := self._chunks)
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             return self.fail("it is not valid HTTP")
-        if self._shortcut and chunks and not self.is_whole and self._shortcut(b"".join(chunks)):
+        if self._on_chunk and chunks and not self.is_whole and self._on_chunk(b"".join(chunks)):
             self._framing = 0
             return chunks.clear()
         self._framing = 0 if len(chunks) > before else self._framing + len(data)
@@ -177,25 +180,25 @@ class Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         if self.status:
-            self.is_whole, self._may_be_kept = True, self._parser.should_keep_alive()
+            self.is_whole, self._keeps_alive = True, self._parser.should_keep_alive()
 
     def _wake(self) -> None:
-        self._shortcut = None
+        self._on_chunk = None
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
 
 class Pool:
-    """Belongs to one event loop."""
+    """The connections to pods, kept alive between requests. It belongs to one event loop."""
 
-    def __init__(self, trust: ssl.SSLContext) -> None:
-        self._trust = trust
+    def __init__(self, tls: ssl.SSLContext) -> None:
+        self._tls = tls
         self._loop = asyncio.get_running_loop()
         self._idle: dict[str, list[Connection]] = {}  # the longest idle first
         self._sweeping = self._loop.call_later(KEEPALIVE_S, self._sweep)
 
-    def kept(self, base_url: str) -> Connection | None:
-        """An idle connection. Like one from `connect`, it goes to `release` afterwards."""
+    def take_idle(self, base_url: str) -> Connection | None:
+        """Return an idle connection, if any. Pass it to `release` afterwards, as with `connect`."""
         idle = self._idle.get(base_url)
         while idle and idle[-1].idle_until > self._loop.time():
             if not (connection := idle.pop()).transport.is_closing():
@@ -205,22 +208,22 @@ class Pool:
     async def connect(self, base_url: str) -> Connection:
         try:
             url = URL(base_url)
-            trust = self._trust if url.scheme == "https" else None
+            tls = self._tls if url.scheme == "https" else None
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 _, connection = await self._loop.create_connection(
-                    lambda: Connection(base_url, url), url.raw_host or "", url.port or 0, ssl=trust
+                    lambda: Connection(base_url, url), url.raw_host or "", url.port or 0, ssl=tls
                 )
         except TimeoutError:
             raise Unreachable(f"no connection within {CONNECT_TIMEOUT_S:g} s") from None
         except (OSError, ValueError) as error:
-            if own := _own_trouble(error):
+            if own := _local_error(error):
                 raise OutOfResources(f"kvfold cannot open a connection: {own.strerror}") from None
             kind = BadCertificate if isinstance(error, ssl.CertificateError) else Unreachable
             raise kind(f"cannot connect: {str(error) or type(error).__name__}") from None
         return connection
 
     def release(self, connection: Connection) -> None:
-        """Before the reply's end this closes the connection, which tells the pod to stop."""
+        """Keep the connection for reuse, or close it, which makes the pod abort the request."""
         connection.forget_reader()
         if connection.can_be_reused() and not self._sweeping.cancelled():
             connection.idle_until = self._loop.time() + KEEPALIVE_S
@@ -233,47 +236,47 @@ class Pool:
         base_url: str,
         path: str,
         authorization: str | None,
-        most_bytes: int,
+        max_bytes: int,
         json: bytes = b"",
         more_headers: Headers | None = None,
     ) -> tuple[int, bytes]:
-        """A whole reply's status and body. With `json` it is a POST."""
+        """Return the status and whole body of a GET, or with `json`, of a POST."""
         headers = [(b"content-type", b"application/json")] if json else []
         headers += more_headers or ()
         if authorization:
             headers.append((b"authorization", authorization.encode("latin-1")))
-        if kept := self.kept(base_url):
+        if idle := self.take_idle(base_url):
             try:
-                return await self._fetch(kept, path, headers, most_bytes, json)
+                return await self._fetch(idle, path, headers, max_bytes, json)
             except NoReply:  # the pod may only have closed an idle connection
                 if json:
                     raise
-        return await self._fetch(await self.connect(base_url), path, headers, most_bytes, json)
+        return await self._fetch(await self.connect(base_url), path, headers, max_bytes, json)
 
     async def options(self, base_url: str, path: str, headers: Headers) -> Headers:
-        """The headers of the reply to an OPTIONS request."""
+        """Return the headers of the reply to an OPTIONS request."""
         reply = await self.connect(base_url)
         try:
             reply.request(b"OPTIONS", path.encode(), headers, b"")
             while not reply.status:
-                await reply.more()
+                await reply.wait_for_data()
             return reply.headers
         finally:
             self.release(reply)
 
     async def _fetch(
-        self, reply: Connection, path: str, headers: Headers, most_bytes: int, json: bytes
+        self, reply: Connection, path: str, headers: Headers, max_bytes: int, json: bytes
     ) -> tuple[int, bytes]:
         page = bytearray()
         try:
             reply.request(b"POST" if json else b"GET", path.encode(), headers, json)
             while True:
                 page += reply.take()
-                if len(page) > most_bytes:
-                    raise BrokenReply(f"it answered with over {most_bytes} bytes")
+                if len(page) > max_bytes:
+                    raise BrokenReply(f"it answered with over {max_bytes} bytes")
                 if reply.is_whole:
                     return reply.status, bytes(page)
-                await reply.more()
+                await reply.wait_for_data()
         finally:
             self.release(reply)
 
@@ -295,7 +298,7 @@ class Pool:
                 del self._idle[base_url]
 
 
-def _own_trouble(error: Exception) -> OSError | None:
+def _local_error(error: Exception) -> OSError | None:
     if isinstance(error, OSError) and error.errno in _EXHAUSTED:
         return error
     try:

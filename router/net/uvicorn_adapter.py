@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 MAX_HEAD_BYTES = 256 << 10  # uvicorn would gather a header of any length
 MIN_UPLOAD_RATE = 1000  # bytes a second, over each `client_timeout_s`
-WIND_UP_S = 5  # after the drain, for requests whose connections were cut to end
+AFTER_DRAIN_S = 5  # after the drain, for requests whose connections were cut to end
 TLS_LINGER_S = 2.0  # an idle client never answers the end of TLS, for which uvloop waits 30 s
 KEEPALIVE_S = 75  # longer than clients and load balancers keep an idle connection
 _CONNECTION = "kvfold_connection"  # in a scope's `state`
@@ -80,7 +80,7 @@ def create_server(app: ASGIApp, settings: Settings) -> uvicorn.Server:
         "access_log": False,
         "proxy_headers": False,
         "timeout_keep_alive": KEEPALIVE_S,
-        "timeout_graceful_shutdown": int(settings.drain_s) + WIND_UP_S,
+        "timeout_graceful_shutdown": int(settings.drain_s) + AFTER_DRAIN_S,
     }
     if _MISSING:
         log.warning(
@@ -113,7 +113,7 @@ class _Server(_PlainServer):
         self._drain_s, self._client_timeout_s = settings.drain_s, settings.client_timeout_s
 
     async def on_tick(self, counter: int) -> bool:
-        """uvicorn calls this ten times a second."""
+        """Check the clients' deadlines each second. uvicorn calls this ten times a second."""
         if counter % 10 == 0:
             now = time.monotonic()
             for connection in list(self.server_state.connections):
@@ -139,7 +139,7 @@ class _Server(_PlainServer):
                 transport.abort()
 
     def _cut_connections(self) -> None:
-        """Their requests then end as if the clients had left."""
+        """Abort all connections, so that their requests end as if the clients had left."""
         if connections := list(self.server_state.connections):
             log.warning("cutting %d connections; see the setting `drain_s`", len(connections))
         for connection in connections:
@@ -147,7 +147,7 @@ class _Server(_PlainServer):
 
 
 class ClientConnection(HttpToolsProtocol):
-    """uvicorn's own, but its requests can find it, have limits, and may offer an upgrade."""
+    """uvicorn's connection, with limits. Its requests can find it, and may offer an upgrade."""
 
     on_leave: Callable[[], None] | None = None
 
@@ -159,7 +159,7 @@ class ClientConnection(HttpToolsProtocol):
     _awaited_since = 0.0
 
     def check_deadline(self, now: float, limit_s: float) -> None:
-        """Close the connection if the client has taken that long over a head or a piece of body."""
+        """Close the connection if the client has stalled that long in its headers or body."""
         cycle = self.cycle
         awaited: object = None
         is_between = cycle is None or cycle.response_complete
@@ -230,7 +230,7 @@ class ClientConnection(HttpToolsProtocol):
 
 
 class UnlessClientLeaves:
-    """A block that ends quietly as soon as the client has gone. The body has been read."""
+    """A `with` block that ends quietly when the client leaves. Read the body before entering it."""
 
     def __init__(self, scope: Scope, receive: Receive) -> None:
         self._connection: ClientConnection | None = scope.get("state", {}).get(_CONNECTION)
@@ -262,8 +262,8 @@ class UnlessClientLeaves:
         self._task.cancel()
 
 
-def answer_at_once(send: Send, headers: Headers, body: bytes) -> bool:
-    """Send a whole 200 in one write, where `send` would take two. False if nothing was sent."""
+def send_in_one_write(send: Send, headers: Headers, body: bytes) -> bool:
+    """Send a whole 200 reply in one write, where `send` takes two. Return whether it did."""
     cycle = _writable_cycle(send)
     if not (cycle and cycle.keep_alive and (b"content-length", b"%d" % len(body)) in headers):
         return False
@@ -276,7 +276,7 @@ def answer_at_once(send: Send, headers: Headers, body: bytes) -> bool:
 
 
 def _writable_cycle(send: Send) -> RequestResponseCycle | None:
-    """uvicorn's side of the request, if `send` is its own, would not wait, and would not log."""
+    """Return uvicorn's state of the request, if `send` is its own and won't wait or log."""
     cycle: Any = getattr(send, "__self__", None)
     if type(cycle) is not _DIRECT_CYCLE or cycle.access_log:
         return None
@@ -284,7 +284,7 @@ def _writable_cycle(send: Send) -> RequestResponseCycle | None:
 
 
 def chunk_writer(send: Send, on_chunk: Callable[[bytes], None]) -> Callable[[bytes], bool] | None:
-    """Does what `send` would with a chunk, unless that is to wait, and needs no task for it."""
+    """Return a function that writes a chunk without a task, or is False if it would block."""
     cycle = _writable_cycle(send)
     if not (cycle and cycle.chunked_encoding):
         return None

@@ -6,7 +6,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..engines.failures import Failure, failure_in, failure_of, is_preamble
 from ..net import relay
-from ..net.buffers import ROOM, Room
+from ..net.buffers import ALLOCATION, Allocation
 from ..net.upstream import Connection, Headers, HttpError, LateReply, NoReply, Pool, Unreachable
 from ..net.uvicorn_adapter import UnlessClientLeaves
 from ..routing.messages import Route
@@ -30,7 +30,7 @@ class HttpRelay(Transport):
         self, pool: Pool, timeout_s: float, scope: Scope, receive: Receive, send: Send
     ) -> None:
         self._pool, self._timeout_s, self._receive, self._send = pool, timeout_s, receive, send
-        self._room: Room | None = scope.get(ROOM)
+        self._allocation: Allocation | None = scope.get(ALLOCATION)
 
     async def open(self, request: ProxiedRequest) -> UnlessClientLeaves:
         self._request = request
@@ -38,13 +38,13 @@ class HttpRelay(Transport):
 
     async def send(self, request: ProxiedRequest, route: Route) -> Head:
         try:
-            kept = None if self._is_retry else self._pool.kept(route.url)
+            kept = None if self._is_retry else self._pool.take_idle(route.url)
             pod = self._pod = kept or await self._pool.connect(route.url)
         except Unreachable as error:
             return Head(0, Failure("unreachable", str(error)))
         self._deadline = asyncio.get_running_loop().call_later(self._timeout_s, self._time_out)
-        if self._room and self._room.size:
-            self._room.give_up = self._drop_body
+        if self._allocation and self._allocation.size:
+            self._allocation.drop_body = self._drop_body
         try:
             body = request.decode_body or request.body
             relay.send_request(pod, request.scope, body, route.rank_header)
@@ -58,8 +58,8 @@ class HttpRelay(Transport):
     async def deliver(self, reader: ResponseReader, headers: Headers) -> None:
         assert self._pod
         self._reader = reader
-        if self._room and self._room.size and self._drop_body():
-            self._room.complete(0)
+        if self._allocation and self._allocation.size and self._drop_body():
+            self._allocation.complete(0)
         await relay.relay_reply(self._pod, self._start, self._send, headers, reader.on_chunk)
         reader.usage.end()
 
@@ -73,19 +73,19 @@ class HttpRelay(Transport):
         if self._pod:
             self._deadline.cancel()
             self._pool.release(self._pod)
-        if self._room:
-            self._room.give_up = None
+        if self._allocation:
+            self._allocation.drop_body = None
         self._pod, self._aborted_for, self._is_retry = None, None, True
 
     async def _start_of(self, pod: Connection) -> bytes:
         """The first of the body. An engine sends a stream's head before it has done any work."""
         while not pod.status:
-            await pod.more()
+            await pod.wait_for_data()
         headers = dict(pod.headers)
         is_stream = headers.get(b"content-type", b"").startswith(b"text/event-stream")
         if pod.status == 200 and (is_stream or b"content-length" in headers):
-            while not pod.has_news():
-                await pod.more()
+            while not pod.has_data():
+                await pod.wait_for_data()
         start = pod.take()
         if is_stream and not pod.is_whole and pod.status == 200 and is_preamble(start):
             return await self._past_preamble(pod, start)
@@ -95,7 +95,7 @@ class HttpRelay(Transport):
         try:
             async with asyncio.timeout(None if self._request.waits_for_token else PREAMBLE_S):
                 while not pod.is_whole and len(start) < MAX_PREAMBLE_BYTES:
-                    await pod.more()
+                    await pod.wait_for_data()
                     if not is_preamble(start := start + pod.take()):
                         break
         except TimeoutError:

@@ -13,7 +13,7 @@ from ..engines.models import ModelInfo
 from ..fleet.fleet import Fleet
 from ..fleet.response_owners import ResponseOwners
 from ..net.bodies import Body, header, read_body, read_bytes, read_form
-from ..net.buffers import FREE_BYTES
+from ..net.buffers import UNCOUNTED_BYTES
 from ..rendering.prompt import Api
 from ..rendering.remote import media_in
 from ..rendering.renderer import Renderer
@@ -89,7 +89,7 @@ class Intake:
         request.take_body(b"")  # a body means nothing here
         if self._keys.are_needed() and not request.is_preflight:
             routing.only_pods = await self._keys.pods_for(http.scope)
-        await read_bytes(http, FREE_BYTES if request.is_preflight else self._max_bytes)
+        await read_bytes(http, UNCOUNTED_BYTES if request.is_preflight else self._max_bytes)
         if not request.is_preflight:
             authorization = header(http, b"authorization")
             routing.owner = await self._owners.find(accepted.response_id, authorization)

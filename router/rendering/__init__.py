@@ -1,1 +1,1 @@
-"""A request as the token ids that its pod will compute. `renderer.py` is the way in."""
+"""Turns a request into the token ids that its pod will compute. Start at `renderer.py`."""

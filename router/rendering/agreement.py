@@ -1,4 +1,4 @@
-"""For which requests local rendering is trusted, and when it is next compared with a pod's.
+"""Tracks for which requests local rendering is trusted, and when it is next checked on a pod.
 
 A pod's ids settle it at once. The lengths that replies state are weaker evidence, but they cost
 nothing, and they come also from pods that cannot be asked.
@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 FIRST_SAMPLES = 8  # of a shape; they reach the turns in which a conversation has tool calls
 SAMPLE_EVERY_S = 10.0  # after those
 EQUAL_TO_TRUST = 16  # comparisons in a row, since only some requests of a shape may differ
-DOUBT_AT = 5  # wrong lengths more than right ones, lately; a rare odd request never gets there
-MAX_DOUBT = 7  # so three right lengths restore trust
-DOUBT_LASTS_S = 60.0  # after the last wrong length, since many streams state none
+DISTRUST_AT = 5  # wrong lengths more than right ones, lately; a rare odd request never gets there
+MAX_MISMATCHES = 7  # so three right lengths restore trust
+DISTRUST_TTL_S = 60.0  # after the last wrong length, since many streams state none
 OPTIONS = frozenset(  # the fields of a request that can change how its messages are rendered
     {
         "chat_template_kwargs",
@@ -28,8 +28,8 @@ OPTIONS = frozenset(  # the fields of a request that can change how its messages
 )
 
 
-class Shape(NamedTuple):
-    """Requests that a pod's flags or release would change alike."""
+class RequestShape(NamedTuple):
+    """A class of requests whose rendering a pod's flags or release would change alike."""
 
     model: str | None
     api: str
@@ -44,50 +44,54 @@ class Agreement:
     def __init__(self) -> None:
         self.lengths = {"agreed": 0, "disagreed": 0}
         self.ids = {"agreed": 0, "disagreed": 0}
-        self._doubts: dict[Shape, tuple[int, float]] = {}  # by lengths: how much, and until when
-        self._owed: dict[Shape, int] = {}  # equal comparisons that a shape needs to be trusted
-        self._compared: set[Shape] = set()
-        self._samples: Counter[Shape] = Counter()
-        self._next_sample: dict[Shape, float] = {}
+        self._mismatches: dict[RequestShape, tuple[int, float]] = {}  # count, expiry
+        self._matches_needed: dict[RequestShape, int] = {}  # equal comparisons until it is trusted
+        self._compared: set[RequestShape] = set()
+        self._samples: Counter[RequestShape] = Counter()
+        self._next_sample: dict[RequestShape, float] = {}
 
-    def note_length(self, shape: Shape, agreed: bool, now: float) -> None:
+    def note_length(self, shape: RequestShape, agreed: bool, now: float) -> None:
         self.lengths["agreed" if agreed else "disagreed"] += 1
-        doubt, until = self._doubts.get(shape, (0, now))
+        mismatches, until = self._mismatches.get(shape, (0, now))
         if agreed:
-            self._doubts[shape] = max(doubt - 1, 0), until
+            self._mismatches[shape] = max(mismatches - 1, 0), until
         else:
-            self._doubts[shape] = min(doubt + 1, MAX_DOUBT), now + DOUBT_LASTS_S
+            self._mismatches[shape] = min(mismatches + 1, MAX_MISMATCHES), now + DISTRUST_TTL_S
 
-    def note_ids(self, shape: Shape, agreed: bool) -> None:
+    def note_ids(self, shape: RequestShape, agreed: bool) -> None:
         self.ids["agreed" if agreed else "disagreed"] += 1
         self._compared.add(shape)
         if not agreed:
-            self._owed[shape] = EQUAL_TO_TRUST
-        elif self._owed.get(shape, 0) > 1:
-            self._owed[shape] -= 1
-        elif self._owed.pop(shape, None):
+            self._matches_needed[shape] = EQUAL_TO_TRUST
+        elif self._matches_needed.get(shape, 0) > 1:
+            self._matches_needed[shape] -= 1
+        elif self._matches_needed.pop(shape, None):
             self._samples[shape] = 0
             self._next_sample.pop(shape, None)
 
-    def is_due(self, shape: Shape, now: float) -> bool:
+    def is_due(self, shape: RequestShape, now: float) -> bool:
         return now >= self._next_sample.get(shape, now)
 
-    def note_sample(self, shape: Shape, now: float) -> None:
-        """An attempt counts even if it fails, so a pod that cannot answer is rarely asked."""
+    def note_sample(self, shape: RequestShape, now: float) -> None:
+        """Count a comparison, even if it fails, so a pod that cannot answer is rarely asked."""
         self._samples[shape] += 1
         if self._samples[shape] >= FIRST_SAMPLES:
             self._next_sample[shape] = now + SAMPLE_EVERY_S
 
-    def doubts(self, shape: Shape, now: float) -> bool:
-        if self._owed and (shape in self._owed or self._is_suspect(shape)):
+    def distrusts(self, shape: RequestShape, now: float) -> bool:
+        if self._matches_needed and (shape in self._matches_needed or self._is_suspect(shape)):
             return True
-        doubt, until = self._doubts.get(shape, (0, now))
-        return doubt >= DOUBT_AT and now < until
+        mismatches, until = self._mismatches.get(shape, (0, now))
+        return mismatches >= DISTRUST_AT and now < until
 
-    def doubted(self, now: float) -> list[Shape]:
-        return [shape for shape in self._doubts | self._owed if self.doubts(shape, now)]
+    def distrusted(self, now: float) -> list[RequestShape]:
+        return [
+            shape for shape in self._mismatches | self._matches_needed if self.distrusts(shape, now)
+        ]
 
-    def _is_suspect(self, shape: Shape) -> bool:
-        """A shape that was never compared is not trusted while another of its API differs."""
-        alike = ((other.model, other.api) == (shape.model, shape.api) for other in self._owed)
+    def _is_suspect(self, shape: RequestShape) -> bool:
+        """Return whether the shape was never compared, while another of its API differs."""
+        alike = (
+            (other.model, other.api) == (shape.model, shape.api) for other in self._matches_needed
+        )
         return shape not in self._compared and any(alike)

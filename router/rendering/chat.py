@@ -1,4 +1,4 @@
-"""A chat request as the text that vLLM would tokenize.
+"""Turns a chat request into the text that vLLM would tokenize.
 
 vLLM does not hand a template the client's JSON: it rebuilds each message and tool, and every
 dropped, added or moved key can change the text. Nothing here changes the request itself.
@@ -35,9 +35,9 @@ def check_all_text(body: Mapping[str, Any]) -> None:
 
 
 def chat_text(
-    body: Mapping[str, Any], tokenizer: Tokenizer, validated: bool = True, hurried: bool = False
+    body: Mapping[str, Any], tokenizer: Tokenizer, validated: bool = True, on_loop: bool = False
 ) -> str:
-    """`validated` is false for messages that vLLM makes itself, whose keys keep their order."""
+    """Return the chat's text. `validated` is False if vLLM made the messages: keys keep order."""
     variables = {**tokenizer.special_tokens, **_arguments(body)}
     template = tokenizer.templates.get("default")
     if variables["tools"] is not None:
@@ -55,12 +55,12 @@ def chat_text(
         messages = _developer_as_system(messages)
     variables["messages"] = messages
     if variables.pop("continue_final_message"):
-        return _run_until_final_words(template, variables, hurried)
-    return _run(template, variables, hurried)
+        return _run_to_continue(template, variables, on_loop)
+    return _run(template, variables, on_loop)
 
 
 def implied_arguments(body: Mapping[str, Any]) -> Json:
-    """The template's variables that other fields than `chat_template_kwargs` set."""
+    """Return the template variables that fields other than `chat_template_kwargs` set."""
     implied = {key: body.get(key) for key in ("documents", "reasoning_effort")}
     effort, own = implied["reasoning_effort"], field(body, "chat_template_kwargs", dict, {})
     if effort is not None and "enable_thinking" not in own:
@@ -69,7 +69,7 @@ def implied_arguments(body: Mapping[str, Any]) -> Json:
 
 
 def _arguments(body: Mapping[str, Any]) -> Json:
-    """The template's variables. Later sources win, and null and "auto" mean "not set"."""
+    """Return the template's variables. Later sources win, and null and "auto" mean "not set"."""
     own = field(body, "chat_template_kwargs", dict, {})
     if body.get("chat_template") is not None or own.get("chat_template") is not None:
         raise RenderError("unsupported", "the request brings its own chat template")
@@ -88,7 +88,7 @@ def _arguments(body: Mapping[str, Any]) -> Json:
 
 
 def with_tools(chat: Json, tools: list[Json]) -> Json:
-    """For the other APIs, which do show the template an empty list. An argument can say that."""
+    """Return the chat with those tools. Other APIs than chat do show the template an empty list."""
     if tools:
         return chat | {"tools": tools}
     arguments: Json = {"tools": []} | field(chat, "chat_template_kwargs", dict, {})
@@ -152,7 +152,7 @@ def _parts(message: Json) -> list[Json]:
 
 
 def _developer_as_system(messages: list[Json]) -> list[Json]:
-    """Many templates take one system message, at the start, so several become one."""
+    """Return the messages with one system message, at the start, as many templates require."""
     system = [m for m in messages if m["role"] in ("system", "developer")]
     others = [m for m in messages if m["role"] not in ("system", "developer")]
     if len(system) == 1 and system[0] is messages[0]:
@@ -162,17 +162,17 @@ def _developer_as_system(messages: list[Json]) -> list[Json]:
     return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *others]
 
 
-def _run(template: ChatTemplate, variables: Json, hurried: bool) -> str:
+def _run(template: ChatTemplate, variables: Json, on_loop: bool) -> str:
     try:
-        return template.render(variables, hurried)
+        return template.render(variables, on_loop)
     except Exception as error:  # its message may quote the prompt, so only its type goes on
         raise RenderError(
             "template_failed", f"the chat template raised {type(error).__name__}"
         ) from None
 
 
-def _run_until_final_words(template: ChatTemplate, variables: Json, hurried: bool) -> str:
-    """Mark where the last message's own text ends, and cut off what the template puts after it."""
+def _run_to_continue(template: ChatTemplate, variables: Json, on_loop: bool) -> str:
+    """Return the chat's text, cut off where the last message's own text ends."""
     last = variables["messages"][-1]
     if variables["add_generation_prompt"] or last["content"] == []:
         raise RenderError(
@@ -183,7 +183,7 @@ def _run_until_final_words(template: ChatTemplate, variables: Json, hurried: boo
     )
     words = owner[key].strip()
     owner[key] += f"{_END_MARK} "
-    text, mark, rest = _run(template, variables, hurried).rpartition(_END_MARK)
+    text, mark, rest = _run(template, variables, on_loop).rpartition(_END_MARK)
     if not mark or words not in text:
         raise RenderError("template_failed", "the chat template drops the message to continue")
     # A template that trimmed the space after the mark would have trimmed the message's own.

@@ -6,36 +6,36 @@ from array import array
 from typing import NamedTuple
 
 from ..engines.client import PodError
-from .agreement import Agreement, Shape
+from .agreement import Agreement, RequestShape
 from .errors import RenderError
-from .remote import MAX_PLAIN_BYTES, Answer, Question, RemoteRenderer
+from .remote import MAX_TEXT_BODY_BYTES, RemoteRenderer, RemoteResult, RenderRequest
 from .token_cache import Ids
 
 log = logging.getLogger(__name__)
 
 BUDGET_S = 10.0
-AT_ONCE = 4  # each keeps a request's body in memory
+MAX_COMPARISONS = 4  # each keeps a request's body in memory
 
 
-class Local(NamedTuple):
-    """What local rendering made of one request."""
+class LocalResult(NamedTuple):
+    """The token ids that local rendering gave one request."""
 
-    question: Question
-    shape: Shape
+    request: RenderRequest
+    shape: RequestShape
     ids: list[Ids]
 
 
 class Comparer:
-    def __init__(self, asker: RemoteRenderer, agreement: Agreement) -> None:
-        self._asker = asker
+    def __init__(self, remote: RemoteRenderer, agreement: Agreement) -> None:
+        self._remote = remote
         self._agreement = agreement
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def start(self, local: Local, answer: Answer | None = None) -> bool:
-        """With no `answer`, a pod is asked for one. False if there is no room for the request."""
-        if len(self._tasks) >= AT_ONCE or len(local.question.body.raw) > MAX_PLAIN_BYTES:
+    def start(self, local: LocalResult, result: RemoteResult | None = None) -> bool:
+        """Compare with `result`, or ask a pod. Return False if busy, or the body is too large."""
+        if len(self._tasks) >= MAX_COMPARISONS or len(local.request.body.raw) > MAX_TEXT_BODY_BYTES:
             return False
-        task = asyncio.create_task(self._compare(local, answer))
+        task = asyncio.create_task(self._compare(local, result))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return True
@@ -44,10 +44,10 @@ class Comparer:
         for task in self._tasks:
             task.cancel()
 
-    async def _compare(self, local: Local, answer: Answer | None) -> None:
+    async def _compare(self, local: LocalResult, result: RemoteResult | None) -> None:
         try:
-            answer = answer or await self._asker.ask(local.question, BUDGET_S)
-            agreed = [array("I", prompt.tokens) for prompt in answer.prompts] == local.ids
+            result = result or await self._remote.render(local.request, BUDGET_S)
+            agreed = [array("I", prompt.tokens) for prompt in result.prompts] == local.ids
         except (PodError, RenderError):
             return
         except Exception as error:  # its text may quote the prompt

@@ -1,6 +1,6 @@
-"""A name for the conversation that a request belongs to, for when the index cannot find it.
+"""Hashes the conversation that a request belongs to, for when the index cannot find it.
 
-It covers the text before the model's first turn, which every later turn repeats. Only
+The hash covers the text before the model's first turn, which every later turn repeats. Only
 the text counts, since clients rewrap old messages and move cache marks from turn to turn.
 """
 
@@ -29,7 +29,7 @@ _MEDIA_KEYS = ("image_url", "audio_url", "video_url", "input_audio", "source")
 def conversation_of(
     body: Mapping[str, Any], *scope: str | None, ids: Sequence[int] = ()
 ) -> bytes | None:
-    """Hash the leading text, or with none, the prompt's `ids`. `scope` is model, adapter, salt."""
+    """Return a hash of the leading text, or else of `ids`. `scope` is model, adapter and salt."""
     texts = []
     for content in _leading(body):
         if type(content) is str:  # most are, and every request comes here
@@ -64,7 +64,7 @@ def _leading(body: Mapping[str, Any]) -> Iterator[Any]:
 
 
 def _texts(content: Any) -> Iterator[str]:
-    """Of an image, its address or data."""
+    """Yield the content's texts. For an image, that is its address or its data."""
     for part in content[:MAX_TEXTS] if isinstance(content, list) else [content]:
         for keys in (("text", *_MEDIA_KEYS, "uuid"), ("url", "data")):
             if isinstance(part, dict):

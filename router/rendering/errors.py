@@ -1,4 +1,4 @@
-"""Why a request's token ids are not known."""
+"""The error that says why a request's token ids are not known."""
 
 from typing import Literal
 
@@ -25,5 +25,5 @@ class RenderError(Exception):
         self.reason = reason  # fit for a metric's label
 
 
-def not_quick() -> RenderError:
+def too_slow_for_loop() -> RenderError:
     return RenderError("slow", "it is too much work for the event loop")

@@ -1,4 +1,4 @@
-"""How vLLM and transformers pick a model's renderer, and its tokenizer's class."""
+"""Picks a model's renderer and its tokenizer's class, the way vLLM and transformers do."""
 
 from collections.abc import Collection, Mapping
 from fnmatch import filter as matching
@@ -28,7 +28,7 @@ TYPES_THAT_IGNORE_CLASS = frozenset(
 
 
 def mistral_vocabulary(files: Collection[str]) -> str | None:
-    """The file that mistral-common reads, if it tokenizes a model that has these files.
+    """Return the file that mistral-common reads, if it tokenizes a model that has these files.
 
     A copy of such a model's tokenizer has no weights beside it, but no tokenizer.json either.
     """
@@ -42,7 +42,7 @@ def has_library(renderer: str | None) -> bool:
 
 
 def own_renderer(model: Mapping[str, Any]) -> str | None:
-    """What renders chats in place of a Jinja template, by the model's config.json."""
+    """Return what renders the model's chats in place of a Jinja template, by its config.json."""
     if model.get("model_type") == "gpt_oss":
         return "harmony"
     names = map(str, model.get("architectures") or ())

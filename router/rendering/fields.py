@@ -12,7 +12,7 @@ MISTRAL_ID_CHARS = 9  # for Mistral, vLLM keeps the end of a call's id, except i
 
 
 def field(owner: Any, key: str, kind: type[T], default: T) -> T:
-    """A request's optional field; null counts as absent."""
+    """Return an optional field of a request, or `default` if it is absent or null."""
     if not isinstance(owner, dict):
         raise RenderError("invalid", f"expected an object with `{key}`")
     value = owner.get(key)
@@ -32,7 +32,7 @@ def present(owner: Json, *keys: str) -> Json:
 
 
 def _ordered(owner: Json, *first: str) -> Json:
-    """Validation moves the keys that it knows to the front, and `tojson` shows their order."""
+    """Return `owner` with those keys first, as validation leaves it. `tojson` shows the order."""
     return present(owner, *first) | owner
 
 

@@ -1,7 +1,7 @@
-"""The chats of gpt-oss as vLLM 0.36 renders them. Importing this needs the `harmony` extra.
+"""Renders the chats of gpt-oss as vLLM 0.36 does. Importing this needs the `harmony` extra.
 
 The library gives the vocabulary, the system message and the text that describes tools. Messages are
-framed here: their text can then come from the turn cache, and vLLM reorders a call's header anyway.
+framed here: their text can then come from the token cache, and vLLM reorders a call's header too.
 """
 
 import json
@@ -21,11 +21,11 @@ from .token_cache import Ids, TokenCache
 
 START, CHANNEL, MESSAGE, END, CALL = 200006, 200005, 200008, 200007, 200012
 # The library keeps the GIL, for a time that grows with the square of a word's length. So it gets
-# short pieces, which end where the vocabulary's own pattern always ends a word.
-PIECE_CHARS = 512
+# short segments, which end where the vocabulary's own pattern always ends a word.
+SEGMENT_CHARS = 512
 MAX_TOOLS_CHARS = 1 << 17  # as JSON; they are described in one call
 _WORD_ENDS = r'\Z|(?<=\S)(?= )|(?<=\n)(?=[^\s/])|(?<=[^\W_])(?=[",\uff0c。])|(?<=[a-z])(?=[0-9])'
-_PIECE = re.compile(rf".{{1,{PIECE_CHARS}}}(?:{_WORD_ENDS})", re.DOTALL)
+_SEGMENT = re.compile(rf".{{1,{SEGMENT_CHARS}}}(?:{_WORD_ENDS})", re.DOTALL)
 
 
 class _Message(NamedTuple):
@@ -45,9 +45,9 @@ class Harmony:
         _encoding()
 
     def split(self, text: str) -> list[str]:
-        return list(_pieces(text))
+        return list(_segments(text))
 
-    def pack(self, text: str) -> Ids:
+    def token_ids(self, text: str) -> Ids:
         return array("I", _encoding().encode(text, disallowed_special=()))
 
     def chat_ids(
@@ -63,7 +63,7 @@ class Harmony:
             if message.channel != "analysis" or place > answer:
                 for each in message.framed():
                     ids.extend([each] if isinstance(each, int) else cache.encode(self, each, salt))
-        return ids + array("I", [START]) + self.pack("assistant")
+        return ids + array("I", [START]) + self.token_ids("assistant")
 
 
 @lru_cache
@@ -71,17 +71,17 @@ def _encoding() -> library.HarmonyEncoding:
     return library.load_harmony_encoding("HarmonyGptOss")
 
 
-def _pieces(text: str) -> Iterator[str]:
+def _segments(text: str) -> Iterator[str]:
     start = 0
     while start < len(text):
-        if not (piece := _PIECE.match(text, start)):
-            raise RenderError("unsupported", f"it has {PIECE_CHARS} characters with no break")
-        yield piece[0]
-        start = piece.end()
+        if not (segment := _SEGMENT.match(text, start)):
+            raise RenderError("unsupported", f"it has {SEGMENT_CHARS} characters with no break")
+        yield segment[0]
+        start = segment.end()
 
 
 def _is_like_a_chat(body: Mapping[str, Any], chat: Mapping[str, Any]) -> bool:
-    """The two APIs differ over empty messages, and only responses have the rest of these."""
+    """Return whether a response renders like its chat. The APIs differ over empty messages."""
     items = body["input"] if isinstance(body["input"], list) else []
     return (
         all(tool.get("type") == "function" for tool in body.get("tools") or ())
@@ -102,7 +102,7 @@ def _texts(message: Json) -> list[str]:
 
 
 def _conversation(chat: Mapping[str, Any], salt: str | None, in_order: bool) -> Iterator[_Message]:
-    """A result is named after the last call with its id: so far if `in_order`, or else of all."""
+    """Yield the messages. A result is named by the last call with its id (so far if in order)."""
     sent, tools = chat["messages"], field(chat, "tools", list, [])
     # The variable is the one that pins the date of vLLM's own prompts.
     today = os.environ.get("VLLM_SYSTEM_START_DATE") or date.today().isoformat()
@@ -173,8 +173,8 @@ def _tools_text(tools: list[Json], salt: str | None) -> str:
 
 @lru_cache(64)
 def _described(listed: str, salt: str | None) -> str:
-    """The salt keeps entries apart, for the turn cache's reason."""
-    list(_pieces(listed.encode().decode("unicode_escape")))  # refuses a word that would take long
+    """Return the text that describes the tools. The salt separates tenants, as in `TokenCache`."""
+    list(_segments(listed.encode().decode("unicode_escape")))  # refuses a word that would take long
     tools = [library.ToolDescription.new(*fields) for fields in json.loads(listed)]
     return _text_of(library.Role.DEVELOPER, library.DeveloperContent().with_function_tools(tools))
 

@@ -1,4 +1,4 @@
-"""One tokenizer: loading it in the background, and the threads that run it."""
+"""Loads one tokenizer in the background, and runs it on threads or on the event loop."""
 
 import logging
 import threading
@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from .errors import RenderError
-from .threads import Lane, T
+from .threads import T, ThreadPool
 from .tokenizer import Tokenizer, TokenizerError
 
 log = logging.getLogger(__name__)
@@ -17,13 +17,13 @@ RELOAD_AFTER_S = 60.0
 LONG_BYTES = 1 << 16  # larger bodies have threads of their own, so they cannot starve the rest
 BUDGET_S = 0.5  # for the shortest body
 BUDGET_S_PER_BYTE = 4e-6  # five times what tokenizers 0.23 takes: 128K tokens get 2.6 s in all
-MAX_BUDGET_S = 4.0  # a job that is under way still fills the cache for the next turn
+MAX_BUDGET_S = 4.0  # work that is under way still fills the cache for the next turn
 QUICK_S = 0.02  # generous, since a thread may wait for the GIL
-QUICK_STREAK = 16  # so many quick jobs in a row show that the event loop can try the next itself
+QUICK_STREAK = 16  # so many quick runs in a row show that the event loop can try the next itself
 
 
 class Loader:
-    """A load that fails is tried again from time to time."""
+    """One tokenizer and its thread pools. A load that fails is tried again from time to time."""
 
     def __init__(self, source: str, chat_template: Path | None) -> None:
         self.source = source
@@ -32,7 +32,7 @@ class Loader:
         self._tokenizer: Tokenizer | None = None
         self._next_try = 0.0
         self._streak = 0
-        self._lanes: dict[bool, Lane] = {}  # by whether bodies are long
+        self._pools: dict[bool, ThreadPool] = {}  # by whether bodies are long
         self.get()
 
     def get(self) -> Tokenizer | None:
@@ -43,10 +43,10 @@ class Loader:
         return self._tokenizer
 
     def is_slow(self) -> bool:
-        return any(lane.is_slow for lane in self._lanes.values())
+        return any(pool.is_slow for pool in self._pools.values())
 
     async def run(self, work: Callable[[bool], T], body_bytes: int) -> T:
-        """`work` is told whether it is on the event loop, and must then refuse to take long.
+        """Return `work(on_loop)`. On the event loop, `work` must raise rather than take long.
 
         A thread costs more than a usual request. But nothing can end a stuck call on the event
         loop, so only a tokenizer that keeps proving quick runs there.
@@ -57,16 +57,16 @@ class Loader:
             except RenderError as error:
                 if error.reason not in ("slow", "template_failed"):
                     raise
-        if (is_long := body_bytes > LONG_BYTES) not in self._lanes:
-            self._lanes[is_long] = Lane()
+        if (is_long := body_bytes > LONG_BYTES) not in self._pools:
+            self._pools[is_long] = ThreadPool()
         budget_s = min(BUDGET_S + BUDGET_S_PER_BYTE * body_bytes, MAX_BUDGET_S)
-        job = partial(work, False) if is_long else partial(self._timed, work, False)
-        return await self._lanes[is_long].run(job, budget_s)
+        task = partial(work, False) if is_long else partial(self._timed, work, False)
+        return await self._pools[is_long].run(task, budget_s)
 
-    def _timed(self, work: Callable[[bool], T], hurried: bool) -> T:
+    def _timed(self, work: Callable[[bool], T], on_loop: bool) -> T:
         started = time.monotonic()
         try:
-            return work(hurried)
+            return work(on_loop)
         finally:
             self._streak = self._streak + 1 if time.monotonic() - started < QUICK_S else 0
 

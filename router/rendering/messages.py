@@ -1,4 +1,4 @@
-"""A /v1/messages request as the chat request that vLLM makes of it."""
+"""Converts a /v1/messages request to the chat request that vLLM makes of it."""
 
 import json
 from collections.abc import Mapping
@@ -12,11 +12,11 @@ from .quirks import Quirks
 _UNSEEN_BLOCKS = ("redacted_thinking", "tool_reference")
 
 
-def as_chat(body: Mapping[str, Any], habits: Quirks) -> Json:
+def as_chat(body: Mapping[str, Any], quirks: Quirks) -> Json:
     sent, system = field(body, "messages", list, []), body.get("system")
     lead = system if isinstance(system, str) else _system_text(body, "system")
     inline = [_system_text(m, "content") for m in sent if field(m, "role", str, "") == "system"]
-    if any(inline) and habits.merges_system:
+    if any(inline) and quirks.merges_system:
         lead += "".join(inline)
         sent = [message for message in sent if message.get("role") != "system"]
     messages = [{"role": "system", "content": lead}] if lead else []
@@ -26,7 +26,7 @@ def as_chat(body: Mapping[str, Any], habits: Quirks) -> Json:
         "reasoning_effort": field(body, "output_config", dict, {}).get("effort"),
     }
     if field(body, "thinking", dict, {}).get("type") in ("disabled", "between_tools"):
-        chat["reasoning_effort"] = habits.least_effort
+        chat["reasoning_effort"] = quirks.least_effort
     if body.get("tools") is None:
         return chat
     return with_tools(chat, [_tool(tool) for tool in field(body, "tools", list, [])])
@@ -47,7 +47,7 @@ def _blocks(owner: Mapping[str, Any], key: str) -> list[Any]:
 
 
 def _messages(sent: Json) -> list[Json]:
-    """Each tool result becomes a message of its own, ahead of the rest of the user's."""
+    """Return the chat messages for one message. Each tool result gets its own, and goes first."""
     role = sent.get("role")
     if role == "system":
         text = _system_text(sent, "content")

@@ -1,4 +1,4 @@
-"""Mistral's tokenizer mode as vLLM 0.36 runs it. Importing this needs the `mistral` extra."""
+"""Runs Mistral's tokenizer mode as vLLM 0.36 does. Importing this needs the `mistral` extra."""
 
 from array import array
 from collections.abc import Mapping
@@ -22,14 +22,14 @@ class Mistral:
         self._tokenizer: Any = MistralTokenizer.from_file(vocabulary, ValidationMode.test)
 
     def encode(self, text: str, special: bool) -> Any:
-        """The ids of a completion's text, held as an `Encoding` holds them."""
+        """Return the ids of a completion's text, in `.ids` as an `Encoding` has them."""
         words = self._tokenizer.instruct_tokenizer.tokenizer
         return SimpleNamespace(ids=words.encode(text, bos=special, eos=False))
 
     def chat_ids(
         self, chat: Mapping[str, Any], body: Mapping[str, Any], is_response: bool, cache: TokenCache
     ) -> Ids:
-        """The library takes only whole conversations, so the cache is of no use to it."""
+        """Return the chat's ids. The library takes only whole chats, so `cache` is not used."""
         if body.get("chat_template_kwargs") or field(body, "output_config", dict, {}).get("format"):
             raise RenderError("unsupported", "it has an option that only the engine can render")
         request = ChatCompletionRequest.from_openai(
@@ -43,7 +43,7 @@ class Mistral:
 
 
 def _response_format(form: Json) -> Json:
-    """Recent models print the schema."""
+    """Return the library's argument for a response format. Recent models print the schema."""
     spec = {k: v for k, v in field(form, "json_schema", dict, {}).items() if v is not None}
     if form.get("type") != "json_object" and "schema" not in spec:
         return {}

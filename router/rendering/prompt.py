@@ -1,4 +1,4 @@
-"""A request body as the token ids that vLLM would compute for it.
+"""Turns a request body into the token ids that vLLM would compute for it.
 
 Wrong ids would send traffic after a hit that is not there, so any doubt is a RenderError.
 """
@@ -12,18 +12,18 @@ from typing import Any, Literal
 
 from . import messages, responses
 from .chat import chat_text, check_all_text
-from .errors import RenderError, not_quick
+from .errors import RenderError, too_slow_for_loop
 from .fields import field, salt_of
-from .quirks import EFFORTS, GREETING, USUAL, Quirks, least_effort
+from .quirks import EFFORTS, GREETING, NO_QUIRKS, Quirks, least_effort
 from .token_cache import Ids, TokenCache
-from .tokenizer import QUICK_CHARS, Frame, Tokenizer
+from .tokenizer import MAX_CHARS_ON_LOOP, Frame, Tokenizer
 
 Api = Literal["chat", "completions", "responses", "messages"]
 MAX_TOKEN_ID = 2**32 - 1
 MAX_PROMPTS = 256  # of one request; each is scored on the event loop
 MAX_TOKENS = 2 << 20  # of one request; more than models take
 MAX_PARTS = 20_000  # messages and parts of them; each costs Python steps, which keep the GIL
-QUICK_PARTS = 128
+MAX_PARTS_ON_LOOP = 128
 CHARS_PER_TOKEN = 4  # to hold text to MAX_TOKENS before it is tokenized
 NO_FRAME: Frame = ([], [])
 
@@ -34,43 +34,43 @@ def render(
     tokenizer: Tokenizer | None,
     cache: TokenCache | None = None,
     context: int | None = None,
-    hurried: bool = False,
+    on_loop: bool = False,
 ) -> list[Ids]:
-    """The ids of each prompt in `body`. `context` is the pods' `max_model_len`.
+    """Return the ids of each prompt in `body`. `context` is the pods' `max_model_len`.
 
-    Blocks, is thread-safe, and raises only RenderError. If `hurried`, long work is one too.
+    Blocks, is thread-safe, and raises only RenderError. With `on_loop`, long work raises it too.
     """
     salt = salt_of(body)
-    if hurried and tokenizer and tokenizer.library:  # it has no way to stop in time
-        raise not_quick()
+    if on_loop and tokenizer and tokenizer.library:  # it has no way to stop in time
+        raise too_slow_for_loop()
     if api == "completions":
         prompts = _prompts(body)
     else:
         if (parts := _count_parts(body)) > MAX_PARTS:
             raise RenderError("too_large", f"it has over {MAX_PARTS} messages and parts")
-        if hurried and parts > QUICK_PARTS:
-            raise not_quick()
+        if on_loop and parts > MAX_PARTS_ON_LOOP:
+            raise too_slow_for_loop()
         tokenizer = _needed(tokenizer)
         if api == "responses" and responses.has_rewritten_tools(body):
             raise RenderError("unsupported", "it has a tool that only the engine can render")
         try:
-            sent, body = body, as_chat(body, api, _habits(tokenizer, api))
+            sent, body = body, as_chat(body, api, _quirks(tokenizer, api))
             if tokenizer.library:
                 prompts = [_by_library(body, sent, api, tokenizer, cache or TokenCache(0))]
                 if (tokenizer.renderer, api) == ("harmony", "chat"):
                     return prompts  # vLLM does not truncate these
             else:
-                prompts = [chat_text(body, tokenizer, api != "responses", hurried)]
+                prompts = [chat_text(body, tokenizer, api != "responses", on_loop)]
         except RecursionError:
             raise RenderError("invalid", "the request is nested too deeply") from None
     if len(prompts) > MAX_PROMPTS or sum(map(_rough_length, prompts)) > MAX_TOKENS:
         raise RenderError("too_large", f"it has over {MAX_PROMPTS} prompts or {MAX_TOKENS} tokens")
-    if hurried and len(prompts) > 1:
-        raise not_quick()
+    if on_loop and len(prompts) > 1:
+        raise too_slow_for_loop()
     special, rendered = adds_special_tokens(body, api), []
     for prompt in prompts:
         if isinstance(prompt, str):
-            ids = _encode(prompt, _needed(tokenizer), cache, salt, hurried)
+            ids = _encode(prompt, _needed(tokenizer), cache, salt, on_loop)
             frame = _needed(tokenizer).frame if special else NO_FRAME
             if frame != NO_FRAME:
                 ids = array("I", frame[0]) + ids + array("I", frame[1])
@@ -82,18 +82,18 @@ def render(
     return rendered
 
 
-def as_chat(body: Mapping[str, Any], api: Api, habits: Quirks) -> Mapping[str, Any]:
+def as_chat(body: Mapping[str, Any], api: Api, quirks: Quirks) -> Mapping[str, Any]:
     if api == "messages":
-        return messages.as_chat(body, habits)
-    return responses.as_chat(body, habits) if api == "responses" else body
+        return messages.as_chat(body, quirks)
+    return responses.as_chat(body, quirks) if api == "responses" else body
 
 
 @lru_cache
-def _habits(tokenizer: Tokenizer, api: Api) -> Quirks:
-    """vLLM finds those of /v1/messages by trying the renderer, and so does this."""
+def _quirks(tokenizer: Tokenizer, api: Api) -> Quirks:
+    """Return the model's quirks. For /v1/messages it tries the renderer, as vLLM does."""
     library = tokenizer.library
     if api != "messages":
-        return Quirks(is_harmony=True) if library and tokenizer.renderer == "harmony" else USUAL
+        return Quirks(is_harmony=True) if library and tokenizer.renderer == "harmony" else NO_QUIRKS
 
     def greeting(effort: str) -> object:
         chat = {"messages": GREETING, "reasoning_effort": effort}
@@ -135,7 +135,7 @@ def adds_special_tokens(body: Mapping[str, Any], api: Api) -> bool:
 
 
 def has_text(body: Mapping[str, Any], api: Api) -> bool:
-    """Token ids need no tokenizer."""
+    """Return whether the request needs a tokenizer, which a prompt of token ids does not."""
     prompt = body.get("prompt")
     first = prompt[0] if prompt and isinstance(prompt, list) else prompt
     return api != "completions" or isinstance(first, str)
@@ -183,12 +183,12 @@ def _token_ids(prompt: Any) -> Ids:
 
 
 def _encode(
-    text: str, tokenizer: Tokenizer, cache: TokenCache | None, salt: str | None, hurried: bool
+    text: str, tokenizer: Tokenizer, cache: TokenCache | None, salt: str | None, on_loop: bool
 ) -> Ids:
     try:
         if cache:
-            return cache.encode(tokenizer, text, salt, QUICK_CHARS if hurried else inf)
-        return tokenizer.pack(text)
+            return cache.encode(tokenizer, text, salt, MAX_CHARS_ON_LOOP if on_loop else inf)
+        return tokenizer.token_ids(text)
     except (KeyboardInterrupt, SystemExit, RenderError):
         raise
     except BaseException as error:  # a lone surrogate, or a Rust panic, which is no Exception
@@ -196,13 +196,13 @@ def _encode(
 
 
 def truncate(ids: Ids, body: Mapping[str, Any], context: int | None, frame: Frame | None) -> Ids:
-    """`frame` is the special tokens that were put around `ids`, or None if they are unknown."""
+    """Return `ids`, truncated as vLLM would. `frame` is their special tokens, if known."""
     limit = field(body, "truncate_prompt_tokens", int, len(ids))
     side = body.get("truncation_side")
     if limit == -1:
         if context is None or body.get("max_tokens") == 0:
             raise RenderError("unsupported", "only the engine knows how much of the prompt fits")
-        limit = context - 1  # room for one token of the reply
+        limit = context - 1  # leaves one token for the reply
     if limit < 0 or side not in (None, "left", "right"):
         raise RenderError("invalid", "`truncate_prompt_tokens` or `truncation_side` is not valid")
     excess = len(ids) - limit
@@ -211,7 +211,7 @@ def truncate(ids: Ids, body: Mapping[str, Any], context: int | None, frame: Fram
     if frame is None:
         raise RenderError("unsupported", "only the engine knows what truncating leaves")
     before, after = map(len, frame)
-    # With no side named the tokenizer does the cutting, and has its own ways with so small a limit.
+    # With no side named the tokenizer does the cutting, and has its own rules for so small a limit.
     if side is None and frame != NO_FRAME and limit <= before + after:
         raise RenderError("unsupported", "only the engine knows what truncating leaves")
     if limit < before + after:  # otherwise the added tokens are kept

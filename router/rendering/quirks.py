@@ -1,4 +1,4 @@
-"""What vLLM does for one model and not for another when it turns a request into a chat."""
+"""Finds the quirks: the ways in which vLLM turns a request into a chat differently by model."""
 
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -21,14 +21,14 @@ class Quirks(NamedTuple):
     release: tuple[int, int] = LATEST  # of vLLM, which words custom tools its own way
 
 
-USUAL = Quirks()
+NO_QUIRKS = Quirks()
 
 
-class Refused(PodError):
-    """A pod has answered 400."""
+class BadRequest(PodError):
+    """The pod has answered 400."""
 
 
-def depends_on_habits(body: Json, api: str) -> bool:
+def depends_on_quirks(body: Json, api: str) -> bool:
     if api == "responses":
         has_custom_tools = _has(body.get("tools"), "type", "custom", "namespace")
         return has_custom_tools or has_calls(body) or _has(body.get("input"), "type", "reasoning")
@@ -48,7 +48,7 @@ def _has(items: Any, key: str, *values: str) -> bool:
 
 
 def least_effort(prompts: Mapping[str, object]) -> str:
-    """A model that refuses "none", or takes it for another effort, gets "low".
+    """Return the effort for disabled thinking: "low" if "none" is refused or acts as another.
 
     `prompts` has the greeting at each effort, or None where that was refused.
     """
@@ -61,7 +61,7 @@ def is_harmony(ids: Sequence[int]) -> bool:
 
 
 def release_of(version: str) -> tuple[int, int]:
-    """A build from source with no tags calls itself 0.1."""
+    """Return vLLM's release, at most LATEST. A build from source with no tags calls itself 0.1."""
     found = re.match(r"0\.(\d\d)\b", version)
     return min((0, int(found[1])), LATEST) if found else LATEST
 
@@ -78,25 +78,25 @@ async def probe(
     tokenize: Callable[[Json], Awaitable[Sequence[int]]],
     count_tokens: Callable[[Json], Awaitable[int]],
 ) -> Quirks:
-    """Find out the habits that matter to `api`, through two routes that every pod has."""
+    """Return the quirks that matter to `api`, found through two routes that every pod has."""
     if api == "responses":
         if is_harmony(await tokenize({"messages": GREETING})):
             return Quirks(is_harmony=True)
         try:
             usual, marked = await tokenize(_one_call()), await tokenize(_one_call(unknown="key"))
-        except Refused:  # a template that prints whatever it is given would have taken both
-            return USUAL
+        except BadRequest:  # a template that prints whatever it is given would have taken both
+            return NO_QUIRKS
         return Quirks(prints_whole_calls=usual != marked)
     prompts: dict[str, object] = {}
     for effort in EFFORTS:
         try:
             prompts[effort] = await tokenize({"messages": GREETING, "reasoning_effort": effort})
-        except Refused:
+        except BadRequest:
             prompts[effort] = None
     late = [*GREETING, {"role": "system", "content": " b"}]
     merged = await count_tokens({"system": "a b", "messages": GREETING})
     try:
         merges = await count_tokens({"system": "a", "messages": late}) == merged
-    except Refused:  # a merged message would have been taken
+    except BadRequest:  # a merged message would have been taken
         merges = False
     return Quirks(merges, least_effort(prompts))

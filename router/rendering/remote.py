@@ -1,4 +1,4 @@
-"""Asking a pod for a request's token ids: by its render route, or else by /tokenize."""
+"""Asks a pod for a request's token ids: by its render route, or else by /tokenize."""
 
 import asyncio
 import contextlib
@@ -20,21 +20,23 @@ from ..engines.models import ModelInfo, PodAddress
 from ..net.bodies import Body
 from ..net.upstream import HttpError, Pool
 from .fields import Json
-from .plain import as_plain_text, is_faithful, second_try
 from .prompt import MAX_PROMPTS, MAX_TOKEN_ID, NO_FRAME, Api, adds_special_tokens, truncate
-from .quirks import USUAL, Quirks, Refused, depends_on_habits, is_harmony, probe, release_of
+from .quirks import NO_QUIRKS, BadRequest, Quirks, depends_on_quirks, is_harmony, probe, release_of
 from .token_cache import Ids
+from .tokenize_request import as_tokenize_request, is_equivalent, without_refused_fields
 
 T = TypeVar("T")
 
 BUDGET_S = 1.0  # for all calls about one request
 PAUSE_S = 10.0  # in which a pod that overran that is not asked about such requests
 MEDIA_OVERRUNS = 3  # in a row, before that pause: it may be one image's host that is slow
-LACKING_S = 300.0  # in which a route that a pod lacks is not tried there; it takes a restart to add
-HABITS_LAST_S = 300.0  # they change only when pods are restarted with another template
+LACKING_TTL_S = (
+    300.0  # in which a route that a pod lacks is not tried there; it takes a restart to add
+)
+QUIRKS_TTL_S = 300.0  # they change only when pods are restarted with another template
 MAX_REPLY_BYTES = 8 << 20  # a million ids
 MAX_MEDIA_REPLY_BYTES = 64 << 20  # before vLLM 0.32, the tensors come too
-MAX_PLAIN_BYTES = 2 << 20  # more is mostly media
+MAX_TEXT_BODY_BYTES = 2 << 20  # more is mostly media
 SMALL_BYTES = 1 << 16  # larger bodies are alike if their sizes are within a factor of about 4
 _LACKING = (403, 404, 405)  # vLLM 0.35 answers 403 without --enable-scale-out
 _NO_TENSORS = b',"mm_payload":"none"}'  # ends a body; of two equal keys the last counts
@@ -75,29 +77,29 @@ _RENDERED = msgspec.json.Decoder(
 Authorization = Callable[[PodAddress], str | None]  # the header for a call to that pod
 
 
-class Question(NamedTuple):
+class RenderRequest(NamedTuple):
     body: Body
     api: Api
     model: ModelInfo
     authorization: Authorization
 
 
-class Answer(NamedTuple):
+class RemoteResult(NamedTuple):
     source: Literal["render", "tokenize"]
     prompts: list[Prompt]  # they lack only adapter and salt
 
 
 class _Kind(NamedTuple):
-    """Requests that take a pod about as long to render."""
+    """A class of requests that take a pod about equally long to render."""
 
     has_media: bool
     size_class: int
 
 
-class _Errand(NamedTuple):
-    """What all the calls about one request share."""
+class _Context(NamedTuple):
+    """The request and the deadline that all the calls about one request share."""
 
-    question: Question
+    request: RenderRequest
     kind: _Kind
     budget_s: float
     deadline: float
@@ -107,8 +109,8 @@ _Route = tuple[str, str | None]  # a path, and an adapter
 
 
 @dataclass
-class _Record:
-    """What a pod has shown of itself."""
+class _PodState:
+    """The routes that a pod lacks, and the kinds of request that it has been too slow for."""
 
     lacking_until: dict[_Route, float] = field(default_factory=dict)
     paused_until: dict[_Kind, float] = field(default_factory=dict)
@@ -119,8 +121,8 @@ class _Record:
 class RemoteRenderer:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._records: WeakKeyDictionary[PodAddress, _Record] = WeakKeyDictionary()
-        self._habits: dict[tuple[str | None, Api], tuple[Quirks, float]] = {}  # and until when
+        self._states: WeakKeyDictionary[PodAddress, _PodState] = WeakKeyDictionary()
+        self._quirks: dict[tuple[str | None, Api], tuple[Quirks, float]] = {}  # and until when
         self._first_calls: set[asyncio.Task[bytes]] = set()
 
     def close(self) -> None:
@@ -131,114 +133,114 @@ class RemoteRenderer:
         now = time.monotonic()
         return sorted(
             pod.name
-            for pod, record in self._records.items()
-            if any(record.paused_until.get(kind, now) > now for kind in record.overruns)
+            for pod, state in self._states.items()
+            if any(state.paused_until.get(kind, now) > now for kind in state.overruns)
         )
 
     def lacking_routes(self) -> dict[str, list[str]]:
-        """By pod, the routes that are not being tried there."""
+        """Return, by pod, the routes that are not being tried there."""
         now, lacking = time.monotonic(), {}
-        for pod, record in self._records.items():
-            if routes := {path for (path, _), until in record.lacking_until.items() if until > now}:
+        for pod, state in self._states.items():
+            if routes := {path for (path, _), until in state.lacking_until.items() if until > now}:
                 lacking[pod.name] = sorted(routes)
         return lacking
 
-    async def ask(self, question: Question, budget_s: float | None = None) -> Answer:
-        """Raises PodError, or RenderError if the pod's ids cannot be truncated here."""
-        body, api, budget_s = question.body, question.api, budget_s or BUDGET_S
+    async def render(self, request: RenderRequest, budget_s: float | None = None) -> RemoteResult:
+        """Return a pod's ids. Raises PodError, or RenderError if they cannot be truncated here."""
+        body, api, budget_s = request.body, request.api, budget_s or BUDGET_S
         deadline = asyncio.get_running_loop().time() + budget_s
-        plain = await _plain_text(body, api, USUAL)
+        plain = await _tokenize_request(body, api, NO_QUIRKS)
         kind = _Kind(plain is None, ((len(body.raw) // SMALL_BYTES).bit_length() + 1) // 2)
-        errand = _Errand(question, kind, budget_s, deadline)
+        context = _Context(request, kind, budget_s, deadline)
         try:
             route = "/v1/chat/completions/render" if api == "chat" else f"/v1/{api}/render"
             data = body.raw[: body.raw.rfind(b"}")] + _NO_TENSORS
-            return Answer("render", await self._call(errand, route, data, _read_rendered))
+            return RemoteResult("render", await self._call(context, route, data, _read_rendered))
         except NoSuchRoute:
-            habits = USUAL if plain is None else await self._habits_for(errand)
-            if habits != USUAL:
-                plain = await _plain_text(body, api, habits)
-            if plain is None or not is_faithful(plain, body.fields, api, habits):
+            quirks = NO_QUIRKS if plain is None else await self._quirks_for(context)
+            if quirks != NO_QUIRKS:
+                plain = await _tokenize_request(body, api, quirks)
+            if plain is None or not is_equivalent(plain, body.fields, api, quirks):
                 raise
         try:
-            ids = await self._tokenize(errand, plain)
-        except Refused:
-            if api == "completions" or (other := second_try(plain)) == plain:
+            ids = await self._tokenize(context, plain)
+        except BadRequest:
+            if api == "completions" or (other := without_refused_fields(plain)) == plain:
                 raise
-            ids = await self._tokenize(errand, other)
+            ids = await self._tokenize(context, other)
         if api == "chat" and is_harmony(ids):  # vLLM does not truncate these
-            return Answer("tokenize", [Prompt(ids)])
+            return RemoteResult("tokenize", [Prompt(ids)])
         frame = None if adds_special_tokens(plain, api) else NO_FRAME
-        return Answer(
-            "tokenize", [Prompt(truncate(ids, plain, question.model.max_model_len, frame))]
+        return RemoteResult(
+            "tokenize", [Prompt(truncate(ids, plain, request.model.max_model_len, frame))]
         )
 
-    async def _habits_for(self, errand: _Errand) -> Quirks:
-        question = errand.question
-        if not depends_on_habits(question.body.fields, question.api):
-            return USUAL
-        key = question.model.base, question.api
-        named = {"model": question.body.fields.get("model")}
+    async def _quirks_for(self, context: _Context) -> Quirks:
+        request = context.request
+        if not depends_on_quirks(request.body.fields, request.api):
+            return NO_QUIRKS
+        key = request.model.base, request.api
+        named = {"model": request.body.fields.get("model")}
 
         async def count_tokens(body: Json) -> int:
             data = json.dumps(body | named).encode()
-            return await self._call(errand, "/v1/messages/count_tokens", data, _read_counted)
+            return await self._call(context, "/v1/messages/count_tokens", data, _read_counted)
 
-        habits, until = self._habits.get(key, (USUAL, 0.0))
+        quirks, until = self._quirks.get(key, (NO_QUIRKS, 0.0))
         if time.monotonic() >= until:
-            habits = await probe(
-                question.api, lambda body: self._tokenize(errand, body | named), count_tokens
+            quirks = await probe(
+                request.api, lambda body: self._tokenize(context, body | named), count_tokens
             )
-            if question.api == "responses":
+            if request.api == "responses":
                 with contextlib.suppress(NoSuchRoute):
-                    version = await self._call(errand, "/version", b"", _read_version)
-                    habits = habits._replace(release=release_of(version))
-            self._habits[key] = habits, time.monotonic() + HABITS_LAST_S
-        return habits
+                    version = await self._call(context, "/version", b"", _read_version)
+                    quirks = quirks._replace(release=release_of(version))
+            self._quirks[key] = quirks, time.monotonic() + QUIRKS_TTL_S
+        return quirks
 
-    async def _tokenize(self, errand: _Errand, plain: Mapping[str, Any]) -> Ids:
-        return await self._call(errand, "/tokenize", json.dumps(plain).encode(), _read_tokenized)
+    async def _tokenize(self, context: _Context, plain: Mapping[str, Any]) -> Ids:
+        return await self._call(context, "/tokenize", json.dumps(plain).encode(), _read_tokenized)
 
     async def _call(
-        self, errand: _Errand, route: str, data: bytes, read: Callable[[bytes], T]
+        self, context: _Context, route: str, data: bytes, read: Callable[[bytes], T]
     ) -> T:
-        question, kind = errand.question, errand.kind
+        request, kind = context.request, context.kind
         # An adapter that has just been unloaded gets a 404 too.
-        needed = route, question.model.lora_name
-        pod, record = self._choose(question.model.pods, needed, kind)
-        patience = MEDIA_OVERRUNS if kind.has_media else 1
-        if record.overruns[kind] >= patience:  # only this request finds out if it has recovered
-            record.paused_until[kind] = time.monotonic() + BUDGET_S
+        needed = route, request.model.lora_name
+        pod, state = self._choose(request.model.pods, needed, kind)
+        max_overruns = MEDIA_OVERRUNS if kind.has_media else 1
+        if state.overruns[kind] >= max_overruns:  # only this request finds out if it has recovered
+            state.paused_until[kind] = time.monotonic() + BUDGET_S
         url = pod.url + route
-        most = MAX_MEDIA_REPLY_BYTES if kind.has_media else MAX_REPLY_BYTES
+        max_bytes = MAX_MEDIA_REPLY_BYTES if kind.has_media else MAX_REPLY_BYTES
         try:
-            async with asyncio.timeout_at(errand.deadline):
-                post = self._post(pod, route, data, question.authorization(pod), most)
-                page = await (post if record.has_answered else self._first(post, record, errand))
+            async with asyncio.timeout_at(context.deadline):
+                post = self._post(pod, route, data, request.authorization(pod), max_bytes)
+                page = await (post if state.has_answered else self._first(post, state, context))
             found = _read(url, page, read)
         except NoSuchRoute:
-            record.lacking_until[needed] = time.monotonic() + LACKING_S
-            record.paused_until.pop(kind, None)
+            state.lacking_until[needed] = time.monotonic() + LACKING_TTL_S
+            state.paused_until.pop(kind, None)
             raise
         except TimeoutError:
-            record.overruns[kind] += 1
-            if record.overruns[kind] >= patience:
-                record.paused_until[kind] = time.monotonic() + PAUSE_S
-            raise PodError(f"{url} took over {errand.budget_s:g} s") from None
-        del record.overruns[kind]
-        record.paused_until.pop(kind, None)
+            state.overruns[kind] += 1
+            if state.overruns[kind] >= max_overruns:
+                state.paused_until[kind] = time.monotonic() + PAUSE_S
+            raise PodError(f"{url} took over {context.budget_s:g} s") from None
+        del state.overruns[kind]
+        state.paused_until.pop(kind, None)
         return found
 
-    async def _first(self, post: Awaitable[bytes], record: _Record, errand: _Errand) -> bytes:
-        """A pod may load its renderer for this call, so it goes on, and an answer ends a pause."""
+    async def _first(self, post: Awaitable[bytes], state: _PodState, context: _Context) -> bytes:
+        """Return a pod's first reply. It may be loading its renderer, so the call outlives ours."""
 
         def end(call: asyncio.Task[bytes]) -> None:
             self._first_calls.discard(call)
             if not call.cancelled() and not call.exception():
-                record.has_answered = True
-                record.paused_until.pop(errand.kind, None)
+                state.has_answered = True  # and a late reply still ends the pause
+                state.paused_until.pop(context.kind, None)
 
-        call = asyncio.create_task(asyncio.wait_for(post, errand.budget_s + PAUSE_S))
+        call = asyncio.create_task(asyncio.wait_for(post, context.budget_s + PAUSE_S))
         self._first_calls.add(call)
         call.add_done_callback(end)
         await asyncio.wait([call])
@@ -246,32 +248,34 @@ class RemoteRenderer:
 
     def _choose(
         self, pods: tuple[PodAddress, ...], route: _Route, kind: _Kind
-    ) -> tuple[PodAddress, _Record]:
+    ) -> tuple[PodAddress, _PodState]:
         now, first = time.monotonic(), random.randrange(len(pods) or 1)
         for pod in pods[first:] + pods[:first]:
-            record = self._records.get(pod) or self._records.setdefault(pod, _Record())
-            if max(record.lacking_until.get(route, now), record.paused_until.get(kind, now)) <= now:
-                return pod, record
+            state = self._states.get(pod) or self._states.setdefault(pod, _PodState())
+            if max(state.lacking_until.get(route, now), state.paused_until.get(kind, now)) <= now:
+                return pod, state
         raise NoSuchRoute("no pod can be asked now; see vLLM's --enable-scale-out")
 
     async def _post(
-        self, pod: PodAddress, route: str, data: bytes, authorization: str | None, most: int
+        self, pod: PodAddress, route: str, data: bytes, authorization: str | None, max_bytes: int
     ) -> bytes:
         try:
-            status, page = await self._pool.fetch(pod.url, route, authorization, most, data)
+            status, page = await self._pool.fetch(pod.url, route, authorization, max_bytes, data)
         except HttpError as error:
             raise PodError(f"{pod.url}{route}: {error}") from None
         if status != 200:
-            failure = NoSuchRoute if status in _LACKING else Refused if status == 400 else PodError
+            failure = (
+                NoSuchRoute if status in _LACKING else BadRequest if status == 400 else PodError
+            )
             raise failure(f"{pod.url}{route} answered {status}")
         return page
 
 
-async def _plain_text(body: Body, api: Api, habits: Quirks) -> Mapping[str, Any] | None:
+async def _tokenize_request(body: Body, api: Api, quirks: Quirks) -> Mapping[str, Any] | None:
     if len(body.raw) <= SMALL_BYTES:
-        return as_plain_text(body.fields, api, habits)
-    if len(body.raw) <= MAX_PLAIN_BYTES:
-        return await asyncio.to_thread(as_plain_text, body.fields, api, habits)
+        return as_tokenize_request(body.fields, api, quirks)
+    if len(body.raw) <= MAX_TEXT_BODY_BYTES:
+        return await asyncio.to_thread(as_tokenize_request, body.fields, api, quirks)
     return None
 
 
@@ -305,7 +309,7 @@ def _read_counted(page: bytes) -> int:
 
 
 def media_in(features: object) -> list[tuple[str, int]] | None:
-    """The images and the like of a request that was rendered elsewhere. None if they are odd."""
+    """Return the hash and offset of each image or the like in `features`. None if malformed."""
     try:
         return _media(msgspec.convert(features, _Features))
     except (msgspec.ValidationError, KeyError, ValueError):

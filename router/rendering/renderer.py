@@ -1,4 +1,4 @@
-"""A request's prompts: rendered here, or else by a pod, or else only named by a hash."""
+"""Gets a request's prompts: rendered here, or else by a pod, or else as a conversation's hash."""
 
 import logging
 import time
@@ -16,14 +16,14 @@ from ..engines.client import PodError
 from ..engines.models import ModelInfo
 from ..net.bodies import Body
 from ..net.upstream import Pool
-from .agreement import OPTIONS, Agreement, Shape
-from .comparing import Comparer, Local
+from .agreement import OPTIONS, Agreement, RequestShape
+from .comparing import Comparer, LocalResult
 from .conversation import conversation_of
 from .errors import RenderError
 from .fields import salt_of
 from .loader import Loader
 from .prompt import Api, has_text, render
-from .remote import Authorization, Question, RemoteRenderer
+from .remote import Authorization, RemoteRenderer, RenderRequest
 from .token_cache import Ids, TokenCache
 from .tokenizer import Tokenizer
 
@@ -34,18 +34,18 @@ _FIX = "prompts rendered here differ from the pods'; check `tokenizer`, `chat_te
 
 
 class Rendering(NamedTuple):
-    """What is known of a request's prompts."""
+    """The result of rendering a request: its prompts, or why they are not known."""
 
     prompts: Sequence[Prompt] = ()
     error: RenderError | None = None  # why there are none
     conversation: bytes | None = None  # a hash of its leading text, which later turns share
     source: Literal["none", "local", "render", "tokenize", "conversation"] = "none"
-    claim: tuple[Shape, int] | None = None  # the length that local rendering gave, used or not
-    told: tuple[Shape, int] | None = None  # the same, of /tokenize
+    local_length: tuple[RequestShape, int] | None = None  # even if its ids were not used
+    tokenize_length: tuple[RequestShape, int] | None = None  # by a pod's /tokenize
 
 
 class RenderingStatus(msgspec.Struct):
-    """docs/prompts.md explains the fields."""
+    """The counts of how requests were rendered. docs/prompts.md explains the fields."""
 
     sources: dict[str, int]
     fallbacks: dict[str, int]
@@ -59,12 +59,12 @@ class RenderingStatus(msgspec.Struct):
 class Renderer:
     def __init__(self, settings: Settings, pool: Pool) -> None:
         self._settings = settings
-        self._asker = RemoteRenderer(pool)
+        self._remote = RemoteRenderer(pool)
         self._cache = TokenCache()
         self._agreement = Agreement()
         # /tokenize is not given the request itself, so it can be wrong too.
-        self._of_tokenize = Agreement()
-        self._comparer = Comparer(self._asker, self._agreement)
+        self._tokenize_agreement = Agreement()
+        self._comparer = Comparer(self._remote, self._agreement)
         self._loaders: dict[tuple[str, Path | None], Loader] = {}
         self._by_root: dict[tuple[str | None, str], Loader] = {}  # and by base model
         self._sources: Counter[str] = Counter()
@@ -78,10 +78,10 @@ class Renderer:
 
     def close(self) -> None:
         self._comparer.close()
-        self._asker.close()
+        self._remote.close()
 
     def not_ready(self) -> str | None:
-        """What keeps a tokenizer that the settings name from being there, if anything."""
+        """Return why a tokenizer that the settings name is not loaded, or None if all are."""
         for loader in self._named:
             if loader.get() is None:
                 return loader.error or f"the tokenizer {loader.source!r} is loading"
@@ -97,91 +97,97 @@ class Renderer:
         agreement = self._agreement
         degraded = {
             "slow_tokenizers": [one.source for one in self._loaders.values() if one.is_slow()],
-            "slow_pods": self._asker.slow_pods(),
-            "lacking_routes": self._asker.lacking_routes(),
-            "disagreeing": [shape.describe() for shape in agreement.doubted(time.monotonic())],
+            "slow_pods": self._remote.slow_pods(),
+            "lacking_routes": self._remote.lacking_routes(),
+            "disagreeing": [shape.describe() for shape in agreement.distrusted(time.monotonic())],
         }
         counts = self._sources, self._fallbacks, self._unrendered, agreement.lengths, agreement.ids
         return RenderingStatus(*counts, self._cache.describe(), degraded)
 
     def confirm(self, rendering: Rendering, prompt_tokens: int) -> None:
-        """Take note of the whole prompt length that a successful reply states."""
-        if rendering.claim:
-            shape, length = rendering.claim
+        """Compare the rendered length with the prompt length that a successful reply states."""
+        if rendering.local_length:
+            shape, length = rendering.local_length
             self._agreement.note_length(shape, length == prompt_tokens, time.monotonic())
-        if rendering.told:
-            shape, length = rendering.told
-            self._of_tokenize.note_length(shape, length == prompt_tokens, time.monotonic())
+        if rendering.tokenize_length:
+            shape, length = rendering.tokenize_length
+            self._tokenize_agreement.note_length(shape, length == prompt_tokens, time.monotonic())
 
     async def render(
         self, body: Body, api: Api, model: ModelInfo, authorization: Authorization
     ) -> Rendering:
-        """Never raises."""
-        question = Question(body, api, model, authorization)
+        """Return what can be known of the request's prompts. It never raises."""
+        request = RenderRequest(body, api, model, authorization)
         try:
-            rendering = await self._locally_if_trusted(question)
+            rendering = await self._locally_if_trusted(request)
         except RenderError as error:
-            rendering = await self._by_a_pod(question, error)
+            rendering = await self._render_remotely(request, error)
         if rendering.error:
             self._count_unrendered(rendering.error)
         self._sources[rendering.source] += 1
         return rendering
 
-    async def _locally_if_trusted(self, question: Question) -> Rendering:
-        body, api, model = question.body, question.api, question.model
+    async def _locally_if_trusted(self, request: RenderRequest) -> Rendering:
+        body, api, model = request.body, request.api, request.model
         if api == "responses" and body.fields.get("previous_response_id") is not None:
             raise RenderError("previous_response", "a pod holds the history")
         loader = self._loader_of(model) if has_text(body.fields, api) else None
-        tokenizer, claim = loader.get() if loader else None, None
-        work = partial(self._ids, question, tokenizer)
+        tokenizer, local_length = loader.get() if loader else None, None
+        work = partial(self._ids, request, tokenizer)
         # With no tokenizer there is less to do than it took to parse the body.
         rendered = await loader.run(work, len(body.raw)) if loader else work(False)
         if tokenizer:
-            shape, now = _shape_of(question), time.monotonic()
-            claim = shape, sum(map(len, rendered))
-            if self._agreement.doubts(shape, now):
-                local = Local(question, shape, rendered)
-                rendering = await self._by_a_pod(question, RenderError("disagrees", _FIX), local)
-                return rendering._replace(claim=claim)
+            shape, now = _shape_of(request), time.monotonic()
+            local_length = shape, sum(map(len, rendered))
+            if self._agreement.distrusts(shape, now):
+                local = LocalResult(request, shape, rendered)
+                rendering = await self._render_remotely(
+                    request, RenderError("disagrees", _FIX), local
+                )
+                return rendering._replace(local_length=local_length)
             is_due = self._agreement.is_due(shape, now)
-            if is_due and self._comparer.start(Local(question, shape, rendered)):
+            if is_due and self._comparer.start(LocalResult(request, shape, rendered)):
                 self._agreement.note_sample(shape, now)
         prompts = [Prompt(ids, model.lora_name, salt_of(body.fields)) for ids in rendered]
-        return Rendering(prompts, None, _conversation(question, rendered[0]), "local", claim)
+        return Rendering(prompts, None, _conversation(request, rendered[0]), "local", local_length)
 
-    def _ids(self, question: Question, tokenizer: Tokenizer | None, hurried: bool) -> list[Ids]:
-        body, api = question.body.fields, question.api
+    def _ids(self, request: RenderRequest, tokenizer: Tokenizer | None, on_loop: bool) -> list[Ids]:
+        body, api = request.body.fields, request.api
         try:
-            return render(body, api, tokenizer, self._cache, question.model.max_model_len, hurried)
+            return render(body, api, tokenizer, self._cache, request.model.max_model_len, on_loop)
         except RenderError:
             raise
         except Exception as error:  # our fault, and not worth the request; its text may quote it
             raise RenderError("internal", f"rendering raised {type(error).__name__}") from None
 
-    async def _by_a_pod(
-        self, question: Question, error: RenderError, local: Local | None = None
+    async def _render_remotely(
+        self, request: RenderRequest, error: RenderError, local: LocalResult | None = None
     ) -> Rendering:
         self._fallbacks[error.reason] += 1
-        adapter, salt = question.model.lora_name, _salt(question)
+        adapter, salt = request.model.lora_name, _salt(request)
         # With a previous response, the first message is not the conversation's.
-        name = None if error.reason == "previous_response" else _conversation(question)
-        told = None
+        name = None if error.reason == "previous_response" else _conversation(request)
+        tokenize_length = None
         if error.reason not in _NO_POD_KNOWS:
             try:
-                answer = await self._asker.ask(question)
-                if answer.source == "tokenize":
-                    told = _shape_of(question), len(answer.prompts[0].tokens)
-                    if self._of_tokenize.doubts(told[0], time.monotonic()):
+                result = await self._remote.render(request)
+                if result.source == "tokenize":
+                    tokenize_length = _shape_of(request), len(result.prompts[0].tokens)
+                    if self._tokenize_agreement.distrusts(tokenize_length[0], time.monotonic()):
                         raise PodError("/tokenize gives other lengths than the replies state")
                 if local:
-                    self._comparer.start(local, answer)
-                prompts = [Prompt(one.tokens, adapter, salt, one.mm) for one in answer.prompts]
-                return Rendering(prompts, None, name, answer.source, told=told)
+                    self._comparer.start(local, result)
+                prompts = [Prompt(one.tokens, adapter, salt, one.mm) for one in result.prompts]
+                return Rendering(
+                    prompts, None, name, result.source, tokenize_length=tokenize_length
+                )
             except Exception as failure:
                 ours = isinstance(failure, PodError | RenderError)
                 cause = str(failure) if ours else f"asking a pod raised {type(failure).__name__}"
                 error = RenderError(error.reason, f"{error}; {cause}")
-        return Rendering((), error, name, "conversation" if name else "none", told=told)
+        return Rendering(
+            (), error, name, "conversation" if name else "none", tokenize_length=tokenize_length
+        )
 
     def _count_unrendered(self, error: RenderError) -> None:
         self._unrendered[error.reason] += 1
@@ -200,21 +206,21 @@ class Renderer:
 
 
 def tokenizer_source(config: ModelConfig, root: str) -> str | None:
-    """A bare name is a folder or an alias on the pod; on the Hub it would be a stranger's."""
+    """Return where to load from. A bare name is local to the pod; the Hub's is someone else's."""
     return config.tokenizer or (root if "/" in root else None)
 
 
-def _salt(question: Question) -> str | None:
-    salt = question.body.fields.get("cache_salt")
+def _salt(request: RenderRequest) -> str | None:
+    salt = request.body.fields.get("cache_salt")
     return salt if salt and isinstance(salt, str) else None
 
 
-def _conversation(question: Question, ids: Sequence[int] = ()) -> bytes | None:
-    scope = question.model.base, question.model.lora_name, _salt(question)
-    return conversation_of(question.body.fields, *scope, ids=ids)
+def _conversation(request: RenderRequest, ids: Sequence[int] = ()) -> bytes | None:
+    scope = request.model.base, request.model.lora_name, _salt(request)
+    return conversation_of(request.body.fields, *scope, ids=ids)
 
 
-def _shape_of(question: Question) -> Shape:
-    fields = question.body.fields
+def _shape_of(request: RenderRequest) -> RequestShape:
+    fields = request.body.fields
     tools, options = bool(fields.get("tools")), OPTIONS.intersection(fields)
-    return Shape(question.model.base, question.api, tools, options)
+    return RequestShape(request.model.base, request.api, tools, options)

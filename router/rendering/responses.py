@@ -1,4 +1,4 @@
-"""A /v1/responses request as the chat that vLLM makes of it."""
+"""Converts a /v1/responses request to the chat that vLLM makes of it."""
 
 import json
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ def has_rewritten_tools(body: Mapping[str, Any]) -> bool:
     return any(field(tool, "type", str, "") in _REWRITTEN_TOOLS for tool in tools)
 
 
-def as_chat(body: Mapping[str, Any], habits: Quirks) -> Json:
+def as_chat(body: Mapping[str, Any], quirks: Quirks) -> Json:
     items = body.get("input")
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items
     if not isinstance(items, list) or not items:
@@ -26,7 +26,7 @@ def as_chat(body: Mapping[str, Any], habits: Quirks) -> Json:
     instructions = field(body, "instructions", str, "")
     messages = [{"role": "system", "content": instructions}] if instructions else []
     for item in items:
-        if habits.is_harmony:
+        if quirks.is_harmony:
             messages.append(_harmony_message(item))
         else:
             _add(messages, item)
@@ -46,7 +46,7 @@ def as_chat(body: Mapping[str, Any], habits: Quirks) -> Json:
     if not (sent := field(body, "tools", list, [])):
         return chat
     return with_tools(
-        chat, [{"function": each} for tool in sent for each in _functions(tool, habits)]
+        chat, [{"function": each} for tool in sent for each in _functions(tool, quirks)]
     )
 
 
@@ -69,7 +69,7 @@ def _add(messages: list[Json], item: Any) -> None:
 
 
 def _harmony_message(item: Any) -> Json:
-    """Harmony merges no items, and reads all the parts of each."""
+    """Return one item as a message. Harmony merges no items, and reads all the parts of each."""
     alone: list[Json] = []
     _add(alone, item)
     (message,) = alone
@@ -98,37 +98,37 @@ def _full_name(namespace: str, name: str) -> str:
 
 
 def _assistant(messages: list[Json], without: str | None = None) -> Json:
-    """Reasoning, words and calls that follow one another are one message, until one repeats."""
+    """Return the assistant message to add to: the last one, unless it already has `without`."""
     if not messages or messages[-1].get("role") != "assistant" or without in messages[-1]:
         messages.append({"role": "assistant"})
     return messages[-1]
 
 
 def _first_text(item: Json, key: str) -> str:
-    """vLLM ignores an assistant's further parts."""
+    """Return the text of the item's first part. vLLM ignores an assistant's further parts."""
     if isinstance(text := item.get(key), str):
         return text
     parts = field(item, key, list, [])
     return field(parts[0], "text", str, "") if parts else ""
 
 
-def _functions(tool: Any, habits: Quirks) -> list[Json]:
-    """What the model sees of a tool. It sees nothing of the built-in ones."""
+def _functions(tool: Any, quirks: Quirks) -> list[Json]:
+    """Return the functions that the model sees for a tool. A built-in tool has none."""
     kind = field(tool, "type", str, "")
     if kind == "tool_search":
         raise RenderError("unsupported", "the request has a tool that only the engine can render")
     if kind == "namespace":
         space, members = field(tool, "name", str, ""), field(tool, "tools", list, [])
-        inner = (each for member in members for each in _functions(member, habits))
+        inner = (each for member in members for each in _functions(member, quirks))
         return [each | {"name": _full_name(space, field(each, "name", str, ""))} for each in inner]
     if kind == "custom":
-        return [_custom_function(tool, habits)] if habits.release >= (0, 32) else []
+        return [_custom_function(tool, quirks)] if quirks.release >= (0, 32) else []
     return [tool] if kind == "function" else []
 
 
-def _custom_function(tool: Json, habits: Quirks) -> Json:
-    """A custom tool in the words of that release. It is only for pods that have no render route."""
-    if habits.release < (0, 36):
+def _custom_function(tool: Json, quirks: Quirks) -> Json:
+    """Return a custom tool as that release words it. Only pods with no render route need this."""
+    if quirks.release < (0, 36):
         own, what = {"description": tool.get("description")}, "freeform text"
     else:
         own = {"description": _custom_description(tool), "defer_loading": tool.get("defer_loading")}

@@ -1,7 +1,7 @@
-"""Where a text can be cut so that its pieces, tokenized apart, give the ids of the whole.
+"""Finds where a text can be split so that its segments, tokenized apart, give the same ids.
 
 A tokenizer first splits the raw text at its added tokens, and then normalizes, pre-tokenizes and
-encodes each stretch between them alone. So a cut is safe just before an added token that is sure
+encodes each stretch between them alone. So a split is safe just before an added token that is sure
 to match there and looks at nothing on its left. The token stays with the text after it, which is
 thus never the start of an input, where Metaspace may prepend a space.
 """
@@ -11,22 +11,22 @@ import string
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-SHORTEST_PIECE = 48  # characters; a shorter one is not worth a look-up, and joins the next
+MIN_SEGMENT_CHARS = 48  # characters; a shorter one is not worth a look-up, and joins the next
 WINDOW = 256  # characters that are searched at a time
 # To a neighbour that strips spaces, or must be a whole word, these are as good as a text's end.
 _NEUTRAL_STARTS = frozenset(string.punctuation) - {"_"}
 
 
-class Seams(NamedTuple):
+class SplitPoints(NamedTuple):
     pattern: re.Pattern[str]
     first: str  # the character that they all start with, or ""
     longest: int
 
 
-def find_seams(
+def find_split_points(
     added: Collection[Any], used_in: str, encode: Callable[[str, bool], list[int]]
-) -> Seams | None:
-    """The safe ones among the `AddedToken`s that occur in `used_in`."""
+) -> SplitPoints | None:
+    """Return the `AddedToken`s in `used_in` before which a split is safe, or None if none is."""
     texts = {token.content for token in added}
     tails = {text[start:] for text in texts for start in range(1, len(text))}
 
@@ -45,16 +45,16 @@ def find_seams(
     if not safe:
         return None
     first = safe[0][0] if len({text[0] for text in safe}) == 1 else ""
-    return Seams(re.compile("|".join(map(re.escape, safe))), first, max(map(len, safe)))
+    return SplitPoints(re.compile("|".join(map(re.escape, safe))), first, max(map(len, safe)))
 
 
-def split(text: str, seams: Seams | None) -> list[str]:
-    """Appending to `text` changes only its last piece."""
-    pieces, start, at = [], 0, SHORTEST_PIECE
+def split(text: str, points: SplitPoints | None) -> list[str]:
+    """Return the segments of `text`. Appending to `text` changes only its last segment."""
+    segments, start, at = [], 0, MIN_SEGMENT_CHARS
     # `find` skips to a character many times faster than a pattern does.
-    while seams and (at := text.find(seams.first, at)) >= 0:
-        if seam := seams.pattern.search(text, at, at + WINDOW + seams.longest):
-            pieces.append(text[start : seam.start()])
-            start = seam.start()
-        at = start + SHORTEST_PIECE if seam else at + WINDOW
-    return [*pieces, text[start:]]
+    while points and (at := text.find(points.first, at)) >= 0:
+        if point := points.pattern.search(text, at, at + WINDOW + points.longest):
+            segments.append(text[start : point.start()])
+            start = point.start()
+        at = start + MIN_SEGMENT_CHARS if point else at + WINDOW
+    return [*segments, text[start:]]

@@ -1,4 +1,4 @@
-"""A model's chat template: untrusted Jinja, run in a sandbox with what transformers gives it."""
+"""Runs a model's chat template, which is untrusted Jinja, in a sandbox like transformers'."""
 
 import json
 import time
@@ -15,7 +15,7 @@ from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MAX_RUN_S = 10.0  # nobody waits so long, and a runaway would keep its thread and take the GIL
-QUICK_RUN_S = 0.002
+MAX_RUN_ON_LOOP_S = 0.002
 _DEADLINE = "the deadline"  # a variable that no template can name
 _OF_A_DICT = frozenset(dir(dict))
 _OF_A_LOOP = frozenset({"first", "last", "index", "index0"})
@@ -31,13 +31,13 @@ class ChatTemplate:
         self.takes_parts = _loops_over_content(_SANDBOX.parse(source))
         self.knows_developer = any(f"{quote}developer{quote}" in source for quote in "'\"")
 
-    def render(self, variables: Mapping[str, Any], hurried: bool = False) -> str:
-        deadline = time.monotonic() + (QUICK_RUN_S if hurried else MAX_RUN_S)
+    def render(self, variables: Mapping[str, Any], on_loop: bool = False) -> str:
+        deadline = time.monotonic() + (MAX_RUN_ON_LOOP_S if on_loop else MAX_RUN_S)
         return self._compiled.render({**variables, _DEADLINE: deadline})
 
     @cached_property
     def wants_system_first(self) -> bool:
-        """vLLM tries a late system message in bare Jinja, and takes any failure for a refusal."""
+        """Return whether a late system message fails in bare Jinja, which is vLLM's own test."""
         messages = [{"role": role, "content": "t"} for role in ("system", "user") * 2]
         bare = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
         variables = {"messages": messages, _DEADLINE: time.monotonic() + MAX_RUN_S}
@@ -50,7 +50,7 @@ class ChatTemplate:
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """The usual cases get the sandbox's own answer, without its many checks."""
+        """Return what the sandbox would, but skip its many checks in the usual cases."""
         if type(obj) is dict and attribute not in _OF_A_DICT:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if type(obj) is LoopContext and attribute in _OF_A_LOOP:
@@ -63,7 +63,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 @pass_context
 def _in_time(context: Context, value: Any) -> Any:
-    """A template can hardly run for long without a call or a loop, and each comes through here."""
+    """Return `value`, or raise after the deadline. Every call and loop of a template comes here."""
     if time.monotonic() > context[_DEADLINE]:
         raise TimeoutError
     return value
@@ -96,7 +96,7 @@ def _tojson(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which would change the tokens."""
+    """Return `value` as JSON. Jinja's filter sorts keys and escapes HTML, which changes tokens."""
     encoder = json.JSONEncoder(
         ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -121,7 +121,7 @@ _SANDBOX.globals["strftime_now"] = lambda format: datetime.now().strftime(format
 
 
 def _path(node: nodes.Node | None) -> str:
-    """What an expression reads, as `message.content`, seen through filters and slices; or ""."""
+    """Return what an expression reads, such as `message.content`, through filters and slices."""
     match node:
         case nodes.Name(name=name):
             return name
@@ -137,7 +137,7 @@ def _path(node: nodes.Node | None) -> str:
 
 
 def _names_for_messages(tree: nodes.Template) -> set[str]:
-    """`messages`, and every variable or namespace field that is assigned from it."""
+    """Return `messages`, and every variable or namespace field that is assigned from it."""
     copies = []
     for assignment in tree.find_all(nodes.Assign):
         target, value = _path(assignment.target), assignment.node
@@ -151,7 +151,7 @@ def _names_for_messages(tree: nodes.Template) -> set[str]:
 
 
 def _loops_over_content(tree: nodes.Template) -> bool:
-    """vLLM's test for a template that wants content as a list of parts.
+    """Return whether the template wants content as a list of parts, by vLLM's test.
 
     It is a heuristic, and its misses count too: the engine then passes a string, and so must we.
     """

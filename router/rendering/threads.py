@@ -1,7 +1,7 @@
-"""Rendering off the event loop, within a budget.
+"""Runs rendering off the event loop, within a time budget.
 
-A job that overruns, counted from when it gets a thread, makes its lane slow. Nobody waits for a
-slow lane: it takes one job at a time as a probe, until a job succeeds in time. So one bad request
+Work that overruns, counted from when it gets a thread, marks its pool as slow. Nobody waits for a
+slow pool: it takes one item at a time as a probe, until one succeeds in time. So one bad request
 costs the others next to nothing.
 """
 
@@ -19,13 +19,13 @@ from .errors import RenderError
 
 T = TypeVar("T")
 
-THREADS = 2  # so that one stuck job leaves room for a probe
-MAX_WAIT_S = 4.0  # for a thread; a burst of sound requests does not make a lane slow
+THREADS = 2  # so that one stuck item leaves a thread for a probe
+MAX_WAIT_S = 4.0  # for a thread; a burst of sound requests does not make a pool slow
 REST_S = 10.0  # after a slow probe, since a busy template competes with the event loop for the GIL
 
 
 @dataclass(slots=True)
-class _Job:
+class _WorkItem:
     work: Callable[[], Any] | None  # None once nobody wants it
     waiter: asyncio.Future[None]
     is_probe: bool
@@ -37,79 +37,79 @@ class _Job:
     error: RenderError | None = None
 
 
-class Lane:
-    """Belongs to one event loop. Its threads are daemons: a stuck one cannot hold up the exit."""
+class ThreadPool:
+    """The threads of one event loop. They are daemons, so a stuck one cannot hold up the exit."""
 
     def __init__(self) -> None:
         self.is_slow = False
         self._next_probe = 0.0
-        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._items: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         for _ in range(THREADS):
-            threading.Thread(None, _serve, "kvfold-render", [self._jobs], daemon=True).start()
-            weakref.finalize(self, self._jobs.put, None)
+            threading.Thread(None, _serve, "kvfold-render", [self._items], daemon=True).start()
+            weakref.finalize(self, self._items.put, None)
 
     async def run(self, work: Callable[[], T], budget_s: float) -> T:
-        """`work` returns a true value or raises RenderError, and so does this."""
+        """Return the result of `work`, which must be true. Raises RenderError, as `work` may."""
         if not self.is_slow:
-            job = self._submit(work, budget_s)
-            await job.waiter
-            if job.error:
-                raise job.error
-            if result := job.result:  # even if late: it may be the event loop that was held up
+            item = self._submit(work, budget_s)
+            await item.waiter
+            if item.error:
+                raise item.error
+            if result := item.result:  # even if late: it may be the event loop that was held up
                 return result  # type: ignore[no-any-return]
         elif time.monotonic() >= self._next_probe:
             self._next_probe = float("inf")
             self._submit(work, budget_s)
         raise RenderError("slow", "the tokenizer or chat template is too slow, or too busy")
 
-    def _submit(self, work: Callable[[], Any], budget_s: float) -> _Job:
+    def _submit(self, work: Callable[[], Any], budget_s: float) -> _WorkItem:
         loop = asyncio.get_running_loop()
-        job = _Job(work, loop.create_future(), self.is_slow, budget_s, time.monotonic())
-        job.timer = loop.call_later(budget_s, self._check, job)
+        item = _WorkItem(work, loop.create_future(), self.is_slow, budget_s, time.monotonic())
+        item.timer = loop.call_later(budget_s, self._check, item)
 
         def perform() -> None:
-            job.started = time.monotonic()
+            item.started = time.monotonic()
             try:
-                job.result = work() if (work := job.work) else None
+                item.result = work() if (work := item.work) else None
             except RenderError as error:
-                job.error = error
+                item.error = error
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._finish, job)
+                loop.call_soon_threadsafe(self._finish, item)
 
-        self._jobs.put(perform)
-        return job
+        self._items.put(perform)
+        return item
 
-    def _check(self, job: _Job) -> None:
-        if job.result or job.error:
+    def _check(self, item: _WorkItem) -> None:
+        if item.result or item.error:
             return
-        now, started = time.monotonic(), job.started
+        now, started = time.monotonic(), item.started
         if started is not None:
-            left = started + job.budget_s - now
+            left = started + item.budget_s - now
             self.is_slow |= left <= 0
         else:
-            left = 0 if self.is_slow else min(job.submitted + MAX_WAIT_S - now, job.budget_s)
+            left = 0 if self.is_slow else min(item.submitted + MAX_WAIT_S - now, item.budget_s)
         if left > 0:
-            job.timer = asyncio.get_running_loop().call_later(left, self._check, job)
+            item.timer = asyncio.get_running_loop().call_later(left, self._check, item)
         else:
-            job.work = None
-            _wake(job)
+            item.work = None
+            _wake(item)
 
-    def _finish(self, job: _Job) -> None:
-        if job.timer:
-            job.timer.cancel()
-        if job.work and job.result:
+    def _finish(self, item: _WorkItem) -> None:
+        if item.timer:
+            item.timer.cancel()
+        if item.work and item.result:
             self.is_slow = False
-        if job.is_probe:
-            self._next_probe = 0.0 if job.work else time.monotonic() + REST_S
-        _wake(job)
+        if item.is_probe:
+            self._next_probe = 0.0 if item.work else time.monotonic() + REST_S
+        _wake(item)
 
 
-def _wake(job: _Job) -> None:
-    if not job.waiter.done():
-        job.waiter.set_result(None)
+def _wake(item: _WorkItem) -> None:
+    if not item.waiter.done():
+        item.waiter.set_result(None)
 
 
-def _serve(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
-    while perform := jobs.get():
+def _serve(items: SimpleQueue[Callable[[], None] | None]) -> None:
+    while perform := items.get():
         perform()
-        del perform  # it holds a request, and the lane
+        del perform  # it holds a request, and the pool

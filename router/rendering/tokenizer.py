@@ -1,4 +1,4 @@
-"""A model's tokenizer and chat templates, read from its files the way transformers 5 reads them."""
+"""Loads a model's tokenizer and chat templates from its files, the way transformers 5 does."""
 
 import json
 import logging
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 Frame = tuple[list[int], list[int]]  # the special tokens that go before a text, and after it
 
 # What takes about a millisecond to tokenize.
-QUICK_CHARS = 16_384 if hasattr(tokenizers.Tokenizer, "compile") else 1024
+MAX_CHARS_ON_LOOP = 16_384 if hasattr(tokenizers.Tokenizer, "compile") else 1024
 _TEMPLATE_FILES = {
     "default": "chat_template.jinja",
     "tool_use": "additional_chat_templates/tool_use.jinja",
@@ -53,19 +53,19 @@ class TokenizerError(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Tokenizer:
-    """Immutable, so threads may share one."""
+    """A model's tokenizer and chat templates. It is immutable, so threads may share one."""
 
     _encode: Callable[[str, bool], Any]  # to an `Encoding`
     templates: Mapping[str, ChatTemplate]  # by name: "default", and perhaps "tool_use"
     special_tokens: Mapping[str, str]  # variables of the templates, such as bos_token
     frame: Frame
-    _seams: split_points.Seams | None
+    _split_points: split_points.SplitPoints | None
     renderer: str | None = None  # what vLLM renders chats with, if not with a template
     library: "Harmony | Mistral | None" = None  # that renderer, if its extra is installed
 
     @classmethod
     def load(cls, source: str, chat_template: Path | None = None) -> "Tokenizer":
-        """Read a folder, a tokenizer.json file or a Hugging Face name. Blocks."""
+        """Return the tokenizer of a folder, a tokenizer.json or a Hugging Face name. It blocks."""
         given = {"default": load_template(chat_template)} if chat_template else None
         try:
             # A given template means that the pods were told to use Hugging Face's files.
@@ -83,10 +83,10 @@ class Tokenizer:
             renderer = families.own_renderer(model)
             templates = given or ({} if renderer else _own_templates(file.parent, config))
             used = "\n".join([*named.values(), *(each.source for each in templates.values())])
-            cuts = split_points.find_seams(list(added), used, encode)
+            points = split_points.find_split_points(list(added), used, encode)
             has_harmony = not given and families.has_library(renderer)
             library = _harmony(file.parent, config) if has_harmony else None
-            return cls(encoding, templates, named, _frame(encode), cuts, renderer, library)
+            return cls(encoding, templates, named, _frame(encode), points, renderer, library)
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # a panic in tokenizers' Rust code is no Exception
@@ -96,7 +96,7 @@ class Tokenizer:
                 "(with HF_TOKEN if the model is gated)",
             ) from error
 
-    def pack(self, text: str) -> "array[int]":
+    def token_ids(self, text: str) -> "array[int]":
         """Return the text's ids, with no special tokens. A list would double the cost."""
         encoding = self._encode(text, False)
         tensor = getattr(encoding, "ids_dlpack", None)  # from tokenizers 1.0
@@ -104,12 +104,12 @@ class Tokenizer:
         return ids or pack_ids(encoding.ids)
 
     def split(self, text: str) -> list[str]:
-        """Pieces whose ids, put together, are those of `text`."""
-        return split_points.split(text, self._seams)
+        """Return segments of `text` whose ids, put together, are those of the whole."""
+        return split_points.split(text, self._split_points)
 
 
 def _harmony(folder: Path, config: dict[str, Any]) -> "Harmony":
-    """vLLM does consult the Jinja file, on whether later system messages join the first."""
+    """Return the renderer. vLLM still asks the Jinja file whether system messages are merged."""
     from .harmony import Harmony
 
     unused = _own_templates(folder, config).values()
@@ -137,7 +137,7 @@ def _one_line(error: BaseException) -> str:
 
 
 def local_file(source: str) -> Path | None:
-    """Where its tokenizer.json should be, unless it is a Hugging Face name."""
+    """Return the path where its tokenizer.json should be, or None for a Hugging Face name."""
     path = Path(source).expanduser()
     if path.is_dir():
         return path / "tokenizer.json"
@@ -146,7 +146,7 @@ def local_file(source: str) -> Path | None:
 
 
 def _file_names(source: str) -> list[str]:
-    """Of the whole model, weights included. With the Hub out of reach, those in its cache."""
+    """Return the names of all the model's files. With the Hub out of reach, the cached ones."""
     if not (file := local_file(source)):
         try:
             found = model_info(source, timeout=_LISTING_TIMEOUT_S).siblings or ()
@@ -158,7 +158,7 @@ def _file_names(source: str) -> list[str]:
 
 
 def _locate(source: str) -> Path:
-    """The tokenizer.json of `source`, with the model's other small files beside it."""
+    """Return the tokenizer.json of `source`, with the model's other small files beside it."""
     if file := local_file(source):
         return file
     file = Path(hf_hub_download(source, "tokenizer.json"))
@@ -205,7 +205,7 @@ def _named_tokens(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _backend(file: Path, config: dict[str, Any], model: dict[str, Any]) -> Any:
-    """`add_bos_token` and `add_eos_token` are left unread: the file's post-processor decides."""
+    """Return the library's tokenizer. Its post-processor overrules `add_bos_token` and the like."""
     spec = _read_json(file)
     spec.update(truncation=None, padding=None)
     if model.get("model_type") not in families.TYPES_THAT_IGNORE_CLASS:
@@ -228,7 +228,7 @@ def _backend(file: Path, config: dict[str, Any], model: dict[str, Any]) -> Any:
 
 
 def _steps_of_class(spec: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    """These classes keep the file's vocabulary, but split text their own way."""
+    """Return the steps that a class replaces: it keeps the vocabulary, but splits differently."""
     name = str(config.get("tokenizer_class")).removesuffix("Fast")
     prefix_space = config.get("add_prefix_space")
     if name == "GPT2Tokenizer":
@@ -242,7 +242,7 @@ def _steps_of_class(spec: dict[str, Any], config: dict[str, Any]) -> dict[str, A
 
 
 def _encoder(backend: Any) -> tuple[Callable[[str, bool], Any], Iterable[Any]]:
-    """A function from text to an `Encoding`, and the added tokens."""
+    """Return a function from text to an `Encoding`, and the added tokens."""
     compiled = backend.compile() if hasattr(backend, "compile") else None
 
     def encode(text: str, special: bool) -> Any:

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import ResolvedRevision
 
-from kvfold.tier.space import GRAIN
+from kvfold.tier.allocator import ALIGNMENT
 from tests.engine.truth.layouts import LAYOUTS, Layout, full, mamba
 from tests.tier.rig import running_tier
 
@@ -88,7 +88,7 @@ def simulate(call, tmp_path_factory):
         copies = 1 if "mla" in name else 2
         chunks = TIER_TOKENS // math.lcm(*(group.block for group in layout.groups))
         parts = sum(group.kind != "mamba" for group in layout.groups) or 0.25
-        size = int(chunks * parts * copies) * GRAIN
+        size = int(chunks * parts * copies) * ALIGNMENT
         with running_tier(tmp_path_factory.mktemp("tier"), transport, size) as tier:
             where = {"tier": tier.options, "events": tier.events}
             tally = call("simulate", **where, layout=layout, seed=r.random(), **options)
@@ -270,7 +270,7 @@ def test_an_image_may_have_a_name_of_any_length(with_tier):
         ("planner.Planner.load", FAILED),
         ("client.Client.retrieve", FAILED),
         ("planner.Planner.is_due", LOADED),
-        ("vllm.engine.InChunks.content", LOADED),
+        ("vllm.engine.RequestChunks.content", LOADED),
         ("client.Client.store", LOADED),
     ],
 )

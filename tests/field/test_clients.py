@@ -159,7 +159,7 @@ def test_stalled_uploads_cost_no_request_its_retry(start_gateway, connect, a, b)
 def test_large_uploads_lend_the_room_that_they_have_yet_to_fill(
     start_gateway, connect, a, monkeypatch
 ):
-    monkeypatch.setattr("kvfold.router.net.buffers.LAGGING_S", 3600)
+    monkeypatch.setattr("kvfold.router.net.buffers.STALLED_S", 3600)
     gateway, body = start_gateway(a.config, **SMALL), padded(4 * MIB - 1000)
     start = HEAD % (b"/v1/completions", len(body)) + body[:100_000]
     uploads = [connect(gateway, start) for _ in range(2)]

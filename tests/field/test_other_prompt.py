@@ -100,7 +100,7 @@ def test_chats_that_nobody_can_render_still_keep_to_their_pods(gateway):
 
 
 def test_a_stuck_tokenizer_delays_one_request_and_shows_in_the_status(local, monkeypatch, stack):
-    unstuck, calls, encode = threading.Event(), [], Tokenizer.pack
+    unstuck, calls, encode = threading.Event(), [], Tokenizer.token_ids
     stack.callback(unstuck.set)
 
     def stall(self, text):
@@ -108,7 +108,7 @@ def test_a_stuck_tokenizer_delays_one_request_and_shows_in_the_status(local, mon
         unstuck.wait()
         return encode(self, text)
 
-    monkeypatch.setattr(Tokenizer, "pack", stall)
+    monkeypatch.setattr(Tokenizer, "token_ids", stall)
     for number in range(10):
         routed(local.post(CHAT, json=chat(f"Question {number}")))
     status = rendering(local)
@@ -122,8 +122,8 @@ def test_a_stuck_tokenizer_delays_one_request_and_shows_in_the_status(local, mon
 
 def test_only_short_work_of_a_proven_tokenizer_runs_on_the_event_loop(local, monkeypatch):
     monkeypatch.setattr(loader, "QUICK_S", 60)  # however busy the machine is
-    monkeypatch.setattr(template, "QUICK_RUN_S", 60)
-    in_thread, encode = [], Tokenizer.pack
+    monkeypatch.setattr(template, "MAX_RUN_ON_LOOP_S", 60)
+    in_thread, encode = [], Tokenizer.token_ids
 
     def noting(self, text):
         if "Question" in text:
@@ -133,15 +133,15 @@ def test_only_short_work_of_a_proven_tokenizer_runs_on_the_event_loop(local, mon
     def ask(text):
         return explained(local, chat(f"Question {len(in_thread)}{text}"))["prompt_tokens"]
 
-    monkeypatch.setattr(Tokenizer, "pack", noting)
+    monkeypatch.setattr(Tokenizer, "token_ids", noting)
     for _ in range(loader.QUICK_STREAK + 2):
         ask("")
     assert ask(" river" * 4000) > 4000
     assert in_thread == [True] * loader.QUICK_STREAK + [False, False, True]
-    monkeypatch.setattr(template, "QUICK_RUN_S", -1)
+    monkeypatch.setattr(template, "MAX_RUN_ON_LOOP_S", -1)
     monkeypatch.setattr(loader, "QUICK_S", 0)
     assert ask("")
-    monkeypatch.setattr(template, "QUICK_RUN_S", 60)
+    monkeypatch.setattr(template, "MAX_RUN_ON_LOOP_S", 60)
     assert ask("")
     assert in_thread[-2:] == [True, True]
     assert rendering(local)["fallbacks"] == {}

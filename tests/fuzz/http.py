@@ -16,15 +16,15 @@ from kvfold.replay.pod.vocabulary import write_tokenizer
 from kvfold.router.engines.failures import Kind, failure_in, is_preamble
 from kvfold.router.engines.load import loads_by_rank, total_of
 from kvfold.router.engines.usage import UsageReader
-from kvfold.router.net.blocked_fields import EXTRAS, RESERVED, has_reserved
+from kvfold.router.net.blocked_fields import BLOCKED_FIELDS, EXTRAS, has_blocked
 from kvfold.router.net.bodies import read_body, read_form
 from kvfold.router.net.errors import ApiError
 from kvfold.router.net.upstream import Connection
 from kvfold.router.rendering.conversation import conversation_of
 from kvfold.router.rendering.errors import RenderError
-from kvfold.router.rendering.plain import as_plain_text, is_faithful
 from kvfold.router.rendering.prompt import Api, render
 from kvfold.router.rendering.quirks import Quirks
+from kvfold.router.rendering.tokenize_request import as_tokenize_request, is_equivalent
 from kvfold.router.rendering.tokenizer import Tokenizer
 from tests.cext.wire import test_token_ids
 from tests.router.net.test_upstream import CHUNKED, OK, SIZED
@@ -70,9 +70,9 @@ def request(data):
         refusal = str(error)
         assert not isinstance(expected, dict) or "too deeply" in refusal
         return
-    assert raw == data or has_reserved(expected)
+    assert raw == data or has_blocked(expected)
     for members in (expected, expected.get(EXTRAS)):
-        for name in RESERVED if isinstance(members, dict) else ():
+        for name in BLOCKED_FIELDS if isinstance(members, dict) else ():
             members.pop(name, None)
     with contextlib.suppress(RecursionError):
         assert json.dumps(fields, default=array.tolist) == json.dumps(expected)
@@ -81,8 +81,8 @@ def request(data):
     for api in get_args(Api):
         with contextlib.suppress(RenderError):
             assert all(render(fields, api, _tokenizer(), context=64))
-        if (plain := as_plain_text(fields, api)) is not None:
-            is_faithful(plain, fields, api, Quirks(prints_whole_calls=True))
+        if (plain := as_tokenize_request(fields, api)) is not None:
+            is_equivalent(plain, fields, api, Quirks(prints_whole_calls=True))
 
 
 def _carrying(body):

@@ -14,9 +14,9 @@ import torch
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from kvfold.tier.client import Client, Piece
+from kvfold.tier.client import ChunkBlocks, Client
 from kvfold.tier.layout import Group, Layout, Namespace
-from kvfold.tier.pages import Move
+from kvfold.tier.pages import Transfer
 from kvfold.tier.vllm import tensors
 from tests.tier.rig import running_tier, text
 
@@ -92,7 +92,7 @@ def client_of(tier, cache, pages, name):
 
 def in_pieces(prompt, blocks):
     each = iter(blocks)
-    return [Piece(h, {g: [next(each), next(each)] for g in (0, 1)}) for h in prompt.hashes()]
+    return [ChunkBlocks(h, {g: [next(each), next(each)] for g in (0, 1)}) for h in prompt.hashes()]
 
 
 def store(client, prompt, blocks):
@@ -134,7 +134,7 @@ def test_both_kinds_of_pages_agree_on_a_slot_of_scattered_spans(case, device, to
     for group, blocks in (0, [5, None, 2]), (1, [None, 9]), (0, [23, 0, 7, 8, 1]), (1, [4]):
         size = len(blocks) * host.page_bytes[group]
         cuts = itertools.pairwise([0, *sorted(random.sample(range(1, size), 3)), size])
-        moves.append(Move(group, blocks, tuple((end + size - b, b - a) for a, b in cuts)))
+        moves.append(Transfer(group, blocks, tuple((end + size - b, b - a) for a, b in cuts)))
         end += size + 3
     noise = random.randbytes(end)
     pools = bytearray(noise), bytearray(noise)

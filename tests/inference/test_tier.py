@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvfold.tier.pool import door_of, fetch_pool
+from kvfold.tier.pool import fetch_pool, pool_socket_path
 from tests.inference.conftest import BLOCKS
 from tests.inference.pods import BLOCK, answer_in, ask, complete, new_prompt, reset
 from tests.servers import KVFOLD, run_kvfold, wait_until
@@ -108,8 +108,8 @@ def test_doctor_knows_whether_a_pod_is_given_its_tier(first, tier, start_publish
 def test_a_corrupted_pool_would_be_noticed(first, second, tier):
     prompt = new_prompt(LENGTH)
     expected = own_hit(first, prompt)
-    door, _, pool = fetch_pool(door_of(tier.address), 15)
-    with door, pool:
+    pool_socket, _, pool = fetch_pool(pool_socket_path(tier.address), 15)
+    with pool_socket, pool:
         pool[:] = bytes(len(pool))
     loaded = ask(second, prompt)
     assert loaded.cached == expected.cached

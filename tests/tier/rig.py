@@ -10,12 +10,12 @@ import msgspec
 
 from kvfold.tier import protocol
 from kvfold.tier.access import SharedKey
-from kvfold.tier.client import Client, Piece
+from kvfold.tier.allocator import ALIGNMENT
+from kvfold.tier.client import ChunkBlocks, Client
 from kvfold.tier.connection import Connection
 from kvfold.tier.layout import Group, Layout, Namespace
 from kvfold.tier.pages import HostPages, Region
 from kvfold.tier.protocol import Content
-from kvfold.tier.space import GRAIN
 from tests.ports import free_ports
 from tests.servers import KVFOLD, wait_until
 
@@ -23,7 +23,7 @@ CHUNK = 32
 FULL, MAMBA = Group("full_attention", 16), Group("mamba", 32)
 WINDOW = Group("sliding_window", 16, window=64)
 HYBRID = (MAMBA, FULL, WINDOW)
-PAGE = GRAIN // 2  # so that each group's part of a chunk takes one grain
+PAGE = ALIGNMENT // 2  # so that each group's part of a chunk takes one grain
 LAYERS = 2
 SECRET = b"the-shared-key-of-the-tests'-tiers"
 
@@ -94,38 +94,38 @@ class Rank:
         options.setdefault("key", key_of(address))
         self.client = Client(address, "engine", space, pages(self.memory.pages), rank, **options)
 
-    def pieces(self, prompt, start=0, stop=None, groups=None):
+    def chunks(self, prompt, start=0, stop=None, groups=None):
         """Each gets blocks of its own, in no order."""
         free = random.sample(range(1, self.memory.blocks), self.memory.blocks - 1)
         sizes = [(g, n) for g, n in enumerate(self.space.pages) if groups is None or g in groups]
         return [
-            Piece(each, {group: [free.pop() for _ in range(count)] for group, count in sizes})
+            ChunkBlocks(each, {group: [free.pop() for _ in range(count)] for group, count in sizes})
             for each in prompt.hashes(start, stop)
         ]
 
-    def _pages_of(self, pieces):
+    def _pages_of(self, chunks):
         copy = self.space.copy_of(self.rank)
-        for piece in pieces:
-            for group, blocks in piece.blocks.items():
+        for chunk in chunks:
+            for group, blocks in chunk.blocks.items():
                 for place, block in enumerate(blocks):
-                    yield block, kv(self.space.digest, piece.hash, group, copy, place)
+                    yield block, kv(self.space.digest, chunk.hash, group, copy, place)
 
     def store(self, prompt, start=0, stop=None, groups=None):
-        pieces = self.pieces(prompt, start, stop, groups)
-        for block, page in self._pages_of(pieces):
+        chunks = self.chunks(prompt, start, stop, groups)
+        for block, page in self._pages_of(chunks):
             self.memory[block] = page
         parent = prompt.hashes(start - 1, start)[0] if start else None
-        contents = [prompt.content(start + j) for j in range(len(pieces))]
-        return self.client.store(parent, pieces, contents)
+        contents = [prompt.content(start + j) for j in range(len(chunks))]
+        return self.client.store(parent, chunks, contents)
 
     def load(self, prompt, start=0, stop=None, groups=None):
         """Whether it worked. If it did, the bytes must be right."""
-        pieces = self.pieces(prompt, start, stop, groups)
-        for block, _ in self._pages_of(pieces):
+        chunks = self.chunks(prompt, start, stop, groups)
+        for block, _ in self._pages_of(chunks):
             self.memory[block] = bytes(PAGE)
-        if not self.client.retrieve(pieces):
+        if not self.client.retrieve(chunks):
             return False
-        assert all(self.memory[block] == page for block, page in self._pages_of(pieces))
+        assert all(self.memory[block] == page for block, page in self._pages_of(chunks))
         return True
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from kvfold.tier.space import GRAIN
+from kvfold.tier.allocator import ALIGNMENT
 from tests.servers import wait_until
 from tests.tier.rig import namespace, text
 
-CHUNK_BYTES = 3 * 2 * GRAIN  # three groups on two ranks
+CHUNK_BYTES = 3 * 2 * ALIGNMENT  # three groups on two ranks
 POOL = 12  # chunks
 
 

@@ -12,9 +12,9 @@ from kvfold.decoder import BlockStored, decode_batch
 from kvfold.indexer import PrefixIndex, Prompt
 from kvfold.indexer.core.shared_tier import TierCache
 from kvfold.tier import protocol as p
+from kvfold.tier.allocator import ALIGNMENT, Allocator
 from kvfold.tier.announcer import Announcer
-from kvfold.tier.service import SILENCE_S, Service
-from kvfold.tier.space import GRAIN, Space
+from kvfold.tier.service import CLIENT_TIMEOUT_S, Service
 from tests.tier.rig import CHUNK, FULL, HYBRID, MAMBA, WINDOW, Text, namespace, registration, text
 
 REPEAT_EVERY = 40
@@ -24,15 +24,15 @@ class Bench:
     def __init__(self, space, grains=60):
         self.space, self.batches, self.now = space, [], 0.0
         self.announcer = Announcer(lambda *batch: self.batches.append(batch), REPEAT_EVERY)
-        self.service = Service(memoryview(bytearray(grains * GRAIN)), self.announcer, lease_s=5)
+        self.service = Service(memoryview(bytearray(grains * ALIGNMENT)), self.announcer, lease_s=5)
 
     def ask(self, peer, request, *data):
         frames = [memoryview(frame) for frame in (p.encode(request), *data)]
         return p.decode_reply(self.service.answer(b"%d" % peer, frames, self.now)[0])
 
     def join(self, peer, rank, space=None):
-        self.service.tickets.add(ticket := b"%d" % peer)
-        return self.ask(peer, registration(space or self.space, rank, ticket=ticket))
+        self.service.mapping_ids.add(mapping_id := b"%d" % peer)
+        return self.ask(peer, registration(space or self.space, rank, mapping_id=mapping_id))
 
     def offer(self, peer, prompt, start, groups):
         keys = [p.Key(each, groups()) for each in prompt.hashes(start)]
@@ -163,7 +163,7 @@ def test_a_namespace_is_announced_only_while_it_has_clients():
     assert predicted() == (128, False)
     bench.ask(1, registration(namespace(identity="other weights"), None))
     assert predicted() == (0, True)
-    bench.service.on_time(bench.now + SILENCE_S)
+    bench.service.on_time(bench.now + CLIENT_TIMEOUT_S)
     assert predicted() == (128, False)
     bench.service.on_unmapped(b"0")
     assert predicted() == (0, False)
@@ -196,7 +196,7 @@ def test_requests_that_make_no_sense_are_refused_and_hold_nothing():
         (0, registration(bench.space), "registered already"),
         (1, good, "can only look up"),
         (2, registration(bench.space, 2), "rank 2 is outside a world of 2"),
-        (2, registration(bench.space, ticket=b"old"), "is not this server's"),
+        (2, registration(bench.space, mapping_id=b"old"), "is not this server's"),
     ]:
         assert complaint in bench.ask(peer, request).reason
     assert bench.ask(0, good).slots != [None]
@@ -205,35 +205,35 @@ def test_requests_that_make_no_sense_are_refused_and_hold_nothing():
 
 
 def test_any_free_byte_serves_any_part_and_all_come_back():
-    dice, space, held = random.Random(1), Space(200 * GRAIN), []
+    dice, space, taken = random.Random(1), Allocator(200 * ALIGNMENT), []
     for _ in range(3000):
-        length = dice.randrange(12 * GRAIN)
-        while space.free < length:
-            space.give_back(held.pop(dice.randrange(len(held))))
-        held.append(space.take(length))
-        assert sum(size for _, size in held[-1]) == length
-        spans = sorted(span for slot in held for span in slot)
+        length = dice.randrange(12 * ALIGNMENT)
+        while space.free_bytes < length:
+            space.release(taken.pop(dice.randrange(len(taken))))
+        taken.append(space.take(length))
+        assert sum(size for _, size in taken[-1]) == length
+        spans = sorted(span for slot in taken for span in slot)
         ends = [0, *(start + size for start, size in spans)]
         starts = [*(start for start, _ in spans), space.size]
         assert all(end <= start for end, start in zip(ends, starts, strict=True))
-    for slot in held:
-        space.give_back(slot)
+    for slot in taken:
+        space.release(slot)
     assert space.take(space.size) == ((0, space.size),)
 
 
 def test_parts_of_mixed_sizes_do_not_wear_the_pool_into_shreds():
-    dice, space, held = random.Random(1), Space(4 << 30), deque()
+    dice, space, taken = random.Random(1), Allocator(4 << 30), deque()
     for _ in range(30_000):
         length = dice.choice([2 << 20, 896 << 10])
-        while space.is_cramped(length):
-            space.give_back(held.popleft())
-        held.insert(dice.randint(len(held) // 2, len(held)), space.take(length))
-    assert sum(map(len, held)) < 1.5 * len(held)
-    assert space.free < space.size / 25
+        while space.is_fragmented(length):
+            space.release(taken.popleft())
+        taken.insert(dice.randint(len(taken) // 2, len(taken)), space.take(length))
+    assert sum(map(len, taken)) < 1.5 * len(taken)
+    assert space.free_bytes < space.size / 25
 
 
 def test_the_tier_imports_without_torch_or_vllm():
-    code = "import sys, kvfold.tier.server, kvfold.tier.mover; print(*sys.modules)"
+    code = "import sys, kvfold.tier.server, kvfold.tier.copier; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "kvfold.tier.client" in loaded
     assert not {"torch", "vllm", "numpy"} & set(loaded)

@@ -103,7 +103,7 @@ def test_files_that_changed_after_the_engine_began_to_start_are_refused(model, s
     else:
         link.unlink()
         link.symlink_to(older)
-    with pytest.raises(weights.Changed, match="since the engine began to start"):
+    with pytest.raises(weights.FilesChanged, match="since the engine began to start"):
         weights.refuse_if_changed(link, began)
 
 
@@ -129,7 +129,7 @@ def test_a_folder_above_the_model_that_is_swapped_is_refused(releases):
     began = began_now()
     (releases / "live").rename(releases / "old")
     (releases / "next").rename(releases / "live")
-    with pytest.raises(weights.Changed, match="live has changed"):
+    with pytest.raises(weights.FilesChanged, match="live has changed"):
         weights.refuse_if_changed(releases / "live/llama", began)
 
 
@@ -137,7 +137,7 @@ def test_a_link_behind_a_link_that_is_swapped_is_refused(releases):
     began = began_now()
     (releases / "stable").unlink()
     (releases / "stable").symlink_to("next")
-    with pytest.raises(weights.Changed, match="stable has changed"):
+    with pytest.raises(weights.FilesChanged, match="stable has changed"):
         weights.refuse_if_changed(releases / "current", began)
 
 
@@ -156,5 +156,5 @@ def test_a_weights_file_that_is_gone_is_refused_though_the_folders_time_is_set_b
     began, before = began_now(), model.stat()
     (model / "consolidated.safetensors").unlink()
     os.utime(model, ns=(before.st_atime_ns, before.st_mtime_ns))
-    with pytest.raises(weights.Changed, match="model has changed"):
+    with pytest.raises(weights.FilesChanged, match="model has changed"):
         weights.refuse_if_changed(model, began)

@@ -8,9 +8,9 @@ import pytest
 from kvfold.tier import protocol
 from kvfold.tier.client import Client
 from kvfold.tier.connection import Connection
+from kvfold.tier.copier import Copier
 from kvfold.tier.layout import Group
-from kvfold.tier.mover import Mover
-from kvfold.tier.planner import Planner, Progress, State, Store
+from kvfold.tier.planner import MambaState, Planner, Progress, Store
 from kvfold.tier.protocol import TierError
 from tests.servers import wait_until
 from tests.tier.rig import FULL, MAMBA, PAGE, WINDOW, Memory, kv, namespace, registration, text
@@ -70,18 +70,18 @@ def test_a_load_that_fails_after_a_hit_is_reported_and_not_tried_again(tier, sta
     assert engine.store(text(1))
     planner, progress = Planner(engine.clients[0]), Progress(text(1))
     assert planner.match(progress, 0) == 128
-    pieces = planner.load(
+    chunks = planner.load(
         progress, ([0, 0, 0, 1], [*range(2, 10)], [0] * 4 + [*range(10, 14)]), 128
     )
     assert engine.clients[1].clear()
-    mover = Mover(engine.clients[0])
-    mover.load("request", pieces, ready=lambda: None)
-    mover.wait()
-    assert mover.take_outcomes() == ({"request"}, {"request"}, [])
+    copier = Copier(engine.clients[0])
+    copier.load("request", chunks, ready=lambda: None)
+    copier.wait()
+    assert copier.take_outcomes() == ({"request"}, {"request"}, [])
     assert engine.store(text(1))
     progress.has_failed = True
     assert planner.match(progress, 0) == 0
-    mover.close()
+    copier.close()
 
 
 def test_a_writer_that_dies_shows_nothing_and_its_space_returns(tier, start_engine, start_rank):
@@ -98,15 +98,15 @@ def test_a_writer_that_dies_shows_nothing_and_its_space_returns(tier, start_engi
 
 def test_a_store_whose_copy_fails_shows_nothing(tier, start_engine):
     engine, prompt = start_engine(tier, namespace(mla=True)), text(1, chunks=2)
-    pieces = engine.ranks[0].pieces(prompt)
-    pieces[1].blocks[1][0] = 10**6
-    mover = Mover(engine.clients[0])
-    mover.store(7, Store(None, pieces, [prompt.content(0), prompt.content(1)]), lambda: None)
-    mover.wait()
-    assert mover.take_outcomes().stored == [7]
+    chunks = engine.ranks[0].chunks(prompt)
+    chunks[1].blocks[1][0] = 10**6
+    copier = Copier(engine.clients[0])
+    copier.store(7, Store(None, chunks, [prompt.content(0), prompt.content(1)]), lambda: None)
+    copier.wait()
+    assert copier.take_outcomes().stored == [7]
     wait_until(lambda: tier.status().used_bytes == 0)
     assert engine.hit(prompt) == 0
-    mover.close()
+    copier.close()
 
 
 def test_loading_leaves_alone_the_blocks_that_the_engine_holds(tier, start_engine):
@@ -137,16 +137,16 @@ def test_a_store_is_not_reported_done_while_its_blocks_are_being_read(tier, star
 
         def copy(self, *arguments, **options):
             self.pages.copy(*arguments, **options)
-            seen.append(mover.take_outcomes().stored)
+            seen.append(copier.take_outcomes().stored)
 
     engine = start_engine(tier, pages=Watched)
     block_ids = [0, 0], [1, 2, 3, 4], [5, 6, 7, 8]
     for client in engine.clients:
-        mover, progress = Mover(client), Progress(text(1))
-        store = Planner(client).store(progress, block_ids, 64, [State(0, 9, 64)])
-        mover.store(0, store, ready=lambda: None)
-        mover.wait()
-        assert mover.take_outcomes().stored == [0]
+        copier, progress = Copier(client), Progress(text(1))
+        store = Planner(client).store(progress, block_ids, 64, [MambaState(0, 9, 64)])
+        copier.store(0, store, ready=lambda: None)
+        copier.wait()
+        assert copier.take_outcomes().stored == [0]
     assert (seen, engine.hit(text(1))) == ([[], []], 2)
 
 

@@ -6,7 +6,7 @@ __all__ = ["KvfoldConnector"]
 
 
 def connector_class() -> type:
-    """The connector, or one that does nothing if a newer vLLM differs in what that relies on."""
+    """Return the connector, or one that does nothing if a newer vLLM differs in what it uses."""
     try:
         from .connector import KvfoldConnector
 

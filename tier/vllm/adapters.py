@@ -1,4 +1,4 @@
-"""An adapter's identity. vLLM's block hashes cover only its name and its path."""
+"""Identifies a LoRA adapter by its files. vLLM's block hashes cover only its name and path."""
 
 import hashlib
 import logging
@@ -23,7 +23,7 @@ class Adapter(NamedTuple):
 
 
 def on_disk(request: LoRARequest, *, if_settled: bool = False) -> Adapter:
-    """As its files are now, which may not be as a worker has loaded them."""
+    """Return the adapter as its files are now, which may not be as a worker has loaded them."""
     digest = None
     try:
         folder = Path(request.lora_path).expanduser()

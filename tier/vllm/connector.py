@@ -1,4 +1,4 @@
-"""vLLM's hooks, each passed to the side that it belongs to. Without the tier, to neither."""
+"""Passes each of vLLM's hooks to the scheduler's or the worker's side, if the tier is in use."""
 
 import contextlib
 import logging
@@ -20,9 +20,9 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from ..planner import BlockIds
-from ..weights import Changed
+from ..weights import FilesChanged
 from . import engine, release
-from .faults import contained
+from .faults import suppress_and_log
 from .identity import Unshareable
 from .messages import Handshake, Plan, Stored
 from .scheduler import SchedulerSide
@@ -33,13 +33,13 @@ log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def _or_without_the_tier() -> Iterator[None]:
-    """Only a setting that a tested release is known to be unable to serve stops its start."""
+    """Log an error and go on. Only a setting that a tested release cannot serve stops the start."""
     try:
         yield
     except Exception as error:
         if isinstance(error, engine.Unsupported) and not release.is_newer():
             raise
-        is_foreseen = isinstance(error, engine.Unsupported | Unshareable | Changed)
+        is_foreseen = isinstance(error, engine.Unsupported | Unshareable | FilesChanged)
         log.warning("running without the tier: %s", error, exc_info=not is_foreseen)
 
 
@@ -76,9 +76,9 @@ class KvfoldConnector(KVConnectorBase_V1, SupportsHMA):
         return True
 
     def shutdown(self) -> None:
-        with contained("leaving the tier"):
+        with suppress_and_log("leaving the tier"):
             if self._worker:
-                self._worker.mover.close()
+                self._worker.copier.close()
             if self._scheduler:
                 self._scheduler.client.close()
         self._worker = self._scheduler = None
@@ -88,7 +88,7 @@ class KvfoldConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], Handshake]
     ) -> None:
-        """vLLM repeats it at each wake-up, when stores may be under way."""
+        """Start the scheduler's side. vLLM repeats this at each wake-up, even during stores."""
         with _or_without_the_tier():
             namespaces = [each.namespace for each in metadata.values()]
             if not namespaces:
@@ -105,7 +105,7 @@ class KvfoldConnector(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int, bool]:
-        """Loads are asynchronous, as vLLM can recover only those on a hybrid model."""
+        """Return the tier's extra hit. It loads asynchronously, or a hybrid could not recover."""
         extra = self._scheduler.match(request, num_computed_tokens) if self._scheduler else 0
         return extra, extra > 0
 
@@ -130,16 +130,16 @@ class KvfoldConnector(KVConnectorBase_V1, SupportsHMA):
         return False, None
 
     def has_pending_push_work(self) -> bool:
-        """An idle engine must step on until it has heard that its stores are done."""
-        return bool(self._scheduler and self._scheduler.held)
+        """Return whether stores are under way. An idle engine must step until they are done."""
+        return bool(self._scheduler and self._scheduler.pinned)
 
     def has_pending_block_frees(self) -> bool:
         return self.has_pending_push_work()
 
     def reset_cache(self) -> bool:
-        """Never a failure, or an engine could not sleep or pause while the server is away."""
+        """Empty the tier. It never fails, or an engine could not sleep while the server is away."""
         if self._scheduler:
-            with contained("emptying the tier"):
+            with suppress_and_log("emptying the tier"):
                 self._scheduler.client.clear()
         return True
 
@@ -175,7 +175,7 @@ class KvfoldConnector(KVConnectorBase_V1, SupportsHMA):
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         if not self._worker:
             return KVConnectorTransferResults()
-        loaded, failed, stored = self._worker.mover.take_outcomes()
+        loaded, failed, stored = self._worker.copier.take_outcomes()
         self._stored += stored
         return KVConnectorTransferResults(finished_recving=loaded, failed_recving=failed)
 

@@ -1,4 +1,4 @@
-"""What an engine's settings mean for the tier. All differences between releases are here."""
+"""Reads an engine's settings for the tier. All differences between releases are here."""
 
 import hashlib
 import os
@@ -126,7 +126,7 @@ def groups_of(cache: KVCacheConfig) -> tuple[Group, ...]:
 
 
 def specs_of(cache: KVCacheConfig) -> list[dict[str, KVCacheSpec]]:
-    """For each group, by layer."""
+    """Return each group's KV-cache specs, by layer."""
     found = []
     for group in cache.kv_cache_groups:
         whole = getattr(group, "kv_cache_spec", group)
@@ -140,7 +140,7 @@ def ranks_share_one_copy(config: VllmConfig, cache: KVCacheConfig) -> bool:
     return bool(config.model_config.use_mla and replicas == ranks)
 
 
-class InChunks:
+class RequestChunks:
     """A vLLM request, as the planner sees it. `salt` is what its block hashes leave out."""
 
     def __init__(
@@ -155,7 +155,7 @@ class InChunks:
         return int(self.request.num_tokens)
 
     def block_hashes(self, start: int, stop: int) -> list[bytes]:
-        """The engine's own, of those chunks' ends."""
+        """Return the engine's own block hashes at the ends of those chunks."""
         step = self._step
         return list(self.request.block_hashes[(start + 1) * step - 1 : stop * step : step])
 

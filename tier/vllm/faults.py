@@ -9,8 +9,8 @@ _logged: set[tuple[str, type]] = set()
 
 
 @contextlib.contextmanager
-def contained(work: str) -> Iterator[None]:
-    """Each kind of fault is logged once, since a client may be able to repeat it."""
+def suppress_and_log(work: str) -> Iterator[None]:
+    """Log and suppress any exception. Each kind is logged once, as a client may repeat it."""
     try:
         yield
     except Exception as error:

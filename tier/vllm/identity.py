@@ -1,4 +1,4 @@
-"""All that decides a block's bytes or its hash, beside the prompt and the pages' form.
+"""Collects all that decides a block's bytes or its hash, beside the prompt and the page layout.
 
 A setting or a variable counts unless it is listed here as harmless. So one that a later release
 adds keeps pods apart.
@@ -59,7 +59,7 @@ HARMLESS_VARIABLES = re.compile(
 
 
 class Unshareable(Exception):
-    """The engine is sound, but nothing says which KV is the same as its own."""
+    """The engine works, but there is no way to know which other engines' KV equals its own."""
 
 
 def of_engine(config: VllmConfig, device: torch.device) -> object:
@@ -81,7 +81,7 @@ def of_engine(config: VllmConfig, device: torch.device) -> object:
 
 
 def plain(value: object) -> object:
-    """For JSON, and the same in every process. The harmless settings are left out."""
+    """Return the value as JSON data that is the same in every process, less harmless settings."""
     if hasattr(value, "to_json_string"):
         return value.to_json_string()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -96,8 +96,8 @@ def plain(value: object) -> object:
 
 
 def fingerprint(source: Path, pattern: str = "**", *, if_settled: bool = False) -> str:
-    notes = Path(envs.VLLM_CACHE_ROOT, "kvfold")
-    return weights.fingerprint(source, notes, pattern, if_settled=if_settled)
+    cache_dir = Path(envs.VLLM_CACHE_ROOT, "kvfold")
+    return weights.fingerprint(source, cache_dir, pattern, if_settled=if_settled)
 
 
 def models_of(config: VllmConfig) -> list[ModelConfig]:
@@ -111,7 +111,7 @@ def source_of(model: ModelConfig) -> str:
 
 
 def revision_of(model: ModelConfig) -> str:
-    """A branch's name carries the commit that vLLM found for it, if it found one."""
+    """Return the commit that vLLM resolved the model's revision to, or else the revision."""
     commit = getattr(model.revision, "resolved", None)
     return str(commit or getattr(model.hf_config, "_commit_hash", None) or model.revision)
 
@@ -129,7 +129,7 @@ def _refuse_unseen_weights(config: VllmConfig) -> None:
 
 
 def _of_model(model: ModelConfig, began_ns: int) -> list[object]:
-    """vLLM's `instance_id` is when its settings were made, which is before it reads weights."""
+    """Return what identifies a model. `began_ns` is from before the engine read its weights."""
     source, files = source_of(model), None
     if os.path.exists(source):  # noqa: PTH110 (a name may be no valid path)
         files = fingerprint(Path(source))
@@ -140,7 +140,7 @@ def _of_model(model: ModelConfig, began_ns: int) -> list[object]:
 
 
 def _of_device(device: torch.device) -> object:
-    """Kernels pack a page for the instructions that they use, and 8-bit formats differ by GPU."""
+    """Return what identifies the device. Page packing and 8-bit formats differ by hardware."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     found = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.M)

@@ -1,4 +1,4 @@
-"""Which releases of vLLM the connector serves. This must import under any later one."""
+"""Checks whether the connector can serve this release of vLLM. It must import under any."""
 
 import dataclasses
 import inspect
@@ -67,20 +67,20 @@ def _abstract_in(kind: type) -> frozenset[str]:
 
 
 def idle_connector(reason: str) -> type:
-    """It keeps vLLM's own default for every hook that has one."""
+    """Return a connector class that does nothing, with vLLM's defaults for its hooks."""
     bases = tuple(filter(None, [base.KVConnectorBase_V1, getattr(base, "SupportsHMA", None)]))
 
     def start(self: object, *args: object, **kwargs: object) -> None:
         base.KVConnectorBase_V1.__init__(self, *args, **kwargs)
         logging.getLogger("kvfold").parent = logging.getLogger("vllm")
-        said = "running without the tier, as vLLM %s differs from the tested releases: %s"
-        log.warning(said, vllm.__version__, reason)
+        message = "running without the tier, as vLLM %s differs from the tested releases: %s"
+        log.warning(message, vllm.__version__, reason)
 
-    answers = dict.fromkeys(name for each in bases for name in _abstract_in(each)) | {
+    returns = dict.fromkeys(name for each in bases for name in _abstract_in(each)) | {
         "get_num_new_matched_tokens": (0, False),
         "request_finished_all_groups": (False, None),
     }
-    hooks = {name: lambda *_, _answer=answer, **__: _answer for name, answer in answers.items()}
+    hooks = {name: lambda *_, _value=value, **__: _value for name, value in returns.items()}
     hooks["build_connector_meta"] = lambda *_, **__: base.KVConnectorMetadata()
     return type(
         "KvfoldConnector", bases, {**hooks, "__init__": start, "requires_kv_delivery": False}

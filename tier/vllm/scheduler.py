@@ -16,37 +16,37 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from ..layout import Namespace
-from ..planner import Planner, Progress, State, blocks_in
+from ..planner import MambaState, Planner, Progress, blocks_in
 from . import adapters, engine, identity
 from .adapters import Adapter
-from .faults import contained
+from .faults import suppress_and_log
 from .messages import Plan
 
-MAX_HELD = 0.5  # of the engine's blocks; past it stores wait, so that a slow tier stalls nothing
+MAX_PINNED = 0.5  # of the engine's blocks; past it stores wait, so that a slow tier stalls nothing
 
 
 class _Tracked(NamedTuple):
-    chunks: engine.InChunks
+    chunks: engine.RequestChunks
     progress: Progress
     adapter: Adapter | None
 
 
 class SchedulerSide:
-    """Whatever fails, a load that was promised is reported, and a held block is freed."""
+    """Plans copies. Whatever fails, a promised load is reported and a pinned block is freed."""
 
     def __init__(self, config: VllmConfig, namespace: Namespace, pool: BlockPool) -> None:
         self.namespace, self._pool = namespace, pool
         self._adapter_settings = json.dumps(identity.plain(config.lora_config)).encode()
         self.client = engine.connect(config, namespace)
-        self.held: dict[int, list[int]] = {}  # the blocks of each store that is under way
+        self.pinned: dict[int, list[int]] = {}  # the blocks of each store that is under way
         self._planner = Planner(self.client)
         self._requests: dict[str, _Tracked] = {}
         self._plan = Plan()
-        self._jobs = itertools.count()
+        self._store_ids = itertools.count()
         self._reports: Counter[int] = Counter()
 
     def match(self, request: Request, local: int) -> int:
-        with contained("a lookup in the tier"):
+        with suppress_and_log("a lookup in the tier"):
             if tracked := self._requests.get(request.request_id) or self._track(request):
                 return self._planner.match(tracked.progress, local)
         return 0
@@ -54,7 +54,7 @@ class SchedulerSide:
     def load(self, request: Request, blocks: KVCacheBlocks, external: int) -> None:
         name = request.request_id
         self._plan.loads[name] = None
-        with contained("planning a load from the tier"):
+        with suppress_and_log("planning a load from the tier"):
             _, progress, adapter = self._requests[name]
             if adapter:
                 self._plan.adapters[name] = adapter
@@ -62,8 +62,8 @@ class SchedulerSide:
 
     def plan(self, step: SchedulerOutput) -> Plan:
         plan, self._plan = self._plan, Plan()
-        with contained("planning a step's stores"):
-            if sum(map(len, self.held.values())) > MAX_HELD * self._pool.num_gpu_blocks:
+        with suppress_and_log("planning a step's stores"):
+            if sum(map(len, self.pinned.values())) > MAX_PINNED * self._pool.num_gpu_blocks:
                 return plan
             offers = step.kv_connector_block_state.boundary_state_offloads
             for name in step.num_scheduled_tokens | offers:
@@ -72,12 +72,12 @@ class SchedulerSide:
         return plan
 
     def note(self, output: KVConnectorOutput) -> None:
-        with contained("noting the tier's failed loads"):
+        with suppress_and_log("noting the tier's failed loads"):
             for name in self._requests.keys() & (output.failed_recving or ()):
                 self._requests[name].progress.has_failed = True
-        with contained("noting the tier's stores"):
+        with suppress_and_log("noting the tier's stores"):
             if report := output.kv_connector_worker_meta:
-                self._release(report.jobs)
+                self._release(report.store_ids)
                 if report.has_left:
                     self.client.close()
 
@@ -85,7 +85,7 @@ class SchedulerSide:
         self._requests.pop(request.request_id, None)
 
     def _track(self, request: Request) -> _Tracked | None:
-        """None for a request that cannot use the tier."""
+        """Start tracking a request, or return None if it cannot use the tier."""
         adapter, salt = None, b""
         if request.lora_request:
             # Files that are still new would be read again for each request.
@@ -93,7 +93,7 @@ class SchedulerSide:
             if adapter.digest is None:
                 return None
             salt = hashlib.sha256(adapter.digest + self._adapter_settings).digest()
-        chunks = engine.InChunks(request, self.namespace, self._pool.hash_block_size, salt)
+        chunks = engine.RequestChunks(request, self.namespace, self._pool.hash_block_size, salt)
         tracked = self._requests[request.request_id] = _Tracked(chunks, Progress(chunks), adapter)
         return tracked
 
@@ -104,27 +104,31 @@ class SchedulerSide:
         states = list(self._kept_states(chunks, tables.boundary_state_offloads.get(name, ())))
         if not (states or self._planner.is_due(progress, computed)):
             return
-        with contained("planning a store to the tier"):  # the step's other requests keep theirs
+        with suppress_and_log(
+            "planning a store to the tier"
+        ):  # the step's other requests keep theirs
             if store := self._planner.store(progress, tables.get_block_ids(name), computed, states):
-                job, blocks = next(self._jobs), blocks_in(store.pieces)
+                store_id, blocks = next(self._store_ids), blocks_in(store.chunks)
                 self._pool.touch([self._pool.blocks[block] for block in blocks])
-                plan.stores[job], self.held[job] = store, blocks
+                plan.stores[store_id], self.pinned[store_id] = store, blocks
                 if adapter:
-                    plan.adapters[job] = adapter
+                    plan.adapters[store_id] = adapter
 
     def _release(self, stored: Iterable[int]) -> None:
-        for job in stored:
-            self._reports[job] += 1
-            if self._reports[job] == self.namespace.world_size:
-                del self._reports[job]
-                blocks = reversed(self.held.pop(job))  # as the engine frees them: the last first
+        for store_id in stored:
+            self._reports[store_id] += 1
+            if self._reports[store_id] == self.namespace.world_size:
+                del self._reports[store_id]
+                blocks = reversed(
+                    self.pinned.pop(store_id)
+                )  # as the engine frees them: the last first
                 self._pool.free_blocks([self._pool.blocks[block] for block in blocks])
 
     def _kept_states(
-        self, request: engine.InChunks, offers: Iterable[tuple[int, int, int]]
-    ) -> Iterator[State]:
-        """Those at a chunk's end whose block the engine has under that chunk's hash."""
-        for state in map(State._make, offers):
+        self, request: engine.RequestChunks, offers: Iterable[tuple[int, int, int]]
+    ) -> Iterator[MambaState]:
+        """Yield the mamba states at a chunk's end whose block is cached under that chunk's hash."""
+        for state in map(MambaState._make, offers):
             chunks, rest = divmod(state.tokens, self.namespace.block_size)
             cached_as = self._pool.blocks[state.block].block_hash
             if cached_as is not None and not rest:

@@ -1,4 +1,4 @@
-"""An engine's KV tensors, as runs of bytes. Pages are copied whole: kernels pack them their way."""
+"""Copies an engine's KV tensors as bytes. Pages go whole, as each kernel packs them its own way."""
 
 import contextlib
 import itertools
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..pages import HostPages, Move, Region
+from ..pages import HostPages, Region, Transfer
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Run(NamedTuple):
 
 
 def runs_of(layers: Iterable[torch.Tensor], blocks: int) -> list[Run]:
-    """One group's. Layers that share their memory count once, and runs that touch are joined."""
+    """Return one group's runs. Layers that share memory count once; adjacent runs are joined."""
     found = (run for layer in layers for run in _runs_in(layer, blocks))
     joined: list[Run] = []
     for address, run in {run.storage.data_ptr() + run.offset: run for run in found}.items():
@@ -42,14 +42,14 @@ def runs_of(layers: Iterable[torch.Tensor], blocks: int) -> list[Run]:
 
 
 def form_of(layer: torch.Tensor, blocks: int) -> str:
-    """What decides the order of a page's bytes. The number of blocks does not."""
+    """Return what decides the order of a page's bytes. The number of blocks does not."""
     sizes = layer.shape[0] // blocks, *layer.shape[1:]
     order = sorted((d for d, size in enumerate(sizes) if size > 1), key=layer.stride)
     return f"{layer.device.type} {layer.dtype} {sizes} {order}"
 
 
 def _runs_in(layer: torch.Tensor, blocks: int) -> Iterator[Run]:
-    """Its first dimension is blocks, or the kernel's smaller ones."""
+    """Yield a layer's runs. Its first dimension is blocks, or the kernel's smaller blocks."""
     view, width = layer.unflatten(0, (blocks, -1)), layer.element_size()
     storage = torch.empty(0, dtype=torch.uint8, device=layer.device).set_(layer.untyped_storage())
     length, outer = 1, list[range]()
@@ -69,7 +69,7 @@ def host_pages(groups: Sequence[Sequence[Run]], blocks: int) -> HostPages:
 
 
 class DevicePages:
-    """Pages are gathered on the device, and cross the bus in one copy a span, on a side stream.
+    """Pages on a GPU. They are gathered there, and copied one span at a time on a side stream.
 
     It works on the CPU too, which is how all but the stream and the pinning is tested there.
     """
@@ -86,7 +86,7 @@ class DevicePages:
         self._is_serving = False
 
     def mark(self) -> Callable[[], None]:
-        """Call it on the engine's thread. The result waits for the work that is queued by now."""
+        """Return a function that waits for the work queued by now. Call on the engine's thread."""
         self._is_serving = True
         event = torch.cuda.Event(blocking=True)
         event.record(torch.cuda.current_stream(self._staging.device))
@@ -98,17 +98,17 @@ class DevicePages:
         return wait
 
     def _on_device(self) -> torch.cuda.device:
-        """A new thread is on device 0, and would make a context there that takes its memory."""
+        """Return the device's context. A new thread would otherwise take memory on device 0."""
         return torch.cuda.device(-1 if self._stream is None else self._staging.device)
 
     def attach(self, pool: memoryview) -> None:
-        """Pinning from another thread would spoil a graph that a starting engine is capturing."""
+        """Pin the pool when it is safe. From another thread, that spoils a CUDA graph's capture."""
         self._to_pin = None if self._stream is None else pool
         if self._is_serving or threading.current_thread() is self._engine_thread:
             self._pin()
 
     def _pin(self) -> None:
-        """Pinned, the pool is copied by DMA while the engine computes."""
+        """Pin the pool, so that it is copied by DMA while the engine computes."""
         pool, self._to_pin = self._to_pin, None
         if pool is None:
             return
@@ -129,16 +129,18 @@ class DevicePages:
                 torch.cuda.cudart().cudaHostUnregister(self._pinned)
             self._pinned = None
 
-    def copy(self, moves: Sequence[Move], pool: memoryview, *, to_pool: bool) -> None:
-        if not moves:
+    def copy(self, transfers: Sequence[Transfer], pool: memoryview, *, to_pool: bool) -> None:
+        if not transfers:
             return
         self._pin()
         memory = _as_tensor(pool)
         with torch.inference_mode(), self._on_device(), torch.cuda.stream(self._stream):
             try:
-                for group in {move.group for move in moves}:
+                for group in {transfer.group for transfer in transfers}:
                     size = self._page_bytes[group]
-                    pages = [page for m in moves if m.group == group for page in _pages(m, size)]
+                    pages = [
+                        page for m in transfers if m.group == group for page in _pages(m, size)
+                    ]
                     most = len(self._staging) // size
                     for start in range(0, len(pages), most):
                         self._copy_batch(group, pages[start : start + most], memory, to_pool)
@@ -173,10 +175,10 @@ class _Page(NamedTuple):
     spans: list[tuple[int, int]]
 
 
-def _pages(move: Move, page_bytes: int) -> Iterator[_Page]:
-    """Cut a slot into its blocks' spans."""
-    left = list(reversed(move.slot))
-    for block in move.blocks:
+def _pages(transfer: Transfer, page_bytes: int) -> Iterator[_Page]:
+    """Yield each block of a transfer, with its spans in the slot."""
+    left = list(reversed(transfer.slot))
+    for block in transfer.blocks:
         spans, wanted = [], page_bytes
         while wanted:
             offset, length = left.pop()
@@ -199,7 +201,7 @@ def _joined(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def _as_words(run: Run, blocks: int) -> torch.Tensor:
-    """A row a block. Indexing kernels move an element a thread, so wide ones are faster."""
+    """Return a view with a row for each block, in wide elements, which kernels index faster."""
     view = run.storage.as_strided((blocks, run.length), (run.stride, 1), run.offset)
     return view if any(number % 8 for number in run[1:]) else view.view(torch.int64)
 

@@ -1,4 +1,4 @@
-"""What a worker has done to its weights since it started.
+"""Tracks what a worker has done to its weights since it started.
 
 vLLM tells a connector neither of a weight update nor of an adapter's load. So the worker's methods
 for these are wrapped, to take note and then do as they did.
@@ -17,7 +17,7 @@ from vllm.lora.worker_manager import WorkerLoRAManager
 
 from . import adapters
 from .adapters import Adapter
-from .faults import contained
+from .faults import suppress_and_log
 
 log = logging.getLogger(__name__)
 
@@ -34,19 +34,19 @@ NO_CHANGES = (
 _Method = Callable[..., Any]
 
 
-class History:
+class WeightHistory:
     def __init__(self) -> None:
         self.has_changed = False  # the model's own weights
         self._loaded: dict[int, Adapter] = {}  # by number
         self._digests: dict[tuple[str, str], set[bytes | None]] = {}  # by name and path
 
     def may_load(self, adapter: Adapter | None) -> bool:
-        """Whether KV of the model, with that adapter, is what this worker would compute."""
+        """Return whether the tier's KV, with that adapter, is what this worker would compute."""
         is_loaded = adapter is None or self._loaded.get(adapter.number) == adapter
         return is_loaded and not self.has_changed
 
     def may_store(self, adapter: Adapter | None) -> bool:
-        """The engine's own cache mixes all the weights that one name and path have ever had."""
+        """Return whether it may store. vLLM's cache mixes all weights of one name and path."""
         is_mixed = adapter and len(self._digests.get((adapter.name, adapter.path), ())) > 1
         return self.may_load(adapter) and not is_mixed
 
@@ -69,7 +69,7 @@ class History:
         digests.add(adapter.digest)
 
 
-history = History()  # a process has one worker, which outlives any connector
+history = WeightHistory()  # a process has one worker, which outlives any connector
 
 
 def begin(config: VllmConfig) -> None:
@@ -101,16 +101,16 @@ def _changing(method: _Method, /, *args: object, **kwargs: object) -> object:
 
 
 def _sleeping(method: _Method, /, *args: object, **kwargs: object) -> object:
-    """Level 2 discards the weights, and a woken engine serves before any are loaded again."""
+    """Note a sleep at level 2. It discards the weights, and the engine can wake without them."""
     if kwargs.get("level", args[1] if args[1:] else 1) not in (0, 1):
         history.note_change("a sleep at level 2")
     return method(*args, **kwargs)
 
 
 def _loading_adapter(method: _Method, /, *args: object, **kwargs: object) -> object:
-    """The files are those that were loaded only if they are the same before and after."""
+    """Load an adapter. Its files identify it only if they are the same before and after."""
     before = request = None
-    with contained("identifying an adapter"):
+    with suppress_and_log("identifying an adapter"):
         request = next(each for each in (*args, *kwargs.values()) if isinstance(each, LoRARequest))
         if type(request) is LoRARequest:  # a subclass may bring tensors of its own
             get_adapter_absolute_path(request.lora_path)  # which fetches one from a hub
@@ -120,7 +120,7 @@ def _loading_adapter(method: _Method, /, *args: object, **kwargs: object) -> obj
         history.note_change("an adapter's load")
         return loaded
     adapter = Adapter(request.lora_int_id, request.lora_name, request.lora_path, None)
-    with contained("identifying an adapter"):
+    with suppress_and_log("identifying an adapter"):
         if before and before == adapters.on_disk(request):
             adapter = before
     history.note_adapter(adapter)

@@ -9,18 +9,18 @@ from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 
+from ..copier import Copier
 from ..layout import Layout, Namespace
-from ..mover import Mover
 from ..planner import Store
 from . import engine, identity, tensors, watch
-from .faults import contained
+from .faults import suppress_and_log
 from .messages import Plan
 
 NOTHING = Store(None, [], [])
 
 
 class WorkerSide:
-    """It has the last word on each copy, as only it knows which weights the engine has."""
+    """Starts the copies. It may refuse any, since only it knows which weights the engine has."""
 
     def __init__(
         self, config: VllmConfig, cache: KVCacheConfig, kv_caches: dict[str, torch.Tensor]
@@ -45,31 +45,31 @@ class WorkerSide:
         pages = self._gpu or tensors.host_pages(runs, blocks)
         rank += stage * config.parallel_config.tensor_parallel_size
         self._client = engine.connect(config, self.namespace, pages, rank)
-        self.mover = Mover(self._client)
+        self.copier = Copier(self._client)
         self._has_left = False
 
     def start(self, plan: Plan) -> None:
-        """Call it after the step's own work. A CPU engine has no idle hardware, so it waits."""
+        """Start the plan's copies, after the step's own work. A CPU engine also waits for them."""
         if not (plan.loads or plan.stores):
             return
         ready, is_marked = _at_once, False
-        with contained("starting a copy to or from the tier"):
+        with suppress_and_log("starting a copy to or from the tier"):
             ready, is_marked = self._gpu.mark() if self._gpu else _at_once, True
         for request, pieces in plan.loads.items():
             is_safe = is_marked and watch.history.may_load(plan.adapters.get(request))
-            self.mover.load(request, pieces if is_safe else None, ready)
-        for job, store in plan.stores.items():
-            is_safe = is_marked and watch.history.may_store(plan.adapters.get(job))
-            self.mover.store(job, store if is_safe else NOTHING, ready)
+            self.copier.load(request, pieces if is_safe else None, ready)
+        for store_id, store in plan.stores.items():
+            is_safe = is_marked and watch.history.may_store(plan.adapters.get(store_id))
+            self.copier.store(store_id, store if is_safe else NOTHING, ready)
         if not self._gpu:
-            self.mover.wait()
+            self.copier.wait()
 
     def leave_if_changed(self) -> bool:
-        """True once: at the first call after the weights may have changed."""
+        """Disconnect if the weights may have changed. Return True only from the call that does."""
         if self._has_left or not watch.history.has_changed:
             return False
         self._has_left = True
-        with contained("leaving the tier"):
+        with suppress_and_log("leaving the tier"):
             self._client.close()
         return True
 
@@ -95,7 +95,7 @@ def _form(
 
 
 def _gather(own: _Stage | None) -> tuple[list[_Stage | None], int, int]:
-    """Every pipeline stage's, the number of this stage, and this worker's rank in it."""
+    """Return every pipeline stage's layout, this stage's number, and this worker's rank in it."""
     pipeline = get_pp_group()
     stages = [own] * pipeline.world_size
     if pipeline.world_size > 1:

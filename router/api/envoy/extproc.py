@@ -29,7 +29,7 @@ def struct(members: Mapping[bytes, bytes | Mapping[bytes, bytes]]) -> dict[str, 
 
 
 def strings_in(request: Any, namespace: bytes, key: bytes) -> list[str] | None:
-    """Of its metadata: a list, or one string with commas. None if the key is not there."""
+    """Return a metadata key's list, or its string split at commas. None if the key is missing."""
     for space in request.metadata_context.filter_metadata:
         for member in space.value.fields if space.key == namespace else ():
             if member.key == key:

@@ -1,4 +1,4 @@
-"""One request's stream from Envoy, by the Gateway API Inference Extension's picker protocol.
+"""Handles one request's stream from Envoy, by the Gateway API Inference Extension's protocol.
 
 The request's body comes here whole and goes back after the choice. The stream then stays open for
 as long as the response lasts, and that is how long the request counts as load.
@@ -23,9 +23,9 @@ from ....config import addresses
 from ...auth.cors import Cors
 from ...engines.failures import MAYBE_THE_CLIENTS, Failure, failure_of
 from ...fleet.fleet import Fleet
-from ...net.buffers import ROOM, Buffers, Room
+from ...net.buffers import ALLOCATION, Allocation, Buffers
 from ...net.errors import ApiError
-from ...net.relay import OVERRIDE, RANK_HEADER
+from ...net.relay import OVERRIDE_PREFIX, RANK_HEADER
 from ...net.upstream import Headers
 from ...proxy.proxy import Proxy
 from ...proxy.response_reader import ResponseReader
@@ -59,14 +59,14 @@ class Picker:
                 model = unquote(scope["path"][len(models.PATH) + 1 :])
                 await envoy.answer(await self._listing.answer(request, model))
             else:
-                with Room(self._buffers) as scope[ROOM]:
+                with Allocation(self._buffers) as scope[ALLOCATION]:
                     await self._proxy.handle(request, accept(scope), envoy)
         except ApiError as error:
             await envoy.answer(await self._cors.refusal(error, scope))
 
 
 class _Addresses:
-    """Pods as `ip:port`, which is all that Envoy takes."""
+    """Resolves pods' URLs to `ip:port`, the only form that Envoy takes."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
@@ -81,7 +81,7 @@ class _Addresses:
         return known[url]
 
     async def pods_in(self, subset: set[str], model: str | None) -> frozenset[str]:
-        """The names of the pods at those addresses. One with no port stands for its whole host."""
+        """Return the names of the pods at those addresses. One with no port means a whole host."""
         found = {pod.name: await self.of(pod.address.url) for pod in self._fleet.usable(model)}
         hosts = {name: {at, at.rpartition(":")[0].strip("[]")} for name, at in found.items() if at}
         return frozenset(name for name, spellings in hosts.items() if spellings & subset)
@@ -101,14 +101,14 @@ async def _resolve(url: URL) -> str | None:
 
 
 class _Envoy(Transport):
-    """One stream from Envoy. The picker can neither retry nor abort."""
+    """The transport for one stream from Envoy. It can neither retry nor abort."""
 
     def __init__(self, stream: Any, addresses: _Addresses) -> None:
         self._stream, self._addresses = stream, addresses
         self._subset: list[str] | None = None
         self._has_body = self._has_trailers = False
-        self._echoes = True  # the response's body
-        self._is_ours = True  # Envoy may fall back on another pod, which says nothing of ours
+        self._echoes = True  # Envoy sends the response's body, and needs it back
+        self._is_picked_pod = True  # False if Envoy fell back on another pod than the one picked
         self._message: Any = None  # the first of the response
 
     def begin(self, first: Any) -> None:
@@ -136,35 +136,35 @@ class _Envoy(Transport):
             raise ApiError(503, f"pod {route.pod}: its host has no address")
         await self._send_request(request, address.encode(), route.rank_header)
         request.drop_body()  # Envoy has it now
-        request.scope[ROOM].complete(0)
+        request.scope[ALLOCATION].complete(0)
         if not (message := await self.read()):
             raise ClientLeft
         self._message = message
         served = extproc.strings_in(message, BALANCER, DESTINATION + b"-served")
-        self._is_ours = not served or served == [address]
+        self._is_picked_pod = not served or served == [address]
         text = dict(extproc.headers_in(message.response_headers)).get(b":status", b"200")
         failure = failure_of(status := int(text) if text.isdigit() else 502)
-        if not self._is_ours:
+        if not self._is_picked_pod:
             return Head(status, Failure("no_reply", "the proxy used another pod"), is_final=True)
-        is_odd_key = status in (401, 403) and request.is_key_checked
-        is_clients = failure and failure.kind in MAYBE_THE_CLIENTS and not is_odd_key
-        return Head(status, None if is_clients else failure, is_final=True)
+        is_checked_key = status in (401, 403) and request.is_key_checked
+        is_clients_fault = failure and failure.kind in MAYBE_THE_CLIENTS and not is_checked_key
+        return Head(status, None if is_clients_fault else failure, is_final=True)
 
     async def deliver(self, reader: ResponseReader, headers: Headers) -> None:
         message, has_ended = self._message, not self._echoes
-        if self._is_ours:
+        if self._is_picked_pod:
             reader.usage.feed(reader.status, b"")
             reader.has_token = not self._echoes  # nothing more will be seen of it
         while message:
             if message.HasField("response_body"):
                 chunk, has_ended = message.response_body.body, message.response_body.end_of_stream
-                if self._is_ours:
+                if self._is_picked_pod:
                     reader.on_chunk(chunk)
                 if has_ended:
                     reader.usage.end()
                 await self._send_body("response_body", chunk, ends=has_ended)
             elif message.HasField("response_headers"):
-                added = extproc.mutation(headers if self._is_ours else ())
+                added = extproc.mutation(headers if self._is_picked_pod else ())
                 await self._write(response_headers={"response": {"header_mutation": added}})
             elif message.HasField("response_trailers"):
                 reader.usage.end()
@@ -178,7 +178,7 @@ class _Envoy(Transport):
     ) -> None:
         headers = [(DESTINATION, address)] + ([] if rank is None else [(RANK_HEADER, b"%d" % rank)])
         remove = [b"content-length"] * self._has_body + [RANK_HEADER] * (rank is None)
-        remove += [name for name, _ in request.scope["headers"] if name.startswith(OVERRIDE)]
+        remove += [name for name, _ in request.scope["headers"] if name.startswith(OVERRIDE_PREFIX)]
         common = {"header_mutation": extproc.mutation(headers, remove), "clear_route_cache": True}
         metadata = extproc.struct({BALANCER: {DESTINATION: address}})
         await self._write(request_headers={"response": common}, dynamic_metadata=metadata)
@@ -189,7 +189,7 @@ class _Envoy(Transport):
             await self._write(request_trailers={})
 
     async def receive(self) -> Message:
-        """As ASGI gives a request's body."""
+        """Return the next part of the request's body, as an ASGI message."""
         if not self._has_body:
             return {"type": "http.request"}
         if not (message := await self.read()):

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 SERVING, NOT_SERVING = 1, 2
-NOTICE_S = 2.5  # of a stop, for a proxy that checks our health each second
+NOTICE_S = 2.5  # before a stop, so that a proxy's health check each second sees it coming
 FRAMING_BYTES = 1 << 20  # of a message, besides a body
 
 
@@ -25,7 +25,7 @@ FRAMING_BYTES = 1 << 20  # of a message, besides a body
 async def picking(
     settings: Settings, picker: Picker, not_started: Callable[[], object]
 ) -> AsyncIterator[int]:
-    """Yields its port. At the end, open streams get `drain_s`, since Envoy cuts their responses."""
+    """Serve, and yield the port. Open streams then get `drain_s`, as Envoy cuts their responses."""
     is_watched = is_stopping = False
 
     async def check(request: Any, context: Any) -> Any:
@@ -36,8 +36,8 @@ async def picking(
         is_serving = request.service == b"liveness" or not (is_stopping or not_started())
         return pb.Status(code=SERVING if is_serving else NOT_SERVING)
 
-    most_bytes = min(settings.max_body_bytes + FRAMING_BYTES, 2**31 - 1)
-    options = {"grpc.so_reuseport": 0, "grpc.max_receive_message_length": most_bytes}
+    max_bytes = min(settings.max_body_bytes + FRAMING_BYTES, 2**31 - 1)
+    options = {"grpc.so_reuseport": 0, "grpc.max_receive_message_length": max_bytes}
     server = grpc.aio.server(options=list(options.items()))
     processing = grpc.stream_stream_rpc_method_handler(
         picker.process, pb.ProcessingRequest.FromString, pb.ProcessingResponse.SerializeToString

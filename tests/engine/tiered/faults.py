@@ -34,7 +34,7 @@ def running_pod(tier, lag=None, worker=None, layout=LAYOUT):
     settings.parallel_config.worker_cls = worker or settings.parallel_config.worker_cls
     cache = paged_cache(settings, layout, 200, "LBHNC")
     with (
-        mock.patch.object(watch, "history", watch.History()),  # as in a process of its own
+        mock.patch.object(watch, "history", watch.WeightHistory()),  # as in a process of its own
         running_engine(settings, cache, "LBHNC") as engine,
     ):
         yield TieredPod(engine, layout, random.Random(1), lambda _: None, Counter(), lag)

@@ -7,7 +7,7 @@ from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import RequestStatus
 from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 
-from kvfold.tier.client import Piece
+from kvfold.tier.client import ChunkBlocks
 from kvfold.tier.vllm import adapters, watch
 
 from ..truth.pod import Pod
@@ -18,33 +18,35 @@ FAILING = 0.04  # of one rank's loads
 WRONG_DRAFT = 0
 
 
-class LateMover:
+class LateCopier:
     """Each copy is made some steps late, as on a GPU. Till then a load's blocks hold junk."""
 
-    def __init__(self, mover, model, r, most_steps):
-        self.mover, self.model, self.r, self.most_steps = mover, model, r, most_steps
-        self.take_outcomes, self.close = mover.take_outcomes, mover.close
+    def __init__(self, copier, model, r, most_steps):
+        self.copier, self.model, self.r, self.most_steps = copier, model, r, most_steps
+        self.take_outcomes, self.close = copier.take_outcomes, copier.close
         self.loads, self.stores = deque(), deque()
 
-    def load(self, request, pieces, ready):
-        assert pieces, "the engine expects a block that the tier does not keep"
-        for group, blocks in (part for piece in pieces for part in piece.blocks.items()):
+    def load(self, request, chunks, ready):
+        assert chunks, "the engine expects a block that the tier does not keep"
+        for group, blocks in (part for chunk in chunks for part in chunk.blocks.items()):
             self.model.spoil(group, list(filter(None, blocks)))
         if self.r.random() < FAILING:
-            pieces = [*pieces, Piece(b"evicted", pieces[-1].blocks)]
-        self.loads.append((request, pieces, ready))
+            chunks = [*chunks, ChunkBlocks(b"evicted", chunks[-1].blocks)]
+        self.loads.append((request, chunks, ready))
 
-    def store(self, *job):
-        self.stores.append(job)
+    def store(self, *arguments):
+        self.stores.append(arguments)
 
     def wait(self):
         pass
 
     def step(self):
-        for jobs, start in (self.loads, self.mover.load), (self.stores, self.mover.store):
-            for _ in range(self.r.choice([len(jobs), *[min(1, len(jobs)), 0] * self.most_steps])):
-                start(*jobs.popleft())
-            self.mover.wait()
+        for waiting, start in (self.loads, self.copier.load), (self.stores, self.copier.store):
+            for _ in range(
+                self.r.choice([len(waiting), *[min(1, len(waiting)), 0] * self.most_steps])
+            ):
+                start(*waiting.popleft())
+            self.copier.wait()
 
 
 class TieredPod(Pod):
@@ -56,11 +58,11 @@ class TieredPod(Pod):
         replicated = scheduler.vllm_config.model_config.use_mla
         self.model = Model(layout.groups, self.memories, replicated)
         self.aggregator = KVOutputAggregator.from_connector(scheduler.connector, len(self.ranks))
-        self.movers, self.weights = [], 0
+        self.copiers, self.weights = [], 0
         for rank, tensors in zip(self.ranks, self.memories, strict=True):
             if lag is not None and (side := rank._worker):
-                side.mover = LateMover(side.mover, Model(layout.groups, [tensors], True), r, lag)
-                self.movers.append(side.mover)
+                side.copier = LateCopier(side.copier, Model(layout.groups, [tensors], True), r, lag)
+                self.copiers.append(side.copier)
 
     def submit(self, prompt, reply):
         values = values_of(prompt, reply, self.layout.lookahead)
@@ -108,8 +110,8 @@ class TieredPod(Pod):
         for number, (rank, output) in enumerate(zip(self.ranks, outputs, strict=True)):
             rank.start_load_kv(None)
             rank.wait_for_save()
-            if self.movers:
-                self.movers[number].step()
+            if self.copiers:
+                self.copiers[number].step()
             results = rank.get_transfer_results(plan.finished_req_ids)
             output.kv_connector_output = KVConnectorOutput(
                 finished_recving=results.finished_recving or None,

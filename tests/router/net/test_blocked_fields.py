@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvfold.router.net.blocked_fields import EXTRAS, RESERVED, cut_reserved, has_reserved
+from kvfold.router.net.blocked_fields import BLOCKED_FIELDS, EXTRAS, has_blocked, remove_blocked
 
 NAMES = st.sampled_from(["kv_transfer_params", "kv_cache_report_mode", EXTRAS, "a", '"},:', ""])
 SPACE = st.sampled_from(["", " ", "\r\n\t"])
@@ -23,19 +23,19 @@ def members(text):
 
 
 def allowed(pairs):
-    return tuple(pair for pair in pairs if pair[0] not in RESERVED)
+    return tuple(pair for pair in pairs if pair[0] not in BLOCKED_FIELDS)
 
 
 @given(SPACE, objects(st.recursive(LEAVES, objects, max_leaves=6)), SPACE)
-def test_only_reserved_members_are_cut(before, sent, after):
+def test_only_blocked_fields_are_cut(before, sent, after):
     text = before + sent + after
-    cut = cut_reserved(text, json.JSONDecoder())
+    cut = remove_blocked(text, json.JSONDecoder())
     assert members(cut) == tuple(
         (name, allowed(value) if name == EXTRAS and type(value) is tuple else value)
         for name, value in allowed(members(text))
     )
-    assert not has_reserved(json.loads(cut))
-    assert has_reserved(json.loads(text)) or json.loads(cut) == json.loads(text)
+    assert not has_blocked(json.loads(cut))
+    assert has_blocked(json.loads(text)) or json.loads(cut) == json.loads(text)
     rest = iter(text)
     assert all(character in rest for character in cut)
     assert members(cut) != members(text) or cut == text

@@ -47,7 +47,7 @@ def test_the_ids_of_a_long_prompt_become_an_array():
     }
 
 
-def test_a_reserved_member_is_cut_from_beside_ids():
+def test_a_blocked_field_is_cut_from_beside_ids():
     assert read(b'{"tokens":[1],"kv_transfer_params":{}}') == (b'{"tokens":[1]}', {"tokens": [1]})
 
 

@@ -1,4 +1,4 @@
-"""Ids that were rendered here are held against a pod's, and give way to them."""
+"""Ids that were rendered here are compared with a pod's, which win if they differ."""
 
 import asyncio
 
@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from kvfold.router.rendering import agreement, comparing
-from kvfold.router.rendering.agreement import Agreement, Shape
+from kvfold.router.rendering.agreement import Agreement, RequestShape
 from tests.captures import explained, rendering
 from tests.router.rendering.test_remote import CHAT, RENDER, answer
 from tests.router.rendering.tiny_model import WORDS, spell, write_model
@@ -16,7 +16,7 @@ TEMPLATE = (
     "{% for m in messages %}[{{ m.content }}"
     "{% for call in m.tool_calls %}{{ call.function | first }}{% endfor %}]{% endfor %}"
 )
-SHAPE = Shape("m", "chat", False)
+SHAPE = RequestShape("m", "chat", False)
 
 
 @pytest.fixture
@@ -47,8 +47,8 @@ def test_a_difference_at_equal_length_is_found_in_a_stream_without_usage(gateway
     a.reply, calls = stream, answer(a, route, {key: ids_of("(Hi)")})
     headers = {"authorization": "Bearer k"}
     gateway.post("/v1/chat/completions", json=CHAT | {"stream": True}, headers=headers)
-    doubted = wait_until(lambda: rendering(gateway)["degraded"]["disagreeing"])
-    assert doubted == [{"model": "m", "api": "chat", "tools": False, "options": []}]
+    distrusted = wait_until(lambda: rendering(gateway)["degraded"]["disagreeing"])
+    assert distrusted == [{"model": "m", "api": "chat", "tools": False, "options": []}]
     assert calls[0][0].headers["authorization"] == "Bearer k"
     assert prompt_of(gateway) == prompt_of(gateway, CHAT | {"reasoning_effort": "low"}) == "(Hi)"
     assert rendering(gateway)["fallbacks"] == {"disagrees": 2}
@@ -84,12 +84,12 @@ def test_no_request_waits_for_a_comparison_and_few_wait_for_a_pod(gateway, a, mo
         return web.json_response({"token_ids": ids_of("[Hi]")})
 
     a.pages[RENDER] = page
-    for _ in range(3 * comparing.AT_ONCE):
+    for _ in range(3 * comparing.MAX_COMPARISONS):
         gateway.post("/v1/chat/completions", json=CHAT).raise_for_status()
     assert rendering(gateway)["ids"] == {"agreed": 0, "disagreed": 0}
     a.call_soon(may_answer.set)
-    wait_until(lambda: rendering(gateway)["ids"]["agreed"] >= comparing.AT_ONCE)
-    assert len(calls) == comparing.AT_ONCE
+    wait_until(lambda: rendering(gateway)["ids"]["agreed"] >= comparing.MAX_COMPARISONS)
+    assert len(calls) == comparing.MAX_COMPARISONS
 
 
 @pytest.mark.parametrize("fault", [400, 404, 500])
@@ -102,8 +102,8 @@ def test_a_pod_that_cannot_tell_leaves_local_ids_in_use(gateway, a, fault):
 
 
 def test_the_order_that_tokenize_gives_a_responses_call_is_no_difference(gateway, a):
-    told = [{"tokens": ids_of(text)} for text in ("[Hi]", "[arguments]", "[unknown]", "[Hi]")]
-    calls = answer(a, "/tokenize", *told)
+    reported = [{"tokens": ids_of(text)} for text in ("[Hi]", "[arguments]", "[unknown]", "[Hi]")]
+    calls = answer(a, "/tokenize", *reported)
     body = {"input": [{"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}]}
     assert spell(explained(gateway, body, "responses")["prompts"][0]) == "[name]"
     wait_until(lambda: len(calls) == 3)
@@ -125,14 +125,14 @@ def test_neither_time_nor_equal_lengths_make_up_for_other_ids():
     trust.note_ids(SHAPE, agreed=False)
     for _ in range(100):
         trust.note_length(SHAPE, agreed=True, now=0)
-    assert trust.doubts(SHAPE, now=1e6)
+    assert trust.distrusts(SHAPE, now=1e6)
 
 
 def test_a_difference_casts_doubt_on_the_uncompared_shapes_of_its_api_alone():
     trust, with_tools = Agreement(), SHAPE._replace(tools=True)
     trust.note_ids(SHAPE, agreed=False)
     others = [with_tools, SHAPE._replace(api="completions"), SHAPE._replace(model="other")]
-    assert [trust.doubts(shape, now=0) for shape in others] == [True, False, False]
+    assert [trust.distrusts(shape, now=0) for shape in others] == [True, False, False]
     trust.note_ids(with_tools, agreed=True)
-    assert trust.doubted(now=0) == [SHAPE]
-    assert not trust.doubts(with_tools, now=0)
+    assert trust.distrusted(now=0) == [SHAPE]
+    assert not trust.distrusts(with_tools, now=0)

@@ -90,14 +90,14 @@ def saying(text, **fields):
 @pytest.mark.parametrize("model", MODELS)
 def test_each_request_has_the_pods_ids_or_is_left_to_it(load, model):
     cases = {name: case for name, case in CASES.items() if model in case["prompts"]}
-    tokenizer, turns, untouched = load(model), TokenCache(), copy.deepcopy(cases)
+    tokenizer, cache, untouched = load(model), TokenCache(), copy.deepcopy(cases)
     expected = {
         name: "unsupported" if model in case.get("left_to_a_pod", ()) else case["prompts"][model]
         for name, case in cases.items()
     }
 
     def rendered(case):
-        return outcome(tokenizer, case["body"], APIS[case["path"]], cache=turns)
+        return outcome(tokenizer, case["body"], APIS[case["path"]], cache=cache)
 
     assert expected
     with ThreadPoolExecutor(4) as threads:
@@ -108,7 +108,7 @@ def test_each_request_has_the_pods_ids_or_is_left_to_it(load, model):
 
 @pytest.mark.parametrize("model", FAMILIES)
 def test_a_library_never_runs_on_the_event_loop(load, model):
-    assert outcome(load(model), saying("Hi"), hurried=True) == "slow"
+    assert outcome(load(model), saying("Hi"), on_loop=True) == "slow"
 
 
 @pytest.mark.parametrize("model", FAMILIES)
@@ -149,16 +149,18 @@ def test_what_a_library_refuses_is_left_to_a_pod_and_not_quoted(load, model, bod
 @given(st.lists(st.sampled_from([*"aAsé缓1٣ \t\n\r/'\",。\uff0c_!\u0301\xa0\x1c", "'s", "  "])))
 def test_harmonys_pieces_have_the_ids_of_the_whole(load, letters):
     library, text = load("harmony").library, "".join(letters)
-    pieces = re.split(harmony._WORD_ENDS, text)
-    assert [one for piece in pieces for one in library.pack(piece)] == list(library.pack(text))
+    segments = re.split(harmony._WORD_ENDS, text)
+    assert [one for segment in segments for one in library.token_ids(segment)] == list(
+        library.token_ids(text)
+    )
 
 
 def test_a_long_text_is_cut_for_harmony_with_no_change_to_its_ids(load):
     library, text = load("harmony").library, (DATA / "apis.jsonl").read_text()[:20_000]
     (ids,) = outcome(load("harmony"), saying(text))
-    whole = list(library.pack(text))
+    whole = list(library.token_ids(text))
     assert ids[-len(whole) - 3 : -3] == whole
-    assert max(map(len, library.split(text))) <= harmony.PIECE_CHARS
+    assert max(map(len, library.split(text))) <= harmony.SEGMENT_CHARS
 
 
 @pytest.mark.parametrize(
@@ -176,14 +178,14 @@ def test_nor_is_it_given_such_a_message(load):
 
 
 def test_harmony_tokenizes_only_new_text_and_keeps_salts_apart(load):
-    turns, tools = TokenCache(), [{"function": {"name": "salted"}}]
+    cache, tools = TokenCache(), [{"function": {"name": "salted"}}]
 
     def work(*messages, salt):
         def done():
-            return turns.describe()["new_tokens"], harmony._described.cache_info().misses
+            return cache.describe()["new_tokens"], harmony._described.cache_info().misses
 
         before, body = done(), {"messages": list(messages), "tools": tools, "cache_salt": salt}
-        render(body, "chat", load("harmony"), turns)
+        render(body, "chat", load("harmony"), cache)
         return [now - then for now, then in zip(done(), before, strict=True)]
 
     cold = work(USER, salt="a")
@@ -267,7 +269,7 @@ def test_doctor_names_the_extra_or_what_to_match(renderer, text, chat, status, s
         renderer=renderer,
         has_library=isinstance(chat, list),
         our_ids={"completions": ids_or_error(text), "chat": ids_or_error(chat)},
-        its_ids={name: [1] for name in SAMPLES},
+        pod_ids={name: [1] for name in SAMPLES},
         can_tokenize=True,
     )
     verdict = tokens_equal(pod)

@@ -87,9 +87,9 @@ def test_a_requests_own_template_goes_to_a_pod(local, a):
 def test_a_route_that_a_pod_lacks_is_remembered_for_a_while(gateway, a, monkeypatch, refusal):
     calls = answer(a, RENDER, refusal)
     answer(a, "/tokenize", {"tokens": [5]})
-    monkeypatch.setattr(remote, "LACKING_S", 0)
+    monkeypatch.setattr(remote, "LACKING_TTL_S", 0)
     assert (ids(gateway, CHAT), ids(gateway, CHAT), len(calls)) == ([[5]], [[5]], 2)
-    monkeypatch.setattr(remote, "LACKING_S", 60)
+    monkeypatch.setattr(remote, "LACKING_TTL_S", 60)
     assert (ids(gateway, CHAT), ids(gateway, CHAT), len(calls)) == ([[5]], [[5]], 3)
     assert rendering(gateway)["degraded"]["lacking_routes"] == {"a": [RENDER]}
 
@@ -249,10 +249,10 @@ def test_a_custom_tool_is_worded_as_the_pods_release_words_it(gateway, a, versio
     assert [(a.partition(" argument")[0], b.partition(" payload")[0]) for a, b in texts] == words
 
 
-@pytest.mark.parametrize(("told", "kept"), [([200006, 17360, 200008, 4], 4), ([1, 2, 3, 4], 2)])
-def test_only_a_harmony_chat_is_not_truncated(gateway, a, told, kept):
-    answer(a, "/tokenize", {"tokens": told})
-    assert ids(gateway, CHAT | {"truncate_prompt_tokens": 2}) == [told[-kept:]]
+@pytest.mark.parametrize(("reported", "kept"), [([200006, 17360, 200008, 4], 4), ([1, 2, 3, 4], 2)])
+def test_only_a_harmony_chat_is_not_truncated(gateway, a, reported, kept):
+    answer(a, "/tokenize", {"tokens": reported})
+    assert ids(gateway, CHAT | {"truncate_prompt_tokens": 2}) == [reported[-kept:]]
 
 
 def test_of_two_names_for_reasoning_tokenize_gets_the_one_that_counts(gateway, a):
@@ -307,7 +307,7 @@ def test_tokenize_is_not_believed_while_replies_state_other_lengths(gateway, a):
             return web.json_response({"usage": usage(length, 0)})
 
         a.reply = reply
-        for _ in range(agreement.MAX_DOUBT + 1):
+        for _ in range(agreement.MAX_MISMATCHES + 1):
             gateway.post("/v1/chat/completions", json=CHAT).raise_for_status()
         return ids(gateway, CHAT)
 
@@ -338,25 +338,25 @@ def test_pods_render_while_local_lengths_keep_disagreeing(local, a, monkeypatch)
     monkeypatch.setattr(Comparer, "start", lambda *_: False)  # so that only lengths can tell
     (ours,) = ids(local, CHAT)
     answer(a, RENDER, {"token_ids": [7]})
-    chat_with_length(local, a, 1, agreement.DOUBT_AT - 1)
+    chat_with_length(local, a, 1, agreement.DISTRUST_AT - 1)
     assert ids(local, CHAT) == [ours]
     chat_with_length(local, a, 1, 10)
     assert (ids(local, CHAT), ids(local, CHAT | TOOLS)) == ([[7]], [ours])
-    doubted = rendering(local)["degraded"]["disagreeing"]
-    assert doubted == [{"model": "m", "api": "chat", "tools": False, "options": []}]
+    distrusted = rendering(local)["degraded"]["disagreeing"]
+    assert distrusted == [{"model": "m", "api": "chat", "tools": False, "options": []}]
     chat_with_length(local, a, len(ours), 3)
     assert (ids(local, CHAT), rendering(local)["degraded"]["disagreeing"]) == ([ours], [])
 
 
 def test_one_odd_client_among_others_changes_nothing_and_alone_not_for_long():
-    shape, lengths = agreement.Shape("m", "chat", False), agreement.Agreement()
+    shape, lengths = agreement.RequestShape("m", "chat", False), agreement.Agreement()
     for turn in range(100):
         lengths.note_length(shape, agreed=turn % 2 == 0, now=0)
-        assert not lengths.doubts(shape, now=0)
+        assert not lengths.distrusts(shape, now=0)
     for _ in range(100):
         lengths.note_length(shape, agreed=False, now=0)
-    assert lengths.doubts(shape, now=1)
-    assert not lengths.doubts(shape, now=agreement.DOUBT_LASTS_S)
+    assert lengths.distrusts(shape, now=1)
+    assert not lengths.distrusts(shape, now=agreement.DISTRUST_TTL_S)
 
 
 def test_tokenize_is_told_what_fields_that_it_may_not_know_imply(gateway, a):

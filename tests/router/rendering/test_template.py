@@ -75,12 +75,12 @@ def test_a_template_that_would_run_for_hours_is_stopped(monkeypatch: pytest.Monk
 def test_loops_that_call_nothing_are_stopped_too() -> None:
     endless = ChatTemplate("{% for _ in items %}" * 3 + END * 3)
     with pytest.raises(TimeoutError):
-        endless.render({"items": [0] * 10_000}, hurried=True)
+        endless.render({"items": [0] * 10_000}, on_loop=True)
 
 
 def test_indenting_a_deep_value_is_stopped_too() -> None:
     deep = json.loads("[" * 200 + "0," * 30_000 + "0" + "]" * 200)
     template = ChatTemplate("{{ tools | map('tojson', indent=4) | first }}")
     with pytest.raises(TimeoutError):
-        template.render({"tools": [deep]}, hurried=True)
+        template.render({"tools": [deep]}, on_loop=True)
     assert template.render({"tools": [deep]}) == json.dumps(deep, indent=4)

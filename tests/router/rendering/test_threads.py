@@ -6,7 +6,7 @@ import pytest
 
 from kvfold.router.rendering import loader, threads
 from kvfold.router.rendering.errors import RenderError
-from kvfold.router.rendering.threads import Lane
+from kvfold.router.rendering.threads import ThreadPool
 from tests.servers import wait_until
 
 from .tiny_model import write_model
@@ -19,9 +19,9 @@ def gate():
     event.set()
 
 
-async def outcome(lane, work, budget_s=60):
+async def outcome(pool, work, budget_s=60):
     try:
-        return await lane.run(work, budget_s)
+        return await pool.run(work, budget_s)
     except RenderError as error:
         return error.reason
 
@@ -30,37 +30,37 @@ async def until(condition):
     await asyncio.to_thread(wait_until, condition)
 
 
-def test_one_stuck_job_costs_the_others_one_request(gate):
+def test_one_stuck_item_costs_the_others_one_request(gate):
     async def scenario():
-        lane = Lane()
-        assert await outcome(lane, gate.wait, 0.05) == "slow"
-        assert await outcome(lane, lambda: "probe") == "slow"
-        await until(lambda: not lane.is_slow)
-        assert await outcome(lane, lambda: "done") == "done"
+        pool = ThreadPool()
+        assert await outcome(pool, gate.wait, 0.05) == "slow"
+        assert await outcome(pool, lambda: "probe") == "slow"
+        await until(lambda: not pool.is_slow)
+        assert await outcome(pool, lambda: "done") == "done"
 
     asyncio.run(scenario())
 
 
-def test_a_slow_lane_queues_one_probe_and_drops_what_nobody_waits_for(gate):
+def test_a_slow_pool_queues_one_probe_and_drops_what_nobody_waits_for(gate):
     async def scenario():
-        lane, ran = Lane(), []
-        stuck = [outcome(lane, gate.wait, 0.05) for _ in range(threads.THREADS)]
-        queued = outcome(lane, lambda: ran.append("queued"), 0.05)
+        pool, ran = ThreadPool(), []
+        stuck = [outcome(pool, gate.wait, 0.05) for _ in range(threads.THREADS)]
+        queued = outcome(pool, lambda: ran.append("queued"), 0.05)
         assert set(await asyncio.gather(*stuck, queued)) == {"slow"}
         for _ in range(5):
-            assert await outcome(lane, lambda: ran.append("probe") or True) == "slow"
+            assert await outcome(pool, lambda: ran.append("probe") or True) == "slow"
         gate.set()
-        await until(lambda: not lane.is_slow)
+        await until(lambda: not pool.is_slow)
         assert ran == ["probe"]
 
     asyncio.run(scenario())
 
 
-def test_time_in_the_queue_does_not_make_a_lane_slow(gate):
+def test_time_in_the_queue_does_not_make_a_pool_slow(gate):
     async def scenario():
-        lane = Lane()
-        ahead = [asyncio.create_task(outcome(lane, gate.wait)) for _ in range(threads.THREADS)]
-        queued = asyncio.create_task(outcome(lane, lambda: "done", 0.2))
+        pool = ThreadPool()
+        ahead = [asyncio.create_task(outcome(pool, gate.wait)) for _ in range(threads.THREADS)]
+        queued = asyncio.create_task(outcome(pool, lambda: "done", 0.2))
         await asyncio.sleep(0.5)
         gate.set()
         assert await asyncio.gather(queued, *ahead) == ["done", True, True]
@@ -72,10 +72,10 @@ def test_the_wait_for_a_thread_is_bounded(gate, monkeypatch):
     monkeypatch.setattr(threads, "MAX_WAIT_S", 0.1)
 
     async def scenario():
-        lane = Lane()
-        ahead = [asyncio.create_task(outcome(lane, gate.wait)) for _ in range(threads.THREADS)]
+        pool = ThreadPool()
+        ahead = [asyncio.create_task(outcome(pool, gate.wait)) for _ in range(threads.THREADS)]
         await asyncio.sleep(0)
-        assert (await outcome(lane, lambda: "done", 0.05), lane.is_slow) == ("slow", False)
+        assert (await outcome(pool, lambda: "done", 0.05), pool.is_slow) == ("slow", False)
         gate.set()
         assert all(await asyncio.gather(*ahead))
 
@@ -98,10 +98,10 @@ def test_long_bodies_cannot_starve_a_short_one(tmp_path, gate, monkeypatch):
     asyncio.run(scenario())
 
 
-def test_a_lanes_threads_end_with_it():
+def test_a_pools_threads_end_with_it():
     before = set(threading.enumerate())
-    lane = Lane()
+    pool = ThreadPool()
     threads = set(threading.enumerate()) - before
-    assert asyncio.run(outcome(lane, lambda: "done")) == "done"
-    del lane
+    assert asyncio.run(outcome(pool, lambda: "done")) == "done"
+    del pool
     wait_until(lambda: (gc.collect(), not any(thread.is_alive() for thread in threads))[1])

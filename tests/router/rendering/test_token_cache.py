@@ -94,7 +94,7 @@ def random_tokenizer(folder, family, rng):
 
 @pytest.mark.parametrize("family", [byte_level_bpe, sentencepiece_bpe, unigram, wordpiece])
 def test_cached_tokenizing_equals_tokenizing_from_scratch(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(split_points, "SHORTEST_PIECE", 1)
+    monkeypatch.setattr(split_points, "MIN_SEGMENT_CHARS", 1)
     monkeypatch.setattr(split_points, "WINDOW", 3)
     rng, cache, cuts = random.Random(4), TokenCache(), 0
     for _ in range(60):
@@ -163,7 +163,7 @@ def test_threads_share_a_cache_that_is_evicting(tokenizer):
 
 
 @pytest.mark.parametrize("filler", "a<")
-def test_a_seam_is_found_at_any_distance(filler):
-    found = split_points.Seams(re.compile("<s>|</s>"), "<", 4)
-    for length in range(split_points.SHORTEST_PIECE, 3 * split_points.WINDOW):
+def test_a_split_point_is_found_at_any_distance(filler):
+    found = split_points.SplitPoints(re.compile("<s>|</s>"), "<", 4)
+    for length in range(split_points.MIN_SEGMENT_CHARS, 3 * split_points.WINDOW):
         assert split_points.split(filler * length + "</s>b", found) == [filler * length, "</s>b"]

@@ -219,4 +219,4 @@ def test_a_path_with_no_tokenizer_is_not_taken_for_a_name(tmp_path: Path, name: 
 @pytest.mark.parametrize("text", ["", "a", "Hello there<s>é" * 500])
 def test_packed_ids_are_the_listed_ones(tmp_path, text):
     tokenizer = load_model(tmp_path)
-    assert tokenizer.pack(text).tolist() == encode(tokenizer, text, add_special_tokens=False)
+    assert tokenizer.token_ids(text).tolist() == encode(tokenizer, text, add_special_tokens=False)

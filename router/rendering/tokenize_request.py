@@ -1,4 +1,4 @@
-"""A request in the form that a pod's /tokenize takes, which knows less than the real routes."""
+"""Converts a request to the form that a pod's /tokenize takes, which has fewer features."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,15 +7,17 @@ from .chat import BILLING_LINE, check_all_text, implied_arguments
 from .errors import RenderError
 from .fields import MISTRAL_ID_CHARS, Json
 from .prompt import Api, as_chat
-from .quirks import USUAL, Quirks, has_calls
+from .quirks import NO_QUIRKS, Quirks, has_calls
 
 
-def as_plain_text(body: Json, api: Api, habits: Quirks = USUAL) -> Mapping[str, Any] | None:
-    """None if the request has media, or may have."""
+def as_tokenize_request(
+    body: Json, api: Api, quirks: Quirks = NO_QUIRKS
+) -> Mapping[str, Any] | None:
+    """Return the body for /tokenize, or None if the request has media or may have."""
     if api == "completions":
         return body if body.get("prompt_embeds") is None else None
     try:
-        chat = as_chat(body, api, habits)
+        chat = as_chat(body, api, quirks)
         if implied := implied_arguments(chat):  # before vLLM 0.35, /tokenize lacks those fields
             own = chat.get("chat_template_kwargs") or {}
             chat = {**chat, "chat_template_kwargs": own | implied}
@@ -28,15 +30,15 @@ def as_plain_text(body: Json, api: Api, habits: Quirks = USUAL) -> Mapping[str, 
     return {**chat, "model": body.get("model"), "messages": messages, "tools": tools}
 
 
-def is_faithful(plain: Mapping[str, Any], body: Json, api: Api, habits: Quirks) -> bool:
-    """Whether /tokenize gives `plain` the ids that the real route gives `body`, until truncated."""
+def is_equivalent(plain: Mapping[str, Any], body: Json, api: Api, quirks: Quirks) -> bool:
+    """Return whether /tokenize gives `plain` the ids that `body` really gets, before truncation."""
     if api == "responses":  # /tokenize puts a call's arguments before its name
-        return not (habits.prints_whole_calls and has_calls(body))
+        return not (quirks.prints_whole_calls and has_calls(body))
     return api != "completions" or (type(plain.get("prompt")) is str and body.get("suffix") is None)
 
 
-def second_try(plain: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The same chat without what the real route takes, but /tokenize refuses for some models.
+def without_refused_fields(plain: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the chat without what the real route takes, but /tokenize refuses for some models.
 
     Harmony refuses a JSON schema, which is no part of its prompt. Mistral's tokenizers refuse long
     ids of calls, of which the real route keeps the end.
@@ -56,7 +58,7 @@ def _with_short_ids(message: Json) -> Json:
 
 
 def _message(sent: Json) -> Json:
-    """/tokenize ignores `reasoning_content`, and refuses `input_text`.
+    """Return a message for /tokenize, which ignores `reasoning_content` and refuses `input_text`.
 
     For Mistral and DeepSeek it refuses null content beside calls, and an empty list of calls.
     To vLLM an absent field means the same.

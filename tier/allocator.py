@@ -1,29 +1,29 @@
-"""The pool's free bytes. A part may lie in several spans, so any free byte serves any part."""
+"""Allocates the pool's bytes. A part may lie in several spans, so any free byte serves any part."""
 
 from bisect import bisect_left, insort
 
 from .protocol import Slot, Span
 
-GRAIN = 16 << 10  # bytes; spans start on its multiples
+ALIGNMENT = 16 << 10  # bytes; spans start on its multiples
 SLACK = 1 / 32  # of the pool may lie free in small spans. With none, spans would only get smaller
 
 
-class Space:
+class Allocator:
     def __init__(self, size: int) -> None:
-        self.size = size // GRAIN * GRAIN
-        self.free = 0
+        self.size = size // ALIGNMENT * ALIGNMENT
+        self.free_bytes = 0
         self._ends: dict[int, int] = {}  # of the free spans, by their starts
         self._starts: dict[int, int] = {}
         self._by_length: list[tuple[int, int]] = []  # with the start
         self._add(0, self.size)
 
-    def is_cramped(self, length: int) -> bool:
-        """Whether it is worth freeing more, so as to keep a part of that length in one span."""
+    def is_fragmented(self, length: int) -> bool:
+        """Return whether it is worth freeing more, to keep a part of that length in one span."""
         longest = self._by_length[-1][0] if self._by_length else 0
-        return longest < length and self.free < length + SLACK * self.size
+        return longest < length and self.free_bytes < length + SLACK * self.size
 
     def take(self, length: int) -> Slot:
-        """The shortest span that will do, else the longest ones. Enough must be free."""
+        """Return the shortest span that fits, or else the longest ones. Enough must be free."""
         spans: list[Span] = []
         while length:
             place = min(bisect_left(self._by_length, (length, 0)), len(self._by_length) - 1)
@@ -33,7 +33,7 @@ class Space:
             length -= taken
         return tuple(spans)
 
-    def give_back(self, slot: Slot) -> None:
+    def release(self, slot: Slot) -> None:
         for start, length in slot:
             end = start + rounded(length)
             if end in self._ends:
@@ -46,14 +46,14 @@ class Space:
         if start < end:
             self._ends[start], self._starts[end] = end, start
             insort(self._by_length, (end - start, start))
-            self.free += end - start
+            self.free_bytes += end - start
 
     def _remove(self, start: int) -> tuple[int, int]:
         end = self._ends.pop(start)
         del self._starts[end], self._by_length[bisect_left(self._by_length, (end - start, start))]
-        self.free -= end - start
+        self.free_bytes -= end - start
         return start, end
 
 
 def rounded(length: int) -> int:
-    return -(-length // GRAIN) * GRAIN
+    return -(-length // ALIGNMENT) * ALIGNMENT
