@@ -17,6 +17,7 @@ import openai_harmony as library
 
 from .errors import RenderError
 from .fields import Json, field, salt_of
+from .responses import EMPTY_ON, is_harmony_chat, texts_of
 from .token_cache import Ids, TokenCache
 
 START, CHANNEL, MESSAGE, END, CALL = 200006, 200005, 200008, 200007, 200012
@@ -81,24 +82,11 @@ def _segments(text: str) -> Iterator[str]:
 
 
 def _is_like_a_chat(body: Mapping[str, Any], chat: Mapping[str, Any]) -> bool:
-    """Return whether a response renders like its chat. The APIs differ over empty messages."""
+    """Return whether a response renders like its chat, which has no built-in tools."""
     items = body["input"] if isinstance(body["input"], list) else []
-    return (
-        all(tool.get("type") == "function" for tool in body.get("tools") or ())
-        and not any(item.get("namespace") for item in items)
-        and not body.get("previous_input_messages")
-        and body.get("instructions") != ""
-        and all(
-            one["role"] == "tool" or one.get("tool_calls") or one.get("reasoning") or _texts(one)[0]
-            for one in chat["messages"]
-        )
-    )
-
-
-def _texts(message: Json) -> list[str]:
-    if isinstance(content := message.get("content") or "", str):
-        return [content]
-    return [part if isinstance(part, str) else part["text"] for part in content]
+    has_functions = all(tool.get("type") == "function" for tool in body.get("tools") or ())
+    has_namespace = any(item.get("namespace") for item in items)
+    return has_functions and not has_namespace and is_harmony_chat(body, chat)
 
 
 def _conversation(chat: Mapping[str, Any], salt: str | None, in_order: bool) -> Iterator[_Message]:
@@ -111,13 +99,13 @@ def _conversation(chat: Mapping[str, Any], salt: str | None, in_order: bool) -> 
     first = [_instructions(sent[0])] if sent[0]["role"] in ("system", "developer") else []
     if tools:
         yield _Message("developer", ["\n\n".join([*first, _tools_text(tools, salt)])])
-    elif first and any(_texts(sent[0])):
+    elif first and any(texts_of(sent[0])):
         yield _Message("developer", first)
     names = {} if in_order else {k: v for one in sent for k, v in _called(one).items()}
     for message in sent[len(first) :]:
         if in_order:
             names |= _called(message)
-        yield from _messages(message, names)
+        yield from _messages(message, names, in_order)
 
 
 def _called(message: Json) -> dict[str, str]:
@@ -127,11 +115,11 @@ def _called(message: Json) -> dict[str, str]:
 def _instructions(message: Json) -> str:
     if message.get("content") in (None, []):
         raise RenderError("unsupported", "a system message has no content")
-    return "# Instructions\n\n" + "".join(_texts(message))
+    return "# Instructions\n\n" + "".join(texts_of(message))
 
 
-def _messages(sent: Json, names: dict[str, str]) -> Iterator[_Message]:
-    role, texts = sent["role"], _texts(sent)
+def _messages(sent: Json, names: dict[str, str], is_response: bool) -> Iterator[_Message]:
+    role, texts = sent["role"], texts_of(sent)
     if role in ("system", "developer"):
         yield _Message("developer", [_instructions(sent)])
     elif role == "user":
@@ -139,6 +127,8 @@ def _messages(sent: Json, names: dict[str, str]) -> Iterator[_Message]:
     elif role == "tool":
         author = f"functions.{names.get(sent['tool_call_id'], '')}"
         yield _Message(author, ["".join(texts)], "commentary to=assistant")
+    elif role == "assistant" and is_response and EMPTY_ON in sent:
+        yield _Message(role, texts, sent[EMPTY_ON])
     elif role == "assistant":
         calls = sent.get("tool_calls") or ()
         if calls and any(texts):

@@ -29,13 +29,9 @@ class BadRequest(PodError):
 
 
 def depends_on_quirks(body: Json, api: str) -> bool:
-    if api == "responses":
-        has_custom_tools = _has(body.get("tools"), "type", "custom", "namespace")
-        return has_custom_tools or has_calls(body) or _has(body.get("input"), "type", "reasoning")
-    return api == "messages" and (
-        _has(body.get("messages"), "role", "system")
-        or _has([body.get("thinking")], "type", "disabled", "between_tools")
-    )
+    has_system = _has(body.get("messages"), "role", "system")
+    does_not_think = _has([body.get("thinking")], "type", "disabled", "between_tools")
+    return api == "responses" or (api == "messages" and (has_system or does_not_think))
 
 
 def has_calls(response: Json) -> bool:

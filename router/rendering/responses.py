@@ -11,6 +11,8 @@ from .quirks import Quirks
 
 # vLLM shows these to the model as functions, in words that change from release to release.
 _REWRITTEN_TOOLS = ("custom", "namespace", "tool_search")
+# Marks an assistant's empty message with its harmony channel. A response keeps it; a chat would not.
+EMPTY_ON = "empty_on_channel"
 
 
 def has_rewritten_tools(body: Mapping[str, Any]) -> bool:
@@ -74,13 +76,28 @@ def _harmony_message(item: Any) -> Json:
     _add(alone, item)
     (message,) = alone
     if item.get("type") == "reasoning":
-        if not (parts := field(item, "content", list, [])):
-            raise RenderError("unsupported", "harmony has no chat message for a summary alone")
+        parts = field(item, "content", list, [])  # it ignores a summary
         message["reasoning"] = "\n".join(field(part, "text", str, "") for part in parts)
+        message |= {} if message["reasoning"] else {EMPTY_ON: "analysis" if parts else ""}
     elif item.get("role") == "assistant" and isinstance(parts := item.get("content"), list):
         texts = (field(part, "text", str, "") for part in parts)
         message["content"] = [{"type": "text", "text": text} for text in texts]
+    if item.get("role") == "assistant" and not _first_text(item, "content"):
+        message[EMPTY_ON] = "final"
     return message
+
+
+def is_harmony_chat(body: Mapping[str, Any], chat: Mapping[str, Any]) -> bool:
+    """Return whether harmony renders the response as it does that chat, but for `EMPTY_ON`."""
+    others = (each for each in chat["messages"] if each["role"] not in ("assistant", "tool"))
+    is_plain = body.get("instructions") != "" and not body.get("previous_input_messages")
+    return is_plain and all(texts_of(message)[0] for message in others)
+
+
+def texts_of(message: Json) -> list[str]:
+    if isinstance(content := message.get("content") or "", str):
+        return [content]
+    return [part if isinstance(part, str) else part["text"] for part in content]
 
 
 def _call(item: Json) -> Json:

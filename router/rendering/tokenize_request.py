@@ -8,6 +8,7 @@ from .errors import RenderError
 from .fields import MISTRAL_ID_CHARS, Json
 from .prompt import Api, as_chat
 from .quirks import NO_QUIRKS, Quirks, has_calls
+from .responses import EMPTY_ON, is_harmony_chat
 
 
 def as_tokenize_request(
@@ -32,6 +33,9 @@ def as_tokenize_request(
 
 def is_equivalent(plain: Mapping[str, Any], body: Json, api: Api, quirks: Quirks) -> bool:
     """Return whether /tokenize gives `plain` the ids that `body` really gets, before truncation."""
+    if api == "responses" and quirks.is_harmony:
+        has_empty = any(EMPTY_ON in message for message in plain["messages"])
+        return not has_empty and is_harmony_chat(body, plain)
     if api == "responses":  # /tokenize puts a call's arguments before its name
         return not (quirks.prints_whole_calls and has_calls(body))
     return api != "completions" or (type(plain.get("prompt")) is str and body.get("suffix") is None)

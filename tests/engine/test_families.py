@@ -157,6 +157,25 @@ class TestHarmony:
         assert_exact_and_growing(list(agent_turns(gateway, harmony, api, words=words))[1:])
         assert_all_from(source, gateway)
 
+    @pytest.mark.parametrize(
+        "item",
+        [{"role": "assistant", "content": ""}, {"type": "reasoning", "id": "r", "summary": []}],
+    )
+    def test_a_responses_empty_items_get_exact_ids_or_none(
+        self, start_gateway, harmony, source, item
+    ):
+        gateway = gateway_for(start_gateway, harmony, "harmony")
+        history = [{"role": "user", "content": f"{source} {item}"}]
+        for turn in range(3):
+            history += [item, *step("responses", f"call_{turn}", None, "Rain. " * 40)]
+        body = request("responses", "Be brief.", history)
+        hits(gateway, harmony, PATHS["responses"], body)
+        predicted, cached = hits(gateway, harmony, PATHS["responses"], body)
+        assert (predicted, cached > 300) == (cached if source == "local" else 0, True)
+        assert rendering(gateway)["sources"] == {
+            "local" if source == "local" else "conversation": 2
+        }
+
     def test_so_it_is_with_thinking_disabled(self, start_gateway, harmony, source):
         gateway = gateway_for(start_gateway, harmony, "harmony")
         turns = agent_turns(gateway, harmony, "messages", thinking={"type": "disabled"})

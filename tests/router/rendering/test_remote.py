@@ -143,7 +143,7 @@ def test_tokenize_gets_other_apis_as_chats_and_its_ids_are_truncated_here(gatewa
     calls = answer(a, "/tokenize", {"tokens": [5, 6, 7]})
     assert ids(gateway, {"input": "Hi"}, "responses") == [[5, 6, 7]]
     assert ids(gateway, CHAT | {"system": "Be brief."}, "messages") == [[5, 6, 7]]
-    assert [body["messages"] for _, body in calls] == [
+    assert [body["messages"] for _, body in calls[-2:]] == [
         HI,
         [{"role": "system", "content": "Be brief."}, *HI],
     ]
