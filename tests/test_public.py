@@ -98,3 +98,10 @@ def test_its_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", text("README.md"), re.MULTILINE)
     assert {*listed, "README.md", "CHANGELOG.md"} == set(PAGES)
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "contributing.md"])
+def test_the_source_files_that_it_names_exist(page):
+    named = re.findall(r"`((?:\w+/)+\w+\.(?:py|pyx|pxi|proto))`", text(page))
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []

@@ -6,7 +6,7 @@ import pytest
 
 from kvfold.indexer import Prompt
 from kvfold.indexer.core import recent_prompts
-from kvfold.replay.pod.block_pool import Engine
+from kvfold.replay.pod.block_pool import BlockPool
 from tests.wire import CLEARED, batch, group, offloaded, prompt, removed, stored, tokens
 
 FULL, WINDOW, MAMBA = group(1), group(0, "sliding_window", 33), group(0, "mamba")
@@ -177,7 +177,7 @@ def test_lmcaches_parent_of_zero_names_no_prefix(index, pod):
 @pytest.mark.parametrize("layout", ["full", "swa", "mamba"])
 @pytest.mark.parametrize("seed", range(3))
 def test_after_a_late_start_every_second_turn_is_exact(pod, hit, layout, seed):
-    dice, engine = random.Random(seed), Engine(layout, blocks=2000)
+    dice, engine = random.Random(seed), BlockPool(layout, blocks=2000)
 
     def words(least, most):
         return dice.choices(range(50_000), k=dice.randint(least, most))

@@ -8,7 +8,7 @@ import pytest
 from kvfold.indexer import PrefixIndex
 from kvfold.indexer.core import snapshot
 from kvfold.indexer.events.sequencer import REPLAY_SILENCE_S, Sequencer
-from kvfold.replay.pod.block_pool import Engine
+from kvfold.replay.pod.block_pool import BlockPool
 from tests.wire import batch
 
 
@@ -17,7 +17,7 @@ class Life:
 
     def __init__(self, dice, probes, buffer_steps):
         self.dice, self.probes = dice, probes
-        self.engine = Engine(dice.choice(["full", "swa", "mamba"]), blocks=60)
+        self.engine = BlockPool(dice.choice(["full", "swa", "mamba"]), blocks=60)
         self.buffer = deque(maxlen=buffer_steps)
         self.index = PrefixIndex()
         self.cache = self.index.add_pod("a", "m")
