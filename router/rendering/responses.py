@@ -11,7 +11,7 @@ from .quirks import Quirks
 
 # vLLM shows these to the model as functions, in words that change from release to release.
 _REWRITTEN_TOOLS = ("custom", "namespace", "tool_search")
-# Marks an assistant's empty message with its harmony channel. A response keeps it; a chat would not.
+# Marks an assistant's empty message with its harmony channel. Only a response keeps such a message.
 EMPTY_ON = "empty_on_channel"
 
 
