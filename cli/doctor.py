@@ -52,7 +52,7 @@ async def _examine(settings: Settings) -> list[list["Finding"]]:
     from ..doctor.diagnosis import diagnose
     from ..doctor.probing import examine
     from ..router.net import tls
-    from ..router.net.upstream import Pool
+    from ..router.net.upstream import ConnectionPool
     from ..router.rendering.tokenizer import Tokenizer
 
     slots = asyncio.Semaphore(PODS_AT_ONCE)
@@ -65,7 +65,7 @@ async def _examine(settings: Settings) -> list[list["Finding"]]:
         async with slots:
             return list(diagnose(await examine(pod, settings, pool, load)))
 
-    with contextlib.closing(Pool(tls.for_pods(settings))) as pool:
+    with contextlib.closing(ConnectionPool(tls.for_pods(settings))) as pool:
         return await asyncio.gather(*map(findings, settings.pods))
 
 

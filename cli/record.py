@@ -57,9 +57,9 @@ async def _record(settings: Settings) -> bool:
     from ..router.fleet.fleet import Fleet
     from ..router.fleet.prober import Prober
     from ..router.net import tls
-    from ..router.net.upstream import Pool
+    from ..router.net.upstream import ConnectionPool
 
-    with contextlib.closing(Pool(tls.for_pods(settings))) as pool:
+    with contextlib.closing(ConnectionPool(tls.for_pods(settings))) as pool:
         assert settings.record
         file = LogFile(settings.record, settings.record_keep)
         recorder = Recorder(file, settings.record_max_bytes, MAX_WAIT_S)

@@ -24,7 +24,7 @@ from ..router.engines.client import (
     tier_endpoints,
 )
 from ..router.engines.models import ModelCard
-from ..router.net.upstream import Pool
+from ..router.net.upstream import ConnectionPool
 from ..router.rendering.errors import RenderError
 from ..router.rendering.prompt import Api, render
 from ..router.rendering.renderer import tokenizer_source
@@ -124,7 +124,7 @@ class Evidence:
 
 
 async def examine(
-    config: PodConfig, settings: Settings, pool: Pool, load: LoadTokenizer
+    config: PodConfig, settings: Settings, pool: ConnectionPool, load: LoadTokenizer
 ) -> Evidence:
     key, evidence = config.api_key or settings.pod_api_key, Evidence(config)
     client = EngineClient(pool, config.url or "", f"Bearer {key}" if key else None)

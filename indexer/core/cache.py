@@ -259,7 +259,10 @@ class PodCache:
                 self._assume_cached(known_key, prompt, length)
 
     def _assume_cached(self, known_key: int | None, prompt: Prompt, length: int) -> None:
-        """Without a full group, unknown parents are usual, so none counts as a known block."""
+        """Add the blocks that a hit of this length needs.
+
+        Without a full group, unknown parents are usual, so none counts as a known block.
+        """
         if not any(group.is_full for group in self._layout.groups):
             if not self._has_missed_stores:
                 return

@@ -54,7 +54,7 @@ def match_plan(layout: Layout) -> MatchPlan:
 
 
 def a_full_group_is_yet_to_show(groups: Sequence[Group]) -> bool:
-    """Window or mamba groups make a model by themselves only if their numbers leave no gap."""
+    """Return whether the groups' numbers leave a gap, which a full-attention group may fill."""
     has_gap = any(group.idx >= len(groups) for group in groups)
     return has_gap and not any(group.is_full for group in groups)
 
@@ -116,7 +116,7 @@ def in_parts(rule: Rule, part: int | None) -> Rule:
 
 
 def with_dropped_block(rule: Rule, group: Group) -> Rule:
-    """EAGLE and MTP, up to vLLM 0.32, match one block more and then recompute it."""
+    """Return the rule for EAGLE and MTP, which up to vLLM 0.32 recompute the last matched block."""
     if not group.declared.drop_last_block:
         return rule
     return rule._replace(spare=1, reach=rule.reach and rule.reach + 1)
@@ -142,7 +142,7 @@ def used_by_a_request(layout: Layout, length: int) -> Iterator[tuple[Group, int]
 
 
 def offload_rules(layout: Layout, medium: int) -> MediumRules:
-    """A hit may end inside a group's chunk, but mamba has a state only at the end of its own."""
+    """Return the rules of vLLM's offloading. A hit may end inside any chunk but a mamba group's."""
     groups = layout.groups
     rules = [_offload_rule(group, chunk_size(group, groups, medium)) for group in groups]
     sizes = [rule.size for rule in rules]
@@ -182,7 +182,7 @@ def offloaded_local_attention_needs_a_whole_span(rule: Rule, group: Group) -> Ru
 
 
 def own_chunks_serve_every_group(layout: Layout, pool: Pool) -> MediumRules:
-    """LMCache loads any gain, up to the whole prompt. SGLang's host cache keeps to pages."""
+    """Return the rules of LMCache, which loads any gain, or of SGLang, which keeps to pages."""
     is_aligned = pool.pinned or any(group.is_mamba for group in layout.groups)
     unmatched = layout.margin if is_aligned else layout.lookahead
     return MediumRules(pool.medium, (Rule(pool.group_idx, pool.size),), pool.size, 1, unmatched, 1)

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 LONG_PROMPT = 64  # uncached tokens, and two blocks at least: such a prompt must cause a store
 SILENT_AFTER = 10  # different long prompts in a row without an event
 
-Usage = tuple[int | None, int | None]  # a reply's `prompt_tokens` and `cached_tokens`, if stated
+TokenCounts = tuple[int | None, int | None]  # a reply's `prompt_tokens` and `cached_tokens`
 
 
 class Query(NamedTuple):
@@ -55,8 +55,8 @@ class AccuracyCheck:
         self._sequencer = sequencer
         self._reconcile = reconcile
         self._counts: Counter[str] = Counter()
-        self._unheard: set[int] = set()  # hashes of the long prompts that no event has followed
-        self._unheard_since = 0  # the sequencer's `arrivals`, when those began
+        self._without_events: set[int] = set()  # hashes of long prompts that no event followed
+        self._arrivals_before = 0  # the sequencer's `arrivals`, when those began
         # For each route, since each has its own rules: was a `cached_tokens` above zero, or zero?
         self._reported: dict[str, set[bool]] = defaultdict(set)
         self._reported_in = 0  # the sequencer's `restarts`, when those began
@@ -71,14 +71,16 @@ class AccuracyCheck:
 
     def is_silent(self) -> bool:
         """Whether the pod serves long prompts, and yet no event arrives."""
-        return len(self._unheard) >= SILENT_AFTER and self._unheard_since == self._arrivals()
+        return (
+            len(self._without_events) >= SILENT_AFTER and self._arrivals_before == self._arrivals()
+        )
 
     def open(self, query: Query, record_ids: list[str]) -> Prediction:
         sequencer = self._sequencer
         sent = [sequencer.cache.expect(prompt) for prompt in query.prompts] if sequencer else []
         return Prediction(query, sent, self._arrivals(), record_ids)
 
-    def close(self, prediction: Prediction, usage: Usage | None, now: float) -> int | None:
+    def close(self, prediction: Prediction, usage: TokenCounts | None, now: float) -> int | None:
         """Return the engine's hit, if the reply shows it. No `usage` means it was not served."""
         query = prediction.query
         if self._sequencer:
@@ -118,13 +120,13 @@ class AccuracyCheck:
 
     def _expect_events(self, prediction: Prediction, computed: int) -> None:
         sequencer, query = self._sequencer, prediction.query
-        if self._unheard_since != self._arrivals():
-            self._unheard, self._unheard_since = set(), self._arrivals()
+        if self._arrivals_before != self._arrivals():
+            self._without_events, self._arrivals_before = set(), self._arrivals()
         long = max(LONG_PROMPT, 2 * sequencer.cache.block_size if sequencer else 0)
         if prediction.arrivals != self._arrivals() or computed < long or self.is_silent():
             return
         prompts = ((*prompt.tokens, *prompt[1:3]) for prompt in query.prompts)
-        self._unheard.add(hash((query.conversation, query.prompt_tokens, *prompts)))
+        self._without_events.add(hash((query.conversation, query.prompt_tokens, *prompts)))
         if self.is_silent() and sequencer:
             message = "pod %s: no event has come after %d long prompts; is its endpoint right?"
             log.warning(message, self._name, SILENT_AFTER)

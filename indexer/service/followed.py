@@ -86,6 +86,15 @@ class FollowedPod:
     subscription: Subscription | None
     accuracy: AccuracyCheck
 
+    @property
+    def is_connected(self) -> bool:
+        return bool(self.subscription and self.subscription.sequencer.is_connected)
+
+    @property
+    def arrivals(self) -> int:
+        """How many batches have come so far."""
+        return self.subscription.sequencer.arrivals if self.subscription else 0
+
     def problem(self) -> str | None:
         if not (own := self.subscription):
             return None

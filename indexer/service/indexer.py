@@ -20,12 +20,15 @@ from ..events.subscriber import Subscriber, Subscription
 from ..storage.recorder import Recorder, RecordingStatus
 from ..storage.snapshot_store import SnapshotStatus, SnapshotStore
 from ..storage.stream_recorder import StreamRecorders
-from .accuracy import AccuracyCheck, Prediction, Query, Usage
+from .accuracy import AccuracyCheck, Prediction, Query, TokenCounts
 from .followed import FollowedPod, FollowedTier, IndexStatus
 
 
 class Indexer:
-    """Call it from one thread. With no `subscriber`, the caller feeds the sequencers from a log."""
+    """Knows what each pod has cached. Call it from one thread.
+
+    With no `subscriber`, the caller feeds the sequencers from a log.
+    """
 
     def __init__(
         self,
@@ -133,7 +136,7 @@ class Indexer:
         self,
         pod: FollowedPod,
         prediction: Prediction,
-        usage: Usage | None,
+        usage: TokenCounts | None,
         now: float,
         ttft_s: float | None = None,
     ) -> int | None:

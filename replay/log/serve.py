@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from fastapi import Request, Response
+from starlette.routing import Match
 
 from ...config import PodConfig, Settings
 from ...router.api.rest import Json
@@ -29,8 +30,11 @@ async def serving_replay(settings: Settings, player: Player) -> AsyncIterator[tu
     @app.middleware("http")
     async def only_answer(request: Request, call: Callable[..., Awaitable[Response]]) -> Response:
         path, is_read = request.url.path, request.method in ("GET", "HEAD")
-        if path.startswith("/v1/responses") or not (is_read or path in _QUESTIONS):
+        is_change = path.startswith("/v1/responses") or not (is_read or path in _QUESTIONS)
+        if is_change and any(each.matches(request.scope)[0] is Match.FULL for each in app.routes):
             said = "this is the replay of a log, which only answers questions"
+            if path.startswith("/kv/compat/"):  # in Dynamo's shape
+                return Json({"error": said}, 409)
             return ApiError(409, said, "replay").response(path)
         response = await call(request)
         is_history = path == "/kv/v1/history" and response.status_code == 200

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 from ...config import PodConfig
 from ...config.settings import MAX_DP_SIZE, Endpoint, Name
 from ...indexer import Hit, Prompt
-from ...indexer.events.subscriber import Subscription
+from ...indexer.service.followed import FollowedPod
 from ...indexer.service.indexer import Indexer
 from ..fleet.fleet import Fleet
 from ..fleet.pod import Pod
@@ -139,7 +139,7 @@ async def query(
 @routes.get("/workers", dependencies=GUARDED)
 async def workers(fleet: TheFleet) -> Response:
     """Every pod that has events."""
-    return Json([_worker(pod) for pod in fleet.pods.values() if _subscriptions(pod)])
+    return Json([_worker(pod) for pod in fleet.pods.values() if _publishers(pod)])
 
 
 @routes.get("/health")
@@ -174,23 +174,24 @@ def _matched(hits: list[Hit]) -> dict[str, Any]:
     return {"longest_matched": longest, **tiers, "dp": gpu}
 
 
-def _subscriptions(pod: Pod) -> dict[int, Subscription]:
-    return {r: s for r, engine in pod.engines.items() if (s := engine.followed.subscription)}
+def _publishers(pod: Pod) -> dict[int, FollowedPod]:
+    return {rank: e.followed for rank, e in pod.engines.items() if e.followed.endpoints}
 
 
 def _worker(pod: Pod) -> dict[str, Any]:
-    name, by_rank = _id(pod.name), _subscriptions(pod)
-    status = {r: "active" if s.sequencer.is_connected else "pending" for r, s in by_rank.items()}
+    name, by_rank = _id(pod.name), _publishers(pod)
+    status = {rank: "active" if each.is_connected else "pending" for rank, each in by_rank.items()}
+    events = {rank: each.endpoints.events for rank, each in by_rank.items() if each.endpoints}
     return {
         "instance_id": int(name) if name.isascii() and name.isdigit() and len(name) < 21 else name,
         "source": "zmq",
         "status": max(status.values()),
         "model_name": pod.model,
         "routing_group": _group(pod.name),
-        "block_size": max(each.sequencer.cache.block_size for each in by_rank.values()),
-        "endpoints": {str(rank): each.events for rank, each in by_rank.items()},
+        "block_size": max(each.cache.block_size for each in by_rank.values() if each.cache),
+        "endpoints": {str(rank): endpoint for rank, endpoint in events.items()},
         "listeners": {
-            str(rank): {"endpoint": each.events, "status": status[rank]}
-            for rank, each in by_rank.items()
+            str(rank): {"endpoint": endpoint, "status": status[rank]}
+            for rank, endpoint in events.items()
         },
     }

@@ -14,7 +14,7 @@ from ...indexer.events.sequencer import History
 from ..fleet.eligibility import engines_of
 from ..fleet.pod import Engine, PodStatus
 from ..net.buffers import Buffers
-from ..rendering.errors import Reason
+from ..rendering.errors import FallbackReason
 from ..telemetry.metrics import RequestMetrics
 from .rest import TheFleet, part
 from .status import Status, TheReporter
@@ -91,7 +91,7 @@ def _of_status(status: Status) -> Iterator[Metric]:
         ("fallbacks", "Requests that could not be tokenized here", status.rendering.fallbacks),
         ("unrendered", "Of those, the ones that no pod tokenized", status.rendering.unrendered),
     ):
-        samples = (([reason], counts.get(reason, 0)) for reason in get_args(Reason))
+        samples = (([reason], counts.get(reason, 0)) for reason in get_args(FallbackReason))
         yield _counter(name, text, samples, ["reason"])
     parts = {"kubernetes": status.kubernetes, "replicas": status.replicas}
     working = (([name], not each.problem) for name, each in parts.items() if each is not UNSET)
@@ -128,12 +128,12 @@ def _of_pods(entries: list[PodStatus]) -> Iterator[Metric]:
 
 
 def _of_failures(engines: list[Engine]) -> Iterator[Metric]:
-    ejections = (((each.name, each.dp_rank), each.outcomes.ejections) for each in engines)
+    ejections = (((each.name, each.dp_rank), each.failure_stats.ejections) for each in engines)
     yield _counter("pod_ejections", "Times that it was ejected as an outlier", ejections, _POD)
     failures = (
         ((each.name, each.dp_rank, kind), count)
         for each in engines
-        for kind, count in {"error": 0, "stalled": 0, **each.outcomes.failures}.items()
+        for kind, count in {"error": 0, "stalled": 0, **each.failure_stats.failures}.items()
     )
     yield _counter("pod_failures", "Attempts that failed there", failures, [*_POD, "kind"])
 

@@ -49,5 +49,5 @@ async def models(request: Request, listing: Annotated[ModelList, part("models")]
 async def model(
     request: Request, model: str, listing: Annotated[ModelList, part("models")]
 ) -> Response:
-    """One of them."""
+    """One model or adapter of that list."""
     return await listing.answer(request, model)

@@ -22,7 +22,7 @@ from .rest import GUARDED, Json, TheFleet, json_body, part, read_json, validated
 
 PATH, _EXAMPLE = "/kv/v1/score", {"model": "m", "tokens": [1, 2, 3]}
 MAX_KEYS, MAX_KEY = 200, 40  # that are checked for a misspelling
-_PARTING = ("lora_name", "cache_salt")  # equal tokens have other blocks if these differ
+_CACHE_KEYS = ("lora_name", "cache_salt")  # equal tokens have other blocks if these differ
 _LIKE_THOSE = re.compile(
     r"(^|_)lora|adapter|salt|^image(s|_data|_hash)|^mm(_hash|$)|^extra_(key|body)"
 )
@@ -89,7 +89,7 @@ async def plain_score(request: Request) -> Response:
 
 
 def prompt_from_tokens(body: dict[str, Any], lora_name: str | None) -> Prompt:
-    """`lora_name` is the adapter that `model` names, if any."""
+    """Return the prompt in a body with `tokens`. `lora_name` is the adapter that `model` names."""
     is_read = isinstance(body["tokens"], array)
     if is_read and body.keys() <= {"model", "tokens"}:
         return Prompt(body["tokens"], lora_name)
@@ -119,8 +119,8 @@ def api_of(body: Mapping[str, Any]) -> Api:
 
 
 def refuse_lookalikes(body: Mapping[str, Any], *also_understood: str) -> None:
-    """Passing over such a key would give the hit of another prompt."""
-    understood = (*_PARTING, *also_understood)
+    """Refuse a misspelt adapter or salt key: ignoring it would give another prompt's hit."""
+    understood = (*_CACHE_KEYS, *also_understood)
     has_model = "model" in body or "model_name" in body
     for key, value in islice(body.items(), MAX_KEYS):
         if key not in understood and value and _is_lookalike(key[:MAX_KEY], has_model):
@@ -130,5 +130,8 @@ def refuse_lookalikes(body: Mapping[str, Any], *also_understood: str) -> None:
 
 @lru_cache(maxsize=1024)
 def _is_lookalike(key: str, has_model: bool) -> bool:
-    plain, names = key.lower().replace("-", "_"), _PARTING if has_model else (*_PARTING, "model")
+    plain, names = (
+        key.lower().replace("-", "_"),
+        _CACHE_KEYS if has_model else (*_CACHE_KEYS, "model"),
+    )
     return bool(_LIKE_THOSE.search(plain) or difflib.get_close_matches(plain, names, 1, 0.8))

@@ -25,7 +25,7 @@ from ..fleet.fleet import Fleet, await_first_probes
 from ..fleet.prober import Prober
 from ..fleet.response_owners import ResponseOwners
 from ..net.buffers import Buffers
-from ..net.upstream import Pool
+from ..net.upstream import ConnectionPool
 from ..proxy.disaggregation import PrefillCall
 from ..proxy.intake import Intake
 from ..proxy.proxy import Proxy
@@ -57,7 +57,7 @@ async def running_parts(
 
         store.start_from(await fetch_snapshot(settings, admin_key, trust))
     async with AsyncExitStack() as stack:
-        pool, subscriber = stack.enter_context(closing(Pool(trust))), None
+        pool, subscriber = stack.enter_context(closing(ConnectionPool(trust))), None
         if indexer is None:
             file = LogFile(settings.record, settings.record_keep) if settings.record else None
             recorder = Recorder(file, settings.record_max_bytes) if file else None

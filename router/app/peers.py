@@ -17,7 +17,7 @@ CONNECT_S, SILENCE_S, WHOLE_S = 3.0, 10.0, 120.0
 async def fetch_snapshot(
     settings: Settings, admin_key: str, trust: ssl.SSLContext
 ) -> snapshot.Snapshot | None:
-    """From the first peer that gives one. The first replica to start finds none, and goes on."""
+    """Return the snapshot of the first peer that gives one, or None, as for the first replica."""
     headers = {"Authorization": f"Bearer {admin_key}"}
     timeout = aiohttp.ClientTimeout(WHOLE_S, connect=CONNECT_S, sock_read=SILENCE_S)
     async with aiohttp.ClientSession(headers=headers, timeout=timeout) as http:

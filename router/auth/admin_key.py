@@ -15,7 +15,7 @@ FILE_NAME = "admin.key"
 
 
 def admin_key_for(settings: Settings) -> str:
-    """A key that was made earlier is used again, so that scripts and links outlive a restart."""
+    """Return the admin key. One made earlier is used again, so that scripts outlive a restart."""
     if settings.admin_key is not None:
         return settings.admin_key
     try:
@@ -33,7 +33,7 @@ def _own_folder() -> Path:
 
 
 def _read(file: Path) -> str | None:
-    """A key that others could have read or written is thrown away."""
+    """Return the file's key. One that others could have read or written is deleted instead."""
     try:
         status, key = file.stat(), file.read_text("utf-8-sig", "replace").strip()
     except FileNotFoundError:
@@ -46,7 +46,7 @@ def _read(file: Path) -> str | None:
 
 
 def _write(file: Path) -> str:
-    """Of gateways that start together, all get the first one's key."""
+    """Save a new key and return it. Gateways that start together all get the first one's."""
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=file.parent) as new:
         print(secrets.token_urlsafe(), file=new, flush=True)

@@ -18,32 +18,32 @@ from ..engines.client import EngineClient, PodError
 from ..fleet.fleet import Fleet, no_healthy_pod
 from ..fleet.pod import Pod
 from ..net.errors import ApiError
-from ..net.upstream import Headers, Pool
+from ..net.upstream import ConnectionPool, Headers
 
 KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key")
 PODS_ASKED = 4
 MAX_ASKING = 32  # keys at once
-TAKEN_S = 10.0  # after which the pods are asked again, while requests go on
+ACCEPTED_S = 10.0  # after which the pods are asked again, while requests go on
 REFUSED_S = 1.0
 MAX_REMEMBERED = 10_000  # of each sort, so that wrong keys cannot push out right ones
 
 
 class Verdict(NamedTuple):
-    is_taken: bool | None  # None if no pod answered
+    is_accepted: bool | None  # None if no pod answered
     only: frozenset[str] | None = None  # the pods that take a key which most pods refuse
     refusing: set[str] | None = None  # requests add to it, if the key is not the fleet's own
-    taker: Pod | None = None  # to be asked again
+    accepted_by: Pod | None = None  # to be asked again
     until: float = 0.0
 
 
-_TAKEN, _REFUSED = Verdict(True), Verdict(False)
+_ACCEPTED, _REFUSED = Verdict(True), Verdict(False)
 _Question = tuple[bytes, str | None]  # a key's hash, and a base model
 
 
 class ClientKeys:
-    def __init__(self, fleet: Fleet, pool: Pool) -> None:
+    def __init__(self, fleet: Fleet, pool: ConnectionPool) -> None:
         self._fleet, self._pool = fleet, pool
-        self._taken: OrderedDict[_Question, Verdict] = OrderedDict()
+        self._accepted: OrderedDict[_Question, Verdict] = OrderedDict()
         self._refused: OrderedDict[_Question, Verdict] = OrderedDict()
         self._asking: dict[_Question, asyncio.Task[Verdict]] = {}
         self._turns = asyncio.Semaphore(MAX_ASKING)
@@ -55,13 +55,13 @@ class ClientKeys:
         """Raise `ApiError` unless some model takes the key. Call it before reading the body."""
         key, models = _key_in(scope), self._fleet.by_key()
         known = (self._known(key, model) for model in models)
-        if not any(verdict and verdict.is_taken for verdict in known):
+        if not any(verdict and verdict.is_accepted for verdict in known):
             await self.models_for(scope)
 
     async def check(self, scope: Scope, model: str | None) -> Verdict:
         """Raises `ApiError` unless the pods of that base model take the key."""
         verdict = await self._verdict(_key_in(scope), model)
-        if not verdict.is_taken:
+        if not verdict.is_accepted:
             raise _refusal([verdict])
         return verdict
 
@@ -69,10 +69,10 @@ class ClientKeys:
         """The base models whose pods take the key. Raises `ApiError` if there is none."""
         key, models = _key_in(scope), list(self._fleet.by_key())
         verdicts = await asyncio.gather(*(self._verdict(key, model) for model in models))
-        taken = {model for model, each in zip(models, verdicts, strict=True) if each.is_taken}
-        if models and not taken:
+        accepted = {model for model, each in zip(models, verdicts, strict=True) if each.is_accepted}
+        if models and not accepted:
             raise _refusal(verdicts)
-        return taken
+        return accepted
 
     async def pods_for(self, scope: Scope) -> frozenset[str]:
         """The names of the pods of those models."""
@@ -90,17 +90,17 @@ class ClientKeys:
         """The remembered verdict on the key, or None if the pods must be asked first."""
         group = self._fleet.by_key().get(model)
         if group is None or not group.keyed:
-            return _TAKEN
+            return _ACCEPTED
         if not key:
             return Verdict(True, _names(group.keyless)) if group.keyless else _REFUSED
         name, value = key[0]
         if name == b"authorization" and group.key and secrets.compare_digest(value, group.key):
-            return _TAKEN
+            return _ACCEPTED
         question, now = (_hash(key), model), time.monotonic()
-        if taken := self._taken.get(question):
-            if now > taken.until:
+        if accepted := self._accepted.get(question):
+            if now > accepted.until:
                 self._ask_once(key, model)
-            return taken
+            return accepted
         refused = self._refused.get(question)
         return refused if refused and now < refused.until else None
 
@@ -113,49 +113,53 @@ class ClientKeys:
 
     async def _ask(self, key: Headers, question: _Question) -> Verdict:
         async with self._turns:
-            verdict = await self._poll(key, question[1], self._taken.get(question, _TAKEN).taker)
-        if verdict.is_taken is None:
-            verdict = self._taken.get(question, verdict)
-        self._taken.pop(question, None)
+            verdict = await self._poll(
+                key, question[1], self._accepted.get(question, _ACCEPTED).accepted_by
+            )
+        if verdict.is_accepted is None:
+            verdict = self._accepted.get(question, verdict)
+        self._accepted.pop(question, None)
         self._refused.pop(question, None)
-        kept, life_s = (self._taken, TAKEN_S) if verdict.is_taken else (self._refused, REFUSED_S)
-        kept[question] = verdict._replace(until=time.monotonic() + life_s)
+        kept, ttl_s = (
+            (self._accepted, ACCEPTED_S) if verdict.is_accepted else (self._refused, REFUSED_S)
+        )
+        kept[question] = verdict._replace(until=time.monotonic() + ttl_s)
         if len(kept) > MAX_REMEMBERED:
             kept.popitem(last=False)
         return verdict
 
-    async def _poll(self, key: Headers, model: str | None, taker: Pod | None) -> Verdict:
+    async def _poll(self, key: Headers, model: str | None, accepted_by: Pod | None) -> Verdict:
         group = self._fleet.by_key().get(model)
         if group is None:
             return Verdict(None)
         up = [pod for pod in group.keyed if pod.healthy or model is None]
         pods = random.sample(up, min(len(up), PODS_ASKED))
-        if taker in up and taker not in pods:
-            pods[0] = taker
-        taking, refusing = list(group.keyless), list[Pod]()
+        if accepted_by in up and accepted_by not in pods:
+            pods[0] = accepted_by
+        accepting, refusing = list(group.keyless), list[Pod]()
 
         async def ask(pod: Pod) -> None:
             client = EngineClient(self._pool, pod.address.url, None)
             with contextlib.suppress(PodError):
-                (taking if await client.takes_key(key) else refusing).append(pod)
+                (accepting if await client.takes_key(key) else refusing).append(pod)
 
         waiting = {asyncio.create_task(ask(pod)) for pod in pods}
         try:
-            # Once half have taken it, the others' answers change nothing.
-            while waiting and len(taking) < len(refusing) + len(waiting):
+            # Once half have accepted it, the others' answers change nothing.
+            while waiting and len(accepting) < len(refusing) + len(waiting):
                 _, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for task in waiting:
                 task.cancel()
-        return _tally(taking, refusing)
+        return _tally(accepting, refusing)
 
 
-def _tally(taking: list[Pod], refusing: list[Pod]) -> Verdict:
+def _tally(accepting: list[Pod], refusing: list[Pod]) -> Verdict:
     """The verdict, taking the pods that were not asked to be like most of those that were."""
-    if not taking:
+    if not accepting:
         return _REFUSED if refusing else Verdict(None)
-    only = _names(taking) if len(refusing) > len(taking) else None
-    return Verdict(True, only, set(_names(refusing)), taking[-1])
+    only = _names(accepting) if len(refusing) > len(accepting) else None
+    return Verdict(True, only, set(_names(refusing)), accepting[-1])
 
 
 def _names(pods: list[Pod]) -> frozenset[str]:
@@ -171,6 +175,6 @@ def _hash(key: Headers) -> bytes:
 
 
 def _refusal(verdicts: list[Verdict]) -> ApiError:
-    if any(verdict.is_taken is None for verdict in verdicts):
+    if any(verdict.is_accepted is None for verdict in verdicts):
         return no_healthy_pod()
     return ApiError(401, "the pods need their API key, as a bearer token", "invalid_api_key")

@@ -11,7 +11,7 @@ from starlette.types import Scope
 from ..engines.client import EngineClient, PodError
 from ..fleet.fleet import Fleet
 from ..net.errors import ApiError
-from ..net.upstream import Headers, Pool
+from ..net.upstream import ConnectionPool, Headers
 
 TTL_S = 10.0  # of the pods' answers
 MAX_ORIGINS = 256  # that are asked about in that time
@@ -19,7 +19,7 @@ _ALLOWING = (b"access-control-allow-origin", b"access-control-allow-credentials"
 
 
 class Cors:
-    def __init__(self, fleet: Fleet, pool: Pool) -> None:
+    def __init__(self, fleet: Fleet, pool: ConnectionPool) -> None:
         self._fleet, self._pool = fleet, pool
         self._answers: dict[bytes, asyncio.Task[Headers]] = {}
         self._until = 0.0

@@ -19,7 +19,10 @@ class Guard:
         self._may_be_open = not settings.admin_key and addresses.is_loopback(settings.host)
 
     def check(self, request: Request, *, always_needs_key: bool = False) -> None:
-        """A proxy on this machine can pass for a local caller, so only reading is ever open."""
+        """Raise `ApiError` unless the caller has the admin key, or is local and needs none.
+
+        A proxy on this machine can pass for a local caller, so only reading is ever open.
+        """
         if self.has_admin_key(request):
             return
         host, origin = header(request, b"host") or "", header(request, b"origin")

@@ -76,8 +76,7 @@ class InboundPods:
                 del self._matches[name]
                 self._ignored[name] = now + IGNORED_S
             elif match.was_added:
-                subscriptions = (each.followed.subscription for each in match.pod.engines.values())
-                arrivals = sum(each.sequencer.arrivals for each in subscriptions if each)
+                arrivals = sum(each.followed.arrivals for each in match.pod.engines.values())
                 if arrivals != match.arrivals:
                     match.arrivals, match.heard_at = arrivals, now
                 if known.get(name) or now > match.heard_at + FORGOTTEN_S:

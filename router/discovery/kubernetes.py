@@ -95,7 +95,7 @@ class Discovery:
                 await asyncio.sleep(pause_s * random.uniform(0.5, 1))
 
     async def _list(self, http: aiohttp.ClientSession) -> str:
-        """Only a whole list changes the fleet."""
+        """List the pods, and update the fleet once the list is whole. Return its version."""
         listed: list[Described] = []
         more: dict[str, str] = {}
         while True:
@@ -130,7 +130,7 @@ class Discovery:
     async def _get(
         self, http: aiohttp.ClientSession, seconds: float, **query: str
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """The token is read each time, as the kubelet replaces it."""
+        """Call the API server. The token is read each time, as the kubelet replaces it."""
         token = self._token_file.read_text().strip() if self._token_file else None
         async with http.get(
             self._url,

@@ -15,7 +15,7 @@ from ...config.addresses import Endpoints
 from ...config.loading import describe_errors
 from ...config.settings import MAX_DP_SIZE
 from ..net.relay import RANK_HEADER
-from ..net.upstream import BadCertificate, Headers, HttpError, OutOfResources, Pool
+from ..net.upstream import BadCertificate, ConnectionPool, Headers, HttpError, OutOfResources
 from .models import ModelCard
 
 TIMEOUT_S = 5.0
@@ -84,7 +84,7 @@ _SGLANG_INFO = TypeAdapter(_SglangInfo)
 class EngineClient:
     """kvfold's own calls to one pod. They raise `PodError`."""
 
-    def __init__(self, pool: Pool, url: str, authorization: str | None) -> None:
+    def __init__(self, pool: ConnectionPool, url: str, authorization: str | None) -> None:
         self.url = url
         self._pool = pool
         self.authorization = authorization

@@ -22,7 +22,7 @@ Kind = Literal[
 # The pod did no work, so the request cannot have harmed it.
 REFUSALS = frozenset({"unreachable", "busy", "asleep", "key", "not_found", "bad_request"})
 # These befall all of an engine's requests together, and other pods may lack room for so many.
-DISPLACING = frozenset({"asleep", "aborted", "stalled"})
+ENGINE_WIDE = frozenset({"asleep", "aborted", "stalled"})
 # These are the client's own fault, unless another pod then serves the request.
 MAYBE_THE_CLIENTS = frozenset({"key", "not_found", "bad_request"})
 # These say what a pod offers, and nothing of how well it serves the rest.

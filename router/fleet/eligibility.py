@@ -18,8 +18,8 @@ def eligible(
     engines = [each for each in engines if not each.progress.is_silent] or engines
     if not (is_retry and engines):
         return engines
-    most = 2 * min(each.outcomes.recent_failures for each in engines) + RECENT_WEIGHT / 2
-    return [each for each in engines if each.outcomes.recent_failures <= most]
+    most = 2 * min(each.failure_stats.recent_failures for each in engines) + RECENT_WEIGHT / 2
+    return [each for each in engines if each.failure_stats.recent_failures <= most]
 
 
 def in_service(
@@ -36,7 +36,7 @@ def in_service(
     needed = min(context, max((each.pod.max_model_len for each in present), default=0))
     fitting = [each for each in present if each.pod.max_model_len >= needed]
     running = [each for each in fitting if not each.progress.is_stalled]
-    sound = [each for each in running if not each.outcomes.is_ejected(now)]
+    sound = [each for each in running if not each.failure_stats.is_ejected(now)]
     rest = running or ([] if is_retry else fitting)
     return sound or [each for each in rest if not each.pod.only_prefills]
 

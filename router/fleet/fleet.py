@@ -17,7 +17,7 @@ from ..engines.models import ModelCard, ModelInfo
 from ..net.errors import ApiError
 from .duplicates import name_duplicates
 from .eligibility import eligible, engines_of, in_service, scorable
-from .outliers import Outcomes
+from .outliers import FailureStats
 from .pod import ANY_LENGTH, Engine, Pod, PodStatus
 from .prober import Prober
 
@@ -47,7 +47,7 @@ class KeyedPods(NamedTuple):
 
 
 class Fleet:
-    """With no `prober`, no pod is asked anything."""
+    """The pods that the gateway knows. With no `prober`, none is asked anything."""
 
     def __init__(
         self, indexer: Indexer, prober: Prober | None = None, api_key: str | None = None
@@ -173,11 +173,11 @@ class Fleet:
         now, group = time.monotonic(), _peer_group(engine.pod)
         pods = (pod for pod in self.pods.values() if pod.healthy and _peer_group(pod) == group)
         others = (each for each in engines_of(pods) if each is not engine and each.is_present)
-        peers = [each.outcomes for each in others if not each.progress.is_stalled]
+        peers = [each.failure_stats for each in others if not each.progress.is_stalled]
         if engine.pod.only_prefills:  # its peers include doing without one, which never fails
-            peers.append(Outcomes())
-        if engine.outcomes.count(peers, now, is_proven=is_proven):
-            pause_s = engine.outcomes.ejected_until - now
+            peers.append(FailureStats())
+        if engine.failure_stats.count(peers, now, is_proven=is_proven):
+            pause_s = engine.failure_stats.ejected_until - now
             log.warning("pod %s: ejected for %g s; %s", engine.name, pause_s, failure.cause)
             self._forget()
 
@@ -195,7 +195,7 @@ class Fleet:
             len(engines),
             any(pod.only_prefills for pod in usable),
         )
-        ends = (engine.outcomes.ejected_until for engine in engines)
+        ends = (engine.failure_stats.ejected_until for engine in engines)
         return ModelPods(
             info,
             pods,

@@ -22,7 +22,7 @@ RETRY_BURST = 10  # retries that did not help, for each engine and kind of failu
 RETRY_SHARE = 0.2  # of its requests, after those
 
 
-class Outcomes:
+class FailureStats:
     """What has become of one engine's requests."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Outcomes:
         self.failures[failure.kind] += 1
         self._last, self._is_last_shown = (failure, now), True
 
-    def count(self, peers: Sequence["Outcomes"], now: float, *, is_proven: bool = True) -> bool:
+    def count(self, peers: Sequence["FailureStats"], now: float, *, is_proven: bool = True) -> bool:
         """Count a failure, and say whether it ejects the engine.
 
         It never ejects the last one, nor more than half for what may be the requests' own fault.
@@ -60,8 +60,8 @@ class Outcomes:
             self._rates, self._doublings = [0.0] * len(RATES), 0
         self._counted_at = now
         self._add(1)
-        most_ejected = len(peers) if is_proven else (len(peers) + 1) // 2
-        if self.is_ejected(now) or sum(peer.is_ejected(now) for peer in peers) >= most_ejected:
+        max_ejected = len(peers) if is_proven else (len(peers) + 1) // 2
+        if self.is_ejected(now) or sum(peer.is_ejected(now) for peer in peers) >= max_ejected:
             return False
         theirs = zip(*(peer._rates_at(now) for peer in peers), strict=True)
         compared = zip(self._rates, theirs, RATES, strict=True)

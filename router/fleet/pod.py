@@ -15,7 +15,7 @@ from ..engines.client import EngineClient, KeyRefused, LocalError, PodError
 from ..engines.models import ModelCard, PodAddress
 from ..scheduling.target import Target
 from .health import Health
-from .outliers import Outcomes
+from .outliers import FailureStats
 from .progress import Progress
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class Engine(Target):
     def __init__(self, pod: "Pod", followed: FollowedPod) -> None:
         super().__init__(pod.name, followed.dp_rank, followed.model)
         self.pod, self.followed = pod, followed
-        self.outcomes = Outcomes()
+        self.failure_stats = FailureStats()
         self.progress = Progress()
         self.is_asleep = False
         self.is_gone = False  # its pod has no `url`, and its publisher cannot be reached
@@ -60,10 +60,12 @@ class Engine(Target):
             return "its engine is asleep"
         if self.progress.is_stalled:
             return "its engine has stalled: it takes requests, and gives no token"
-        return self.outcomes.problem(now)
+        return self.failure_stats.problem(now)
 
 
 class Pod:
+    """One vLLM server, with an `Engine` for each of its data-parallel ranks."""
+
     def __init__(self, config: PodConfig, indexer: Indexer, on_change: Callable[[], None]) -> None:
         """`on_change` is called when anything changes that decides which requests it may get."""
         self.config = config

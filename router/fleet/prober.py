@@ -10,7 +10,7 @@ from functools import partial
 from ..engines.client import EngineClient, LocalError, NoAnswer, PodError
 from ..engines.failures import Failure
 from ..engines.load import Load, loads_by_rank, total_of
-from ..net.upstream import Pool
+from ..net.upstream import ConnectionPool
 from ..scheduling import constants
 from .pod import Pod
 from .stalls import Stalls
@@ -31,7 +31,7 @@ OnModel = Callable[[str, str], None]  # is given a pod's base model, and its roo
 class Prober:
     """Probes all pods, on one timer."""
 
-    def __init__(self, pool: Pool, on_model: OnModel = lambda *_: None) -> None:
+    def __init__(self, pool: ConnectionPool, on_model: OnModel = lambda *_: None) -> None:
         self._pool, self._on_model = pool, on_model
         self._probes: dict[Pod, _Probes] = {}  # a removed pod's too, while it has requests
         self._tasks = {asyncio.create_task(self._keep_ticking())}
@@ -142,11 +142,12 @@ class _Probes:
                 self._on_model(pod.model or "", pod.root)
             pod.health.probe_passed()
         except Exception as error:
-            if not isinstance(error, PodError | ValueError) and str(error) != pod.problem:
+            problem = str(error) or repr(error)
+            if not isinstance(error, PodError | ValueError) and problem != pod.problem:
                 log.exception("pod %s: its health check has failed", pod.name)
             self._note_failure(error)
             if not pod.healthy:
-                pod.report(str(error))
+                pod.report(problem)
         pod.probed.set()
 
     def _note_failure(self, error: Exception) -> None:

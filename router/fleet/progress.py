@@ -11,7 +11,7 @@ from ..engines.failures import Failure
 from ..engines.load import Load
 
 QUIET_S = 8.0  # with requests waiting and no sign of progress, before an engine is tested
-DOUBT_S = 2.0  # the same, before its metrics and its requests are looked at more closely
+SUSPECT_S = 2.0  # the same, before its metrics and its requests are looked at more closely
 OVERDUE_S = 4.0  # a client that leaves sooner with no token was only impatient
 STUCK_S = 16.0  # with no token, after which a stream leaves an engine that has no queue
 SLOWEST_PREFILL = 500.0  # work a second, unless the engine has shown that it is slower
@@ -35,6 +35,8 @@ class OpenRequest(Protocol):
 
 
 class Progress:
+    """One engine's open requests, and how long it has shown no progress on them."""
+
     def __init__(self) -> None:
         self.open: set[OpenRequest] = set()
         self.has_advanced = False  # since the last tick: a token came, or the engine counted one
@@ -42,7 +44,7 @@ class Progress:
         self.is_silent = False  # it has failed its test
         self.is_stalled = False  # and no prefill explains that
         self._quiet_since: float | None = None
-        self._excused_until = 0.0
+        self._grace_until = 0.0
         self._generated: float | None = None
         self._has_queue = False
         self._speed = SLOWEST_PREFILL
@@ -52,8 +54,8 @@ class Progress:
         self.has_advanced |= None not in (tokens, self._generated) and tokens != self._generated
         self._generated = tokens
 
-    def is_in_doubt(self, now: float) -> bool:
-        return self._quiet_since is not None and now >= self._quiet_since + DOUBT_S
+    def is_suspect(self, now: float) -> bool:
+        return self._quiet_since is not None and now >= self._quiet_since + SUSPECT_S
 
     def tick(self, now: float, speed: float) -> bool:
         """Whether a test is due. `speed` is that of the engine's prefills so far."""
@@ -65,19 +67,19 @@ class Progress:
             return False
         if self._quiet_since is None:
             self._quiet_since = now
-        if self.is_stalled or not self.is_in_doubt(now):
+        if self.is_stalled or not self.is_suspect(now):
             return self.is_stalled
-        # Later requests excuse nothing, or steady traffic would hide a stall for ever.
+        # Later requests add no time, or steady traffic would hide a stall for ever.
         since = self._quiet_since
-        first = [r for r in self.open if not r.has_token and r.sent_at < since + DOUBT_S]
+        first = [r for r in self.open if not r.has_token and r.sent_at < since + SUSPECT_S]
         if sum(request.prefill_has_advanced() for request in first):
-            self._excused_until, self.is_silent = now + QUIET_S, False
+            self._grace_until, self.is_silent = now + QUIET_S, False
         work = max((request.work for request in first), default=0.0)
         self.is_stalled = self.is_silent and now >= since + work / self._speed
-        return now >= max(since + QUIET_S, self._excused_until)
+        return now >= max(since + QUIET_S, self._grace_until)
 
     def fail_test(self, now: float) -> None:
-        if self.is_in_doubt(now) and now >= self._excused_until and not self.has_advanced:
+        if self.is_suspect(now) and now >= self._grace_until and not self.has_advanced:
             self.is_silent = True
 
     def reset(self) -> None:
@@ -87,7 +89,7 @@ class Progress:
     def abandon(self, request: OpenRequest, now: float) -> bool:
         """Note a client that left with no token. Return whether that is the engine's fault."""
         self.was_abandoned = True
-        is_queued = self._has_queue and not self.is_in_doubt(now)
+        is_queued = self._has_queue and not self.is_suspect(now)
         return not is_queued and self._is_overdue(request, now, OVERDUE_S)
 
     def move_requests(self, failure: Failure, now: float) -> None:
@@ -106,7 +108,7 @@ class Progress:
                 request.move(NO_PROGRESS, may_fail=False)
 
     def _is_overdue(self, request: OpenRequest, now: float, least_s: float) -> bool:
-        if now < max(request.sent_at + least_s, self._excused_until):
+        if now < max(request.sent_at + least_s, self._grace_until):
             return False
         ahead = (r.work for r in self.open if not r.has_token and r.sent_at < request.sent_at)
         prefill_s = (request.work + sum(ahead)) / self._speed

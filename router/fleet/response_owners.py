@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ..engines.client import EngineClient
-from ..net.upstream import Pool
+from ..net.upstream import ConnectionPool
 from .pod import Pod
 
 MAX_REMEMBERED = 100_000  # about 25 MB
@@ -24,7 +24,7 @@ class Owner(NamedTuple):
 
 
 class ResponseOwners:
-    def __init__(self, pods: Mapping[str, Pod], pool: Pool) -> None:
+    def __init__(self, pods: Mapping[str, Pod], pool: ConnectionPool) -> None:
         self._pods = pods
         self._pool = pool
         self._owners: OrderedDict[str, Owner] = OrderedDict()

@@ -23,18 +23,18 @@ class Stalls:
         self.tests: dict[int, asyncio.Task[None]] = {}  # under way, by rank
 
     def tick(self, now: float) -> bool:
-        """Start the tests that are due, and return whether any engine is in doubt."""
-        pod, is_in_doubt = self._pod, False
+        """Start the tests that are due, and return whether any engine is suspect."""
+        pod, is_suspect = self._pod, False
         for rank, engine in pod.engines.items():
             progress = engine.progress
             was_silent, was_stalled = progress.is_silent, progress.is_stalled
             is_due = progress.tick(now, engine.speed)
-            is_in_doubt |= progress.is_in_doubt(now)
+            is_suspect |= progress.is_suspect(now)
             if (was_silent, was_stalled) != (progress.is_silent, progress.is_stalled):
                 pod.on_change()
             if progress.is_stalled and not was_stalled:
                 log.warning("pod %s: its engine has stalled", pod.name)
-                engine.outcomes.note(STALLED, now)
+                engine.failure_stats.note(STALLED, now)
             elif was_stalled and not progress.is_stalled:
                 log.info("pod %s: its engine runs again", pod.name)
             if progress.is_stalled:  # another pod may have come since the verdict
@@ -43,7 +43,7 @@ class Stalls:
                 progress.move_stuck_streams(now)
             if is_due and pod.healthy and not engine.is_asleep and rank not in self.tests:
                 self.tests[rank] = asyncio.create_task(self._test(engine))
-        return is_in_doubt
+        return is_suspect
 
     async def _test(self, engine: Engine) -> None:
         try:

@@ -188,7 +188,7 @@ class Connection(asyncio.Protocol):
             self._waiter.set_result(None)
 
 
-class Pool:
+class ConnectionPool:
     """The connections to pods, kept alive between requests. It belongs to one event loop."""
 
     def __init__(self, tls: ssl.SSLContext) -> None:

@@ -9,7 +9,7 @@ import msgspec
 from ..engines.failures import Failure, failure_of
 from ..net import relay
 from ..net.bodies import INLINE_BYTES
-from ..net.upstream import Headers, HttpError, OutOfResources, Pool, Unreachable
+from ..net.upstream import ConnectionPool, Headers, HttpError, OutOfResources, Unreachable
 from ..routing.messages import Route
 from .response_reader import ResponseReader
 from .transport import Head, ProxiedRequest, Transport
@@ -37,7 +37,7 @@ class PrefillCall(Transport):
     _ended_for = Failure("timeout", "it did not answer")
     _page = b""
 
-    def __init__(self, pool: Pool, timeout_s: float, body: bytes) -> None:
+    def __init__(self, pool: ConnectionPool, timeout_s: float, body: bytes) -> None:
         self._pool, self._timeout_s, self._body = pool, timeout_s, body
 
     async def send(self, request: ProxiedRequest, route: Route) -> Head:

@@ -7,7 +7,15 @@ from starlette.types import Receive, Scope, Send
 from ..engines.failures import Failure, failure_in, failure_of, is_preamble
 from ..net import relay
 from ..net.buffers import ALLOCATION, Allocation
-from ..net.upstream import Connection, Headers, HttpError, LateReply, NoReply, Pool, Unreachable
+from ..net.upstream import (
+    Connection,
+    ConnectionPool,
+    Headers,
+    HttpError,
+    LateReply,
+    NoReply,
+    Unreachable,
+)
 from ..net.uvicorn_adapter import UnlessClientLeaves
 from ..routing.messages import Route
 from .response_reader import ResponseReader
@@ -18,6 +26,8 @@ MAX_PREAMBLE_BYTES = 256 << 10
 
 
 class HttpRelay(Transport):
+    """The transport for one request that came to the gateway's own port."""
+
     _request: ProxiedRequest
     _deadline: asyncio.TimerHandle
     _pod: Connection | None = None  # of the open attempt
@@ -27,7 +37,7 @@ class HttpRelay(Transport):
     _start = b""  # of the response's body
 
     def __init__(
-        self, pool: Pool, timeout_s: float, scope: Scope, receive: Receive, send: Send
+        self, pool: ConnectionPool, timeout_s: float, scope: Scope, receive: Receive, send: Send
     ) -> None:
         self._pool, self._timeout_s, self._receive, self._send = pool, timeout_s, receive, send
         self._allocation: Allocation | None = scope.get(ALLOCATION)
@@ -46,8 +56,9 @@ class HttpRelay(Transport):
         if self._allocation and self._allocation.size:
             self._allocation.drop_body = self._drop_body
         try:
-            body = request.decode_body or request.body
-            relay.send_request(pod, request.scope, body, route.rank_header)
+            relay.send_request(  # no variable may keep the body alive while the pod works
+                pod, request.scope, request.decode_body or request.body, route.rank_header
+            )
             self._start = await self._start_of(pod)
         except HttpError as error:
             return self._head_after(pod, error)

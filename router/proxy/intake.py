@@ -38,6 +38,8 @@ class Accepted(NamedTuple):
 
 
 class Intake:
+    """Turns an HTTP request into a `RouteRequest`."""
+
     def __init__(
         self,
         fleet: Fleet,

@@ -30,6 +30,8 @@ class _NoResponse(Exception):
 
 
 class Proxy:
+    """Reads a request, asks the `Router` for a pod, and relays or retries it."""
+
     def __init__(
         self,
         intake: Intake,

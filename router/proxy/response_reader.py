@@ -23,7 +23,7 @@ class ResponseReader:
         self.find_id: Callable[[bytes], bool] | None = None  # gets chunks until it returns True
         self._request, self._router = request, router
         self._streams = request.streams and request.stage != "prefill"
-        self._is_routine = False  # only its usage is still looked for
+        self._needs_only_usage = False  # only its usage is still looked for
         self._last_chunks: deque[bytes] = deque(maxlen=LAST_CHUNKS)
 
     @property
@@ -33,13 +33,18 @@ class ResponseReader:
     def on_chunk(self, chunk: bytes) -> None:
         self.usage.feed(self.status, chunk)
         self._last_chunks.append(chunk)
-        if self._is_routine:
+        if self._needs_only_usage:
             return self._router.note_output(self.route, chunk != b"" and chunk[0] != COMMENT)
         self._router.note_output(self.route, False)
         self.has_body = True
         if self.is_sound and self._request.uses_engine:
             self._read_start(chunk)
         return None
+
+    def skip_body(self) -> None:
+        """The body goes to the client without passing through kvfold."""
+        self.has_token = True
+        self._router.lose_sight(self.route)
 
     def failure_at_end(self) -> Failure | None:
         """The failure with which a response that began well has ended, if any."""
@@ -55,4 +60,4 @@ class ResponseReader:
                 return
             self.has_token, self.first_token_at = True, time.monotonic() if self._streams else None
             self._router.first_token(self.route)
-        self._is_routine = self.find_id is None
+        self._needs_only_usage = self.find_id is None

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Reason = Literal[
+FallbackReason = Literal[
     "disagrees",
     "internal",
     "invalid",
@@ -20,7 +20,7 @@ Reason = Literal[
 class RenderError(Exception):
     """A request's token ids cannot be known here. The message never quotes the request."""
 
-    def __init__(self, reason: Reason, message: str) -> None:
+    def __init__(self, reason: FallbackReason, message: str) -> None:
         super().__init__(message)
         self.reason = reason  # fit for a metric's label
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .chat import BILLING_LINE, with_tools
-from .errors import Reason, RenderError
+from .errors import FallbackReason, RenderError
 from .fields import Json, field
 from .quirks import Quirks
 
@@ -76,7 +76,7 @@ def _messages(sent: Json) -> list[Json]:
 
 
 def _not_text(kind: str) -> RenderError:
-    reason: Reason = "multimodal" if kind == "image" else "unsupported"
+    reason: FallbackReason = "multimodal" if kind == "image" else "unsupported"
     return RenderError(reason, "a message has a block that only the engine can render")
 
 

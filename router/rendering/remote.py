@@ -18,7 +18,7 @@ from ...indexer import Prompt
 from ..engines.client import NoSuchRoute, PodError
 from ..engines.models import ModelInfo, PodAddress
 from ..net.bodies import Body
-from ..net.upstream import HttpError, Pool
+from ..net.upstream import ConnectionPool, HttpError
 from .fields import Json
 from .prompt import MAX_PROMPTS, MAX_TOKEN_ID, NO_FRAME, Api, adds_special_tokens, truncate
 from .quirks import NO_QUIRKS, BadRequest, Quirks, depends_on_quirks, is_harmony, probe, release_of
@@ -119,7 +119,7 @@ class _PodState:
 
 
 class RemoteRenderer:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: ConnectionPool) -> None:
         self._pool = pool
         self._states: WeakKeyDictionary[PodAddress, _PodState] = WeakKeyDictionary()
         self._quirks: dict[tuple[str | None, Api], tuple[Quirks, float]] = {}  # and until when

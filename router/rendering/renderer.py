@@ -15,7 +15,7 @@ from ...indexer import Prompt
 from ..engines.client import PodError
 from ..engines.models import ModelInfo
 from ..net.bodies import Body
-from ..net.upstream import Pool
+from ..net.upstream import ConnectionPool
 from .agreement import OPTIONS, Agreement, RequestShape
 from .comparing import Comparer, LocalResult
 from .conversation import conversation_of
@@ -57,7 +57,7 @@ class RenderingStatus(msgspec.Struct):
 
 
 class Renderer:
-    def __init__(self, settings: Settings, pool: Pool) -> None:
+    def __init__(self, settings: Settings, pool: ConnectionPool) -> None:
         self._settings = settings
         self._remote = RemoteRenderer(pool)
         self._cache = TokenCache()

@@ -7,7 +7,7 @@ fails everywhere, or a key that is wrong everywhere, ejects nothing.
 import random
 import time
 
-from ..engines.failures import DISPLACING, MAYBE_THE_CLIENTS, NOT_A_FAULT, REFUSALS, Failure
+from ..engines.failures import ENGINE_WIDE, MAYBE_THE_CLIENTS, NOT_A_FAULT, REFUSALS, Failure
 from ..fleet.eligibility import eligible
 from ..fleet.fleet import Fleet
 from ..fleet.pod import Engine
@@ -15,19 +15,21 @@ from .messages import RouteRequest
 
 MAX_ATTEMPTS = 3  # that reach a pod
 MAX_HARMFUL = 2  # of those, that a pod worked on: it may be the request that brings pods down
-BUSY_PAUSE_S = (0.2, 1.5)  # before a displaced request is offered to busy pods again
+BUSY_PAUSE_S = (0.2, 1.5)  # before a request that had to move is offered to busy pods again
 
 _Failed = list[tuple[Engine, Failure]]
 
 
 class Attempts:
+    """The pods that one request has tried, and how each failed."""
+
     def __init__(self, request: RouteRequest, fleet: Fleet) -> None:
         self.request, self._fleet = request, fleet
         self.tried: _Failed = []  # those that were followed by another
         self.failed: _Failed = []  # all whose fault is still open
         self.prefilled_on: Engine | None = None
         self.queued_s = 0.0
-        self._displaced_at = float("-inf")
+        self._moved_at = float("-inf")
 
     def engines(self) -> list[Engine]:
         """The engines that may get the next attempt."""
@@ -54,26 +56,26 @@ class Attempts:
         kinds = [each.kind for _, each in self.tried if each.kind != "unreachable"] + [failure.kind]
         harmful = sum(kind not in REFUSALS for kind in kinds)
         has_attempts = len(kinds) < MAX_ATTEMPTS and harmful < MAX_HARMFUL
-        is_allowed = has_attempts and engine.outcomes.may_retry(failure.kind)
+        is_allowed = has_attempts and engine.failure_stats.may_retry(failure.kind)
         # An unreachable pod is now down, so such attempts cannot go on for long.
         return (is_allowed or failure.kind == "unreachable") and self.has_other(engine, failure)
 
     def add(self, engine: Engine, failure: Failure, *, is_retried: bool) -> None:
-        engine.outcomes.failed()
+        engine.failure_stats.failed()
         if failure.kind not in MAYBE_THE_CLIENTS:
-            engine.outcomes.note(failure, time.monotonic())
+            engine.failure_stats.note(failure, time.monotonic())
         self.failed.append((engine, failure))
         if is_retried:
             self.tried.append((engine, failure))
-            if failure.kind in DISPLACING:
-                self._displaced_at = time.monotonic()
+            if failure.kind in ENGINE_WIDE:
+                self._moved_at = time.monotonic()
         prefiller = self.prefilled_on
         if failure.kind == "handover" and prefiller and prefiller is not engine:
             self.add(prefiller, failure, is_retried=False)  # either end may be at fault
 
     def pause_for_room(self, max_s: float) -> float | None:
-        """After the last busy pod: the pause before a lately displaced request starts over."""
-        if time.monotonic() >= self._displaced_at + max_s:
+        """Return the pause before a request that has just had to move tries busy pods again."""
+        if time.monotonic() >= self._moved_at + max_s:
             return None
         self.tried = [each for each in self.tried if each[1].kind != "busy"]
         self.failed = [each for each in self.failed if each[1].kind != "busy"]
@@ -84,7 +86,7 @@ class Attempts:
         failed, self.failed = self.failed, []
         for engine, failure in failed:
             if failure.kind in MAYBE_THE_CLIENTS:
-                engine.outcomes.note(failure, time.monotonic())
+                engine.failure_stats.note(failure, time.monotonic())
             is_proven = engine is not serving or failure.kind == "handover"
             if is_proven and failure.kind not in NOT_A_FAULT:
                 self.blame(engine, failure, is_proven=True)
@@ -93,7 +95,7 @@ class Attempts:
         """Charge the retries to their budgets, except those of a client's invalid request."""
         for engine, failure in self.tried:
             if failure.kind not in NOT_A_FAULT:
-                engine.outcomes.wasted_retry(failure.kind)
+                engine.failure_stats.wasted_retry(failure.kind)
 
     def blame(self, engine: Engine, failure: Failure, *, is_proven: bool) -> None:
         """A pod that refuses one client's key loses only the requests with that key."""

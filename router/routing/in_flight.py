@@ -45,7 +45,7 @@ class InFlight:
         shows_tokens = request.streams and request.api not in (None, "responses")
         self.unseen_tokens = 0 if shows_tokens else tokens
 
-        engine.outcomes.attempted()
+        engine.failure_stats.attempted()
         self.health.aborts.add(self._abort_as_frozen)
         if request.uses_engine:
             self.progress.open.add(self)
@@ -66,8 +66,8 @@ class InFlight:
             self._on_abort(Abort(self.attempts.request.number, failure, not may_fail))
 
     def fail(self, failure: Failure) -> None:
-        self.engine.outcomes.note(failure, time.monotonic())
-        self.engine.outcomes.failed()
+        self.engine.failure_stats.note(failure, time.monotonic())
+        self.engine.failure_stats.failed()
         self.attempts.blame(self.engine, failure, is_proven=False)
 
     def close(self, outcome: Outcome) -> Released:
@@ -76,7 +76,7 @@ class InFlight:
         self.progress.open.discard(self)
         if outcome.is_sound and self.attempts.request.uses_engine:
             if outcome.has_token:
-                self.engine.outcomes.served()
+                self.engine.failure_stats.served()
             elif outcome.was_abandoned and self.progress.abandon(self, now):
                 released.failure = NO_PROGRESS
                 self.fail(NO_PROGRESS)
@@ -90,8 +90,8 @@ class InFlight:
         # After a prefill elsewhere, `cached_tokens` counts what was transferred.
         reports_hit = request.reports_hit and request.stage != "decode" and len(request.prompts) < 2
         # Earlier releases of vLLM choose the rank of a response themselves.
-        may_stray = request.api == "responses" and self.rank_header is not None
-        hit = self._cached if reports_hit and request.prompts and not may_stray else None
+        rank_may_differ = request.api == "responses" and self.rank_header is not None
+        hit = self._cached if reports_hit and request.prompts and not rank_may_differ else None
         about = reports_hit, request.path, request.conversation
         return Query(request.prompts, self.queued.prompt_tokens, hit, *about)
 

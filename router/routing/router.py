@@ -25,6 +25,8 @@ MOVE_GAP_S = 0.01  # between the requests that leave a pod together
 
 
 class Router:
+    """Joins the fleet's pods, the indexer's hits and each model's queue into one choice."""
+
     def __init__(
         self,
         settings: Settings,
@@ -80,6 +82,10 @@ class Router:
         flight.has_token = flight.progress.has_advanced = True
         if flight.queued.streams:
             flight.queue.first_token(flight.queued)
+
+    def lose_sight(self, route: Route) -> None:
+        """Nothing more of the response will be seen, so its silence says nothing of the pod."""
+        self._in_flight[route.number].has_token = True
 
     def retry(self, route: Route, failure: Failure, *, can_resend: bool) -> float | None:
         """Count a failure that the client has not seen. Return the pause before any retry."""
@@ -143,9 +149,10 @@ class Router:
         return sum(len(queue.scheduler.queue) for queue in self._queues.values())
 
     def _attempts_of(self, request: RouteRequest) -> Attempts:
-        if request.number not in self._attempts:
-            self._attempts[request.number] = Attempts(request, self._fleet)
-        return self._attempts[request.number]
+        if not (attempts := self._attempts.get(request.number)):
+            attempts = self._attempts[request.number] = Attempts(request, self._fleet)
+        attempts.request = request  # which may be a changed copy
+        return attempts
 
     def _queue_for(self, model: str | None) -> Queue:
         """Each base model has a queue of its own, so that a busy one delays no other."""

@@ -77,6 +77,8 @@ class QueuedRequest(Lookup):
 
 
 class Scheduler:
+    """Assigns each request to its cheapest target, or queues it until that one has room."""
+
     def __init__(
         self, find_hits: FindHits, max_wait_s: float = MAX_HOLD_S, max_queued: int = MAX_HELD
     ) -> None:

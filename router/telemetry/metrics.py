@@ -7,7 +7,7 @@ from collections import Counter
 from functools import partial
 from typing import get_args
 
-from prometheus_client import Histogram, disable_created_metrics
+from prometheus_client import Histogram, disable_created_metrics, values
 
 from ..engines.failures import Kind
 from .decisions import Decision
@@ -23,6 +23,8 @@ _TIMES = {
 class RequestMetrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
+        # vLLM's PROMETHEUS_MULTIPROC_DIR would put these values in files, among its own.
+        values.ValueClass = values.MutexValue
         histogram = partial(Histogram, labelnames=["model"], buckets=_BUCKETS_S, registry=None)
         self.histograms = [histogram(*each) for each in _TIMES.items()]
         self.requests: Counter[tuple[object, ...]] = Counter()  # by model, status and reason

@@ -37,7 +37,7 @@ class Telemetry:
         )
 
     def conclude(self, decision: Decision, *, could_hit: bool) -> None:
-        """Only a request that `could_hit`, and was served, counts towards hit rates."""
+        """Count and log a finished request. Hit rates take it if it `could_hit` and was served."""
         is_counted = could_hit and (decision.outcome() or 0) // 100 == 2
         self.log.decisions.append(decision)
         self.metrics.count(decision, counts_tokens=is_counted)

@@ -168,6 +168,8 @@ def test_serve_answers_for_that_moment_and_changes_nothing(tmp_path):
         assert gateway.delete("/kv/v1/pods/a").status_code == 409
         assert gateway.post("/kv/v1/pods", json={"url": gateway.url}).status_code == 409
         assert gateway.post("/v1/completions", json={"prompt": [1]}).status_code == 409
+        assert "replay" in gateway.post("/kv/compat/register", json={}).json()["error"]
+        assert gateway.post("/no/such/route").status_code == 404
         assert [decision["id"] for decision in gateway.decisions(1)] == ["q"]
         process.terminate()
         assert process.wait(20) == 0

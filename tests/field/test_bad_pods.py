@@ -97,7 +97,7 @@ def quick_stalls(monkeypatch):
     for name, value in {
         "prober.PROBE_INTERVAL_S": 0.05,
         "progress.QUIET_S": 0.6,
-        "progress.DOUBT_S": 0.2,
+        "progress.SUSPECT_S": 0.2,
         "progress.OVERDUE_S": 0.4,
         "stalls.TEST_S": 1.5,
     }.items():
@@ -261,7 +261,7 @@ def test_requests_with_no_key_go_to_the_pod_that_needs_none(start_gateway, a, b)
 
 
 def test_a_key_that_one_pod_of_many_takes_goes_on_working(start_gateway, start_pod, monkeypatch):
-    for name in ("TAKEN_S", "REFUSED_S"):
+    for name in ("ACCEPTED_S", "REFUSED_S"):
         monkeypatch.setattr(f"kvfold.router.auth.client_keys.{name}", 0)
     pods = [start_pod(name) for name in "abcdefgh"]
     for pod in pods:
@@ -414,7 +414,7 @@ def test_a_pod_that_hangs_only_some_requests(start_fleet, pods, stack, monkeypat
     bad, counter = pods[0], itertools.count()
     bad.pages["/metrics"] = metrics
     monkeypatch.setattr("kvfold.router.fleet.progress.STUCK_S", 0.5 if clients == "wait" else 60)
-    monkeypatch.setattr("kvfold.router.fleet.progress.DOUBT_S", 5)
+    monkeypatch.setattr("kvfold.router.fleet.progress.SUSPECT_S", 5)
     if clients == "are impatient":
         monkeypatch.setattr("kvfold.router.fleet.progress.OVERDUE_S", 60)
     gateway, bad.reply = start_fleet(), reply

@@ -97,7 +97,7 @@ def test_a_key_opens_only_the_models_whose_pods_take_it(start_gateway, a, b):
 
 
 def test_a_key_that_the_pods_drop_stops_working(start_gateway, a, monkeypatch):
-    monkeypatch.setattr("kvfold.router.auth.client_keys.TAKEN_S", 0.1)
+    monkeypatch.setattr("kvfold.router.auth.client_keys.ACCEPTED_S", 0.1)
     cards = a.pages["/v1/models"]
     need_key(a, "first", "second")
     gateway = start_gateway(a.config, pod_api_key="first")

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.servers import gateway_process
+from tests.proxying import never_answer, send_and_stay
+from tests.servers import gateway_process, wait_until
 from tests.wire import batch, offloaded, prompt, removed, stored, tokens
 
 MIB = 1 << 20
@@ -96,3 +97,17 @@ def test_finished_requests_leave_no_record_behind(a, tmp_path):
         # Keeping the later prompts would take 10 MiB.
         assert serve(range(270, 540)) - warm < 5 * MIB
         assert gateway.pods()[0]["in_flight"] == 0
+
+
+def test_bodies_that_a_pod_has_received_are_not_kept_past_the_limit(
+    a, stack, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("KVFOLD_MAX_BODY_BYTES", str(21 * MIB))
+    monkeypatch.setenv("KVFOLD_MAX_BUFFERED_BYTES", str(42 * MIB))
+    a.reply, body = never_answer, {"model": "m", "prompt": [1], "user": "x" * (20 * MIB)}
+    with gateway_process(tmp_path / "log", "--pod", a.url) as (gateway, process):
+        before = resident_bytes(process)
+        for sent in range(1, 13):
+            send_and_stay(stack, gateway, body)
+            wait_until(lambda: a.running == sent)  # noqa: B023
+        assert resident_bytes(process) - before < 200 * MIB  # the bodies make 240

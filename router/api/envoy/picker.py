@@ -154,7 +154,8 @@ class _Envoy(Transport):
         message, has_ended = self._message, not self._echoes
         if self._is_picked_pod:
             reader.usage.feed(reader.status, b"")
-            reader.has_token = not self._echoes  # nothing more will be seen of it
+            if not self._echoes:
+                reader.skip_body()
         while message:
             if message.HasField("response_body"):
                 chunk, has_ended = message.response_body.body, message.response_body.end_of_stream

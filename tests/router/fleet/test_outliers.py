@@ -2,12 +2,12 @@ import random
 
 import pytest
 
-from kvfold.router.fleet.outliers import MEMORY_S, Outcomes
+from kvfold.router.fleet.outliers import MEMORY_S, FailureStats
 
 
 def ejections(failure_rates, requests=5000):
     """Of each engine, when they take requests in turn, ten a second each."""
-    fleet, chance = [Outcomes() for _ in failure_rates], random.Random(1)
+    fleet, chance = [FailureStats() for _ in failure_rates], random.Random(1)
     for now in (step / 10 for step in range(requests)):
         for engine, rate in zip(fleet, failure_rates, strict=True):
             if engine.is_ejected(now):
@@ -21,7 +21,7 @@ def ejections(failure_rates, requests=5000):
 
 
 def test_the_pause_grows_and_is_forgotten():
-    engine, peers, now, pauses = Outcomes(), [Outcomes()], 0, []
+    engine, peers, now, pauses = FailureStats(), [FailureStats()], 0, []
     for _ in range(9):
         engine.count(peers, now)
         pauses.append(next(pause for pause in range(99) if not engine.is_ejected(now + pause)))

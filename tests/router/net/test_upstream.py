@@ -10,7 +10,7 @@ import pytest
 import uvloop
 
 from kvfold.router.net import upstream
-from kvfold.router.net.upstream import BrokenReply, NoReply, Pool, Unreachable
+from kvfold.router.net.upstream import BrokenReply, ConnectionPool, NoReply, Unreachable
 from tests.ports import free_ports
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -23,7 +23,7 @@ TRUST = ssl.create_default_context()
 class Server:
     def __init__(self, pieces):
         self.pieces, self.heads, self.opened, self.closed = pieces, [], 0, asyncio.Event()
-        self.pool = Pool(TRUST)
+        self.pool = ConnectionPool(TRUST)
 
     async def serve(self, reader, writer):
         self.opened += 1

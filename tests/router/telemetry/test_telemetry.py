@@ -174,3 +174,14 @@ def test_the_grafana_dashboard_and_the_alerts_use_real_names(start_gateway, a, b
             assert any(s.name == name for s in samples), name
             assert set(re.findall(r'(\w+)!?="(\w+)"', selector)) <= labels, query
             assert {*re.findall(r"(\w+)=~", selector), *grouped} <= {"instance", *dict(labels)}
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_the_folder_for_vllms_metrics_is_left_alone(a, tmp_path, monkeypatch, exists):
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(folder := tmp_path / "vllm"))
+    if exists:
+        folder.mkdir()
+    with gateway_process(tmp_path / "log", "--pod", a.url) as (gateway, _):
+        gateway.complete([1, 2, 3])
+        wait_until(lambda: gateway.metric("routing_seconds_count") == 1)
+    assert not list(folder.glob("*"))
