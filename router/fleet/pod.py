@@ -198,7 +198,7 @@ class Pod:
         self._follow()
         self.described_at = time.monotonic()
         has_events = any(engine.followed.endpoints for engine in self.engines.values())
-        self.report(None if has_events else f"routed by load alone: {problem}")
+        self.report(None if has_events else f"its cache is unknown: {problem}")
 
     def set_engines(self, followed: list[FollowedPod]) -> None:
         """Have an engine for each of those. A rank that stays keeps its load and its health."""

@@ -49,3 +49,9 @@ def tool_call(sent: Any, validated: bool) -> Json:
     function = function | {"arguments": arguments if isinstance(arguments, dict) else {}}
     function = _ordered(function, "arguments", "name") if validated else function
     return _ordered(sent | {"function": function}, "id", "function", "type")
+
+
+def texts_of(message: Json) -> list[str]:
+    if isinstance(content := message.get("content") or "", str):
+        return [content]
+    return [part if isinstance(part, str) else part["text"] for part in content]

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import openai_harmony as library
 
 from .errors import RenderError
-from .fields import Json, field, salt_of
-from .responses import EMPTY_ON, is_harmony_chat, texts_of
+from .fields import Json, field, salt_of, texts_of
+from .quirks import EMPTY_ON, is_harmony_chat
 from .token_cache import Ids, TokenCache
 
 START, CHANNEL, MESSAGE, END, CALL = 200006, 200005, 200008, 200007, 200012

@@ -5,12 +5,14 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..engines.client import PodError
-from .fields import Json
+from .fields import Json, texts_of
 
 EFFORTS = ("none", "low", "medium", "high", "xhigh", "max")
 GREETING = [{"role": "user", "content": "Hi"}]
 LATEST = (0, 36)
 HARMONY_START = [200006, 17360, 200008]  # <|start|>system<|message|>
+# Marks an assistant's empty message with its harmony channel. Only a response keeps such a message.
+EMPTY_ON = "empty_on_channel"
 
 
 class Quirks(NamedTuple):
@@ -54,6 +56,13 @@ def least_effort(prompts: Mapping[str, object]) -> str:
 
 def is_harmony(ids: Sequence[int]) -> bool:
     return list(ids[: len(HARMONY_START)]) == HARMONY_START
+
+
+def is_harmony_chat(body: Mapping[str, Any], chat: Mapping[str, Any]) -> bool:
+    """Return whether harmony renders the response as it does that chat, but for `EMPTY_ON`."""
+    others = (each for each in chat["messages"] if each["role"] not in ("assistant", "tool"))
+    is_plain = body.get("instructions") != "" and not body.get("previous_input_messages")
+    return is_plain and all(texts_of(message)[0] for message in others)
 
 
 def release_of(version: str) -> tuple[int, int]:

@@ -7,12 +7,10 @@ from typing import Any
 from .chat import UNSET, with_tools
 from .errors import RenderError
 from .fields import Json, field
-from .quirks import Quirks
+from .quirks import EMPTY_ON, Quirks
 
 # vLLM shows these to the model as functions, in words that change from release to release.
 _REWRITTEN_TOOLS = ("custom", "namespace", "tool_search")
-# Marks an assistant's empty message with its harmony channel. Only a response keeps such a message.
-EMPTY_ON = "empty_on_channel"
 
 
 def has_rewritten_tools(body: Mapping[str, Any]) -> bool:
@@ -85,19 +83,6 @@ def _harmony_message(item: Any) -> Json:
     if item.get("role") == "assistant" and not _first_text(item, "content"):
         message[EMPTY_ON] = "final"
     return message
-
-
-def is_harmony_chat(body: Mapping[str, Any], chat: Mapping[str, Any]) -> bool:
-    """Return whether harmony renders the response as it does that chat, but for `EMPTY_ON`."""
-    others = (each for each in chat["messages"] if each["role"] not in ("assistant", "tool"))
-    is_plain = body.get("instructions") != "" and not body.get("previous_input_messages")
-    return is_plain and all(texts_of(message)[0] for message in others)
-
-
-def texts_of(message: Json) -> list[str]:
-    if isinstance(content := message.get("content") or "", str):
-        return [content]
-    return [part if isinstance(part, str) else part["text"] for part in content]
 
 
 def _call(item: Json) -> Json:

@@ -7,8 +7,7 @@ from .chat import BILLING_LINE, check_all_text, implied_arguments
 from .errors import RenderError
 from .fields import MISTRAL_ID_CHARS, Json
 from .prompt import Api, as_chat
-from .quirks import NO_QUIRKS, Quirks, has_calls
-from .responses import EMPTY_ON, is_harmony_chat
+from .quirks import EMPTY_ON, NO_QUIRKS, Quirks, has_calls, is_harmony_chat
 
 
 def as_tokenize_request(

@@ -37,7 +37,7 @@ def test_chats_return_to_their_pod_and_every_prediction_is_exact(pods, stream, t
         assert all(a.cached < b.cached for a, b in zip(chat.turns, chat.turns[1:], strict=False))
     homes = Counter(chat.turns[0].pod for chat in chats)
     assert min(homes[pod.name] for pod in pods) >= 10
-    assert "load alone" not in log.read_text()
+    assert "cache is unknown" not in log.read_text()
 
 
 def test_a_late_gateway_with_no_tokenizer_finds_a_chat_that_began_without_it(pods, tmp_path):

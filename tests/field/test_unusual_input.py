@@ -67,7 +67,7 @@ def test_one_url_under_two_names_is_named(start_gateway, a, b):
 def test_so_it_is_beside_another_problem(start_gateway, a):
     del a.pages["/kv_event_sources"]
     problem = start_gateway(a.config, a.config | {"name": "twin"}).pod("a")["problem"]
-    assert ("pod twin" in problem, "load alone" in problem) == (True, True)
+    assert ("pod twin" in problem, "cache is unknown" in problem) == (True, True)
 
 
 def test_a_complaint_about_an_event_port_ends_when_nothing_listens_there(start_gateway, a):
