@@ -1,20 +1,17 @@
 """`kvfold replay`."""
 
-import contextlib
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from ..config import ConfigError, Settings, load_settings
 from ..decoder.log import LogError, read_log
-from . import options
+from . import options, progress
 from .logs import printable
 from .process import CHECK_FAILED, check_files, show_dashboard_link, stop_event
 
@@ -60,7 +57,9 @@ def replay(
     if serve:
         check_files(settings)
     moment, player = parse_moment(until) if until else None, Player(settings)
-    with _progress(logs, is_shown=not (as_json and sys.stdout.isatty())) as advance:
+    with progress.reading(
+        logs, "Replaying", is_shown=not (as_json and sys.stdout.isatty())
+    ) as advance:
         each = (read_log(path, advance) for path in logs)
         for reply in player.play(up_to(moment, each) if moment else chain.from_iterable(each)):
             if as_json:
@@ -89,23 +88,6 @@ def _weight(text: str) -> tuple[str, str]:
     if not equals:
         raise ConfigError(f"--weight: write {text!r} as MEDIUM=WEIGHT, such as CPU=0.5")
     return medium.strip().upper(), weight
-
-
-@contextlib.contextmanager
-def _progress(logs: list[Path], *, is_shown: bool) -> Iterator[Callable[[int], object]]:
-    """Show a progress bar on a terminal, and yield a function that advances it by bytes read."""
-    if not (is_shown and sys.stderr.isatty()):
-        yield int
-        return
-    from rich.console import Console
-    from rich.progress import DownloadColumn, Progress
-
-    is_known = all(str(path) != "-" and path.is_file() for path in logs)
-    total = sum(path.stat().st_size for path in logs) if is_known else None
-    columns = *Progress.get_default_columns(), DownloadColumn()
-    console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-        yield partial(bar.advance, bar.add_task("Replaying", total=total))
 
 
 async def _serve(settings: Settings, player: "Player") -> None:

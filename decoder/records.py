@@ -153,6 +153,7 @@ class ResultRecord(_Record, tag="result"):
     served: bool = True
     ttft_s: Annotated[float, msgspec.Meta(ge=0, lt=1e15)] | None = None
     t: _Time = 0.0
+    output_tokens: _Count | None = None
 
 
 Record = (

@@ -28,7 +28,7 @@ MAY_IMPORT = {
     "router.engines": "config router.net",
     "router.scheduling": "config cext.cost indexer",
     "router.rendering": "config cext.wire indexer router.net router.engines",
-    "router.telemetry": "router.engines router.scheduling",
+    "router.telemetry": "cext.index indexer router.engines router.scheduling",
     "router.fleet": "config indexer.service router.net router.engines router.scheduling",
     "router.discovery": "config indexer.events router.fleet",
     "router.auth": "config router.net router.engines router.fleet",
@@ -65,9 +65,10 @@ MAY_IMPORT = {
         "config decoder cext.index indexer indexer.core indexer.events indexer.service router.net "
         "router.scheduling router.telemetry router.routing router.api router.app"
     ),
+    "replay.report": "decoder indexer router.telemetry replay.log",
     "replay.simulator": (
         "config decoder indexer indexer.service router.engines router.scheduling router.fleet "
-        "router.routing"
+        "router.routing replay.log"
     ),
     "replay.pod": "decoder router.rendering tier",
     "replay.demo": "config router.app replay.pod",

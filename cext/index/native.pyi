@@ -1,3 +1,4 @@
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final, TypeVar, final
 
@@ -10,6 +11,7 @@ class PrefixTable:
 @final
 class IndexWriter:
     def __init__(self, table: PrefixTable, slot: int, cap: int, sends_all_keys: bool) -> None: ...
+    keeps_stores: bool
     layout_version: Final[int]
     clock: Final[int]
     events: Final[int]
@@ -23,6 +25,7 @@ class IndexWriter:
         payloads: list[bytes],
         locate: Callable[[bytes, int], Iterable[tuple[_Prompt, int]]] | None = None,
     ) -> tuple[int, list[tuple[int, _Prompt, int]] | None]: ...
+    def take_stores(self) -> tuple[array[int], int, int]: ...
     def assume_cached(
         self, known_key: int | None, prompt: Any, group: int, start: int, stop: int
     ) -> None: ...

@@ -18,6 +18,8 @@ cdef class IndexWriter:
     cdef size_t cap
     cdef cython.pythread_type_lock lock
     cdef Blocks blocks
+    cdef public bint keeps_stores  # for `take_stores`
+    cdef Vector stores
     cdef readonly uint64_t clock  # batches so far
     cdef readonly uint64_t events  # in well-formed batches
     cdef readonly uint64_t stored, removed  # blocks that those events have listed
@@ -39,6 +41,7 @@ cdef class IndexWriter:
         free_table(&self.blocks.parents)
         free(self.blocks.changes.items)
         free(self.blocks.evicted.items)
+        free(self.stores.items)
 
     def apply(self, list payloads not None, locate=None):
         """Apply batches in order, each whole or not at all. Return (batches taken, missed).
@@ -72,10 +75,17 @@ cdef class IndexWriter:
                     if has_orphans:
                         with gil:
                             missed = resolve_orphans(&self.blocks, &batch, locate)
+                    if self.keeps_stores:
+                        keep_stores(&self.blocks, &batch, &self.stores)
                     self._flush_and_trim()
         finally:
             free_batch(&batch)
         return taken, missed if well_formed else None
+
+    def take_stores(self):
+        """Return the fields of `cache.Stores`, for the batches since the last call."""
+        with self.lock:
+            return take_stores(&self.blocks, &self.stores)
 
     def assume_cached(self, known_key, prompt, uint32_t group, size_t start, size_t stop):
         with self.lock:

@@ -3,6 +3,7 @@
 import logging
 import math
 import threading
+from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -38,6 +39,14 @@ class CachedRanges(NamedTuple):
     medium: str
     block_size: int
     runs: list[tuple[int, int]]  # of tokens
+
+
+class Stores(NamedTuple):
+    """What one GPU group has stored: the first that keeps every block, or else the first."""
+
+    hashes: "array[int]"  # prefix hashes, of the blocks whose prefix is known
+    block_size: int
+    cached_blocks: int  # that the group has now
 
 
 class PodCache:
@@ -109,6 +118,16 @@ class PodCache:
         return max((group.size for group in self._layout.groups), default=0)
 
     @property
+    def hit_step(self) -> int:
+        """Its hits are multiples of so many tokens. It is 0 until events have shown that."""
+        return self._plan.media[0].step if self._plan.media else 0
+
+    @property
+    def lookahead(self) -> int:
+        """The tokens past a block that its hash covers."""
+        return self._plan.lookahead
+
+    @property
     def orphans(self) -> int:
         """How many stores so far were of a block whose prefix the events had not shown."""
         return self._writer.orphans
@@ -122,6 +141,13 @@ class PodCache:
     def dropped_blocks(self) -> int:
         """How many blocks so far were forgotten to keep to the cap."""
         return self._writer.dropped
+
+    def keep_stores(self) -> None:
+        """From now on, keep what batches store until `take_stores` is called."""
+        self._writer.keeps_stores = True
+
+    def take_stores(self) -> Stores:
+        return Stores(*self._writer.take_stores())
 
     def apply(self, payload: bytes) -> None:
         """Apply one batch. A malformed one raises `DecodeError` and changes nothing."""

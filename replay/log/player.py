@@ -3,7 +3,8 @@
 import logging
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from msgspec import to_builtins
@@ -20,7 +21,7 @@ from ...router.routing.scores import PodScore, scores_of
 from ...router.scheduling.costs import Lookup
 from ...router.scheduling.scheduler import Scheduler
 from ...router.telemetry.decisions import Decision, DecisionLog, reason_by_hits
-from .publishers import MisplacedRecord, Publishers, undeclared
+from .publishers import MisplacedRecord, Publishers, Rank, undeclared
 from .tally import PredictedHit, Tally
 from .times import describe_moment
 
@@ -38,9 +39,20 @@ class _Sent(NamedTuple):
     prediction: Prediction
 
 
-class _Awaited(NamedTuple):
-    predictions: list[PredictedHit]
+@dataclass(eq=False)
+class LoggedQuery:
+    """A query of the log. Its `decision` and `result` are filled in as later records come."""
+
+    prompt: Prompt
     decision: Decision
+    is_score: bool  # a gateway only scored it, and sent it nowhere
+    result: ResultRecord | None = None
+    is_open: bool = True  # its result may still come
+
+
+class _Awaited(NamedTuple):
+    query: LoggedQuery
+    predictions: list[PredictedHit]
     is_routed: bool
     best: PodScore
     observed: dict[str, Observed]  # in the query; its result may say the same again
@@ -57,6 +69,8 @@ class Player:
         self.weighted_tokens = 0.0  # the best pods' scores
         self.last_loss: records.LostRecord | None = None
         self.now = 0.0
+        self.on_query: Callable[[LoggedQuery], None] = lambda _: None
+        self.on_batch: Callable[[Rank], None] = lambda _: None  # after it is applied
         self._is_recorded = False  # by a gateway, so that a query which is not routed is a score
         self._scheduler = Scheduler(self.publishers.indexer.lookup)
         self._awaiting: OrderedDict[object, _Awaited] = OrderedDict()
@@ -71,7 +85,8 @@ class Player:
             try:
                 if isinstance(record, records.BatchRecord):
                     self.counts["batches"] += 1
-                    self.publishers.apply(record, place, self.now)
+                    if rank := self.publishers.apply(record, place, self.now):
+                        self.on_batch(rank)
                 elif isinstance(record, QueryRecord):
                     yield self._answer(record, place)
                 else:
@@ -146,34 +161,34 @@ class Player:
         sent = self._send(query, prompt, decision.predicted_tokens)
         best = next(iter(scores.pods), PodScore("", 0, 0, {}, 0.0))
         is_routed = query.routed is not None
-        awaited = _Awaited(predictions, decision, is_routed, best, query.observed or {}, sent)
+        logged = LoggedQuery(prompt, decision, self._is_recorded and not is_routed)
+        awaited = _Awaited(logged, predictions, is_routed, best, query.observed or {}, sent)
         if query.routed or not self._is_recorded:
             self.log.decisions.append(decision)
         if not query.routed:  # else only once it is known to have been served
             self._count_tokens(awaited)
         self._compare(awaited, query, place)
         self._await(query.id, awaited)
+        self.on_query(logged)
         return {"id": query.id, **to_builtins(scores)}
 
     def _count_tokens(self, awaited: _Awaited) -> None:
-        decision, best = awaited.decision, awaited.best
+        decision, best = awaited.query.decision, awaited.best
         self.counts.update(prompt_tokens=decision.prompt_tokens, hit_tokens=best.hit_tokens)
         self.weighted_tokens += best.score
         if awaited.is_routed or not self._is_recorded:
             self.log.add_prediction(decision, decision.t)
 
     def _decision(self, query: QueryRecord, predictions: list[PredictedHit]) -> Decision:
-        """The decision for the pod that the log says it was sent to, or else for the best pod."""
+        """The decision for the pod that it was sent to or observed on, or else for the best pod."""
         name = "" if query.id is None else str(query.id)
         decision = Decision(name, self.now, model=query.model, prompt_tokens=len(query.tokens))
-        if not (to := query.routed or next(iter(predictions), None)):
-            return decision
-        chosen = _prediction(predictions, to.pod, to.dp_rank)
-        longest = max([chosen, *predictions], key=lambda each: each.hit_tokens)
-        decision.pod, decision.dp_rank, decision.predicted_tokens, _ = chosen
-        decision.available_tokens = longest.hit_tokens
-        decision.available_on = None if longest is chosen else longest.pod
-        decision.reason = reason_by_hits(chosen.hit_tokens, longest.hit_tokens)
+        if query.routed:
+            _choose(decision, predictions, query.routed.pod, query.routed.dp_rank)
+        elif query.observed:
+            _choose_observed(decision, predictions, query.observed)
+        elif predictions:
+            _choose(decision, predictions, predictions[0].pod, predictions[0].dp_rank)
         return decision
 
     def _send(self, query: QueryRecord, prompt: Prompt, hit: int) -> _Sent | None:
@@ -192,25 +207,30 @@ class Player:
         self._awaiting[query_id] = awaited
         if len(self._awaiting) > AWAITED_RESULTS:
             _, given_up = self._awaiting.popitem(last=False)
+        if given_up:
+            given_up.query.is_open = False
         if given_up and given_up.sent:
             self.publishers.indexer.report(*given_up.sent, None, self.now)
 
     def _conclude(self, awaited: _Awaited, result: ResultRecord, place: str) -> None:
-        awaited.decision.ttft_s = result.ttft_s
+        query, decision = awaited.query, awaited.query.decision
+        query.result, query.is_open, decision.ttft_s = result, False, result.ttft_s
+        if result.observed and not (awaited.is_routed or awaited.observed):
+            _choose_observed(decision, awaited.predictions, result.observed)
         if not result.served:
-            awaited.decision.error = "not_served"
+            decision.error = "not_served"
         elif awaited.is_routed:
             self._count_tokens(awaited)
         self._compare(awaited, result, place)
         if awaited.sent:
-            (pod, prediction), cached = awaited.sent, awaited.decision.delivered_tokens
+            (pod, prediction), cached = awaited.sent, decision.delivered_tokens
             if cached is None:
                 prediction = prediction._replace(query=prediction.query._replace(hit_tokens=None))
             usage = (result.prompt_tokens, cached) if result.served else None
             self.publishers.indexer.report(pod, prediction, usage, self.now)
 
     def _compare(self, awaited: _Awaited, record: QueryRecord | ResultRecord, place: str) -> None:
-        decision, answers = awaited.decision, record.observed or {}
+        decision, answers = awaited.query.decision, record.observed or {}
         # A pod with no events has no prediction, and a gateway says which others it left unchecked.
         is_checked = awaited.sent and awaited.sent.prediction.query.hit_tokens is not None
         for name, observed in answers.items() if is_checked or not awaited.is_routed else ():
@@ -231,6 +251,25 @@ class Player:
         ranks = self.publishers.seen[predicted.pod]
         rank = ranks.get(predicted.dp_rank) or ranks[min(ranks)]
         rank.tally.add(what, predicted, observed)
+
+
+def _choose(
+    decision: Decision, predictions: list[PredictedHit], pod: str, dp_rank: int | None
+) -> None:
+    chosen = _prediction(predictions, pod, dp_rank)
+    longest = max([chosen, *predictions], key=lambda each: each.hit_tokens)
+    decision.pod, decision.dp_rank, decision.predicted_tokens, _ = chosen
+    decision.available_tokens = longest.hit_tokens
+    decision.available_on = None if longest is chosen else longest.pod
+    decision.reason = reason_by_hits(chosen.hit_tokens, longest.hit_tokens)
+
+
+def _choose_observed(
+    decision: Decision, predictions: list[PredictedHit], observed: dict[str, Observed]
+) -> None:
+    """Choose the pod that answered. Of several, it is the one with the longest hit."""
+    pod = max(observed, key=lambda name: observed[name].hit_tokens or 0)
+    _choose(decision, predictions, pod, observed[pod].dp_rank)
 
 
 def _prediction(predictions: list[PredictedHit], pod: str, dp_rank: int | None) -> PredictedHit:

@@ -1,6 +1,7 @@
 """A log's pods and tiers, fed to the same `Indexer` as a gateway's."""
 
 import struct
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from ...config.addresses import Endpoints
 from ...config.loading import describe_errors
 from ...decoder import records
 from ...indexer.core import snapshot
+from ...indexer.core.cache import Stores
 from ...indexer.core.shared_tier import TierCache, with_topic
 from ...indexer.events.sequencer import Sequencer
 from ...indexer.service.followed import FollowedPod
@@ -37,12 +39,15 @@ class Rank:
     def __init__(self, followed: FollowedPod) -> None:
         self.totals: Totals = Totals()
         self.tally = Tally()
+        self.stores = Stores(array("Q"), 0, 0)  # of its last batch
+        self.peak_tokens = 0  # the most that its GPU has had cached
         self.attach(followed)
 
     def attach(self, followed: FollowedPod) -> None:
         assert followed.subscription
         self.followed, self.sequencer = followed, followed.subscription.sequencer
         self.sequencer.is_connected = True
+        self.sequencer.cache.keep_stores()
         self.target = Target(followed.name, followed.dp_rank, followed.model, followed.cache)
         self.was_redeclared = False
         self.totals.attach(self.sequencer)
@@ -55,6 +60,8 @@ class Rank:
             sequencer.on_restart(now)  # another log, though its bytes may be the same
         self.was_redeclared = False
         sequencer.on_live_run(record.seq, [payload], now)
+        self.stores = stores = sequencer.cache.take_stores()
+        self.peak_tokens = max(self.peak_tokens, stores.cached_blocks * stores.block_size)
         if before is None or sequencer.gaps + sequencer.restarts != losses:
             lifetimes.forget()
         if sequencer.last_seq != before:
@@ -122,19 +129,21 @@ class Publishers:
             self.tier_totals[record.tier].attach(sequencer)
         self.tiers[record.tier].is_connected = record.reachable
 
-    def apply(self, record: records.BatchRecord, place: str, now: float) -> None:
+    def apply(self, record: records.BatchRecord, place: str, now: float) -> Rank | None:
+        """Apply the batch, and return its publisher if that can be told."""
         pod, dp_rank = self._pod(record.pod), record.rank()
         if dp_rank is None and len(pod.ranks) > 1:  # its number could be of any rank's sequence
             sequencer = pod.ranks[min(pod.ranks)].sequencer
             sequencer.on_malformed(f"{place}: its rank cannot be read", now)
-            return
+            return None
         dp_rank = min(pod.ranks, default=0) if dp_rank is None else dp_rank
-        self._rank(record.pod, dp_rank).apply(record, now)
+        (rank := self._rank(record.pod, dp_rank)).apply(record, now)
         if pod.has_stand_in and dp_rank and 0 in pod.ranks:
             self._drop(record.pod, 0)
             if not self.seen[record.pod][0].totals.batches:
                 del self.seen[record.pod][0]
         pod.has_stand_in = False
+        return rank
 
     def apply_to_tier(self, record: records.TierBatchRecord, now: float) -> None:
         message = with_topic(record.topic, record.payload)

@@ -16,6 +16,7 @@ from ..fleet.pod import Engine, PodStatus
 from ..net.buffers import Buffers
 from ..rendering.errors import FallbackReason
 from ..telemetry.metrics import RequestMetrics
+from ..telemetry.token_classes import TokenClasses
 from .rest import TheFleet, part
 from .status import Status, TheReporter
 
@@ -81,6 +82,12 @@ def _of_requests(counts: RequestMetrics) -> Iterator[Metric]:
     for place, (name, text) in enumerate(_TOKENS.items()):
         tokens = (((m, str(r).lower()), sums[place]) for (m, r), sums in counts.tokens.items())
         yield _counter(f"{name}_tokens", text, tokens, ["model", "reported"])
+    named = (
+        (m, zip(TokenClasses._fields, sums, strict=True)) for m, sums in counts.classes.items()
+    )
+    classes = (((model, name), count) for model, sums in named for name, count in sums)
+    text = "Prompt tokens of served requests, by whether they hit or why they missed"
+    yield _counter("classified_tokens", text, classes, ["model", "class"])
     for histogram in counts.histograms:
         yield from histogram.collect()
 

@@ -118,7 +118,7 @@ class Proxy:
         reader, was_abandoned = ResponseReader(request.routing, route, self._router), False
         try:
             self._transports[route.number] = transport
-            _note_route(request, route)
+            self._note_route(request, route)
             head = await transport.send(request, route)
             if head.failure and head.is_final:
                 self._fail(request, reader, head.failure)
@@ -208,20 +208,26 @@ class Proxy:
         if transport := self._transports.get(abort.number):
             transport.abort(abort.failure, is_optional=abort.is_optional)
 
-
-def _note_route(request: ProxiedRequest, route: Route) -> None:
-    decision, stage = request.decision, request.routing.stage
-    decision.model, decision.pod, decision.dp_rank = route.model, route.pod, route.dp_rank
-    if stage == "decode":  # the prefill pod's hit is the one that counts
-        return
-    if stage == "prefill":
-        decision.prefill_pod = route.pod
-    if decision.routing_s is None:
-        decision.routing_s = time.monotonic() - request.received_at - route.queued_s
-    decision.reason, decision.cost = route.reason, route.cost
-    decision.prompt_tokens, decision.predicted_tokens = route.prompt_tokens, route.hit_tokens
-    decision.available_tokens, decision.available_on = route.available_tokens, route.available_on
-    decision.fallback = request.rendering.error.reason if request.rendering.error else None
+    def _note_route(self, request: ProxiedRequest, route: Route) -> None:
+        decision, stage = request.decision, request.routing.stage
+        decision.model, decision.pod, decision.dp_rank = route.model, route.pod, route.dp_rank
+        if stage == "decode":  # the prefill pod's hit is the one that counts
+            return
+        if stage == "prefill":
+            decision.prefill_pod = route.pod
+        if decision.routing_s is None:
+            decision.routing_s = time.monotonic() - request.received_at - route.queued_s
+            if prompts := request.routing.prompts:
+                decision.seen_tokens = self._telemetry.seen.note(
+                    route.model, prompts, route.hit_step
+                )
+        decision.reason, decision.cost = route.reason, route.cost
+        decision.prompt_tokens, decision.predicted_tokens = route.prompt_tokens, route.hit_tokens
+        decision.available_tokens, decision.available_on = (
+            route.available_tokens,
+            route.available_on,
+        )
+        decision.fallback = request.rendering.error.reason if request.rendering.error else None
 
 
 def _headers_for_client(request: ProxiedRequest, reader: ResponseReader) -> Headers:

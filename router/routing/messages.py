@@ -58,6 +58,7 @@ class Route(msgspec.Struct):
     available_on: str | None  # if that is another pod
     cost: Cost
     queued_s: float
+    hit_step: int  # the pod's hits are multiples of it; 0 if it is unknown
 
 
 class Outcome(msgspec.Struct):

@@ -192,7 +192,8 @@ def _route(flight: InFlight, chosen: Candidate) -> Route:
     where = engine.name, engine.dp_rank, flight.rank_header, engine.pod.address.url, engine.model
     hits = queued.prompt_tokens, chosen.hit_tokens, available, available_on
     reason = _reason(attempts, queued, chosen, available)
-    return Route(attempts.request.number, *where, reason, *hits, chosen.cost, queued.queued_s)
+    rest = chosen.cost, queued.queued_s, engine.cache.hit_step if engine.cache else 0
+    return Route(attempts.request.number, *where, reason, *hits, *rest)
 
 
 def _reason(

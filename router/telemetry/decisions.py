@@ -6,6 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from ..scheduling.costs import Cost
+from .token_classes import TokenClasses, classify
 
 KEPT_DECISIONS = 200
 MAX_POINTS = 300
@@ -38,6 +39,7 @@ class Decision(msgspec.Struct):
     available_on: str | None = None
     predicted_tokens: int = 0
     delivered_tokens: int | None = None
+    seen_tokens: int | None = None  # that an earlier prompt had; None if its tokens are unknown
     cost: Cost | None = None
     routing_s: float | None = None
     hold_s: float = 0.0
@@ -46,6 +48,14 @@ class Decision(msgspec.Struct):
     def outcome(self) -> int | None:
         """Its status, or if its reply began as a success and failed, the one that it deserved."""
         return _FAILED_AS.get(self.error, self.status)
+
+    def token_classes(self) -> TokenClasses | None:
+        """Return why each token hit or missed, or None if the prompt's tokens are unknown."""
+        if self.seen_tokens is None:
+            return None
+        hit = self.predicted_tokens if self.delivered_tokens is None else self.delivered_tokens
+        elsewhere = self.available_tokens if self.available_on else 0
+        return classify(self.prompt_tokens, hit, elsewhere, self.seen_tokens)
 
     def describe(self) -> dict[str, Any]:
         fields = msgspec.structs.asdict(self)

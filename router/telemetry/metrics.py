@@ -5,6 +5,7 @@ Counters are plain numbers: one thread counts, and the library's would take a lo
 
 from collections import Counter
 from functools import partial
+from operator import add
 from typing import get_args
 
 from prometheus_client import Histogram, disable_created_metrics, values
@@ -32,12 +33,14 @@ class RequestMetrics:
         self.prefills = Counter(handed_over=0, failed=0)
         # Prompt, available, predicted and delivered, by model and by whether a hit was reported.
         self.tokens: dict[tuple[str, bool], list[int]] = {}
+        self.classes: dict[str, list[int]] = {}  # by model, in the order of `TokenClasses`
         self._times: dict[str, list[Histogram]] = {}  # by model
 
     def add_model(self, model: str) -> None:
         """Start its series at zero, so that a rate counts the first requests."""
         if model not in self._times:
             self._times[model] = [each.labels(model) for each in self.histograms]
+            self.classes[model] = [0, 0, 0, 0]
             self.tokens |= {(model, reported): [0, 0, 0, 0] for reported in (True, False)}
 
     def count(self, decision: Decision, *, counts_tokens: bool) -> None:
@@ -60,3 +63,5 @@ class RequestMetrics:
             sums[1] += decision.available_tokens
             sums[2] += decision.predicted_tokens
             sums[3] += decision.delivered_tokens or 0
+            if classes := decision.token_classes():
+                self.classes[model] = [*map(add, self.classes[model], classes)]

@@ -10,6 +10,7 @@ from starlette.types import Scope
 
 from .decisions import Decision, DecisionLog
 from .metrics import RequestMetrics
+from .token_classes import SeenPrompts
 
 log = logging.getLogger("kvfold.requests")
 
@@ -21,6 +22,7 @@ class Telemetry:
     def __init__(self, *, logs_requests: bool) -> None:
         self.log = DecisionLog()
         self.metrics = RequestMetrics()
+        self.seen = SeenPrompts()
         self._logs_requests = logs_requests
         self._prefix = secrets.token_hex(4)
         self._numbers = itertools.count(1)

@@ -1,0 +1,49 @@
+"""Why each token of a prompt hit or missed. docs/report.md explains the four classes."""
+
+import secrets
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...cext.index.reuse import BlockHistory, PromptHasher, thin_out
+from ...indexer import Prompt
+
+BLOCK_SIZE = 16  # vLLM's smallest usual one, and a divisor of the larger ones
+REMEMBERED_PREFIXES = 1 << 19  # at least; they take at most 45 MB
+
+
+class TokenClasses(NamedTuple):
+    hit: int = 0
+    first_sight: int = 0
+    elsewhere: int = 0
+    evicted: int = 0
+
+
+def classify(prompt_tokens: int, hit: int, on_another_pod: int, seen: int) -> TokenClasses:
+    """Divide a prompt by the lengths of three prefixes. Whatever a pod had was seen before."""
+    hit = min(hit, prompt_tokens)
+    cached = min(max(hit, on_another_pod), prompt_tokens)
+    seen = min(max(cached, seen), prompt_tokens)
+    return TokenClasses(hit, prompt_tokens - seen, cached - hit, seen - cached)
+
+
+def usable_tokens(seen: int, prompt_tokens: int, hit_step: int) -> int:
+    """Return how much of that prefix a hit can cover: whole blocks, and never the last token."""
+    return max(0, min(seen, prompt_tokens - 1)) // hit_step * hit_step
+
+
+class SeenPrompts:
+    """The prefixes of a gateway's recent prompts, to within 3% of their lengths."""
+
+    def __init__(self) -> None:
+        self._hasher = PromptHasher(secrets.randbits(64))
+        self._history = BlockHistory(REMEMBERED_PREFIXES)
+
+    def note(self, model: str, prompts: Sequence[Prompt], hit_step: int) -> int:
+        """Remember the prompts. Return the tokens that a cache of all earlier ones would hit."""
+        total = 0
+        for prompt in prompts:
+            hashes, ends = thin_out(self._hasher.hashes(prompt, BLOCK_SIZE))
+            if runs := self._history.use(hashes, model, BLOCK_SIZE):
+                seen = ends[runs[-1].stop - 1] * BLOCK_SIZE
+                total += usable_tokens(seen, len(prompt.tokens), hit_step or BLOCK_SIZE)
+        return total
