@@ -13,7 +13,7 @@ import msgspec
 from .lines import BLANK, CutShort, LogError, read_lines
 from .records import VERSION, Header, Record
 
-__all__ = ["LogError", "read_log"]
+__all__ = ["LogError", "parse_log", "read_log"]
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +31,15 @@ class _Kind(msgspec.Struct):
 
 
 def read_log(path: Path, on_read: Callable[[int], object] = int) -> Iterator[_Placed]:
-    """Yield each record with its place, for messages. Unknown kinds and fields are skipped.
+    """Yield each record with its place, for messages. Unknown kinds and fields are skipped."""
+    return parse_log(read_lines(path, on_read))
 
-    A log's last line may be cut short, also where another log follows.
-    """
+
+def parse_log(lines: Iterable[tuple[str, bytes]]) -> Iterator[_Placed]:
+    """A log's last line may be cut short, also where another log follows."""
     cut: CutShort | None = None
     try:
-        for place, line in read_lines(path, on_read):
+        for place, line in lines:
             try:
                 parts: Iterable[Record | Header | CutShort] = [_DECODER.decode(line)]
             except _UNREADABLE:

@@ -154,6 +154,7 @@ class ResultRecord(_Record, tag="result"):
     ttft_s: Annotated[float, msgspec.Meta(ge=0, lt=1e15)] | None = None
     t: _Time = 0.0
     output_tokens: _Count | None = None
+    hold_s: Annotated[float, msgspec.Meta(ge=0, lt=1e15)] = 0.0  # queued, before its query's `t`
 
 
 Record = (

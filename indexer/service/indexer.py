@@ -139,13 +139,16 @@ class Indexer:
         usage: TokenCounts | None,
         now: float,
         ttft_s: float | None = None,
+        output_tokens: int | None = None,
+        hold_s: float = 0.0,
     ) -> int | None:
         """Check a prediction, and correct the index. Return the engine's hit, if it is known."""
         cached, ids = pod.accuracy.close(prediction, usage, now), prediction.record_ids
         if self._recorder and ids:
             observed = None if cached is None else {pod.name: Observed(cached, None, pod.dp_rank)}
-            length = usage[0] if usage and len(ids) == 1 else None
-            outcome = observed, length, usage is not None, ttft_s, time.time()
+            # The counts of a request with several prompts are sums.
+            length, output = (usage[0], output_tokens) if usage and len(ids) == 1 else (None, None)
+            outcome = observed, length, usage is not None, ttft_s, time.time(), output, hold_s
             self._recorder.add([ResultRecord(each, *outcome) for each in ids])
         return cached
 

@@ -18,6 +18,7 @@ class Usage(NamedTuple):
 
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
+    output_tokens: int | None = None
 
 
 class UsageReader:
@@ -69,9 +70,9 @@ def _usage(counts: dict[bytes, int]) -> Usage:
     """In /v1/messages, `input_tokens` leaves out what was read from the cache or written to it."""
     cached = counts.get(b"cached", counts.get(b"cache_read_input"))
     if b"input" not in counts:
-        return Usage(counts.get(b"prompt"), cached)
+        return Usage(counts.get(b"prompt"), cached, counts.get(b"completion"))
     parts = (b"input", b"cache_read_input", b"cache_creation_input")
-    return Usage(sum(counts.get(part, 0) for part in parts), cached)
+    return Usage(sum(counts.get(part, 0) for part in parts), cached, counts.get(b"output"))
 
 
 def shows_a_token(chunk: bytes, api: str | None) -> bool:

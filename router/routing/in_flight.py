@@ -81,7 +81,9 @@ class InFlight:
                 released.failure = NO_PROGRESS
                 self.fail(NO_PROGRESS)
         if self._prediction:
-            result = None if released.failure else outcome.usage, now, outcome.ttft_s
+            usage = None if released.failure else outcome.usage
+            counts, output = (usage[:2], usage.output_tokens) if usage else (None, None)
+            result = counts, now, outcome.ttft_s, output, self.queued.queued_s
             released.cached_tokens = self._indexer.report(self._followed, self._prediction, *result)
         return released
 

@@ -5,6 +5,7 @@ import pytest
 from kvfold.router.engines.usage import UsageReader, shows_a_token
 
 DETAILS = {"multimodal_tokens": {"image": 5}, "cached_tokens": 16}
+REASONING = {"reasoning_tokens": 3, "tool_output_tokens": 2}
 ANTHROPIC_CACHE = {"cache_creation_input_tokens": 20, "cache_read_input_tokens": 12}
 
 
@@ -28,7 +29,24 @@ def test_usage_is_found_however_the_reply_is_cut(reply, expected, step):
     for at in range(0, len(body), step):
         reader.feed(200, body[at : at + step])
     reader.end()
-    assert reader.usage() == expected
+    assert reader.usage()[:2] == expected
+
+
+@pytest.mark.parametrize(
+    "usage",
+    [
+        {"prompt_tokens": 9, "completion_tokens": 7, "completion_tokens_details": REASONING},
+        {"input_tokens": 9, "output_tokens": 7, "output_tokens_details": REASONING},
+        {"input_tokens": 9, "output_tokens": 7, **ANTHROPIC_CACHE},
+    ],
+    ids=["completions and chat", "responses", "messages"],
+)
+def test_the_length_of_the_output_is_that_of_the_last_usage(usage):
+    reader = UsageReader()
+    for each in dict.fromkeys(usage, 1), usage:
+        reader.feed(200, f"data: {json.dumps({'usage': each})}\n\n".encode())
+    reader.end()
+    assert reader.usage().output_tokens == 7
 
 
 @pytest.mark.parametrize(
@@ -52,4 +70,4 @@ def test_usage_is_found_after_whole_events_wherever_its_own_is_cut():
         reader = UsageReader()
         for chunk in [*[b'data: {"text":"a"}\n\n'] * 3, last[:at], last[at:]]:
             reader.feed(200, chunk)
-        assert reader.usage() == (9, 4)
+        assert reader.usage() == (9, 4, None)
