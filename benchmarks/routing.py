@@ -12,8 +12,10 @@ from pathlib import Path
 from statistics import geometric_mean
 from unittest.mock import patch
 
-from kvfold.replay.simulator.simulation import Result, Setup, simulate
-from kvfold.replay.simulator.trace import read_trace
+from kvfold.replay.simulator.figures import Result
+from kvfold.replay.simulator.files import read_files
+from kvfold.replay.simulator.formats import Options
+from kvfold.replay.simulator.simulation import Setup, simulate
 from kvfold.router.scheduling import constants
 
 CACHES = {"tight": 460_800, "roomy": 1_843_200}
@@ -70,7 +72,7 @@ def main() -> int:
     cells, table, base = [], {}, Setup(seed=args.seed)
     row("Cell", ["Policy", *FIGURES, "CPU s"])
     for name, speeds in SPEEDS.items():
-        trace = read_trace(paths[name], args.seed)
+        trace = read_files([paths[name]], Options(seed=args.seed)).requests
         for (size, tokens), speed in zip(CACHES.items(), speeds, strict=True):
             setup, results = replace(base, cache_tokens=tokens, speed=speed * args.load), []
             for policy in "kvfold", *PEERS:

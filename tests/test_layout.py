@@ -67,8 +67,8 @@ MAY_IMPORT = {
     ),
     "replay.report": "decoder indexer router.telemetry replay.log",
     "replay.simulator": (
-        "config decoder indexer indexer.service router.engines router.scheduling router.fleet "
-        "router.routing replay.log"
+        "config decoder cext.index indexer indexer.service router.engines router.scheduling "
+        "router.fleet router.routing replay.log"
     ),
     "replay.pod": "decoder router.rendering tier",
     "replay.demo": "config router.app replay.pod",

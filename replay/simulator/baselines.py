@@ -1,10 +1,11 @@
-"""Models of other routers' rules, to compare kvfold with. docs/routing.md gives each rule."""
+"""Models of other routers' rules, to compare kvfold with. docs/simulate.md gives each rule."""
 
 import random
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
-from .pod_model import Job, TimedPod, hit_tokens, prefill_s
-from .trace import BLOCK_TOKENS, Request
+from .pod_model import Job, TimedPod, prefill_s
+from .trace import Request
 
 SMG_IMBALANCE = 64, 1.5  # between request counts: their difference, and their ratio
 
@@ -43,7 +44,7 @@ class Peer:
 
     def expected_hit(self, request: Request, pod: TimedPod) -> int:
         """Counting the prompts in flight there as cached."""
-        coming = (hit_tokens(request, set(job.request.blocks)) for job in self._prefilling[pod])
+        coming = (_shared_tokens(request, job.request) for job in self._prefilling[pod])
         return max([round(pod.announced_hit(request).score), *coming])
 
     def prefills(self, request: Request, pod: TimedPod) -> list[tuple[int, int]]:
@@ -51,6 +52,18 @@ class Peer:
         queued = self._prefilling[pod].items()
         ranges = [(job.computed or hit, job.request.prompt_tokens) for job, hit in queued]
         return [*ranges, (self.expected_hit(request, pod), request.prompt_tokens)]
+
+
+def _shared_tokens(request: Request, other: Request) -> int:
+    """Return the request's hit on a cache of the other's prompt."""
+    ours, theirs, size = request.blocks, other.blocks, request.block_size
+    most = min((request.prompt_tokens - 1) // size, len(theirs))
+    return size * bisect_left(range(most), True, key=lambda at: ours[at] != theirs[at])
+
+
+def _as_recorded(peer: Peer, request: Request) -> list[float]:
+    served_by = request.served.pod if request.served else 0
+    return [(i - served_by) % len(peer.pods) for i in range(len(peer.pods))]
 
 
 def _round_robin(peer: Peer, request: Request) -> list[float]:
@@ -64,7 +77,7 @@ def _least_loaded(peer: Peer, request: Request) -> list[float]:
 def _llm_d(peer: Peer, request: Request) -> list[float]:
     queues = [load.waiting for load in peer.loads.values()]
     spread = max(queues) - min(queues) or 1
-    whole = max(len(request.blocks), 1) * BLOCK_TOKENS
+    whole = max(len(request.blocks), 1) * request.block_size
     return [
         load.waiting / spread
         + (load.used_share or 0)
@@ -104,4 +117,6 @@ RULES: dict[str, Rule] = {
     "lmetric": _lmetric,
     "min-ttft": _min_ttft,
 }
-POLICIES = ("kvfold", *RULES)
+POLICIES = ("kvfold", *RULES)  # for any traffic
+AS_RECORDED = "as-recorded"
+RULES[AS_RECORDED] = _as_recorded

@@ -13,7 +13,7 @@ from ...router.routing.messages import Outcome, Route, RouteRequest
 from ...router.routing.router import Router
 from ...router.scheduling import constants
 from .pod_model import Job, TimedPod
-from .trace import BLOCK_TOKENS, Request
+from .trace import Request
 
 MODEL = "simulated"
 
@@ -62,7 +62,7 @@ class Kvfold:
 
 def _tokens(request: Request) -> Sequence[int]:
     """Each block's number over and over. The partial block is shared with no other request."""
-    blocks = [*request.blocks, hash(request.arrival) % 2**32]
-    tokens = array("I", b"".join([block.to_bytes(4) * BLOCK_TOKENS for block in blocks]))
+    blocks, size = [*request.blocks, hash(request.arrival)], request.block_size
+    tokens = array("I", b"".join([(block % 2**32).to_bytes(4) * size for block in blocks]))
     del tokens[request.prompt_tokens :]
     return tokens

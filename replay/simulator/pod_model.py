@@ -5,6 +5,7 @@ prompt's tail goes before its head, so every cache holds whole prefixes.
 """
 
 import heapq
+import itertools
 from bisect import bisect_left
 from collections import OrderedDict, deque
 from collections.abc import Container, Sequence
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 from ...config import MediumWeights
 from ...router.engines.load import Load
-from .trace import BLOCK_TOKENS, Request
+from .trace import Request
 
 # Assumed, for an 8B model on an H100.
 STEP_TOKENS = 8192
@@ -22,21 +23,47 @@ TOKEN_S = 25e-6  # prefilled or decoded
 PREFILL_PAIR_S = 1e-9  # for each query and key
 DECODE_CONTEXT_S = 45e-9  # for each token that a decoding request attends to
 TIER_LOAD_S = 5e-6  # for each token: 128 KiB at about 25 GB/s
+SEND_S = 3e-3  # from the gateway to the pod's queue
 CPU_WEIGHT = MediumWeights().CPU
+
+_UNSHARED = itertools.count(-1, -1)  # numbers for the blocks of replies that no prompt repeats
+
+
+class Speeds(NamedTuple):
+    """How pods differ from the assumed ones."""
+
+    prefill: float = 1.0  # these two multiply the times
+    decode: float = 1.0
+    send_s: float = SEND_S
 
 
 def prefill_s(start: int, end: int) -> float:
     return (end - start) * (TOKEN_S + PREFILL_PAIR_S * (start + end) / 2)
 
 
+def step_s(batch: int, context_tokens: float) -> float:
+    return STEP_S + TOKEN_S * batch + DECODE_CONTEXT_S * context_tokens
+
+
 def blocks_needed(request: Request) -> int:
-    return -(-(request.prompt_tokens + request.output_tokens) // BLOCK_TOKENS)
+    return -(-(request.prompt_tokens + request.output_tokens) // request.block_size)
+
+
+def tokens_needed(request: Request) -> int:
+    return blocks_needed(request) * request.block_size
+
+
+def reply_blocks(request: Request) -> int:
+    """Return how many blocks its output completes. The last token is never fed to the model."""
+    computed = request.prompt_tokens + request.output_tokens - 1
+    return computed // request.block_size - len(request.blocks)
 
 
 def hit_tokens(request: Request, cache: Container[int]) -> int:
     """The last token is always computed."""
-    most = (request.prompt_tokens - 1) // BLOCK_TOKENS
-    return BLOCK_TOKENS * bisect_left(request.blocks, True, 0, most, key=lambda b: b not in cache)
+    size = request.block_size
+    most = (request.prompt_tokens - 1) // size
+    return size * bisect_left(request.blocks, True, 0, most, key=lambda b: b not in cache)
 
 
 class AnnouncedHit(NamedTuple):
@@ -84,15 +111,16 @@ class Step:
     count: int = 1
     prefill_s: float = 0.0
     chunks: list[tuple[Job, int]] = field(default_factory=list)  # each with where it ends
-    events: list[tuple[Cache, list[int], list[int]]] = field(default_factory=list)  # out, in
+    events: list[tuple[Cache, list[int], Sequence[int]]] = field(default_factory=list)  # out, in
     first_tokens: list[Job] = field(default_factory=list)
     finished: list[Job] = field(default_factory=list)
 
 
 class TimedPod:
-    def __init__(self, blocks: int, tier: Cache | None) -> None:
-        self.gpu = Cache(blocks)
+    def __init__(self, tokens: int, block_size: int, tier: Cache | None, speeds: Speeds) -> None:
+        self.gpu = Cache(tokens // block_size)
         self.tier = tier
+        self._block_size, self._speeds = block_size, speeds
         self.waiting: deque[Job] = deque()
         self.step: Step | None = None
         self._pins: dict[int, int] = {}
@@ -115,7 +143,7 @@ class TimedPod:
         return len(self.waiting) + chunks + len(self._decoding)
 
     def load(self) -> Load:
-        used, tokens = self.used_blocks / self.gpu.capacity, self.gpu.capacity * BLOCK_TOKENS
+        used, tokens = self.used_blocks / self.gpu.capacity, self.gpu.capacity * self._block_size
         return Load(self.requests, len(self.waiting), used, tokens)
 
     def announced_hit(self, request: Request, key: object = None) -> AnnouncedHit:
@@ -123,11 +151,17 @@ class TimedPod:
         cpu = max(0, hit_tokens(request, self.tier.announced) - gpu) if self.tier else 0
         return AnnouncedHit(key, gpu + cpu, gpu + CPU_WEIGHT * cpu)
 
+    def warm(self, blocks: Sequence[int]) -> None:
+        """Cache the blocks before the first request."""
+        for cache in filter(None, (self.gpu, self.tier)):
+            cache.touch(blocks)
+            cache.announced.update(blocks)
+            cache.announced.difference_update(cache.evict())
+
     def ends_at(self, step: Step, count: int) -> float:
         batch = len(self._decoding)
         context = self._context_tokens + batch * (count - 1) / 2
-        each = STEP_S + TOKEN_S * batch + DECODE_CONTEXT_S * context
-        return step.start + step.prefill_s + count * each
+        return step.start + step.prefill_s + count * (self._speeds.decode * step_s(batch, context))
 
     def interrupt(self, step: Step, now: float) -> None:
         """Cut a run of steps short after the one in progress."""
@@ -141,7 +175,7 @@ class TimedPod:
             end = min(job.computed + budget, job.request.prompt_tokens)
             self._prefilling = job if end < job.request.prompt_tokens else None
             budget -= end - job.computed
-            step.prefill_s += prefill_s(job.computed, end)
+            step.prefill_s += self._speeds.prefill * prefill_s(job.computed, end)
             step.chunks.append((job, end))
         if not step.chunks and self._decoding:
             step.count = self._decoding[0][0] - self._steps
@@ -153,14 +187,14 @@ class TimedPod:
         self._context_tokens += step.count * len(self._decoding)
         for job, end in step.chunks:
             job.computed = end
-            step.events.append((self.gpu, [], job.request.blocks[: end // BLOCK_TOKENS]))
+            step.events.append((self.gpu, [], job.request.blocks[: end // self._block_size]))
             if end == job.request.prompt_tokens:
                 job.first_token_at = now
                 self._start_decoding(job, step)
         while self._decoding and self._decoding[0][0] <= self._steps:
             job = heapq.heappop(self._decoding)[-1]
             job.finished_at = now
-            self._release(job.request)
+            self._release(job.request, step)
             step.finished.append(job)
         self.step = None
 
@@ -169,7 +203,7 @@ class TimedPod:
         if not self.waiting:
             return None
         request = self.waiting[0].request
-        pinned = sum(block in self._pins for block in request.blocks)
+        pinned = bisect_left(request.blocks, True, key=lambda block: block not in self._pins)
         if self.used_blocks + blocks_needed(request) - pinned > self.gpu.capacity:
             return None
         job, on_gpu = self.waiting.popleft(), hit_tokens(request, self)
@@ -189,12 +223,24 @@ class TimedPod:
         heapq.heappush(self._decoding, (self._steps + request.output_tokens - 1, order, job))
         self._context_tokens += request.prompt_tokens + 1
         step.first_tokens.append(job)
-        if self.tier:
-            self.tier.touch(request.blocks)
-            kept = request.blocks[: self.tier.capacity]
-            step.events.append((self.tier, self.tier.evict(), kept))
+        self._write_through(request.blocks, step)
 
-    def _release(self, request: Request) -> None:
+    def _write_through(self, blocks: Sequence[int], step: Step) -> None:
+        if self.tier:
+            self.tier.touch(blocks)
+            step.events.append((self.tier, self.tier.evict(), blocks[: self.tier.capacity]))
+
+    def _cache_reply(self, request: Request, repeated: Sequence[int], step: Step) -> None:
+        """Its whole blocks stay cached, whether or not a prompt will repeat them."""
+        others = itertools.islice(_UNSHARED, reply_blocks(request) - len(repeated))
+        if blocks := [*repeated, *others]:
+            self.gpu.touch([block for block in blocks if block not in self._pins])
+            step.events.append((self.gpu, [], repeated))
+            self._write_through([*request.blocks, *blocks] if self.tier else (), step)
+
+    def _release(self, request: Request, step: Step) -> None:
+        if request.reply is not None:
+            self._cache_reply(request, request.reply, step)
         self._context_tokens -= request.prompt_tokens + request.output_tokens
         self._private_blocks -= blocks_needed(request) - len(request.blocks)
         for block in reversed(request.blocks):

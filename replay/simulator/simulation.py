@@ -5,17 +5,16 @@ import math
 import selectors
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import cast
 
 from ...decoder.log import LogError
 from .baselines import RULES, Peer
+from .figures import Result, of_jobs
 from .gateway import Kvfold
-from .pod_model import Cache, Job, Step, TimedPod, blocks_needed
-from .trace import BLOCK_TOKENS, Request
+from .pod_model import Cache, Job, Speeds, Step, TimedPod, tokens_needed
+from .trace import Request
 
 EVENT_LAG_S = 0.02
-SEND_S = 3e-3  # from the gateway to the pod's queue
 SEND_TOKEN_S = 0.1e-6
 
 
@@ -28,20 +27,10 @@ class Setup:
     speed: float = 1.0
     warmup: float = 0.2  # the share of requests that is not measured
     seed: int = 0
+    speeds: Speeds = Speeds()  # noqa: RUF009 (it is a tuple)
 
-
-@dataclass(frozen=True)
-class Result:
-    """The hit ratio is in tokens, by the pods' own count. Times are in seconds."""
-
-    policy: str
-    requests: int
-    hit_ratio: float
-    ttft_mean: float
-    ttft_p50: float
-    ttft_p99: float
-    ttft_max: float
-    tpot_mean: float
+    def unmeasured(self, requests: int) -> int:
+        return int(self.warmup * requests)
 
 
 def simulate(
@@ -51,7 +40,7 @@ def simulate(
     on_finish: Callable[[], None] = lambda: None,
 ) -> Result:
     for request in trace:
-        if (needed := blocks_needed(request) * BLOCK_TOKENS) > setup.cache_tokens:
+        if (needed := tokens_needed(request)) > setup.cache_tokens:
             raise LogError(
                 f"{request.place}: a request needs {needed} tokens of cache,"
                 f" and --cache-tokens is {setup.cache_tokens}"
@@ -59,20 +48,7 @@ def simulate(
     jobs = [Job(request._replace(arrival=request.arrival / setup.speed)) for request in trace]
     with asyncio.Runner(loop_factory=_SimulatedLoop) as runner:
         runner.run(_play(jobs, policy, setup, on_finish))
-    return _measure(policy, jobs[int(setup.warmup * len(jobs)) :])
-
-
-def _measure(policy: str, jobs: Sequence[Job]) -> Result:
-    ttfts = sorted(job.first_token_at - job.request.arrival for job in jobs)
-    p50, p99 = (ttfts[math.ceil(share * len(ttfts)) - 1] for share in (0.5, 0.99))
-    tpots = [
-        (job.finished_at - job.first_token_at) / (job.request.output_tokens - 1)
-        for job in jobs
-        if job.request.output_tokens > 1
-    ]
-    hit_ratio = sum(job.cached for job in jobs) / sum(job.request.prompt_tokens for job in jobs)
-    figures = hit_ratio, fmean(ttfts), p50, p99, ttfts[-1], fmean(tpots or [0])
-    return Result(policy, len(jobs), *(round(figure, 6) for figure in figures))
+    return of_jobs(policy, jobs[setup.unmeasured(len(jobs)) :])
 
 
 class _SimulatedLoop(asyncio.SelectorEventLoop):
@@ -96,30 +72,39 @@ class _SimulatedLoop(asyncio.SelectorEventLoop):
 
 
 async def _play(jobs: list[Job], policy: str, setup: Setup, on_finish: Callable[[], None]) -> None:
-    run = _Run(policy, setup)
+    run = _Run(policy, setup, [job.request for job in jobs])
+    replies: dict[int | None, asyncio.Task[None]] = {}  # by their first block
     async with asyncio.TaskGroup() as tasks:
         for job in sorted(jobs, key=lambda job: job.request.arrival):
             await asyncio.sleep(job.request.arrival - run.loop.time())
-            tasks.create_task(run.serve(job)).add_done_callback(lambda _: on_finish())
+            task = tasks.create_task(run.serve(job, replies.pop(job.request.follows, None)))
+            task.add_done_callback(lambda _: on_finish())
+            if job.request.reply:
+                replies[job.request.reply[0]] = task
 
 
 class _Run:
-    def __init__(self, policy: str, setup: Setup) -> None:
-        tier_blocks = setup.tier_tokens // BLOCK_TOKENS
+    def __init__(self, policy: str, setup: Setup, requests: Sequence[Request]) -> None:
+        size, self._send_s = requests[0].block_size, setup.speeds.send_s
+        tier_blocks = setup.tier_tokens // size
         tiers = [Cache(tier_blocks) if tier_blocks else None for _ in range(setup.pods)]
         pods = [
-            TimedPod(setup.cache_tokens // BLOCK_TOKENS, tiers[i // setup.pods_per_tier])
+            TimedPod(setup.cache_tokens, size, tiers[i // setup.pods_per_tier], setup.speeds)
             for i in range(setup.pods)
         ]
+        _warm(pods, requests)
         self._router = Peer(pods, RULES[policy], setup.seed) if policy in RULES else Kvfold(pods)
         self._finished: dict[Job, asyncio.Future[None]] = {}
         self._polled = 0.0
         self.loop = cast(_SimulatedLoop, asyncio.get_running_loop())
         self.loop.on_jump = self._poll
 
-    async def serve(self, job: Job) -> None:
+    async def serve(self, job: Job, reply: asyncio.Task[None] | None) -> None:
+        if reply and not reply.done():  # a client cannot repeat a reply before it has it
+            await reply
+            job.request = job.request._replace(arrival=self.loop.time())
         pod = await self._router.acquire(job)
-        await asyncio.sleep(SEND_S + SEND_TOKEN_S * job.request.prompt_tokens)
+        await asyncio.sleep(self._send_s + SEND_TOKEN_S * job.request.prompt_tokens)
         pod.waiting.append(job)
         if not pod.step:
             self._await_end(pod, pod.begin(self.loop.time()))
@@ -150,6 +135,13 @@ class _Run:
             self._router.release(job, pod)
             self._finished.pop(job).set_result(None)
         self._await_end(pod, pod.begin(self.loop.time()))
+
+
+def _warm(pods: Sequence[TimedPod], requests: Sequence[Request]) -> None:
+    """Cache what was there before the trace began, on the pod that hit it, or else in turn."""
+    for number, request in enumerate(request for request in requests if request.warm_blocks):
+        pod = pods[(request.served.pod if request.served else number) % len(pods)]
+        pod.warm(request.blocks[: request.warm_blocks])
 
 
 def _announce(step: Step) -> None:

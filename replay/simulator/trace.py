@@ -1,97 +1,102 @@
-"""Request traces in Mooncake's format, read from a file or generated."""
+"""The requests that the simulator plays, and how they are collected from any source."""
 
 import itertools
 import random
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Annotated, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import msgspec
+from ...decoder.lines import LogError
 
-from ...decoder.lines import LogError, read_lines
-
-BLOCK_TOKENS = 512  # for each of a request's `hash_ids`
-
-CHATS = 1200  # in the generated trace, which loads 8 pods moderately
-CHATS_PER_S = 2.0
-SYSTEM_PROMPTS = 20  # of falling popularity
-THINKING_S = 20.0  # between turns, on average
+BLOCK_TOKENS = 512  # Mooncake's, and the most that smaller blocks are merged to
+MERGE_BEYOND = 8_000_000  # blocks; a policy takes some seconds for each million
+MIN_MERGED_BLOCKS = 64  # in the mean prompt; a hit loses half a block, so under 1% of that
+MAX_BLOCKS = 100_000_000  # at 8 bytes each
+MAX_REQUESTS = 1_000_000  # at about 1 KB each
 
 
-class _Line(msgspec.Struct):
-    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e15)]  # ms
-    input_length: Annotated[int, msgspec.Meta(gt=0)]
-    output_length: Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-    hash_ids: list[int]
+class Served(NamedTuple):
+    """What became of a request in a recording."""
+
+    pod: int
+    hit_tokens: int
+    is_reported: bool  # by the engine; else the hit is the index's prediction
+    hold_s: float = 0.0
+    ttft_s: float | None = None  # these two, from its arrival
+    total_s: float | None = None
+    output_tokens: int | None = None
 
 
 class Request(NamedTuple):
     arrival: float  # seconds
     prompt_tokens: int
-    output_tokens: int
-    blocks: list[int]  # the whole ones; equal numbers mean equal prefixes
+    output_tokens: int  # until it is collected, 0 if it is unknown
+    blocks: Sequence[int]  # the whole ones; equal numbers mean equal prefixes
     place: str  # for messages
+    block_size: int = BLOCK_TOKENS
+    reply_tokens: int = 0  # of its prompt: cached, though no earlier prompt had them
+    served: Served | None = None
+    # What `link_replies` makes of `reply_tokens`:
+    reply: Sequence[int] | None = None  # blocks that later prompts repeat; None if none is cached
+    follows: int | None = None  # the first block of the reply that it repeats
+    warm_blocks: int = 0  # leading ones, which were cached before the trace began
 
 
-def read_trace(path: Path, seed: int = 0) -> list[Request]:
-    requests = _requests(_parsed(path), seed)
-    if not requests:
-        raise LogError(f"{path}: it has no requests")
-    return requests
+@dataclass
+class Trace:
+    requests: list[Request] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what was assumed, in whole sentences
 
 
-def generate_trace(seed: int = 0) -> list[Request]:
-    """Chats of a few turns, each after one of some shared system prompts."""
-    return _requests((("the generated trace", line) for line in _chats(random.Random(seed))), seed)
+class Collector:
+    """Takes requests of one block size. Where that is too fine for their number, it merges."""
+
+    def __init__(self) -> None:
+        self._requests: list[Request] = []
+        self._blocks = 0
+        self._merged = 1  # blocks in each
+
+    def add(self, request: Request) -> None:
+        requests = self._requests
+        requests.append(request := _merge(request, self._merged))
+        self._blocks += len(request.blocks)
+        enough = max(MERGE_BEYOND, 2 * MIN_MERGED_BLOCKS * len(requests))
+        if self._blocks > enough and 2 * request.block_size <= BLOCK_TOKENS:
+            requests[:] = [_merge(each, 2) for each in requests]
+            self._merged, self._blocks = 2 * self._merged, sum(len(r.blocks) for r in requests)
+        if self._blocks > MAX_BLOCKS or len(requests) > MAX_REQUESTS:
+            most = f"{MAX_REQUESTS:,} requests or {MAX_BLOCKS:,} blocks"
+            raise LogError(f"{request.place}: at most {most} can be simulated; give fewer")
+
+    def trace(self) -> Trace:
+        if self._merged == 1:
+            return Trace(self._requests)
+        size = self._requests[0].block_size
+        note = f"To save time, blocks of {size // self._merged} tokens are merged to {size}."
+        return Trace(self._requests, [f"{note} That lowers the hit ratio by under a point."])
 
 
-def _parsed(path: Path) -> Iterator[tuple[str, _Line]]:
-    for place, text in read_lines(path):
-        try:
-            line = msgspec.json.decode(text, type=_Line)
-        except (msgspec.DecodeError, ValueError, RecursionError) as error:
-            raise LogError(f"{place}: {error}") from None
-        ids, length = len(line.hash_ids), line.input_length
-        if abs(ids * BLOCK_TOKENS - length) >= BLOCK_TOKENS:
-            raise LogError(f"{place}: {ids} hash_ids for {length} tokens, not 1 per {BLOCK_TOKENS}")
-        yield place, line
+def in_order(requests: list[Request], seed: int) -> list[Request]:
+    """Return them by arrival, from time 0, each with at least one token of output."""
+    ordered = sorted(requests, key=lambda request: request.arrival)
+    return [
+        request._replace(arrival=arrival, output_tokens=max(request.output_tokens, 1))
+        for request, arrival in zip(ordered, _spread(ordered, random.Random(seed)), strict=True)
+    ]
 
 
-def _chats(rng: random.Random) -> Iterator[_Line]:
-    ids = itertools.count()
-    systems = [[next(ids) for _ in range(rng.randint(1, 12))] for _ in range(SYSTEM_PROMPTS)]
-    start = 0.0
-    for _ in range(CHATS):
-        now = start = start + rng.expovariate(CHATS_PER_S)
-        (blocks,) = rng.choices(systems, [1 / (rank + 1) for rank in range(SYSTEM_PROMPTS)])
-        for _ in range(rng.randint(1, 8)):
-            added = min(int(rng.lognormvariate(1.3, 1.0)) + 1, 24)
-            blocks = [*blocks, *itertools.islice(ids, added)]
-            length = len(blocks) * BLOCK_TOKENS + rng.randrange(BLOCK_TOKENS)
-            yield _Line(1000 * now, length, rng.randint(20, 600), blocks)
-            now += rng.expovariate(1 / THINKING_S)
+def _merge(request: Request, count: int) -> Request:
+    if count == 1:
+        return request
+    blocks = request.blocks[count - 1 :: count]
+    return request._replace(blocks=blocks, block_size=count * request.block_size)
 
 
-def _requests(lines: Iterable[tuple[str, _Line]], seed: int) -> list[Request]:
-    """Blocks are numbered anew, so that one id after different prefixes is different blocks."""
-    numbers: dict[tuple[int, int], int] = {}
-    requests = []
-    for place, line in lines:
-        block = -1
-        whole = line.hash_ids[: line.input_length // BLOCK_TOKENS]
-        blocks = [block := numbers.setdefault((block, id), len(numbers)) for id in whole]
-        output = max(line.output_length, 1)
-        requests.append(Request(line.timestamp / 1000, line.input_length, output, blocks, place))
-    return list(_spread(sorted(requests, key=lambda r: r.arrival), random.Random(seed)))
-
-
-def _spread(requests: list[Request], rng: random.Random) -> Iterator[Request]:
+def _spread(requests: list[Request], rng: random.Random) -> Iterator[float]:
     """Those that share a timestamp come at random up to the next: its clock is coarse."""
-    groups = [list(group) for _, group in itertools.groupby(requests, lambda r: r.arrival)]
+    groups = [list(group) for _, group in itertools.groupby(r.arrival for r in requests)]
     gap = 0.0
     for group, following in itertools.zip_longest(groups, groups[1:]):
-        start = group[0].arrival
-        gap = following[0].arrival - start if following else gap
+        gap = following[0] - group[0] if following else gap
         delays = sorted(rng.uniform(0, gap) for _ in group) if len(group) > 1 else [0.0]
-        for request, delay in zip(group, delays, strict=True):
-            yield request._replace(arrival=start - requests[0].arrival + delay)
+        yield from (group[0] - requests[0].arrival + delay for delay in delays)

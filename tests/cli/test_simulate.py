@@ -5,8 +5,10 @@ import pytest
 
 from kvfold.decoder.lines import zstd
 from kvfold.replay.simulator.baselines import POLICIES
+from tests.samples import DATA
 from tests.servers import run_kvfold
 
+CAPTURES = DATA / "captures"
 LINE = {"timestamp": 0, "input_length": 1100, "output_length": 9, "hash_ids": [1, 2, 3]}
 TRACE = "".join(json.dumps(LINE | {"timestamp": 500 * i}) + "\n" for i in range(20))
 
@@ -26,7 +28,48 @@ def test_with_no_trace_it_generates_one_and_prints_a_table():
     result = run_kvfold("simulate", "--policy", "round-robin")
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.startswith("Simulated: 8 pods")
+    assert "The traffic is generated" in result.stdout
     assert result.stdout.splitlines()[-1].startswith("round-robin")
+
+
+def simulated(*arguments, **options):
+    done = run_kvfold("simulate", *arguments, "--json", check=True, **options)
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def test_a_recording_is_reproduced_beside_its_own_figures():
+    first, *others = simulated(CAPTURES / "route-a.jsonl.gz")
+    assert [first["policy"], *(line["policy"] for line in others)] == ["as-recorded", *POLICIES]
+    assert (first["pods"], first["block_size"], first["requests"]) == (2, 16, 120)
+    assert first["recorded"]["hit_ratio"] == pytest.approx(0.735, abs=0.001)
+    assert first["hit_ratio"] == pytest.approx(first["recorded"]["hit_ratio"], abs=0.005)
+
+
+def test_flags_change_the_recorded_fleet():
+    flags = "--pods", "3", "--cache-tokens", "2x", "--tier-tokens", "1.5M", "--policy", "kvfold"
+    (line,) = simulated(CAPTURES / "route-a.jsonl.gz", *flags)
+    assert (line["pods"], line["tier_tokens"], line["recorded"]["pods"]) == (3, 1_500_000, 2)
+    assert line["cache_tokens"] == 2 * line["recorded"]["cache_tokens"]
+
+
+def test_the_table_has_the_recorded_row_and_says_what_is_not_simulated():
+    lines = run_kvfold("simulate", CAPTURES / "route-a-hybrid.jsonl.gz").stdout.splitlines()
+    assert "(recorded) 60.3% - - - -" in [" ".join(line.split()) for line in lines]
+    assert any("layers are simulated as full attention" in line for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("size", "tokens"), [("512k", 512_000), ("4Ki", 4096), ("460,800", 460_800)]
+)
+def test_sizes_take_units(size, tokens):
+    (line,) = simulated("-", "--cache-tokens", size, "--policy", "smg", input=TRACE)
+    assert line["cache_tokens"] == tokens
+
+
+def test_the_usual_cache_grows_to_hold_the_largest_request():
+    huge = LINE | {"input_length": 512_000, "hash_ids": list(range(1000))}
+    (line,) = simulated("-", "--policy", "smg", input=json.dumps(huge))
+    assert line["cache_tokens"] == 512_512
 
 
 @pytest.mark.parametrize(
@@ -41,6 +84,10 @@ def test_with_no_trace_it_generates_one_and_prints_a_table():
         (TRACE, ["--speed", "nan"], "--speed"),
         (TRACE, ["--warmup", "1"], "--warmup"),
         (TRACE, ["--pods", "0"], "--pods"),
+        (TRACE, ["--cache-tokens", "40GB"], "'40GB' is not a number of tokens, such as"),
+        (TRACE, ["--cache-tokens", "2x"], "'2x' is not a size, since none was recorded"),
+        (TRACE, ["--policy", "as-recorded"], "not possible without the recorded pods"),
+        (TRACE, ["--time-unit", "h"], "'h' is not s, ms or us"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 50 else "",
 )

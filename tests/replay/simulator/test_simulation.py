@@ -1,11 +1,12 @@
-import json
 import random
 
 import pytest
 
 from kvfold.replay.simulator.baselines import POLICIES
+from kvfold.replay.simulator.generated import generate_trace
+from kvfold.replay.simulator.pod_model import Speeds
 from kvfold.replay.simulator.simulation import Setup, simulate
-from kvfold.replay.simulator.trace import Request, generate_trace, read_trace
+from kvfold.replay.simulator.trace import Request, Served
 
 ONE_POD = Setup(pods=1, warmup=0)
 
@@ -55,7 +56,7 @@ def test_pods_that_share_a_tier_load_each_others_blocks(pods_per_tier, hit):
 
 @pytest.fixture(scope="module")
 def chats():
-    return generate_trace()[:500]
+    return generate_trace().requests[:500]
 
 
 @pytest.mark.parametrize("policy", ["kvfold", "llm-d", "smg", "lmetric", "min-ttft"])
@@ -76,13 +77,48 @@ def test_one_saturated_pod_loses_no_throughput_by_holding(longest):
     assert held.ttft_mean < sent.ttft_mean
 
 
-def test_arrivals_that_share_a_timestamp_are_spread_in_order_up_to_the_next(tmp_path):
-    lines = [
-        {"timestamp": stamp, "input_length": 600 + i, "output_length": 1, "hash_ids": [0, i]}
-        for i, stamp in enumerate([5000, 5000, 5000, 8000])
-    ]
-    (path := tmp_path / "trace").write_text("\n".join(map(json.dumps, lines)))
-    a, b, c, d = trace = read_trace(path)
-    assert 0 < a.arrival < b.arrival < c.arrival < d.arrival == 3
-    assert [r.prompt_tokens for r in trace] == [600, 601, 602, 603]
-    assert read_trace(path) == trace != read_trace(path, seed=1)
+def test_small_blocks_hit_what_large_ones_cannot():
+    trace = [Request(t, 100, 1, range(6), "", 16) for t in (0, 1)]
+    assert simulate(trace, "kvfold", ONE_POD).hit_ratio == 96 / 200
+
+
+def test_speeds_multiply_the_times():
+    usual, slow = (
+        simulate([request(0, 4, output=11)], "kvfold", Setup(1, warmup=0, speeds=speeds))
+        for speeds in (Speeds(send_s=0), Speeds(3, 3, 0))
+    )
+    assert slow.tpot_mean == pytest.approx(3 * usual.tpot_mean, rel=1e-3)
+    assert slow.ttft_mean == pytest.approx(3 * usual.ttft_mean, rel=1e-2)
+
+
+def turns(arrival):
+    """A prompt of 2 blocks with a reply of 3, and a turn that repeats both."""
+    first = Request(0, 33, 48, [1, 2], "", 16, reply=[3, 4, 5])
+    return [first, Request(arrival, 100, 1, range(1, 7), "", 16, reply=(), follows=3)]
+
+
+@pytest.mark.parametrize("arrival", [0.001, 10], ids=["too early", "in time"])
+def test_a_turn_waits_for_the_reply_that_it_repeats_and_hits_it(arrival):
+    result = simulate(turns(arrival), "kvfold", Setup(pods=2, warmup=0.5))
+    assert result.hit_ratio == 0.8
+    assert result.ttft_max < 0.02
+
+
+def test_a_tier_keeps_replies_too():
+    setup = Setup(2, tier_tokens=1000, pods_per_tier=2, warmup=0.5)
+    assert simulate(turns(10), "round-robin", setup).hit_ratio == 0.8
+
+
+@pytest.mark.parametrize(("reply", "hit"), [(None, 64), ((), 32)])
+def test_a_cached_reply_that_nobody_repeats_takes_room(reply, hit):
+    old, long = Request(0, 65, 1, range(4), "", 16), Request(1, 17, 64, [9], "", 16, reply=reply)
+    trace = [old, long, Request(5, 49, 1, range(20, 23), "", 16), old._replace(arrival=9)]
+    setup = Setup(1, 16 * 11, warmup=0.75)
+    assert round(simulate(trace, "kvfold", setup).hit_ratio * 65) == hit
+
+
+def test_what_was_cached_before_the_trace_is_on_the_pod_that_hit_it():
+    first = request(0, 4)._replace(warm_blocks=3, served=Served(1, 1536, True))
+    setup = Setup(2, warmup=0)
+    hits = [simulate([first], name, setup).hit_ratio for name in ("as-recorded", "round-robin")]
+    assert [round(hit * 2049) for hit in hits] == [1536, 0]

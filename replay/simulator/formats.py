@@ -1,0 +1,211 @@
+"""Request traces as they are published, and as `kvfold report` exports them."""
+
+import itertools
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Literal, NamedTuple, TypeVar
+
+import msgspec
+
+from ...cext.index.reuse import PromptHasher
+from ...decoder.lines import LogError
+from ...indexer import Prompt
+from .replies import link_replies
+from .trace import BLOCK_TOKENS, Collector, Request, Trace, in_order
+
+FORMATS = "kvfold's recordings, and Mooncake's, Bailian's and kv-cache-tester's traces"
+UNITS_PER_S = {"s": 1, "ms": 1000, "us": 1_000_000}
+BAILIAN_BLOCK_TOKENS = 16
+SAMPLE = 1000  # requests, from which the block size follows
+MIN_GAP_MS = 10  # between requests, on average; a trace with less may well be in seconds
+DATES_S = 1e9, 4e9  # from 2001 to 2096
+START_GAP_S = 60.0  # between kv-cache-tester's conversations, whose clocks all start at 0
+
+_Time = Annotated[float, msgspec.Meta(ge=0, le=1e16)]
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+_Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+_Struct = TypeVar("_Struct")
+
+
+class Options(NamedTuple):
+    """The flags that say how to read a file."""
+
+    model: str | None = None
+    time_unit: str | None = None
+    block_size: int | None = None
+    seed: int = 0
+
+
+class _Line(msgspec.Struct):
+    timestamp: _Time
+    input_length: _Size
+    output_length: _Count
+    hash_ids: list[int]
+    block_size: _Size | None = None
+    time_unit: Literal["s", "ms", "us"] | None = None
+    reply_blocks: _Count = 0
+    model: object = None
+    chat_id: object = None  # only Bailian's have it
+
+
+class _Turn(msgspec.Struct):
+    """A request of kv-cache-tester's, or else a sub-agent with its own `requests`."""
+
+    t: _Time
+    input_length: _Count = msgspec.field(default=0, name="in")
+    output_length: _Count = msgspec.field(default=0, name="out")
+    hash_ids: list[int] = []
+    requests: "list[_Turn]" = []
+
+
+class _Conversation(msgspec.Struct):
+    requests: list[_Turn]
+    block_size: _Size = 64
+    hash_id_scope: Literal["local", "global"] = "local"
+
+
+class _Placed(NamedTuple):
+    place: str
+    line: _Line
+    conversation: int | None = None  # of kv-cache-tester's, from 0
+    scope: str | None = None  # within which its ids mean the same
+
+
+def read_trace(name: str, values: Iterable[tuple[str, object]], options: Options) -> Trace:
+    lines = _of_one_model(_lines(values), options.model)
+    if not (sample := list(itertools.islice(lines, SAMPLE))):
+        raise LogError(f"{name}: it has no requests")
+    first = sample[0].line
+    size = options.block_size or first.block_size or _block_size(sample)
+    told = options.time_unit or _time_unit(first)
+    # Where a prompt's ids are only of its blocks' own tokens, this makes them ids of prefixes.
+    hasher, collector, last = PromptHasher(0), Collector(), sample[0]
+    for last in itertools.chain(sample, lines):
+        place, line, _, scope = last
+        ids, length = line.hash_ids, line.input_length
+        if not _fits(line, size):
+            raise LogError(f"{place}: {len(ids)} hash_ids for {length} tokens, not 1 per {size}")
+        blocks = hasher.hashes(Prompt(_words(ids[: length // size]), cache_salt=scope), 2)
+        arrival = line.timestamp / UNITS_PER_S[options.time_unit or line.time_unit or told or "ms"]
+        counts = length, line.output_length
+        collector.add(Request(arrival, *counts, blocks, place, size, line.reply_blocks * size))
+    trace = collector.trace()
+    if not told:
+        _check_pace(name, trace.requests)
+    is_exported = first.block_size and first.time_unit and last.conversation is None
+    if is_exported or any(request.reply_tokens for request in trace.requests):
+        link_replies(trace)
+    if last.conversation:
+        trace.notes.append(f"Its conversations are taken to start {START_GAP_S:.0f} s apart.")
+    trace.requests = in_order(trace.requests, options.seed)
+    return trace
+
+
+def no_prefixes(place: str, cause: str) -> LogError:
+    need = "Without block hashes, nothing says which prompts share a prefix"
+    return LogError(f"{place}: {cause}. {need}. These work: {FORMATS}")
+
+
+def _lines(values: Iterable[tuple[str, object]]) -> Iterator[_Placed]:
+    numbers = itertools.count()
+    for place, value in values:
+        if isinstance(value, dict) and "requests" in value:
+            conversation, number = _convert(place, value, _Conversation), next(numbers)
+            scope = str(number) if conversation.hash_id_scope == "local" else None
+            for count, (t, turn) in enumerate(_turns(conversation.requests, 0), start=1):
+                fields = turn.input_length, turn.output_length, turn.hash_ids
+                line = _Line(number * START_GAP_S + t, *fields, conversation.block_size, "s")
+                yield _Placed(f"{place}, request {count}", line, number, scope)
+        elif isinstance(value, dict) and "hash_ids" not in value:
+            raise no_prefixes(place, "it has no `hash_ids`")
+        else:
+            yield _Placed(place, _convert(place, value, _Line))
+
+
+def _convert(place: str, value: object, kind: type[_Struct]) -> _Struct:
+    try:
+        return msgspec.convert(value, kind, strict=False)  # which takes 6758.0 for 6758
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise LogError(f"{place}: {error}") from None
+
+
+def _turns(turns: list[_Turn], start: float) -> Iterator[tuple[float, _Turn]]:
+    """A sub-agent's times count from its own start in some files, and not in others."""
+    offset = start if turns and turns[0].t < start else 0
+    for turn in turns:
+        if turn.input_length:
+            yield offset + turn.t, turn
+        yield from _turns(turn.requests, offset + turn.t)
+
+
+def _of_one_model(lines: Iterator[_Placed], wanted: str | None) -> Iterator[_Placed]:
+    models: dict[str, None] = {}
+    for each in lines:
+        if isinstance(model := each.line.model, str):
+            models[model] = None
+        if wanted is None and len(models) > 1:
+            raise choose_a_model(each.place, wanted, models)
+        if wanted in (None, model):
+            yield each
+    if wanted is not None and wanted not in models:
+        raise choose_a_model("--model", wanted, models)
+
+
+def choose_a_model(place: str, wanted: str | None, models: Iterable[str]) -> LogError:
+    names = ", ".join(map(repr, sorted(models)))
+    if wanted is None:
+        return LogError(f"{place}: there are several models; give --model one of {names}")
+    return LogError(f"{place}: no request is for {wanted!r}; the models are {names or 'not named'}")
+
+
+def _fits(line: _Line, size: int) -> bool:
+    """A partial last block may have an id or not."""
+    return abs(len(line.hash_ids) * size - line.input_length) < size
+
+
+def _block_size(sample: Sequence[_Placed]) -> int:
+    """Return the size that fits the most lines. Of several, it is the format's, or the roundest."""
+    place, longest, *_ = max(sample, key=lambda each: len(each.line.hash_ids))
+    ids, length = len(longest.hash_ids), longest.input_length
+    if not ids and any(each.line.input_length >= BLOCK_TOKENS for each in sample):
+        raise no_prefixes(place, "its `hash_ids` are empty")
+    usual = BLOCK_TOKENS if longest.chat_id is None else BAILIAN_BLOCK_TOKENS
+    powers = {1 << n for n in range(14)}
+    near = range(length // (ids + 1) + 1, length // max(ids - 1, 1) + 1)
+    sizes = {*powers, *(near if len(near) <= BLOCK_TOKENS else ())}
+    votes = {size: sum(_fits(each.line, size) for each in sample) for size in sizes}
+    best = {size for size, count in votes.items() if count == max(votes.values())}
+    for choice in best & {usual}, best & powers, {size for size in best if size % 16 == 0}, best:
+        if len(choice) == 1:
+            return min(choice)
+    raise LogError(
+        f"{place}: {ids} hash_ids for {length} tokens do not tell the size of a block;"
+        " give --block-size"
+    )
+
+
+def _time_unit(first: _Line) -> str | None:
+    """Return the unit, if the line tells it."""
+    if first.time_unit or first.chat_id is not None:
+        return first.time_unit or "s"
+    dates = (u for u, n in UNITS_PER_S.items() if DATES_S[0] < first.timestamp / n < DATES_S[1])
+    return next(dates, None)
+
+
+def _check_pace(name: str, requests: Sequence[Request]) -> None:
+    span_ms = 1000 * (max(r.arrival for r in requests) - min(r.arrival for r in requests))
+    if 0 < round(span_ms, 6) < MIN_GAP_MS * (len(requests) - 1):
+        raise LogError(
+            f"{name}: in Mooncake's unit, its {len(requests):,} requests would come within"
+            f" {span_ms:,.0f} ms; give --time-unit s if its timestamps are seconds,"
+            " or else --time-unit ms"
+        )
+
+
+def _words(ids: list[int]) -> "array[int]":
+    """Return two 32-bit words for each id."""
+    try:
+        whole = array("Q", ids)
+    except OverflowError:
+        whole = array("Q", [each % 2**64 for each in ids])
+    return array("I", whole.tobytes())
