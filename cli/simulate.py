@@ -1,6 +1,7 @@
 """`kvfold simulate`."""
 
 import json
+import math
 import re
 import sys
 from dataclasses import asdict, replace
@@ -68,6 +69,14 @@ def simulate(
         Option(min=1, help="Pods that share one CPU tier.", show_default="as recorded, or 1"),
     ] = None,
     speed: Annotated[float, Option(help="Play the traffic this many times as fast.")] = 1.0,
+    max_concurrency: Annotated[
+        int | None,
+        Option(
+            min=0,
+            help="Requests that clients have open at once; 0 is no limit.",
+            show_default="a recorded load test's, or 0",
+        ),
+    ] = None,
     policy: Annotated[
         list[str] | None,
         Option(
@@ -123,6 +132,7 @@ def simulate(
     recorded = recording.setup if recording else None
     largest = max(map(tokens_needed, trace.requests))
     usual = recorded or Setup(cache_tokens=max(Setup.cache_tokens, largest))
+    clients = math.ceil(usual.max_concurrency * speed)
     setup = replace(
         usual,
         pods=pods or usual.pods,
@@ -134,6 +144,7 @@ def simulate(
         speed=speed,
         warmup=usual.warmup if warmup is None else warmup,
         seed=seed,
+        max_concurrency=clients if max_concurrency is None else max_concurrency,
     )
     possible = [*([AS_RECORDED] if recorded and recorded.pods == setup.pods else ()), *POLICIES]
     names = policy or (["kvfold"] if recording and recording.is_routed else possible)
@@ -171,7 +182,8 @@ def _run(trace: "Trace", policy: str, setup: "Setup") -> "Result":
 
 
 def _fleet(setup: "Setup") -> dict[str, int]:
-    return {name: getattr(setup, name) for name in ("pods", "cache_tokens", "tier_tokens")}
+    names = "pods", "cache_tokens", "tier_tokens", "max_concurrency"
+    return {name: getattr(setup, name) for name in names}
 
 
 def _size(flag: str, text: str) -> _Size:

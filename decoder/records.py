@@ -155,6 +155,7 @@ class ResultRecord(_Record, tag="result"):
     t: _Time = 0.0
     output_tokens: _Count | None = None
     hold_s: Annotated[float, msgspec.Meta(ge=0, lt=1e15)] = 0.0  # queued, before its query's `t`
+    stream_events: _Count = 0  # if it had no usage
 
 
 Record = (

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...config import GroupConfig, MediumWeights, Settings
 from ...config.addresses import Endpoints
@@ -22,6 +22,18 @@ from ..storage.snapshot_store import SnapshotStatus, SnapshotStore
 from ..storage.stream_recorder import StreamRecorders
 from .accuracy import AccuracyCheck, Prediction, Query, TokenCounts
 from .followed import FollowedPod, FollowedTier, IndexStatus
+
+
+class Reply(NamedTuple):
+    """What only a recording keeps of a request's end. `ResultRecord` has the same fields."""
+
+    hold_s: float = 0.0
+    ttft_s: float | None = None
+    output_tokens: int | None = None
+    stream_events: int = 0
+
+
+_UNKNOWN_REPLY = Reply()
 
 
 class Indexer:
@@ -138,18 +150,18 @@ class Indexer:
         prediction: Prediction,
         usage: TokenCounts | None,
         now: float,
-        ttft_s: float | None = None,
-        output_tokens: int | None = None,
-        hold_s: float = 0.0,
+        reply: Reply = _UNKNOWN_REPLY,
     ) -> int | None:
         """Check a prediction, and correct the index. Return the engine's hit, if it is known."""
         cached, ids = pod.accuracy.close(prediction, usage, now), prediction.record_ids
         if self._recorder and ids:
             observed = None if cached is None else {pod.name: Observed(cached, None, pod.dp_rank)}
             # The counts of a request with several prompts are sums.
-            length, output = (usage[0], output_tokens) if usage and len(ids) == 1 else (None, None)
-            outcome = observed, length, usage is not None, ttft_s, time.time(), output, hold_s
-            self._recorder.add([ResultRecord(each, *outcome) for each in ids])
+            length = usage[0] if usage and len(ids) == 1 else None
+            output, events = reply[2:] if len(ids) == 1 else (None, 0)
+            outcome = observed, length, usage is not None, reply.ttft_s, time.time()
+            rest = output, reply.hold_s, events
+            self._recorder.add([ResultRecord(each, *outcome, *rest) for each in ids])
         return cached
 
     def record_queries(

@@ -19,7 +19,7 @@ BAILIAN_BLOCK_TOKENS = 16
 SAMPLE = 1000  # requests, from which the block size follows
 MIN_GAP_MS = 10  # between requests, on average; a trace with less may well be in seconds
 DATES_S = 1e9, 4e9  # from 2001 to 2096
-START_GAP_S = 60.0  # between kv-cache-tester's conversations, whose clocks all start at 0
+START_GAP_S = 120.0  # between kv-cache-tester's conversations, whose clocks all start at 0
 
 _Time = Annotated[float, msgspec.Meta(ge=0, le=1e16)]
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
@@ -67,7 +67,7 @@ class _Conversation(msgspec.Struct):
 class _Placed(NamedTuple):
     place: str
     line: _Line
-    conversation: int | None = None  # of kv-cache-tester's, from 0
+    agent: int | None = None  # in kv-cache-tester's; its requests come one after the other
     scope: str | None = None  # within which its ids mean the same
 
 
@@ -79,24 +79,23 @@ def read_trace(name: str, values: Iterable[tuple[str, object]], options: Options
     size = options.block_size or first.block_size or _block_size(sample)
     told = options.time_unit or _time_unit(first)
     # Where a prompt's ids are only of its blocks' own tokens, this makes them ids of prefixes.
-    hasher, collector, last = PromptHasher(0), Collector(), sample[0]
-    for last in itertools.chain(sample, lines):
-        place, line, _, scope = last
+    hasher, collector = PromptHasher(0), Collector()
+    for place, line, agent, scope in itertools.chain(sample, lines):
         ids, length = line.hash_ids, line.input_length
         if not _fits(line, size):
             raise LogError(f"{place}: {len(ids)} hash_ids for {length} tokens, not 1 per {size}")
         blocks = hasher.hashes(Prompt(_words(ids[: length // size]), cache_salt=scope), 2)
         arrival = line.timestamp / UNITS_PER_S[options.time_unit or line.time_unit or told or "ms"]
-        counts = length, line.output_length
-        collector.add(Request(arrival, *counts, blocks, place, size, line.reply_blocks * size))
+        output, repeated = line.output_length, line.reply_blocks * size
+        request = Request(arrival, length, output, blocks, place, size, repeated)
+        collector.add(request if agent is None else request._replace(reply_id=agent, follows=agent))
     trace = collector.trace()
     if not told:
         _check_pace(name, trace.requests)
-    is_exported = first.block_size and first.time_unit and last.conversation is None
-    if is_exported or any(request.reply_tokens for request in trace.requests):
-        link_replies(trace)
-    if last.conversation:
-        trace.notes.append(f"Its conversations are taken to start {START_GAP_S:.0f} s apart.")
+    if sample[0].agent is not None:
+        trace.notes.append(f"Conversations are taken to start {START_GAP_S:.0f} s apart.")
+    elif (first.block_size and first.time_unit) or any(r.reply_tokens for r in trace.requests):
+        link_replies(trace)  # as `kvfold report` wrote it
     trace.requests = in_order(trace.requests, options.seed)
     return trace
 
@@ -107,15 +106,15 @@ def no_prefixes(place: str, cause: str) -> LogError:
 
 
 def _lines(values: Iterable[tuple[str, object]]) -> Iterator[_Placed]:
-    numbers = itertools.count()
+    numbers, agents = itertools.count(), itertools.count()
     for place, value in values:
         if isinstance(value, dict) and "requests" in value:
             conversation, number = _convert(place, value, _Conversation), next(numbers)
             scope = str(number) if conversation.hash_id_scope == "local" else None
-            for count, (t, turn) in enumerate(_turns(conversation.requests, 0), start=1):
+            for count, (agent, t, turn) in enumerate(_turns(conversation.requests, 0, agents), 1):
                 fields = turn.input_length, turn.output_length, turn.hash_ids
                 line = _Line(number * START_GAP_S + t, *fields, conversation.block_size, "s")
-                yield _Placed(f"{place}, request {count}", line, number, scope)
+                yield _Placed(f"{place}, request {count}", line, agent, scope)
         elif isinstance(value, dict) and "hash_ids" not in value:
             raise no_prefixes(place, "it has no `hash_ids`")
         else:
@@ -129,13 +128,15 @@ def _convert(place: str, value: object, kind: type[_Struct]) -> _Struct:
         raise LogError(f"{place}: {error}") from None
 
 
-def _turns(turns: list[_Turn], start: float) -> Iterator[tuple[float, _Turn]]:
+def _turns(
+    turns: list[_Turn], start: float, agents: Iterator[int]
+) -> Iterator[tuple[int, float, _Turn]]:
     """A sub-agent's times count from its own start in some files, and not in others."""
-    offset = start if turns and turns[0].t < start else 0
+    agent, offset = next(agents), start if turns and turns[0].t < start else 0
     for turn in turns:
         if turn.input_length:
-            yield offset + turn.t, turn
-        yield from _turns(turn.requests, offset + turn.t)
+            yield agent, offset + turn.t, turn
+        yield from _turns(turn.requests, offset + turn.t, agents)
 
 
 def _of_one_model(lines: Iterator[_Placed], wanted: str | None) -> Iterator[_Placed]:

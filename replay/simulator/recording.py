@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 
 from ...decoder.lines import LogError
@@ -10,6 +11,8 @@ from ...decoder.records import QueryRecord, Record, TierBatchRecord
 from ..log.player import Player
 from ..log.publishers import Rank
 from ..log.requests import RecordedRequest, Requests
+from ..log.stores import StoreHistory
+from .clients import max_concurrency
 from .formats import Options, choose_a_model
 from .pod_model import Speeds, tokens_needed
 from .replies import link_replies
@@ -46,7 +49,8 @@ def read_recording(
         trace.notes.append("The prompts were only scored, so each is taken to go to its best pod.")
     cache_tokens = fleet.cache_tokens(max(map(tokens_needed, trace.requests)), trace.notes)
     sizes = fleet.pods(), cache_tokens, *fleet.tier(trace.notes)
-    setup = Setup(*sizes, warmup=0, speeds=speeds or Speeds())
+    clients = max_concurrency(trace.requests)
+    setup = Setup(*sizes, warmup=0, speeds=speeds or Speeds(), max_concurrency=clients)
     notes = [*trace.notes, *fleet.not_modelled()]
     return Recording(trace.requests, notes, setup=setup, is_routed=fleet.is_routed)
 
@@ -66,6 +70,7 @@ class _RecordedFleet:
     def read(self, name: str, records: Iterable[tuple[str, Record]], takes_scores: bool) -> Trace:
         wanted, collector = self._model, Collector()
         requests = Requests(self._player, takes_scores=takes_scores, model=wanted)
+        self._player.on_batch = partial(self._note_stores, requests.stores)
         for recorded in requests.read(self._watched(records)):
             self._model = self._model or recorded.decision.model
             if recorded.decision.model != self._model:
@@ -133,6 +138,11 @@ class _RecordedFleet:
         if self._player.counts["losses"]:
             yield "The recorder lost records, so some requests are missing."
 
+    def _note_stores(self, stores: StoreHistory, rank: Rank) -> None:
+        """What a replay buffer has from before the first request is no reply to a recorded one."""
+        if self._sizes or rank.target.model not in stores.block_sizes:
+            stores.note(rank)
+
     def _ranks(self) -> list[Rank]:
         ranks = (rank for pod in self._player.publishers.seen.values() for rank in pod.values())
         return [rank for rank in ranks if rank.target.model == self._model]
@@ -160,9 +170,8 @@ class _RecordedFleet:
         served = Served(pod, hit, reported is not None)
         if result:
             total_s = result.t - decision.t + result.hold_s if result.t > decision.t else None
-            served = Served(
-                *served[:3], result.hold_s, result.ttft_s, total_s, result.output_tokens
-            )
+            times = result.hold_s, result.ttft_s, total_s
+            served = Served(*served[:3], *times, result.output_tokens, result.stream_events)
         return Request(
             decision.t - served.hold_s,
             length,

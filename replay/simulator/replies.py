@@ -11,10 +11,11 @@ from .pod_model import reply_blocks
 from .trace import Request, Trace
 
 MAX_CANDIDATES = 64  # the newest, of the prompts that end in the same whole block
+EVENTS_WITHOUT_TOKENS = 2  # in a chat's stream: the role, and [DONE]
 
 
 def link_replies(trace: Trace) -> None:
-    """Give each request its `reply`, `follows` and `warm_blocks`, and a length to each output.
+    """Turn `reply_tokens` into the fields that follow it, and give each output a length.
 
     Blocks that were cached, though no earlier prompt had them, are the reply to a prompt that ends
     where they begin. If there is none, they were cached before the trace began.
@@ -34,15 +35,18 @@ def link_replies(trace: Trace) -> None:
             follows = reply[0] if reply else None
             requests[number] = request._replace(follows=follows, warm_blocks=end * is_warm)
         ending_in[blocks[-1] if blocks else None].append(number)
-    typical = round(fmean([r.output_tokens for r in requests if r.output_tokens] or [1]))
-    requests[:] = [
-        r._replace(reply=r.reply or (), output_tokens=r.output_tokens or typical) for r in requests
-    ]
+    outputs = [request.output_tokens or _streamed(request) for request in requests]
+    typical = round(fmean([output for output in outputs if output] or [1]))
+    for number, (request, output) in enumerate(zip(requests, outputs, strict=True)):
+        reply = request.reply or ()
+        requests[number] = request._replace(reply=reply, output_tokens=output or typical)
     if unknown:
-        trace.notes.append(
-            f"The output's length is unknown for {unknown:,} of the requests. It is taken from what"
-            f" a later prompt repeats of it, or else as {typical:,}."
-        )
+        trace.notes.append(f"{unknown:,} outputs have no recorded length, so it is estimated.")
+
+
+def _streamed(request: Request) -> int:
+    events = request.served.stream_events if request.served else 0
+    return max(events - EVENTS_WITHOUT_TOKENS, 1) if events else 0
 
 
 def _link(requests: list[Request], candidates: list[int], cached: Sequence[int]) -> Sequence[int]:
@@ -53,9 +57,9 @@ def _link(requests: list[Request], candidates: list[int], cached: Sequence[int])
         return ()
     candidates.remove(number)
     request, size = requests[number], requests[number].block_size
-    # Where its length is unknown, it is taken to end halfway through the next block.
-    guess = (len(request.blocks) + len(reply)) * size + size // 2 + 1 - request.prompt_tokens
-    requests[number] = request._replace(reply=reply, output_tokens=request.output_tokens or guess)
+    least = (len(request.blocks) + len(reply)) * size + 1 - request.prompt_tokens
+    output = request.output_tokens or max(least, _streamed(request) or least + size // 2)
+    requests[number] = request._replace(reply=reply, reply_id=reply[0], output_tokens=output)
     return reply
 
 

@@ -28,6 +28,7 @@ class Setup:
     warmup: float = 0.2  # the share of requests that is not measured
     seed: int = 0
     speeds: Speeds = Speeds()  # noqa: RUF009 (it is a tuple)
+    max_concurrency: int = 0  # requests that the clients have open at once; 0 is no limit
 
     def unmeasured(self, requests: int) -> int:
         return int(self.warmup * requests)
@@ -73,14 +74,23 @@ class _SimulatedLoop(asyncio.SelectorEventLoop):
 
 async def _play(jobs: list[Job], policy: str, setup: Setup, on_finish: Callable[[], None]) -> None:
     run = _Run(policy, setup, [job.request for job in jobs])
-    replies: dict[int | None, asyncio.Task[None]] = {}  # by their first block
+    replies: dict[int | None, asyncio.Task[None]] = {}  # by `reply_id`
+    clients = asyncio.Semaphore(setup.max_concurrency or len(jobs))
+
+    def finish(_: object) -> None:
+        clients.release()
+        on_finish()
+
     async with asyncio.TaskGroup() as tasks:
         for job in sorted(jobs, key=lambda job: job.request.arrival):
             await asyncio.sleep(job.request.arrival - run.loop.time())
+            await clients.acquire()
+            if setup.max_concurrency:
+                job.request = job.request._replace(arrival=run.loop.time())
             task = tasks.create_task(run.serve(job, replies.pop(job.request.follows, None)))
-            task.add_done_callback(lambda _: on_finish())
-            if job.request.reply:
-                replies[job.request.reply[0]] = task
+            task.add_done_callback(finish)
+            if job.request.reply_id is not None:
+                replies[job.request.reply_id] = task
 
 
 class _Run:

@@ -31,6 +31,8 @@ def summary(
         f"{results[0].requests:,} of {len(requests):,} requests measured."
         f" All arrive over {span}, and a block has {size:,} tokens."
     )
+    if most := setup.max_concurrency:
+        yield f"At most {most:,} requests are open at once. --max-concurrency 0 lifts that."
     yield from trace.notes
     if recorded and (predicted := recorded.requests - recorded.reported_requests):
         yield f"The engines did not report {predicted:,} recorded hits, so those are predictions."

@@ -25,6 +25,7 @@ class Served(NamedTuple):
     ttft_s: float | None = None  # these two, from its arrival
     total_s: float | None = None
     output_tokens: int | None = None
+    stream_events: int = 0
 
 
 class Request(NamedTuple):
@@ -36,9 +37,9 @@ class Request(NamedTuple):
     block_size: int = BLOCK_TOKENS
     reply_tokens: int = 0  # of its prompt: cached, though no earlier prompt had them
     served: Served | None = None
-    # What `link_replies` makes of `reply_tokens`:
+    reply_id: int | None = None
+    follows: int | None = None  # it waits for the last request before it with this `reply_id`
     reply: Sequence[int] | None = None  # blocks that later prompts repeat; None if none is cached
-    follows: int | None = None  # the first block of the reply that it repeats
     warm_blocks: int = 0  # leading ones, which were cached before the trace began
 
 

@@ -19,6 +19,7 @@ class Usage(NamedTuple):
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
+    stream_events: int = 0  # only if it had no usage; there is about one for each token
 
 
 class UsageReader:
@@ -26,11 +27,13 @@ class UsageReader:
         self._succeeded = False
         self._is_whole = False
         self._is_between_events = False  # of a stream; no usage spans two
+        self._events = 0
         self._tail = b""
         self._around = b""  # the last marker
         self._wanted = 0  # bytes that `_around` still lacks
 
     def feed(self, status: int, chunk: bytes) -> None:
+        self._events += chunk.count(b"\n\n")
         if self._is_between_events and chunk[-2:] == b"\n\n" and not chunk.partition(_ENDING)[1]:
             return  # as for most chunks; `endswith` and `find` would take longer
         self._succeeded = 200 <= status < 300
@@ -60,7 +63,7 @@ class UsageReader:
         starts = [found.end() for found in _START_OF_USAGE.finditer(self._around)]
         whole = _REST_OF_OBJECT.match(self._around, starts[-1]) if starts else None
         if not whole:
-            return Usage()
+            return Usage(stream_events=self._events)
         usage = _usage({name: int(count) for name, count in _COUNT.findall(whole[0])})
         # Only a stream's last usage has `cached_tokens`, so an earlier one has not left out a zero.
         return usage if self._is_whole or usage.cached_tokens is not None else Usage()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import cast
 
 from ...indexer.service.accuracy import Prediction, Query
-from ...indexer.service.indexer import Indexer
+from ...indexer.service.indexer import Indexer, Reply
 from ..engines.failures import Failure
 from ..fleet.pod import Engine
 from ..fleet.progress import NO_PROGRESS, UNKNOWN_WORK, UNLIMITED_REPLY_TOKENS
@@ -82,8 +82,8 @@ class InFlight:
                 self.fail(NO_PROGRESS)
         if self._prediction:
             usage = None if released.failure else outcome.usage
-            counts, output = (usage[:2], usage.output_tokens) if usage else (None, None)
-            result = counts, now, outcome.ttft_s, output, self.queued.queued_s
+            counts, output = (usage[:2], usage[2:]) if usage else (None, (None, 0))
+            result = counts, now, Reply(self.queued.queued_s, outcome.ttft_s, *output)
             released.cached_tokens = self._indexer.report(self._followed, self._prediction, *result)
         return released
 

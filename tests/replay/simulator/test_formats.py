@@ -109,9 +109,11 @@ def test_a_folder_of_kv_cache_testers_has_a_conversation_in_each_file(
     (tmp_path / "trace_2.json").write_text(json.dumps(about | {"requests": [turn(0, 64, [1])]}))
     (tmp_path / "rates.txt").write_text("not a trace")
     trace = read_files(files_in([tmp_path]), Options())
-    expected = [(0, 130, 7, [0, 1]), (10, 70, 7, [2]), (12, 70, 7, [2]), (60, 64, 7, [second])]
+    expected = [(0, 130, 7, [0, 1]), (10, 70, 7, [2]), (12, 70, 7, [2]), (120, 64, 7, [second])]
     assert shape(trace.requests) == expected
-    assert trace.notes == ["Its conversations are taken to start 60 s apart."]
+    assert trace.notes == ["Conversations are taken to start 120 s apart."]
+    parent, one, two, other = (request.follows for request in trace.requests)
+    assert (one, len({parent, two, other})) == (trace.requests[2].reply_id, 3)
 
 
 EXPORTED = {"time_unit": "ms", "block_size": 16}

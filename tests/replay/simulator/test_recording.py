@@ -48,6 +48,7 @@ def said(recording, words):
     return any(words in note for note in recording.notes)
 
 
+OLD_CHAT = stored([1, 2, 3, 4, 5], tokens(5)), removed([5, 4, 3, 2, 1])
 CHAT = [
     START,
     pod("a"),
@@ -65,6 +66,19 @@ def test_a_chat_is_reproduced_with_its_reply(read):
     ratio = round(64 / (33 + 81), 6)
     assert of_recording(recording.requests) == Recorded(2, 2, 1, ratio, 0.2, 0.2, 0.2, 0.2, 0.02)
     assert simulate(recording.requests, "kvfold", recording.setup).hit_ratio == ratio
+
+
+def test_a_stream_with_no_usage_has_about_a_token_in_each_event(read):
+    recording = read(START, pod("a"), *served("a", 10, prompt(2), stream_events=92))
+    assert recording.requests[0].output_tokens == 90
+    assert said(recording, "estimated")
+
+
+def test_what_a_pod_stored_long_before_does_not_lengthen_a_reply(read):
+    old = [events("a", n, e) for n, e in enumerate([stored([9], tokens(1, 50)), *OLD_CHAT])]
+    reply = events("a", 3, stored([1, 2, 3], tokens(3)))
+    turns = *served("a", 10, prompt(2)), reply, *served("a", 20, prompt(5), hit=48)
+    assert len(read(START, pod("a"), *old, *turns).requests[0].reply) == 1
 
 
 def test_rotated_files_are_one_recording(tmp_path):

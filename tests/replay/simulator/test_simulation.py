@@ -93,7 +93,7 @@ def test_speeds_multiply_the_times():
 
 def turns(arrival):
     """A prompt of 2 blocks with a reply of 3, and a turn that repeats both."""
-    first = Request(0, 33, 48, [1, 2], "", 16, reply=[3, 4, 5])
+    first = Request(0, 33, 48, [1, 2], "", 16, reply=[3, 4, 5], reply_id=3)
     return [first, Request(arrival, 100, 1, range(1, 7), "", 16, reply=(), follows=3)]
 
 

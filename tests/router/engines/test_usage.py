@@ -70,4 +70,11 @@ def test_usage_is_found_after_whole_events_wherever_its_own_is_cut():
         reader = UsageReader()
         for chunk in [*[b'data: {"text":"a"}\n\n'] * 3, last[:at], last[at:]]:
             reader.feed(200, chunk)
-        assert reader.usage() == (9, 4, None)
+        assert reader.usage() == (9, 4, None, 0)
+
+
+def test_a_stream_with_no_usage_has_its_events_counted():
+    reader, event = UsageReader(), b'data: {"text":"a\\n\\n"}\n\n'
+    for chunk in event, 3 * event, event + b"data: [DONE]\n\n":
+        reader.feed(200, chunk)
+    assert reader.usage() == (None, None, None, 6)
