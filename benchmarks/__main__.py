@@ -18,6 +18,7 @@ PARTS = (
     "index",
     "fold",
     "replay",
+    "report",
     "tier",
     "service",
     "gateway",

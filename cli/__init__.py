@@ -18,6 +18,7 @@ from .inspect import inspect
 from .process import BAD_INPUT
 from .record import record
 from .replay import replay
+from .report import report
 from .serve import serve
 from .simulate import simulate
 from .tier import tier
@@ -27,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve, demo, doctor, record, replay, inspect, simulate):
+for command in (serve, demo, doctor, record, report, simulate, replay, inspect):
     app.command()(command)
 app.add_typer(tier, name="tier")
 

@@ -5,18 +5,22 @@ import logging
 import shlex
 import signal
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 if TYPE_CHECKING:
-    from ..replay.demo.demo import Report
+    from ..replay.demo.demo import Results
 
 
 def demo(
     keep: Annotated[
         bool, typer.Option("--keep", help="Leave it up, with its dashboard, until Ctrl-C.")
     ] = False,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The gateway's.", show_default="any free one")
+    ] = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON.")] = False,
 ) -> None:
     """Compare kvfold with round-robin on simulated pods. Needs no GPU and no download."""
@@ -32,17 +36,18 @@ def demo(
         assert task is not None
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-        async with demonstrating(lambda step: typer.echo(step, err=True)) as (report, url):
+        async with demonstrating(lambda step: typer.echo(step, err=True), port) as (results, url):
             curl = _curl(url, EXAMPLE_CHAT)
             if as_json:
                 kept = {"url": url, "curl": curl} if keep else {}
-                typer.echo(json.dumps({"simulated": True, **asdict(report), **kept}))
+                typer.echo(json.dumps({"simulated": True, **asdict(results), **kept}))
             else:
-                typer.echo(_table(report))
+                typer.echo(_table(results))
                 if keep:
                     typer.echo(f"\nSend this twice, and watch x-kvfold-hit-tokens:\n\n{curl}\n")
                 else:
                     typer.echo("To see it on the dashboard: make demo ARGS=--keep, or demo --keep")
+                typer.echo(f"A report of this run: {Path(results.report).as_uri()}")
             if keep:
                 typer.echo(f"The gateway and its dashboard are at {url}; Ctrl-C stops it", err=True)
                 await asyncio.Event().wait()
@@ -62,19 +67,19 @@ def _curl(url: str, body: object) -> str:
     return shlex.join(["curl", "-i", f"{url}/v1/chat/completions", *options])
 
 
-def _table(report: "Report") -> str:
-    requests = report.outcomes[0].requests
+def _table(results: "Results") -> str:
+    requests = results.outcomes[0].requests
     lines = [
-        f"\nSimulated: {report.pods} pods, {report.chats} chats, {requests} requests a policy."
+        f"\nSimulated: {results.pods} pods, {results.chats} chats, {requests} requests a policy."
         " The gateway is real.\n",
         f"{'policy':<12}{'hit rate':>10}{'TTFT mean':>12}{'TTFT p50':>12}{'TTFT p99':>12}",
     ]
-    for outcome in report.outcomes:
+    for outcome in results.outcomes:
         times = (outcome.ttft_mean, outcome.ttft_p50, outcome.ttft_p99)
         columns = "".join(f"{seconds * 1000:>9.0f} ms" for seconds in times)
         lines.append(f"{outcome.policy:<12}{outcome.hit_ratio:>10.1%}{columns}")
     lines.append(
-        f"\nkvfold predicted the pod's cached_tokens exactly for {report.exact_predictions}"
+        f"\nkvfold predicted the pod's cached_tokens exactly for {results.exact_predictions}"
         f" of {requests} requests."
     )
     return "\n".join(lines)

@@ -71,7 +71,7 @@ MAY_IMPORT = {
         "router.routing replay.log"
     ),
     "replay.pod": "decoder router.rendering tier",
-    "replay.demo": "config router.app replay.pod",
+    "replay.demo": "config decoder router.app replay.report replay.pod",
 }
 MAY_IMPORT["cli"] = " ".join(MAY_IMPORT)
 SUFFIXES = (".py", ".pyi", ".pyx", ".pxd", ".pxi")

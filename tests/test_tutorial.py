@@ -31,7 +31,12 @@ class Terminal:
     """A reader's shell, with an empty home folder."""
 
     def __init__(self, home):
-        environment = {**os.environ, "HOME": str(home), "PYTHONUNBUFFERED": "1"}
+        environment = {
+            **os.environ,
+            "HOME": str(home),
+            "TMPDIR": str(home),
+            "PYTHONUNBUFFERED": "1",
+        }
         del environment["XDG_STATE_HOME"]
         self.options = {"cwd": ROOT, "env": environment, "stderr": subprocess.STDOUT, "text": True}
         self.setup = ["set -o pipefail", f'kvfold() {{ exec {shlex.join(KVFOLD)} "$@"; }}']

@@ -96,6 +96,7 @@ cdef class BlockHistory:
     cdef Generation newer, older
     cdef size_t max_blocks, max_uses
     cdef uint64_t next_id
+    cdef int64_t least_kept  # tokens, just after forgetting
     cdef readonly bint has_forgotten
 
     def __cinit__(self, size_t max_blocks):
@@ -110,7 +111,7 @@ cdef class BlockHistory:
     @property
     def remembered_tokens(self):
         """The longest reuse distance that it is sure to see, once it `has_forgotten`."""
-        return self.older.tokens + self.newer.tokens
+        return self.least_kept
 
     def longest(self, const uint64_t[::1] hashes, str model not None):
         """Return the number of hashes up to the last one that it knows. This counts as no use."""
@@ -203,7 +204,8 @@ cdef class BlockHistory:
     cdef _forget_older(self):
         cdef Generation fresh
         self._make(&fresh, self.newer.blocks.used)  # so that it need not grow again
-        self.has_forgotten |= self.older.tokens > 0
+        if self.older.tokens and (not self.has_forgotten or self.newer.tokens < self.least_kept):
+            self.has_forgotten, self.least_kept = True, self.newer.tokens
         self._free(&self.older)
         self.older = self.newer
         self.newer = fresh

@@ -2,20 +2,24 @@
 
 import asyncio
 import itertools
+import shutil
 import statistics
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Self
 
 import aiohttp
 
 from ...config.settings import PodConfig, Settings
+from ...decoder.log import read_log
 from ...router.app.server import serving
 from ..pod.server import SimulatedPod
 from ..pod.vocabulary import write_tokenizer
+from ..report.analysis import analyse
+from ..report.html import as_html
 from .traffic import TrafficError, Turn, make_chats, send_chats
 
 MODEL = "sim"
@@ -55,21 +59,25 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Report:
+class Results:
     pods: int
     chats: int
     outcomes: list[Outcome]  # kvfold's first
     exact_predictions: int  # of kvfold's requests
+    recording: str  # the paths of two files, of kvfold's run
+    report: str
 
 
 @asynccontextmanager
-async def demonstrating(progress: Callable[[str], None]) -> AsyncIterator[tuple[Report, str]]:
-    """Measure both policies, then give the report and the URL of the gateway, which is still up."""
+async def demonstrating(
+    progress: Callable[[str], None], port: int = 0
+) -> AsyncIterator[tuple[Results, str]]:
+    """Measure both policies, then give the results and the URL of the running gateway."""
     chats = make_chats(CHATS)
     with TemporaryDirectory(prefix="kvfold-demo-") as folder:
-        tokenizer = write_tokenizer(Path(folder))
+        tokenizer, log = write_tokenizer(Path(folder)), Path(folder, "events.jsonl.zst")
         progress(f"Starting {PODS} simulated pods and the gateway")
-        async with _fleet(tokenizer) as urls, _gateway(urls, tokenizer) as gateway:
+        async with _fleet(tokenizer) as urls, _gateway(urls, tokenizer, port, log) as gateway:
             progress(f"Sending {CHATS} chats through kvfold")
             routed = await send_chats(chats, MODEL, itertools.repeat(gateway))
             progress(f"Sending the same chats round-robin, straight to {PODS} fresh pods")
@@ -77,7 +85,18 @@ async def demonstrating(progress: Callable[[str], None]) -> AsyncIterator[tuple[
                 rotated = await send_chats(chats, MODEL, itertools.cycle(fresh))
             outcomes = [Outcome.of("kvfold", routed), Outcome.of("round-robin", rotated)]
             exact = sum(turn.predicted_tokens == turn.cached_tokens for turn in routed)
-            yield Report(PODS, CHATS, outcomes, exact), gateway
+            await _wait_for_the_recording(gateway)
+            files = await asyncio.to_thread(_keep_with_report, log)
+            yield Results(PODS, CHATS, outcomes, exact, *files), gateway
+
+
+def _keep_with_report(log: Path) -> tuple[str, str]:
+    """Copy the recording to a folder that stays, and write its report there. Return both paths."""
+    kept = Path(shutil.copy(log, mkdtemp(prefix="kvfold-demo-")))
+    found = analyse(read_log(kept))
+    found.notes.insert(0, "The pods and the traffic of this run were simulated.")
+    (report := kept.with_name("report.html")).write_text(as_html(found), "utf-8")
+    return str(kept), str(report)
 
 
 @asynccontextmanager
@@ -97,8 +116,9 @@ async def _fleet(tokenizer: Path) -> AsyncIterator[list[str]]:
 
 
 @asynccontextmanager
-async def _gateway(urls: list[str], tokenizer: Path) -> AsyncIterator[str]:
-    settings = Settings(pods=[PodConfig(url=url) for url in urls], port=0, tokenizer=str(tokenizer))
+async def _gateway(urls: list[str], tokenizer: Path, port: int, log: Path) -> AsyncIterator[str]:
+    pods = [PodConfig(url=url) for url in urls]
+    settings = Settings(pods=pods, port=port, tokenizer=str(tokenizer), record=log)
     async with serving(settings) as gateway:
         await _wait_for_every_pod(gateway)
         yield gateway
@@ -113,3 +133,13 @@ async def _wait_for_every_pod(gateway: str) -> None:
                 return
             await asyncio.sleep(POLL_SECONDS)
     raise TrafficError(f"the gateway was not ready after {START_SECONDS} s; its pods: {pods}")
+
+
+async def _wait_for_the_recording(gateway: str) -> None:
+    async with aiohttp.ClientSession(gateway) as session:
+        for _ in range(int(START_SECONDS / POLL_SECONDS)):
+            async with session.get("/kv/v1/status") as reply:
+                if not (await reply.json())["recording"]["behind_s"]:
+                    return
+            await asyncio.sleep(POLL_SECONDS)
+    raise TrafficError(f"the recording was not on disk after {START_SECONDS} s")

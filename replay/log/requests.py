@@ -15,6 +15,7 @@ from ...indexer import Prompt
 from ...router.telemetry.decisions import Decision
 from ...router.telemetry.token_classes import BLOCK_SIZE, usable_tokens
 from .player import LoggedQuery, Player
+from .publishers import Rank
 from .stores import StoreHistory
 
 REMEMBERED_BLOCKS = 6 << 20  # of prompts, at least; they take at most 600 MB
@@ -31,6 +32,7 @@ class RecordedRequest(NamedTuple):
     hashes: "array[int]"  # the same blocks, as `history` knows them
     runs: list[Run]  # the leading blocks that earlier prompts had
     reply_blocks: int  # after those: cached, but in no earlier prompt, as a repeated reply is
+    stored_tokens: int  # its longest prefix that any pod had stored when it came
 
     @property
     def repeated_blocks(self) -> int:
@@ -44,7 +46,7 @@ class Requests:
         self.player, self.stores = player, StoreHistory(player, model)
         self.history = BlockHistory(REMEMBERED_BLOCKS)
         self.left_out: Counter[str] = Counter()  # "scores", "not_served", "other_models"
-        self._takes_scores, self._model = takes_scores, model
+        self.takes_scores, self._model = takes_scores, model
         self._hasher = PromptHasher(secrets.randbits(64))
         self._waiting: deque[tuple[LoggedQuery, int]] = deque()  # each with its stored tokens
         self._waiting_tokens = 0
@@ -58,11 +60,26 @@ class Requests:
         while self._waiting:
             yield from self._take_first()
 
+    def ranks(self) -> list[Rank]:
+        """Return the publishers that the log has had so far, of the model if one was named."""
+        every = (rank for ranks in self.player.publishers.seen.values() for rank in ranks.values())
+        return [rank for rank in every if self._model in (None, rank.target.model)]
+
+    def models(self, *, of_all: bool = False) -> set[str]:
+        """Return the models of those publishers, or `of_all` that the log has had."""
+        every = (rank for ranks in self.player.publishers.seen.values() for rank in ranks.values())
+        return {rank.target.model for rank in (every if of_all else self.ranks())}
+
+    def remembered_tokens(self) -> int:
+        """Return the longest reuse distance that was sure to be seen, once some was forgotten."""
+        histories = self.history, self.stores.history
+        return min(each.remembered_tokens for each in histories if each.has_forgotten)
+
     def _note(self, query: LoggedQuery) -> None:
         model = query.decision.model or ""
         if self._model not in (None, model):
             self.left_out["other_models"] += 1
-        elif query.is_score and not self._takes_scores:
+        elif query.is_score and not self.takes_scores:
             self.left_out["scores"] += 1
         elif query.prompt.tokens:
             self._waiting.append((query, self.stores.stored_tokens(model, query.prompt)))
@@ -94,4 +111,5 @@ class Requests:
         seen = max(repeated, min(cached, length) // size)
         decision.seen_tokens = usable_tokens(seen * size, length, size)
         decision.prompt_tokens = (result.prompt_tokens if result else None) or length
-        yield RecordedRequest(decision, prompt, result, size, ids, hashes, runs, seen - repeated)
+        blocks = size, ids, hashes, runs, seen - repeated
+        yield RecordedRequest(decision, prompt, result, *blocks, stored)

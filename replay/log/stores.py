@@ -16,11 +16,13 @@ class StoreHistory:
 
     def __init__(self, player: Player, model: str | None) -> None:
         self.block_sizes: dict[str, int] = {}  # by model; its hits are multiples of that
+        self.cache_tokens = 0  # the most that the pods of one moment have each shown room for
         self.tokens: Counter[str] = Counter()  # "first_time", "same_pod" and "other_pod"
         self.on_repeat: Callable[[float, int], None] = lambda seconds, tokens: None
         self._player, self._model = player, model
         self._lookaheads: dict[str, int] = {}
         self._numbers: dict[Rank, int] = {}
+        self._peaks: dict[Rank, int] = {}
         self._begin()
 
     def note(self, rank: Rank) -> None:
@@ -33,9 +35,14 @@ class StoreHistory:
         if cache.hit_step:
             self.block_sizes.setdefault(cache.model, cache.hit_step)
             self._lookaheads[cache.model] = cache.lookahead
+        if self._peaks.get(rank) != rank.peak_tokens:
+            present = set(self._player.publishers.ranks())
+            self._peaks = {each: peak for each, peak in self._peaks.items() if each in present}
+            self._peaks[rank] = rank.peak_tokens
+            self.cache_tokens = max(self.cache_tokens, sum(self._peaks.values()))
         number = self._numbers.setdefault(rank, len(self._numbers))
         self.tokens["first_time"] += len(hashes) * size
-        for run in self._history.use(hashes, cache.model, size, now, number):
+        for run in self.history.use(hashes, cache.model, size, now, number):
             tokens = (run.stop - run.start) * size
             self.tokens["first_time"] -= tokens
             self.tokens["same_pod" if run.source == number else "other_pod"] += tokens
@@ -47,9 +54,9 @@ class StoreHistory:
         if not size or self._seed != self._player.publishers.indexer.seed:
             return 0
         hashes = self._hasher.hashes(prompt, size, self._lookaheads[model])
-        return self._history.longest(hashes, model) * size
+        return self.history.longest(hashes, model) * size
 
     def _begin(self) -> None:
         """Start afresh, since a recording with another seed has other prefix hashes."""
         self._seed = self._player.publishers.indexer.seed
-        self._hasher, self._history = PromptHasher(self._seed), BlockHistory(REMEMBERED_BLOCKS)
+        self._hasher, self.history = PromptHasher(self._seed), BlockHistory(REMEMBERED_BLOCKS)

@@ -16,8 +16,14 @@ import pytest
 from kvfold.replay.demo.traffic import TrafficError, make_chats, send_chats
 from kvfold.replay.pod import SimulatedPod
 from kvfold.replay.pod.vocabulary import write_tokenizer
+from tests.ports import free_ports
 
 DEMO = [sys.executable, "-m", "kvfold.cli", "demo"]
+
+
+@pytest.fixture(autouse=True)
+def _leaves_its_report_in(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
 
 
 def test_the_demo_ends_by_itself_with_a_table_labelled_as_simulated() -> None:
@@ -28,10 +34,14 @@ def test_the_demo_ends_by_itself_with_a_table_labelled_as_simulated() -> None:
     assert float(rates["kvfold"]) > float(rates["round-robin"]) + 10
     assert re.search(r"exactly for \d+ of \d+ requests", done.stdout)
     assert "Sending" in done.stderr
+    page = Path(done.stdout.splitlines()[-1].partition("file://")[2]).read_text()
+    assert f"The KV cache hit rate is {rates['kvfold']}%" in page
+    assert "were simulated" in page
 
 
 def test_a_kept_demo_answers_its_curl_line_and_stops_cleanly() -> None:
-    command = [*DEMO, "--keep", "--json"]
+    (port,) = free_ports(1)
+    command = [*DEMO, "--keep", "--json", "--port", str(port)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout is not None
@@ -46,6 +56,7 @@ def test_a_kept_demo_answers_its_curl_line_and_stops_cleanly() -> None:
         finally:
             process.kill()
 
+    assert report["url"] == f"http://127.0.0.1:{port}"
     assert reply.json()["choices"][0]["message"]["content"]
     assert reply.headers["x-kvfold-hit-tokens"] == "0"
     routed, rotated = report["outcomes"]
