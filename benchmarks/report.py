@@ -61,7 +61,7 @@ class _Traffic:
         self._random, self._pods = random.Random(0), [_Pod(str(n)) for n in range(PODS)]
         self._text = array("I", (self._random.randrange(100_000) for _ in range(1 << 20)))
 
-    def records(self, requests: int) -> Iterator[records.Record]:
+    def log(self, requests: int) -> Iterator[records.Record]:
         yield records.StartRecord("0" * 16, self._now)
         yield from (records.PodRecord(pod.name, "m", dp_rank=0) for pod in self._pods)
         systems = [_Chat(array("I"), 0) for _ in range(SYSTEM_PROMPTS * PODS)]
@@ -152,7 +152,7 @@ def rows(rounds: int) -> Iterator[Row]:
         apart = max(largest_difference(log, Path(folder)) for log in captures)
         yield Row("report: points from kvcache-simulator's LRU, at most", [apart], must=1)
         traffic, file = _Traffic(), LogFile(Path(folder, "log.jsonl.zst"))
-        file.append(traffic.records(REQUESTS))
+        file.append(traffic.log(REQUESTS))
         file.close()
         found, seconds, peak = _report(file.path, "-o", Path(folder, "report.html"))
     if (found["requests"], found["hit"], found["evicted"]) != (REQUESTS, traffic.hit_tokens, 0):

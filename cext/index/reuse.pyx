@@ -22,7 +22,7 @@ include "../base/table.pxi"
 include "../base/prefix_hash.pxi"
 
 cdef enum:
-    BLOCKS_PER_USE = 8  # a generation is also full after one use for every so many of its blocks
+    BLOCKS_PER_USE = 2  # a generation is also full after one use for every so many of its blocks
     AHEAD = 8  # keys that are prefetched
     DENSE = 64  # blocks that `thin_out` keeps whole; after them, half as many for each doubling
 

@@ -8,7 +8,7 @@ from ...cext.index.reuse import BlockHistory, PromptHasher, thin_out
 from ...indexer import Prompt
 
 BLOCK_SIZE = 16  # vLLM's smallest usual one, and a divisor of the larger ones
-REMEMBERED_PREFIXES = 1 << 19  # at least; they take at most 45 MB
+REMEMBERED_PREFIXES = 1 << 19  # at least; they take up to about 60 MB
 
 
 class TokenClasses(NamedTuple):
