@@ -39,7 +39,7 @@ def simulate(
     files: Annotated[
         list[Path] | None,
         Argument(
-            metavar="[FILE]...",
+            metavar="FILE",
             help="A recording's logs in order, or a trace of Mooncake's, Bailian's or"
             " kv-cache-tester's, or a folder of them. Left out, traffic is generated.",
         ),

@@ -1,18 +1,20 @@
 """Tells what kind of traffic files hold, and reads them as one trace."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ...decoder.lines import LogError, read_lines
 from ...decoder.log import parse_log
-from .formats import Options, no_prefixes, read_trace
+from .formats import FORMATS, Options, no_prefixes, read_trace
 from .json_values import json_values
 from .recording import OnlyScores, read_recording
 from .trace import Trace
 
 SUFFIXES = {".json", ".jsonl", ".ndjson"}  # of the files in a folder that are read
 _LFS_POINTER = b"version https://git-lfs"
+_CSV = re.compile(rb'[\w ."-]+[,;\t]')
 
 _Lines = Iterator[tuple[str, bytes]]
 
@@ -70,8 +72,10 @@ def _opened(file: Path, on_read: Callable[[int], object]) -> Iterator[tuple[str,
     for place, line in itertools.islice(lines, 1):
         if line.startswith(_LFS_POINTER):
             raise LogError(f"{_name(file)}: it only points to the trace; run `git lfs pull`")
+        if _CSV.match(line):
+            raise no_prefixes(place, "it is a CSV, and Azure's and others have only lengths")
         if not line.startswith((b"{", b"[")):
-            raise no_prefixes(place, "it is not JSON. A CSV such as Azure's has only lengths")
+            raise LogError(f"{place}: it is not a JSON object or array. These work: {FORMATS}")
         is_log = b'"kind"' in line and b'"hash_ids"' not in line
         yield _name(file), is_log, itertools.chain([(place, line)], lines)
 

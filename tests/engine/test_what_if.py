@@ -108,12 +108,11 @@ def test_one_recording_predicts_twice_the_cache_and_another_pod(pods, tmp_path):
     for name, fleet in {"twice": pods[3:], "three": pods[:3]}.items():
         hit, total = run(fleet, tmp_path / f"{name}.jsonl.zst")
         measured.append(hit / total)
-    print("measured", measured)
     for flags in [], ["--cache-tokens", "2x"], ["--pods", "3"]:
         line = json.loads(run_kvfold("simulate", log, "--json", *flags, check=True).stdout)
         assert line["recorded"]["hit_ratio"] == pytest.approx(measured[0], abs=1e-6)
         simulated.append(line["hit_ratio"])
-    print("simulated", simulated)
+    print(f"hit ratios: {measured=}, {simulated=}")
 
     assert min(measured[1:]) > measured[0] + 2 * TOLERANCE
     assert simulated == pytest.approx(measured, abs=TOLERANCE)
@@ -128,8 +127,11 @@ def test_a_recording_has_the_length_of_each_output_in_every_api(pods, tmp_path):
             if stream and api in ("completions", "chat"):
                 body["stream_options"] = {"include_usage": True}
             gateway.post(PATHS[api], json=body).raise_for_status()
-        gateway.decisions(len(SHAPES))
+        gateway.post(PATHS["chat"], json=body_of("chat", "no usage", 20, True)).raise_for_status()
+        gateway.decisions(len(SHAPES) + 1)
         process.terminate()
         process.wait(60)
-    results = [record for _, record in read_log(log) if isinstance(record, ResultRecord)]
+    *results, last = [record for _, record in read_log(log) if isinstance(record, ResultRecord)]
     assert [result.output_tokens for result in results] == list(range(5, 5 + len(SHAPES)))
+    assert last.output_tokens is None
+    assert 2 < last.stream_events <= 20 + 3  # a slow reader gets several tokens in one

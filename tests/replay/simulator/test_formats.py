@@ -171,6 +171,8 @@ def test_arrivals_that_share_a_timestamp_are_spread_in_order_up_to_the_next(read
     [
         ("TIMESTAMP,ContextTokens,GeneratedTokens\n", "only lengths.*share a prefix.*Bailian's"),
         ([{"timestamp": 0, "input_length": 9}], "line 1: it has no `hash_ids`.*These work"),
+        ("# a comment\n" + lines(MOONCAKE), "line 1: it is not a JSON object"),
+        (json.dumps([line(float("nan"), 9, [0])]), r"object 1: Expected `float` >= 0"),
         ([line(0, 900, [])], "`hash_ids` are empty"),
         ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ([line(t, 600, [0, 1]) for t in (0, 0.5, 3)], "within 3 ms; give --time-unit s"),
