@@ -3,8 +3,10 @@
 import json
 import logging
 import sys
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
@@ -16,7 +18,9 @@ from .logs import printable
 from .process import CHECK_FAILED, check_files, show_dashboard_link, stop_event
 
 if TYPE_CHECKING:
-    from ..replay.log.player import Player
+    from ..replay.log.player import Player, Reply
+    from ..replay.log.timeline import Timeline
+    from ..replay.log.times import Moment
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +38,7 @@ def replay(
         list[str] | None, Option(metavar="MEDIUM=W", help="Another weight, as in CPU=0.5.")
     ] = None,
     serve: Annotated[
-        bool, Option("--serve", help="Then show that moment, over REST and on the dashboard.")
+        bool, Option("--serve", help="Then show it, over REST and on the dashboard.")
     ] = False,
     config: options.ConfigFile = None,
     host: options.Host = None,
@@ -43,9 +47,8 @@ def replay(
     chat_template: options.ChatTemplate = None,
 ) -> None:
     """Run captured event logs through the index, and answer their queries."""
-    from ..replay.log.player import Player
     from ..replay.log.summary import summary
-    from ..replay.log.times import parse_moment, up_to
+    from ..replay.log.times import parse_moment
 
     if not serve and (host or port is not None):
         raise ConfigError("--host and --port need --serve")
@@ -54,16 +57,22 @@ def replay(
     if weight:
         weights = settings.medium_weights.model_dump() | dict(map(_weight, weight))
         settings.medium_weights = load(medium_weights=weights).medium_weights
+    moment, timeline = parse_moment(until) if until else None, None
     if serve:
+        from ..replay.log.timeline import Timeline
+
         check_files(settings)
-    moment, player = parse_moment(until) if until else None, Player(settings)
+        timeline = Timeline(settings, logs)
+
+    def on_reply(reply: "Reply") -> None:
+        if as_json:
+            print(json.dumps(reply))
+
     with progress.reading(
         logs, "Replaying", is_shown=not (as_json and sys.stdout.isatty())
     ) as advance:
-        each = (read_log(path, advance) for path in logs)
-        for reply in player.play(up_to(moment, each) if moment else chain.from_iterable(each)):
-            if as_json:
-                print(json.dumps(reply))
+        play = timeline.play if timeline else partial(_play, settings, logs)
+        player = play(moment, advance, on_reply)
 
     names, tally = ", ".join(map(str, logs)), player.tally
     if not (player.publishers.seen or player.counts["queries"]):
@@ -75,12 +84,29 @@ def replay(
         raise LogError(f"{names}: no query has an `observed` answer, so there is nothing to check")
     if has_failed := check and tally.exact < tally.answers:
         print(*tally.examples, sep="\n", file=sys.stderr)
-    if serve:
+    if timeline:
         import uvloop
 
-        uvloop.run(_serve(settings, player))
+        del player  # so that its index is freed when another moment is shown
+        uvloop.run(_serve(settings, timeline))
     if has_failed:
         raise Exit(CHECK_FAILED)
+
+
+def _play(
+    settings: Settings,
+    logs: list[Path],
+    until: "Moment | None",
+    on_read: Callable[[int], object],
+    on_reply: Callable[["Reply"], None],
+) -> "Player":
+    from ..replay.log.player import Player
+    from ..replay.log.times import up_to
+
+    player, each = Player(settings), (read_log(path, on_read) for path in logs)
+    for reply in player.play(up_to(until, each) if until else chain.from_iterable(each)):
+        on_reply(reply)
+    return player
 
 
 def _weight(text: str) -> tuple[str, str]:
@@ -90,11 +116,11 @@ def _weight(text: str) -> tuple[str, str]:
     return medium.strip().upper(), weight
 
 
-async def _serve(settings: Settings, player: "Player") -> None:
+async def _serve(settings: Settings, timeline: "Timeline") -> None:
     from ..replay.log.serve import serving_replay
 
     stop = stop_event()
-    async with serving_replay(settings, player) as (url, admin_key):
+    async with serving_replay(settings, timeline) as (url, admin_key):
         log.info("listening on %s", url)
         show_dashboard_link(url, settings, admin_key)
         await stop.wait()

@@ -111,10 +111,11 @@ class Client(httpx.Client):
 
 
 @contextlib.contextmanager
-def gateway_process(log, *arguments, command="serve", **client_options):
+def gateway_process(log, *arguments, command="serve", stdin=None, **client_options):
     """`kvfold serve` on a free port, with its stderr in the file `log`."""
     with log.open("w") as stderr:
-        process = subprocess.Popen([*KVFOLD, command, "--port", "0", *arguments], stderr=stderr)
+        line = [*KVFOLD, command, "--port", "0", *arguments]
+        process = subprocess.Popen(line, stdin=stdin, stderr=stderr)
     try:
         listening = wait_until(lambda: re.search(r'listening on (\S+?)["\n]', log.read_text()), 60)
         kept = re.search(r'the admin key is in (.+?)["\n]', log.read_text())

@@ -33,8 +33,8 @@ MAY_IMPORT = {
     "router.discovery": "config indexer.events router.fleet",
     "router.auth": "config router.net router.engines router.fleet",
     "router.routing": (
-        "config cext.cost indexer indexer.service router.net router.engines router.scheduling "
-        "router.telemetry router.fleet"
+        "config cext.cost indexer indexer.core indexer.service router.net router.engines "
+        "router.scheduling router.telemetry router.fleet"
     ),
     "router.proxy": (
         "indexer router.net router.engines router.rendering router.telemetry router.fleet "

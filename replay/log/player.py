@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from msgspec import to_builtins
-from msgspec.structs import replace
 
 from ...config import Settings
 from ...decoder import records
@@ -63,7 +62,7 @@ class Player:
     def __init__(self, settings: Settings | None = None) -> None:
         """Of the settings it takes `medium_weights` and `max_blocks_per_pod`."""
         self.publishers = Publishers(settings or Settings())
-        self.log = DecisionLog(FIRST_STEP_S, keeps_all=True)
+        self.log = DecisionLog(FIRST_STEP_S, keeps_all=True)  # sums blocks and failures alone
         self.tally = Tally()
         self.counts: Counter[str] = Counter()
         self.weighted_tokens = 0.0  # the best pods' scores
@@ -95,6 +94,10 @@ class Player:
                 raise LogError(f"{place}: {error}") from None
         self._check_snapshot()
         self.log.point_at(self.now).blocks = self._blocks()
+
+    def unanswered(self) -> Iterator[Decision]:
+        """The requests that a gateway has sent, and whose result has not come."""
+        return (each.query.decision for each in self._awaiting.values() if each.sent)
 
     def _check_order(self, start: records.StartRecord, place: str) -> None:
         self._check_snapshot()
@@ -176,19 +179,20 @@ class Player:
         decision, best = awaited.query.decision, awaited.best
         self.counts.update(prompt_tokens=decision.prompt_tokens, hit_tokens=best.hit_tokens)
         self.weighted_tokens += best.score
-        if awaited.is_routed or not self._is_recorded:
-            self.log.add_prediction(decision, decision.t)
 
     def _decision(self, query: QueryRecord, predictions: list[PredictedHit]) -> Decision:
         """The decision for the pod that it was sent to or observed on, or else for the best pod."""
         name = "" if query.id is None else str(query.id)
         decision = Decision(name, self.now, model=query.model, prompt_tokens=len(query.tokens))
+        decision.number = self.counts["queries"]
         if query.routed:
             _choose(decision, predictions, query.routed.pod, query.routed.dp_rank)
         elif query.observed:
             _choose_observed(decision, predictions, query.observed)
-        elif predictions:
-            _choose(decision, predictions, predictions[0].pod, predictions[0].dp_rank)
+        else:
+            decision.hypothetical = True
+            if predictions:
+                _choose(decision, predictions, predictions[0].pod, predictions[0].dp_rank)
         return decision
 
     def _send(self, query: QueryRecord, prompt: Prompt, hit: int) -> _Sent | None:
@@ -219,6 +223,7 @@ class Player:
             _choose_observed(decision, awaited.predictions, result.observed)
         if not result.served:
             decision.error = "not_served"
+            self.log.point_at(decision.t).failed_requests += not query.is_score
         elif awaited.is_routed:
             self._count_tokens(awaited)
         self._compare(awaited, result, place)
@@ -240,11 +245,8 @@ class Player:
                 continue
             what = f"{place}: query {record.id!r}, pod {name!r}"
             self._count(what, _prediction(awaited.predictions, name, observed.dp_rank), observed)
-        if decision.delivered_tokens is not None:  # and counted
-            decision = replace(decision, delivered_tokens=None)
-        elif decision.pod in answers:
+        if decision.delivered_tokens is None and decision.pod in answers:
             decision.delivered_tokens = answers[decision.pod].hit_tokens
-        self.log.add_outcome(decision, decision.t)
 
     def _count(self, what: str, predicted: PredictedHit, observed: Observed) -> None:
         self.tally.add(what, predicted, observed)
@@ -270,6 +272,7 @@ def _choose_observed(
     """Choose the pod that answered. Of several, it is the one with the longest hit."""
     pod = max(observed, key=lambda name: observed[name].hit_tokens or 0)
     _choose(decision, predictions, pod, observed[pod].dp_rank)
+    decision.hypothetical = len(observed) > 1
 
 
 def _prediction(predictions: list[PredictedHit], pod: str, dp_rank: int | None) -> PredictedHit:

@@ -96,6 +96,11 @@ class Publishers:
         of_pods = sum(r.totals.repeats for ranks in self.seen.values() for r in ranks.values())
         return of_pods + sum(totals.repeats for totals in self.tier_totals.values())
 
+    def snapshot(self) -> Iterator[snapshot.Piece]:
+        """The pods' blocks, encoded as a gateway's are."""
+        saved = (rank.sequencer.save() for rank in self.ranks())
+        return snapshot.encode(self.indexer.seed, filter(None, saved))
+
     def start(self, seed: int | None) -> None:
         for rank in self.ranks():
             rank.totals.detach()

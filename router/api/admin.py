@@ -1,23 +1,21 @@
 """The routes under /kv/v1 that show the gateway's state and change its pods."""
 
 import logging
-import time
+from collections.abc import Callable, Iterator
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
 from starlette.responses import StreamingResponse
 
 from ...config import PodConfig
-from ...indexer.service.indexer import Indexer
 from ..fleet.fleet import await_first_probes
-from ..telemetry.decisions import DecisionLog
 from .rest import ADMIN, GUARDED, Json, TheFleet, json_body, part, read_json, validated
 from .status import TheReporter
 
 log = logging.getLogger(__name__)
 
 routes = APIRouter(prefix="/kv/v1")
-_Decisions = Annotated[DecisionLog, part("decisions")]
+_Snapshot = Annotated[Callable[[], Iterator[bytes]], part("snapshot")]
 _POD = json_body({"url": "http://127.0.0.1:8001"})
 
 
@@ -27,22 +25,10 @@ async def status(reporter: TheReporter) -> Response:
     return Json(reporter.status())
 
 
-@routes.get("/decisions", dependencies=GUARDED)
-async def decisions(recent: _Decisions) -> Response:
-    """Where the last requests went and why, the newest first."""
-    return Json({"decisions": [each.describe() for each in reversed(recent.decisions)]})
-
-
-@routes.get("/history", dependencies=GUARDED)
-async def history(recent: _Decisions) -> Response:
-    """Hits and times to first token: of the last ten minutes, or of a whole replayed log."""
-    return Json(recent.history(time.time()))
-
-
 @routes.get("/snapshot", dependencies=ADMIN)
-async def index_snapshot(indexer: Annotated[Indexer, part("indexer")]) -> Response:
+async def index_snapshot(snapshot: _Snapshot) -> Response:
     """The whole index, for a replica that starts with `--peer`."""
-    return StreamingResponse(indexer.snapshot(), media_type="application/octet-stream")
+    return StreamingResponse(snapshot(), media_type="application/octet-stream")
 
 
 @routes.get("/pods", dependencies=GUARDED)

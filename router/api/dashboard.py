@@ -1,4 +1,4 @@
-"""The dashboard's files, which need no key."""
+"""The files of the dashboard and of /docs, which need no key."""
 
 from functools import cache
 from importlib.resources import files
@@ -22,6 +22,11 @@ routes = APIRouter()
 @routes.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
 async def dashboard() -> Response:
     return await dashboard_file("index.html")
+
+
+@routes.api_route("/docs", methods=["GET", "HEAD"], include_in_schema=False)
+async def docs() -> Response:
+    return await dashboard_file("docs.html")
 
 
 @routes.get("/dashboard/{name}", include_in_schema=False)

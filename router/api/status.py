@@ -22,6 +22,17 @@ from .rest import TheFleet, part
 routes = APIRouter()
 
 
+class ReplayStatus(msgspec.Struct):
+    """The moment that a replay shows, among those that it can show."""
+
+    t: float
+    start: float
+    end: float
+    seeking: float | None = None  # the moment that the log is being played up to
+    reached: float | None = None  # on the way there
+    problem: str | None = None  # why the last moment that was asked for is not shown
+
+
 class Status(msgspec.Struct):
     """The reply to GET /kv/v1/status. A part that does not run is left out."""
 
@@ -33,7 +44,7 @@ class Status(msgspec.Struct):
     replicas: ReplicasStatus | UnsetType = UNSET
     events_listen: list[str] | UnsetType = UNSET
     picker_port: int | UnsetType = UNSET
-    replay: dict[str, float] | UnsetType = UNSET
+    replay: ReplayStatus | UnsetType = UNSET
 
 
 class StatusReporter:

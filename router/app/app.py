@@ -13,7 +13,7 @@ from ...config import Settings
 from ...config.loading import describe_errors
 from ...indexer.service.indexer import Indexer
 from ...indexer.storage.snapshot_store import SnapshotStore
-from ..api import admin, dashboard, dynamo, inference, metrics, models, score, status
+from ..api import admin, dashboard, decisions, dynamo, inference, metrics, models, score, status
 from ..net import tls
 from ..net.buffers import ALLOCATION, Allocation
 from ..net.errors import ApiError
@@ -56,10 +56,11 @@ def create_app(settings: Settings, indexer: Indexer | None = None) -> FastAPI:
         title="kvfold",
         version=version("kvfold"),
         lifespan=lambda app: running_parts(settings, app.state, trust, store, indexer),
+        docs_url=None,  # whose scripts come from the internet
         redoc_url=None,
     )
     app.state = SimpleNamespace()  # type: ignore[assignment]  # Starlette's is slow to read
-    for each in (status, inference, models, score, admin, dynamo, metrics, dashboard):
+    for each in (status, inference, models, score, admin, decisions, dynamo, metrics, dashboard):
         app.include_router(each.routes)
     for kind in (ApiError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _answer_error)

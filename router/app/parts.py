@@ -3,18 +3,22 @@
 import asyncio
 import logging
 import ssl
-from collections.abc import AsyncIterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from functools import partial
+from operator import attrgetter
 
 from starlette.datastructures import State
 
-from ...config import ConfigError, Settings
+from ...config import ConfigError, PodConfig, Settings
 from ...decoder.log_file import LogFile
 from ...indexer.events.subscriber import Subscriber
+from ...indexer.service.followed import FollowedPod
 from ...indexer.service.indexer import Indexer
 from ...indexer.storage.recorder import Recorder
 from ...indexer.storage.snapshot_store import SnapshotStore
+from ..api.decisions import LiveTraffic
 from ..api.models import ModelList
 from ..api.status import StatusReporter
 from ..auth.admin_key import admin_key_for
@@ -77,7 +81,8 @@ async def running_parts(
         state.proxy = Proxy(intake, router, renderer, owners, prefill_call, telemetry)
         state.indexer, state.fleet, state.router, state.renderer = indexer, fleet, router, renderer
         state.guard, state.cors, state.models = guard, cors, ModelList(fleet, keys, guard, cors)
-        state.decisions, state.metrics = telemetry.log, telemetry.metrics
+        state.traffic, state.metrics = LiveTraffic(telemetry, fleet, indexer), telemetry.metrics
+        state.snapshot = indexer.snapshot
         state.reporter = StatusReporter(router, renderer, indexer)
         state.pool, state.buffers = pool, Buffers(buffered_bytes, settings.client_timeout_s)
         state.max_body_bytes = settings.max_body_bytes
@@ -87,6 +92,21 @@ async def running_parts(
         await await_first_probes([fleet.add(pod) for pod in settings.pods])
         await optional.start(settings, state, subscriber, owners, stack)
         yield
+
+
+def show_index(
+    settings: Settings, state: State, indexer: Indexer, ranks: Iterable[FollowedPod]
+) -> None:
+    """Have the routes answer from another index, whose pods have no `url`, as a replay's do."""
+    fleet, by_pod = Fleet(indexer), defaultdict[str, list[FollowedPod]](list)
+    for rank in ranks:
+        by_pod[rank.name].append(rank)
+    for name, followed in by_pod.items():
+        pod = fleet.add(PodConfig.model_construct(name=name, model=followed[0].model))
+        pod.set_engines(sorted(followed, key=attrgetter("dp_rank")))
+        state.renderer.prepare(pod.model, pod.root)
+    state.indexer, state.fleet, state.router = indexer, fleet, Router(settings, fleet, indexer)
+    state.reporter = StatusReporter(state.router, state.renderer, indexer)
 
 
 class Reloader:

@@ -15,13 +15,12 @@ from ..net.upstream import Headers, HttpError, OutOfResources
 from ..rendering.renderer import Renderer
 from ..routing.messages import Abort, Outcome, Route, RouteRequest
 from ..routing.router import Router
+from ..telemetry.decisions import CLIENT_LEFT
 from ..telemetry.telemetry import Telemetry, warn
 from .disaggregation import prefill_body
 from .intake import Accepted, Intake
 from .response_reader import ResponseReader
 from .transport import ClientLeft, Head, ProxiedRequest, Transport
-
-CLIENT_LEFT = 499  # as nginx logs it
 
 
 class _NoResponse(Exception):
@@ -221,6 +220,7 @@ class Proxy:
                 decision.seen_tokens = self._telemetry.seen.note(
                     route.model, prompts, route.hit_step
                 )
+                self._telemetry.prompts.add(decision.number, prompts[0])
         decision.reason, decision.cost = route.reason, route.cost
         decision.prompt_tokens, decision.predicted_tokens = route.prompt_tokens, route.hit_tokens
         decision.available_tokens, decision.available_on = (

@@ -1,6 +1,7 @@
 """What became of requests: the newest one by one, and all of them over time. No I/O, no clock."""
 
 from collections import deque
+from http import HTTPStatus
 from typing import Any, Literal
 
 import msgspec
@@ -11,6 +12,7 @@ from .token_classes import TokenClasses, classify
 KEPT_DECISIONS = 200
 MAX_POINTS = 300
 LIVE_STEP_S = 2.0
+CLIENT_LEFT = 499  # as nginx logs it
 _FAILED_AS: dict[str | None, int] = {
     "broke_off": 502,
     "failed_in_stream": 502,
@@ -44,6 +46,8 @@ class Decision(msgspec.Struct):
     routing_s: float | None = None
     hold_s: float = 0.0
     ttft_s: float | None = None
+    number: int = 0  # unlike its id, no other request has it
+    hypothetical: bool = False  # a log does not say where it went, so its pod is the best one
 
     def outcome(self) -> int | None:
         """Its status, or if its reply began as a success and failed, the one that it deserved."""
@@ -58,10 +62,11 @@ class Decision(msgspec.Struct):
         return classify(self.prompt_tokens, hit, elsewhere, self.seen_tokens)
 
     def describe(self) -> dict[str, Any]:
-        fields = msgspec.structs.asdict(self)
+        fields, classes = msgspec.structs.asdict(self), self.token_classes()
         return {
             **{key: round(v, 6) if isinstance(v, float) else v for key, v in fields.items()},
             "cost": self.cost and self.cost.rounded(),
+            "token_classes": classes and classes._asdict(),
         }
 
 
@@ -72,14 +77,25 @@ def reason_by_hits(hit_tokens: int, available_tokens: int, cost: Cost | None = N
 
 
 class Point(msgspec.Struct):
-    """Sums over one step of time."""
+    """Sums over one step of time. docs/api.md has the fields."""
 
     requests: int = 0
+    failed_requests: int = 0
+    rejected_requests: int = 0
     prompt_tokens: int = 0
     available_tokens: int = 0
     predicted_tokens: int = 0
     reported_tokens: int = 0  # of the prompts whose hit the engine reported
     delivered_tokens: int = 0
+    classified_requests: int = 0
+    unreported_requests: int = 0  # of those
+    hypothetical_requests: int = 0
+    hit_tokens: int = 0
+    first_sight_tokens: int = 0
+    elsewhere_tokens: int = 0
+    evicted_tokens: int = 0
+    unclassified_reported_tokens: int = 0
+    unclassified_delivered_tokens: int = 0
     timed_requests: int = 0
     ttft_sum_s: float = 0.0
     ttft_max_s: float = 0.0
@@ -101,26 +117,46 @@ class DecisionLog:
 
     def __init__(self, step_s: float = LIVE_STEP_S, *, keeps_all: bool = False) -> None:
         self.decisions: deque[Decision] = deque(maxlen=KEPT_DECISIONS)
+        self.open: dict[int, Decision] = {}  # by number; they are not yet among those
         self._step_s = step_s
         self._keeps_all = keeps_all
         self._points: dict[int, Point] = {}
 
-    def add_prediction(self, decision: Decision, t: float) -> None:
+    def find(self, number: int) -> Decision | None:
+        finished = (each for each in self.decisions if each.number == number)
+        return self.open.get(number) or next(finished, None)
+
+    def add_served(self, decision: Decision, t: float) -> None:
         point = self.point_at(t)
         point.requests += 1
         point.prompt_tokens += decision.prompt_tokens
         point.available_tokens += decision.available_tokens
         point.predicted_tokens += decision.predicted_tokens
-
-    def add_outcome(self, decision: Decision, t: float) -> None:
-        point = self.point_at(t)
         if decision.delivered_tokens is not None:
             point.reported_tokens += decision.prompt_tokens
             point.delivered_tokens += decision.delivered_tokens
+        if classes := decision.token_classes():
+            point.classified_requests += 1
+            point.unreported_requests += decision.delivered_tokens is None
+            point.hypothetical_requests += decision.hypothetical
+            point.hit_tokens += classes.hit
+            point.first_sight_tokens += classes.first_sight
+            point.elsewhere_tokens += classes.elsewhere
+            point.evicted_tokens += classes.evicted
+        elif decision.delivered_tokens is not None:
+            point.unclassified_reported_tokens += decision.prompt_tokens
+            point.unclassified_delivered_tokens += decision.delivered_tokens
         if decision.ttft_s is not None:
             point.timed_requests += 1
             point.ttft_sum_s += decision.ttft_s
             point.ttft_max_s = max(point.ttft_max_s, decision.ttft_s)
+
+    def add_error(self, status: int, t: float) -> None:
+        """Count a request as failed, or as rejected if its client is at fault."""
+        if status >= 500 or status == HTTPStatus.TOO_MANY_REQUESTS:
+            self.point_at(t).failed_requests += 1
+        elif status != CLIENT_LEFT:
+            self.point_at(t).rejected_requests += 1
 
     def point_at(self, t: float) -> Point:
         while (step := int(t // self._step_s)) not in self._points:

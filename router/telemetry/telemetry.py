@@ -9,6 +9,7 @@ import time
 from starlette.types import Scope
 
 from .decisions import Decision, DecisionLog
+from .kept_prompts import KeptPrompts
 from .metrics import RequestMetrics
 from .token_classes import SeenPrompts
 
@@ -16,6 +17,7 @@ log = logging.getLogger("kvfold.requests")
 
 _USABLE_ID = re.compile(rb"[!-~]{1,128}")
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-([0-9a-f]{32})-")
+_NOT_LOGGED = ("id", "t", "number", "hypothetical")
 
 
 class Telemetry:
@@ -23,6 +25,7 @@ class Telemetry:
         self.log = DecisionLog()
         self.metrics = RequestMetrics()
         self.seen = SeenPrompts()
+        self.prompts = KeptPrompts()
         self._logs_requests = logs_requests
         self._prefix = secrets.token_hex(4)
         self._numbers = itertools.count(1)
@@ -32,29 +35,32 @@ class Telemetry:
         headers = dict(scope["headers"])
         given, parent = headers.get(b"x-request-id"), headers.get(b"traceparent")
         trace = _TRACEPARENT.match(parent) if parent else None
-        return Decision(
-            given.decode() if given and _USABLE_ID.fullmatch(given) else self._new_id(),
+        number = next(self._numbers)
+        decision = self.log.open[number] = Decision(
+            given.decode() if given and _USABLE_ID.fullmatch(given) else f"{self._prefix}-{number}",
             time.time(),
             trace[1].decode() if trace else None,
+            number=number,
         )
+        return decision
 
     def conclude(self, decision: Decision, *, could_hit: bool) -> None:
         """Count and log a finished request. Hit rates take it if it `could_hit` and was served."""
-        is_counted = could_hit and (decision.outcome() or 0) // 100 == 2
+        status = decision.outcome() or 0
+        is_counted = could_hit and status // 100 == 2
+        del self.log.open[decision.number]
         self.log.decisions.append(decision)
         self.metrics.count(decision, counts_tokens=is_counted)
         if is_counted:
-            self.log.add_prediction(decision, now := time.time())
-            self.log.add_outcome(decision, now)
+            self.log.add_served(decision, time.time())
+        elif status >= 400:
+            self.log.add_error(status, time.time())
         if self._logs_requests:
-            fields = {k: v for k, v in decision.describe().items() if k not in ("id", "t")}
+            fields = {k: v for k, v in decision.describe().items() if k not in _NOT_LOGGED}
             log.info("request", extra={"fields": _ids_of(decision) | fields})
 
     def count_retry(self, kind: str) -> None:
         self.metrics.retries[kind] += 1
-
-    def _new_id(self) -> str:
-        return f"{self._prefix}-{next(self._numbers)}"
 
 
 def warn(decision: Decision, message: str) -> None:

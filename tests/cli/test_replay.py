@@ -164,7 +164,7 @@ def test_serve_answers_for_that_moment_and_changes_nothing(tmp_path):
         assert (pod["last_seq"], pod["blocks"]) == (0, {"GPU": 2, "CPU": 3})
         (point,) = gateway.get("/kv/v1/history").json()["points"]
         assert (point["t"], point["delivered_tokens"], point["blocks"]) == (1, 48, 5)
-        assert gateway.get("/kv/v1/status").json()["replay"] == {"t": 1}
+        assert gateway.get("/kv/v1/status").json()["replay"]["t"] == 1
         assert gateway.delete("/kv/v1/pods/a").status_code == 409
         assert gateway.post("/kv/v1/pods", json={"url": gateway.url}).status_code == 409
         assert gateway.post("/v1/completions", json={"prompt": [1]}).status_code == 409

@@ -48,6 +48,10 @@ class Page:
         found = f"[...document.querySelectorAll({selector!r})].filter((e) => e.checkVisibility())"
         return self.value(f"{found}.map((e) => e.innerText ?? e.textContent)")
 
+    def click(self, selector):
+        """As a script does, since the page may replace an element at any time."""
+        self.value(f"document.querySelector({selector!r}).click()")
+
     def submit(self, field, text):
         element = self.browser.find_element("id", field)
         element.clear()

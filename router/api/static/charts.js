@@ -1,76 +1,59 @@
-// The figures and plots of GET /kv/v1/history.
+// The plots of GET /kv/v1/history.
 
-import { byId, count, duration, html, moment, note, percent, ratio, show, span, svg } from "./dom.js";
+import { byId, duration, html, moment, note, percent, show, span, svg } from "./dom.js";
+import { hitRate, meanTtft, merged, onBestPod, predicted } from "./sums.js";
 
 const HEIGHT = 160;
 const MARGIN = { left: 54, right: 8, top: 8, bottom: 20 };
-const MOST_POINTS = 60;
-const MOST_DOTS = 20;
+const MOST_POINTS = 30;
 const DAY_S = 86400;
 
-const available = (p) => ratio(p.available_tokens, p.prompt_tokens);
-const predicted = (p) => ratio(p.predicted_tokens, p.prompt_tokens);
-const delivered = (p) => ratio(p.delivered_tokens, p.reported_tokens);
-const meanTtft = (p) => ratio(p.ttft_sum_s, p.timed_requests);
 const compact = (n) => n.toLocaleString("en-US", { notation: "compact" });
 
-function merged(points) {
-  const sums = {};
-  for (const point of points) {
-    for (const [key, value] of Object.entries(point)) sums[key] = (sums[key] ?? 0) + value;
-  }
-  const longest = Math.max(...points.map((point) => point.ttft_max_s));
-  return { ...sums, t: points[0]?.t, ttft_max_s: longest, blocks: points.at(-1)?.blocks };
+// Sums over equal spans of time, since a rate over a request or two is only noise. Idle ones are null.
+function resampled(points, start, end, step) {
+  const size = step * Math.max(1, Math.ceil((end - start) / step / MOST_POINTS));
+  const spans = Array.from({ length: MOST_POINTS + 2 }, () => []);
+  for (const point of points) spans[Math.floor(point.t / size) - Math.floor(start / size)]?.push(point);
+  return spans.map((some) => (some.length ? merged(some) : null));
 }
 
-// A rate over a request or two is only noise.
-function thinned(points) {
-  const size = Math.ceil(points.length / MOST_POINTS);
-  const starts = points.map((_, at) => at).filter((at) => at % size === 0);
-  return starts.map((at) => merged(points.slice(at, at + size)));
-}
-
-export function showHistory(history, pods, status) {
-  const all = merged(history.points);
-  const up = pods.filter((pod) => pod.healthy).length;
-  const held = status.held ? `; ${status.held} held` : "";
-  const figures = [
-    ["Cached on the best pod", percent(available(all))],
-    ["Predicted on the chosen", percent(predicted(all))],
-    ["Delivered by the engine", percent(delivered(all))],
-    ["Mean time to first token", duration(meanTtft(all))],
-    [status.replay ? "Queries" : "Served in 10 minutes", count(all.requests ?? 0)],
-    [status.replay ? "Pods" : "Pods up", status.replay ? count(pods.length) : `${up} of ${pods.length}${held}`],
-  ];
-  show("figures", figures.map(([name, value]) =>
-    html("div", { class: "card" }, html("dt", {}, name), html("dd", {}, value))));
-
-  byId("blocks").parentElement.hidden = !status.replay;
-  plot("hits", history, percent, "No requests to show.", 1, [
-    ["available", "third", available],
-    ["delivered", "first", delivered],
+export function showCharts({ points, now, step_s }, replay) {
+  const start = Math.min(replay?.start ?? now, points[0]?.t ?? now);
+  const end = Math.max(replay?.end ?? now, points.at(-1)?.t ?? now, start + step_s);
+  const sums = { start, end, points: resampled(points, start, end, step_s) };
+  byId("blocks").parentElement.hidden = !replay;
+  byId("ttft").parentElement.hidden = Boolean(replay) && !points.some((point) => point.timed_requests);
+  plot("hits", sums, percent, "No requests to show.", 1, [
+    ["on the best pod (hypothetical)", "third", onBestPod],
+    ["hit rate", "first", hitRate],
     ["predicted", "second", predicted],
   ]);
-  plot("ttft", history, duration, "No streamed requests to show.", null, [
+  plot("ttft", sums, duration, "No streamed requests to show.", null, [
     ["mean", "first", meanTtft],
     ["longest", "second", (p) => (p.timed_requests ? p.ttft_max_s : null)],
   ]);
-  plot("blocks", history, compact, "No events to show.", null, [["all pods", "first", (p) => p.blocks]]);
+  plot("blocks", sums, compact, "No events to show.", null, [["all pods", "first", (p) => p.blocks]]);
 }
 
-function plot(id, { points, now, step_s }, words, ifEmpty, fixedTop, series) {
-  const lines = series.map(([name, kind, of]) => ({
-    name,
-    kind,
-    values: thinned(points).map((point) => [point.t, of(point)]).filter(([, value]) => value != null),
-  }));
-  const values = lines.flatMap((line) => line.values.map(([, value]) => value));
+// The runs of [time, value] between spans that have no value, so that no line crosses idle time.
+function stretches(points, of) {
+  const found = [[]];
+  for (const point of points) {
+    const value = point && of(point);
+    if (value == null) found.push([]);
+    else found.at(-1).push([point.t, value]);
+  }
+  return found.filter((stretch) => stretch.length);
+}
+
+function plot(id, { start, end, points }, words, ifEmpty, fixedTop, series) {
+  const lines = series.map(([name, kind, of]) => ({ name, kind, parts: stretches(points, of) }));
+  const values = lines.flatMap((line) => line.parts.flat().map(([, value]) => value));
   if (!values.length) return show(id, note(ifEmpty));
 
   const width = byId(id).clientWidth;
   const top = fixedTop ?? roundedUp(Math.max(...values));
-  const start = points[0].t;
-  const end = Math.max(now, points.at(-1).t, start + step_s);
   const x = (t) => MARGIN.left + ((t - start) / (end - start)) * (width - MARGIN.left - MARGIN.right);
   const y = (v) => MARGIN.top + (1 - Math.min(v / top, 1)) * (HEIGHT - MARGIN.top - MARGIN.bottom);
   const axes = [
@@ -81,12 +64,12 @@ function plot(id, { points, now, step_s }, words, ifEmpty, fixedTop, series) {
     ...[[start, "start"], [end, "end"]].map(([t, anchor]) =>
       svg("text", { x: x(t), y: HEIGHT - 4, "text-anchor": anchor }, moment(t, end - start > DAY_S))),
   ];
-  const marks = lines.flatMap(({ name, kind, values }) => [
-    svg("polyline", { class: kind, points: values.map(([t, v]) => `${x(t)},${y(v)}`).join(" ") }),
-    ...values.map(([t, v]) =>
-      svg("circle", { class: kind, cx: x(t), cy: y(v), r: 3, opacity: +(values.length <= MOST_DOTS) },
+  const marks = lines.flatMap(({ name, kind, parts }) => parts.flatMap((part) => [
+    svg("polyline", { class: kind, points: part.map(([t, v]) => `${x(t)},${y(v)}`).join(" ") }),
+    ...part.map(([t, v]) =>
+      svg("circle", { class: kind, cx: x(t), cy: y(v), r: 3, opacity: +(part.length === 1) },
         svg("title", {}, `${moment(t)}: ${name} ${words(v)}`))),
-  ]);
+  ]));
   const label = byId(id).previousElementSibling.textContent;
   show(id,
     svg("svg", { width, height: HEIGHT, role: "img", "aria-label": label }, axes, marks),

@@ -18,6 +18,16 @@ export const svg = (tag, attributes, ...children) =>
 export const span = (kind, text) => html("span", { class: kind }, text);
 export const note = (text) => html("p", { class: "faint" }, text);
 
+// A column is its heading, its cell and its class, or false if it is left out.
+export function table(allColumns, rows, below = () => null) {
+  const columns = allColumns.filter(Boolean);
+  const cells = (row) => columns.map(([, of, kind]) => html("td", { class: kind }, span("cell", of(row))));
+  const extra = (row) => below(row) && html("tr", {}, html("td", { colspan: columns.length }, below(row)));
+  return html("table", {},
+    html("thead", {}, html("tr", {}, columns.map(([name, , kind]) => html("th", { class: kind }, name)))),
+    html("tbody", {}, rows.flatMap((row) => [html("tr", {}, cells(row)), extra(row)])));
+}
+
 // Leaves what has not changed, so that a selection or a tooltip stays.
 export function show(id, ...children) {
   const place = byId(id);
@@ -27,6 +37,7 @@ export function show(id, ...children) {
 
 export const ratio = (part, whole) => (whole ? part / whole : null);
 export const count = (n) => (n == null ? NONE : n.toLocaleString("en-US"));
+export const counted = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const percent = (share) => (share == null ? NONE : `${+(100 * share).toFixed(1)}%`);
 export const duration = (s) =>
   s == null ? NONE : s < 1 ? `${+(1000 * s).toPrecision(3)} ms` : `${+s.toPrecision(3)} s`;

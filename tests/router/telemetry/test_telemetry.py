@@ -145,7 +145,7 @@ def test_the_dashboards_files_and_metrics_need_no_key_but_its_data_does(start_ga
 def test_history_is_bounded(keeps_all):
     activity = DecisionLog(1, keeps_all=keeps_all)
     for second in range(5000):
-        activity.add_prediction(Decision("", second, prompt_tokens=2), second)
+        activity.add_served(Decision("", second, prompt_tokens=2), second)
     points = activity.history(5000)["points"]
     assert MAX_POINTS / 2 <= len(points) <= MAX_POINTS
     assert sum(p["prompt_tokens"] for p in points) == 2 * (5000 if keeps_all else MAX_POINTS)
