@@ -30,7 +30,7 @@ function draw() {
   const rows = listed.filter((d) => matches(d, words));
   const columns = [
     ["Time", (d) => moment(d.t)],
-    ["Request", (d) => html("button", { class: "link", "data-number": d.number }, d.id || `number ${d.number}`), "name"],
+    ["Request", (d) => html("button", { class: "link", title: d.id, "data-number": d.number }, d.id || `number ${d.number}`)],
     ["Pod", (d) => (d.pod == null ? NONE : podName(d.pod, d.dp_rank)), "name"],
     ["Why", (d) => span(hasFailed(d) ? "bad" : d.isOpen ? "good" : null, why(d, isReplay) || NONE), "words"],
     ["Prompt", (d) => count(d.prompt_tokens), "number"],

@@ -47,5 +47,5 @@ export const podName = (name, rank) => (rank ? `${name} rank ${rank}` : name);
 export function moment(t, withDate = false) {
   if (t < 1e9) return `${+t.toFixed(2)} s`;
   const date = new Date(1000 * t);
-  return withDate ? date.toLocaleString() : date.toLocaleTimeString([], { hourCycle: "h23" });
+  return withDate ? date.toLocaleString([], { hourCycle: "h23" }) : date.toLocaleTimeString([], { hourCycle: "h23" });
 }

@@ -26,9 +26,10 @@ export function showFigures({ points }, pods, { replay, held }) {
     replay
       ? figure("Pods", count(pods.length), "at this moment")
       : figure("Pods up", `${up} of ${pods.length}`, "healthy and connected", up < pods.length ? "bad" : null));
+  const none = replay ? "The log has no served request up to this moment." : `No request was served ${period}.`;
   show("classes",
     hitRate(all) == null ? null : classBar((kind) => all[`${kind}_tokens`]),
-    note(requests ? coverage(all).filter(Boolean).join(" ") : `No request has been served ${period}.`));
+    note(requests ? coverage(all).filter(Boolean).join(" ") : none));
 }
 
 function source({ classified_requests: covered, unreported_requests: unreported }) {
@@ -42,7 +43,7 @@ function coverage(all) {
   const theirs = ratio(all.unclassified_delivered_tokens, all.unclassified_reported_tokens);
   return [
     covered > unreported && `The hit is the engine's own count for ${counted(covered - unreported, "request")}.`,
-    unreported && `It is kvfold's prediction for ${counted(unreported, "request")} with no count from the engine, such as a stream without usage.`,
+    unreported && `The hit is kvfold's prediction for ${counted(unreported, "request")} with no count from the engine, such as a stream without usage.`,
     hypothetical && `The log does not say which pod served ${counted(hypothetical, "request")}, so the best pod is assumed.`,
     leftOut && `This leaves out ${counted(leftOut, "request")} whose token ids are unknown, as with previous_response_id.`,
     theirs != null && `Where the engine gave a count for those, ${percent(theirs)} of the tokens were cached.`,

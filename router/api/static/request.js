@@ -4,7 +4,7 @@ import { LEGEND, podBlocks } from "./blocks.js";
 import { call } from "./call.js";
 import { classBar } from "./classes.js";
 import { byId, count, counted, html, moment, note, podName, show, table } from "./dom.js";
-import { why } from "./why.js";
+import { hasFailed, why } from "./why.js";
 
 const TERMS = {
   backlog: "prefill that was ahead of it",
@@ -35,7 +35,7 @@ export async function showRequest(d, isReplay) {
   show("request-name", `Request ${d.id || `number ${d.number}`}`);
   show("request-facts",
     html("p", {}, `It came at ${moment(d.t)} and ${went} (${why(d, isReplay)}). `, d.pod == null ? null : hits),
-    d.token_classes && d.prompt_tokens ? classBar((kind) => d.token_classes[kind]) : null,
+    d.token_classes && d.prompt_tokens && !hasFailed(d) ? classBar((kind) => d.token_classes[kind]) : null,
     d.cost && costTerms(d.cost));
   show("request-blocks", note("Looking up its blocks."));
   byId("request").showModal();
