@@ -13,7 +13,6 @@ from kvfold.indexer.core import snapshot
 from kvfold.replay.log import served_player
 from kvfold.replay.log.player import Player
 from kvfold.replay.log.publishers import THE_LOG
-from kvfold.replay.log.requests import Requests
 from kvfold.replay.log.rereading import RereadableLog
 from kvfold.replay.log.serve import serving_replay
 from kvfold.replay.log.timeline import Timeline
@@ -21,7 +20,7 @@ from kvfold.router.telemetry.decisions import KEPT_DECISIONS
 from kvfold.router.telemetry.token_classes import TokenClasses
 from tests.proxying import answer, complete, pause_streams, send_and_stay
 from tests.samples import HYBRID, LOGS, queries_in
-from tests.servers import Client, gateway_process, wait_until
+from tests.servers import Client, gateway_process, run_kvfold, wait_until
 from tests.wire import prompt
 
 
@@ -58,11 +57,11 @@ def assert_it_shows_the_capture_up_to(gateway, t):
         assert total(gateway, key) == sum(each.hit for each in queries)
 
 
-def test_the_classes_are_those_that_a_report_reads(serve):
-    classes = [r.decision.token_classes() for r in Requests(Player()).read(read_log(HYBRID))]
+def test_the_classes_are_the_reports(serve):
+    report = json.loads(run_kvfold("report", HYBRID, "--json").stdout)
     gateway = serve(HYBRID)
     shown = [total(gateway, f"{name}_tokens") for name in TokenClasses._fields]
-    assert shown == list(map(sum, zip(*classes, strict=True)))
+    assert shown == [report[name] for name in TokenClasses._fields]
     assert (shown[0], sum(shown), total(gateway, "hypothetical_requests")) == (19_664, 32_630, 0)
 
 
