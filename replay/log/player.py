@@ -42,7 +42,6 @@ class _Sent(NamedTuple):
 class LoggedQuery:
     """A query of the log. Its `decision` and `result` are filled in as later records come."""
 
-    prompt: Prompt
     decision: Decision
     is_score: bool  # a gateway only scored it, and sent it nowhere
     result: ResultRecord | None = None
@@ -68,7 +67,7 @@ class Player:
         self.weighted_tokens = 0.0  # the best pods' scores
         self.last_loss: records.LostRecord | None = None
         self.now = 0.0
-        self.on_query: Callable[[LoggedQuery], None] = lambda _: None
+        self.on_query: Callable[[LoggedQuery, Prompt], None] = lambda *_: None
         self.on_batch: Callable[[Rank], None] = lambda _: None  # after it is applied
         self._is_recorded = False  # by a gateway, so that a query which is not routed is a score
         self._scheduler = Scheduler(self.publishers.indexer.lookup)
@@ -164,7 +163,7 @@ class Player:
         sent = self._send(query, prompt, decision.predicted_tokens)
         best = next(iter(scores.pods), PodScore("", 0, 0, {}, 0.0))
         is_routed = query.routed is not None
-        logged = LoggedQuery(prompt, decision, self._is_recorded and not is_routed)
+        logged = LoggedQuery(decision, self._is_recorded and not is_routed)
         awaited = _Awaited(logged, predictions, is_routed, best, query.observed or {}, sent)
         if query.routed or not self._is_recorded:
             self.log.decisions.append(decision)
@@ -172,7 +171,7 @@ class Player:
             self._count_tokens(awaited)
         self._compare(awaited, query, place)
         self._await(query.id, awaited)
-        self.on_query(logged)
+        self.on_query(logged, prompt)
         return {"id": query.id, **to_builtins(scores)}
 
     def _count_tokens(self, awaited: _Awaited) -> None:

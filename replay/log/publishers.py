@@ -36,7 +36,8 @@ class MisplacedRecord(ValueError):
 class Rank:
     """One publisher of a pod. Its totals go on when the log gives it a new cache."""
 
-    def __init__(self, followed: FollowedPod) -> None:
+    def __init__(self, followed: FollowedPod, *, keeps_stores: bool) -> None:
+        self._keeps_stores = keeps_stores  # else `stores` and `peak_tokens` stay as they are
         self.totals: Totals = Totals()
         self.tally = Tally()
         self.stores = Stores(array("Q"), 0, 0)  # of its last batch
@@ -47,7 +48,8 @@ class Rank:
         assert followed.subscription
         self.followed, self.sequencer = followed, followed.subscription.sequencer
         self.sequencer.is_connected = True
-        self.sequencer.cache.keep_stores()
+        if self._keeps_stores:
+            self.sequencer.cache.keep_stores()
         self.target = Target(followed.name, followed.dp_rank, followed.model, followed.cache)
         self.was_redeclared = False
         self.totals.attach(self.sequencer)
@@ -60,8 +62,9 @@ class Rank:
             sequencer.on_restart(now)  # another log, though its bytes may be the same
         self.was_redeclared = False
         sequencer.on_live_run(record.seq, [payload], now)
-        self.stores = stores = sequencer.cache.take_stores()
-        self.peak_tokens = max(self.peak_tokens, stores.cached_blocks * stores.block_size)
+        if self._keeps_stores:
+            self.stores = stores = sequencer.cache.take_stores()
+            self.peak_tokens = max(self.peak_tokens, stores.cached_blocks * stores.block_size)
         if before is None or sequencer.gaps + sequencer.restarts != losses:
             lifetimes.forget()
         if sequencer.last_seq != before:
@@ -84,6 +87,7 @@ class Publishers:
         self.tiers: dict[str, Sequencer[TierCache]] = {}
         self.seen: dict[str, dict[int, Rank]] = {}  # removed ones too
         self.tier_totals: dict[str, Totals[TierCache]] = defaultdict(Totals)  # likewise
+        self.keeps_stores = False  # of the ranks that come from now on
         self._settings = settings
         self.pieces: list[bytes] = []  # of a snapshot
         self.start(None)
@@ -209,7 +213,7 @@ class Publishers:
             if dp_rank in seen:
                 seen[dp_rank].attach(followed)
             else:
-                seen[dp_rank] = Rank(followed)
+                seen[dp_rank] = Rank(followed, keeps_stores=self.keeps_stores)
             pod.ranks[dp_rank] = seen[dp_rank]
         return pod.ranks[dp_rank]
 

@@ -48,7 +48,7 @@ class Requests:
         self.left_out: Counter[str] = Counter()  # "scores", "not_served", "other_models"
         self.takes_scores, self._model = takes_scores, model
         self._hasher = PromptHasher(secrets.randbits(64))
-        self._waiting: deque[tuple[LoggedQuery, int]] = deque()  # each with its stored tokens
+        self._waiting: deque[tuple[LoggedQuery, Prompt, int]] = deque()  # with its stored tokens
         self._waiting_tokens = 0
         self._partial_blocks = 0
         player.on_query, player.on_batch = self._note, self.stores.note
@@ -75,15 +75,15 @@ class Requests:
         histories = self.history, self.stores.history
         return min(each.remembered_tokens for each in histories if each.has_forgotten)
 
-    def _note(self, query: LoggedQuery) -> None:
+    def _note(self, query: LoggedQuery, prompt: Prompt) -> None:
         model = query.decision.model or ""
         if self._model not in (None, model):
             self.left_out["other_models"] += 1
         elif query.is_score and not self.takes_scores:
             self.left_out["scores"] += 1
-        elif query.prompt.tokens:
-            self._waiting.append((query, self.stores.stored_tokens(model, query.prompt)))
-            self._waiting_tokens += len(query.prompt.tokens)
+        elif prompt.tokens:
+            self._waiting.append((query, prompt, self.stores.stored_tokens(model, prompt)))
+            self._waiting_tokens += len(prompt.tokens)
 
     def _is_first_due(self) -> bool:
         first = self._waiting[0][0]
@@ -92,8 +92,8 @@ class Requests:
         return is_known or is_full
 
     def _take_first(self) -> Iterator[RecordedRequest]:
-        query, stored = self._waiting.popleft()
-        decision, prompt, result = query.decision, query.prompt, query.result
+        query, prompt, stored = self._waiting.popleft()
+        decision, result = query.decision, query.result
         length, model = len(prompt.tokens), decision.model or ""
         self._waiting_tokens -= length
         if result and not result.served:

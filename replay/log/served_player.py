@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from ...config import Settings
 from ...decoder import records
 from ...decoder.records import QueryRecord, Record
+from ...indexer import Prompt
 from ...router.routing.scores import RequestBlocks, blocks_of_request
 from ...router.telemetry.decisions import KEPT_DECISIONS, Decision
 from .player import LoggedQuery, Player, Reply
@@ -32,17 +33,17 @@ class ServedPlayer(Player):
         requests = Requests(self)
         note_request = self.on_query
 
-        def on_query(query: LoggedQuery) -> None:
-            note_request(query)
+        def on_query(query: LoggedQuery, prompt: Prompt) -> None:
+            note_request(query, prompt)
             if not query.is_score and self._requests_ahead < KEPT_DECISIONS:
-                self._keep_blocks(query)
+                self._keep_blocks(query.decision, prompt)
 
         self.on_query = on_query
         try:
             for request in requests.read(placed):
                 self.log.add_served(request.decision, request.decision.t)
         finally:  # free its history of all prompts
-            self.on_query, self.on_batch = lambda _: None, lambda _: None
+            self.on_query, self.on_batch = lambda *_: None, lambda _: None
         for decision in self.unanswered():
             if decision.number in self._blocks_then:  # else it is too old to be listed
                 self.log.open[decision.number] = decision
@@ -57,11 +58,11 @@ class ServedPlayer(Player):
         """What each pod had of the request's prompt when it came."""
         return self._blocks_then.get(decision.number)
 
-    def _keep_blocks(self, query: LoggedQuery) -> None:
-        decision, ranks = query.decision, self.publishers.ranks()
+    def _keep_blocks(self, decision: Decision, prompt: Prompt) -> None:
+        ranks = self.publishers.ranks()
         targets = [rank.target for rank in ranks if rank.target.model == decision.model]
         self._blocks_then[decision.number] = blocks_of_request(
-            self.publishers.indexer, query.prompt, targets, decision.pod, self.now
+            self.publishers.indexer, prompt, targets, decision.pod, self.now
         )
         if len(self._blocks_then) > KEPT_DECISIONS:
             self._blocks_then.popitem(last=False)

@@ -20,6 +20,7 @@ class StoreHistory:
         self.tokens: Counter[str] = Counter()  # "first_time", "same_pod" and "other_pod"
         self.on_repeat: Callable[[float, int], None] = lambda seconds, tokens: None
         self._player, self._model = player, model
+        player.publishers.keeps_stores = True
         self._lookaheads: dict[str, int] = {}
         self._numbers: dict[Rank, int] = {}
         self._peaks: dict[Rank, int] = {}

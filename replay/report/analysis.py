@@ -1,14 +1,16 @@
 """One pass over a recording, which ends in its `Findings`."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from operator import add
 from typing import IO
 
-from ...decoder.records import Record
+from ...decoder.records import BatchRecord, QueryRecord, Record
 from ...router.telemetry.token_classes import TokenClasses
 from ..log.player import Player
 from ..log.requests import RecordedRequest, Requests
+from ..log.times import EPOCH_S
 from .advice import advice
 from .curve import Curve
 from .differences import Differences
@@ -30,7 +32,8 @@ class Analysis:
         self._curve, self._differences = Curve(), Differences()
         self._hot = HotPrefixes(requests)
         self._returns, self._store_returns = ReturnTimes(), ReturnTimes()
-        self._times: list[float] = []  # the first and the last
+        self._first, self._last = math.inf, 0.0  # of the log's times
+        self._has_zero = False
         requests.stores.on_repeat = lambda s, tokens: self._store_returns.add(s, tokens, tokens)
 
     def run(self, placed: Iterable[tuple[str, Record]]) -> Findings:
@@ -43,8 +46,9 @@ class Analysis:
     def _timed(self, placed: Iterable[tuple[str, Record]]) -> Iterator[tuple[str, Record]]:
         for each in placed:
             if t := each[1].t:
-                first, last = self._times or (t, t)
-                self._times = [min(first, t), max(last, t)]
+                self._first, self._last = min(self._first, t), max(self._last, t)
+            elif isinstance(each[1], QueryRecord | BatchRecord):
+                self._has_zero = True  # which is a time only in a log that has no dates
             yield each
 
     def _add(self, request: RecordedRequest) -> None:
@@ -78,7 +82,8 @@ class Analysis:
 
     def _findings(self) -> Findings:
         stores, counts, pods = self._requests.stores, self._counts, list(self._pods())
-        first, last = self._times or (0.0, 0.0)
+        last = self._last
+        first = 0.0 if self._has_zero and last < EPOCH_S else min(self._first, last)
         returns = self._returns if counts["requests"] else self._store_returns
         findings = Findings(
             requests=counts["requests"],

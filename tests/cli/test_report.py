@@ -29,7 +29,7 @@ def report(*arguments):
 
 def test_text_json_and_html_agree_and_the_text_ends_in_advice(tmp_path):
     found = report(CAPTURE, "-o", page := tmp_path / "report.html")
-    assert (found["hit"], found["prompt_tokens"]) == (19_664, 32_630)
+    assert (found["hit"], found["prompt_tokens"], found["start"]) == (19_664, 32_630, 0)
     text = run_kvfold("report", CAPTURE).stdout
     assert " ".join(text.split()).endswith(" ".join(found["advice"]))
     for name in ("hit", "first_sight", "elsewhere", "evicted"):
