@@ -113,6 +113,8 @@ class Pod:
                 of_events = self._indexer.fill_status(engine.followed, entry)
                 of_engine = engine.problem(time.monotonic()) if self.healthy else None
                 entry.healthy, entry.problem = engine in in_service, of_engine or own or of_events
+                if not (config.url or entry.subscribed) and entry.last_seq is None:
+                    entry.healthy = False  # it has given no sign of life
                 entry.in_flight, entry.shared_in_flight = engine.in_flight, engine.shared_requests
             entries.append(entry)
         return entries

@@ -11,6 +11,7 @@ import httpx
 import pytest
 from aiohttp import web
 
+from tests.ports import free_ports
 from tests.proxying import (
     COMPLETION,
     answer,
@@ -566,6 +567,12 @@ def test_a_failed_transfer_is_tried_again_without_the_hand_over(start_gateway, a
     assert (reply.json(), "x-kvfold-prefill-pod" in reply.headers) == ({"from": "b"}, False)
     assert [b"kv_transfer_params" in body for _, body in b.requests] == [True, False]
     assert gateway.metric("pod_failures_total", pod="b", kind="handover") == 1
+
+
+def test_a_pod_with_no_url_is_not_healthy_before_it_has_connected(start_gateway, a):
+    absent = {"name": "z", "model": "m", "events": f"tcp://127.0.0.1:{free_ports(1)[0]}"}
+    (added,) = start_gateway(a.config).post("/kv/v1/pods", json=absent).json()["pods"]
+    assert added["healthy"] is False
 
 
 def test_a_pod_with_no_url_is_not_best_once_its_publisher_has_gone(start_gateway, a, b, restart):

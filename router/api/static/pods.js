@@ -5,7 +5,7 @@ import { NONE, count, note, podName, show, span, table } from "./dom.js";
 const MOST_PODS = 200;
 const STATES = { complete: "good", recovering: "warn", partial: "warn", silent: "bad" };
 
-// A pod with no `url` counts as healthy for its first seconds, even if nothing answers there.
+// A pod with no `url` stays healthy for some seconds after it loses its connection.
 export const isUp = (pod) => pod.healthy && (pod.events ? pod.subscribed : Boolean(pod.url));
 
 function health(pod) {
