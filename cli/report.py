@@ -54,7 +54,9 @@ def report(
             found = _analyse(logs, requests, lines)
         if not (found.pods or found.requests):
             models = ", ".join(map(repr, sorted(requests.models(of_all=True))))
-            lack = f"no model {model!r}, only {models}" if models else "no pods or requests"
+            lack = "no pods or requests"
+            if models or requests.left_out["other_models"]:
+                lack = f"no model {model!r}" + f", only {models}" * bool(models)
             raise LogError(f"{names}: it has {lack}")
         if lines and not found.requests:
             raise LogError(f"{names}: it has no requests for a trace; `serve --record` logs those")

@@ -144,6 +144,7 @@ class QueryRecord(_Record, tag="query"):
     observed: dict[str, Observed] | None = None
     routed: Routed | None = None
     t: _Time = 0.0
+    only_decodes: bool = False  # an earlier query is the same request's prefill
 
 
 class ResultRecord(_Record, tag="result"):

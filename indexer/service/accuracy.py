@@ -27,6 +27,7 @@ class Query(NamedTuple):
     reports_hit: bool = True  # the reply's `cached_tokens` is the hit of its one prompt
     path: str = ""
     conversation: bytes | None = None
+    only_decodes: bool = False  # another pod has done its prefill
 
 
 class Prediction(NamedTuple):

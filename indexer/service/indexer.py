@@ -141,7 +141,8 @@ class Indexer:
         ids = []
         if self._recorder:
             routed = Routed(pod.name, pod.dp_rank, query.hit_tokens)
-            ids = self.record_queries(request_id, pod.model, query.prompts, routed)
+            sent = request_id, pod.model, query.prompts, routed
+            ids = self.record_queries(*sent, only_decodes=query.only_decodes)
         return pod.accuracy.open(query, ids)
 
     def report(
@@ -165,7 +166,13 @@ class Indexer:
         return cached
 
     def record_queries(
-        self, name: str, model: str, prompts: Sequence[Prompt], routed: Routed | None = None
+        self,
+        name: str,
+        model: str,
+        prompts: Sequence[Prompt],
+        routed: Routed | None = None,
+        *,
+        only_decodes: bool = False,
     ) -> list[str]:
         """Add the prompts to any recording, and return their ids there."""
         if not self._recorder:
@@ -174,6 +181,7 @@ class Indexer:
         for query_id, (tokens, adapter, salt, mm) in zip(ids, prompts, strict=True):
             images = [Image(*image) for image in mm] or None
             query = QueryRecord(model, tokens, query_id, adapter, salt, images, None, routed, now)
+            query.only_decodes = only_decodes
             token_bytes = 36 if isinstance(tokens, list) else 4
             self._recorder.add([query], token_bytes * len(tokens) + len(salt or ""))
         return ids

@@ -44,8 +44,10 @@ class LoggedQuery:
 
     decision: Decision
     is_score: bool  # a gateway only scored it, and sent it nowhere
+    only_decodes: bool = False  # an earlier query is the same request's prefill
     result: ResultRecord | None = None
     is_open: bool = True  # its result may still come
+    open_until: int | None = None  # the number of the last query before its result
 
 
 class _Awaited(NamedTuple):
@@ -68,7 +70,7 @@ class Player:
         self.last_loss: records.LostRecord | None = None
         self.now = 0.0
         self.on_query: Callable[[LoggedQuery, Prompt], None] = lambda *_: None
-        self.on_batch: Callable[[Rank], None] = lambda _: None  # after it is applied
+        self.on_batch: Callable[[Rank], None] = lambda _: None  # or snapshot; after it is applied
         self._is_recorded = False  # by a gateway, so that a query which is not routed is a score
         self._scheduler = Scheduler(self.publishers.indexer.lookup)
         self._awaiting: OrderedDict[object, _Awaited] = OrderedDict()
@@ -101,6 +103,7 @@ class Player:
     def _check_order(self, start: records.StartRecord, place: str) -> None:
         self._check_snapshot()
         if start.t and start.t < self.now - JITTER_S:
+            self.counts["older_recordings"] += 1
             advice = "give logs in order, and record pods that belong together in one"
             log.warning(
                 "%s: this recording is older than the last, and replaces it; %s", place, advice
@@ -133,7 +136,8 @@ class Player:
                 self.counts["batches"] += 1
                 publishers.apply_to_tier(record, self.now)
             case records.SnapshotRecord():
-                publishers.load(record)
+                if rank := publishers.load(record):
+                    self.on_batch(rank)
             case records.RestartRecord():
                 publishers.restart(record, self.now)
             case records.RemovedRecord():
@@ -163,7 +167,7 @@ class Player:
         sent = self._send(query, prompt, decision.predicted_tokens)
         best = next(iter(scores.pods), PodScore("", 0, 0, {}, 0.0))
         is_routed = query.routed is not None
-        logged = LoggedQuery(decision, self._is_recorded and not is_routed)
+        logged = LoggedQuery(decision, self._is_recorded and not is_routed, query.only_decodes)
         awaited = _Awaited(logged, predictions, is_routed, best, query.observed or {}, sent)
         if query.routed or not self._is_recorded:
             self.log.decisions.append(decision)
@@ -218,6 +222,7 @@ class Player:
     def _conclude(self, awaited: _Awaited, result: ResultRecord, place: str) -> None:
         query, decision = awaited.query, awaited.query.decision
         query.result, query.is_open, decision.ttft_s = result, False, result.ttft_s
+        query.open_until = self.counts["queries"]
         if result.observed and not (awaited.is_routed or awaited.observed):
             _choose_observed(decision, awaited.predictions, result.observed)
         if not result.served:

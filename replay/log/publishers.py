@@ -62,14 +62,17 @@ class Rank:
             sequencer.on_restart(now)  # another log, though its bytes may be the same
         self.was_redeclared = False
         sequencer.on_live_run(record.seq, [payload], now)
-        if self._keeps_stores:
-            self.stores = stores = sequencer.cache.take_stores()
-            self.peak_tokens = max(self.peak_tokens, stores.cached_blocks * stores.block_size)
+        self.take_stores()
         if before is None or sequencer.gaps + sequencer.restarts != losses:
             lifetimes.forget()
         if sequencer.last_seq != before:
             lifetimes.note(payload, _published_at(payload, now))
         self.totals.note(record)
+
+    def take_stores(self) -> None:
+        if self._keeps_stores:
+            self.stores = stores = self.sequencer.cache.take_stores()
+            self.peak_tokens = max(self.peak_tokens, stores.cached_blocks * stores.block_size)
 
 
 @dataclass
@@ -159,10 +162,11 @@ class Publishers:
         self._tier(record.tier).on_live_run(record.seq, [message], now)
         self.tier_totals[record.tier].note(record)
 
-    def load(self, record: records.SnapshotRecord) -> None:
+    def load(self, record: records.SnapshotRecord) -> Rank | None:
+        """Take the piece. If it completes a pod's snapshot, return that publisher."""
         self.pieces.append(record.data)
         if record.more:
-            return
+            return None
         data, self.pieces, sequencer = b"".join(self.pieces), [], self._sequencer(record)
         try:
             seed, saved = snapshot.decode(data)
@@ -174,6 +178,10 @@ class Publishers:
         except ValueError as error:
             raise MisplacedRecord(f"the snapshot cannot be used: {error}") from None
         sequencer.on_loaded(record.seq, any(each.is_partial for each in saved))
+        if record.pod is None:
+            return None
+        (rank := self._rank(record.pod, record.dp_rank)).take_stores()
+        return rank
 
     def restart(self, record: records.RestartRecord, now: float) -> None:
         self._sequencer(record).on_restart(now)

@@ -21,6 +21,7 @@ from .stores import StoreHistory
 REMEMBERED_BLOCKS = 6 << 20  # of prompts, at least; they take at most 600 MB
 MAX_WAITING = 20_000  # requests whose turn has not come, as an earlier one awaits its result
 MAX_WAITING_TOKENS = 32 << 20
+_LAST_NUMBER = 2**32 - 1
 
 
 class RecordedRequest(NamedTuple):
@@ -37,6 +38,10 @@ class RecordedRequest(NamedTuple):
     @property
     def repeated_blocks(self) -> int:
         return self.runs[-1].stop if self.runs else 0
+
+    def was_running(self, run: Run) -> bool:
+        """Tell whether the last request that had those blocks had no result yet when this came."""
+        return self.decision.number <= run.source
 
 
 class Requests:
@@ -81,7 +86,7 @@ class Requests:
             self.left_out["other_models"] += 1
         elif query.is_score and not self.takes_scores:
             self.left_out["scores"] += 1
-        elif prompt.tokens:
+        elif prompt.tokens and not query.only_decodes:
             self._waiting.append((query, prompt, self.stores.stored_tokens(model, prompt)))
             self._waiting_tokens += len(prompt.tokens)
 
@@ -105,7 +110,8 @@ class Requests:
             self._partial_blocks += 1
             hashes.append(2**64 - self._partial_blocks)  # prefix hashes are below 2**61
         ids = array("Q", hashes)
-        runs = self.history.use(hashes, model, size, decision.t, ids=ids)
+        open_until = min(query.open_until or _LAST_NUMBER, _LAST_NUMBER)
+        runs = self.history.use(hashes, model, size, decision.t, open_until, ids)
         repeated = runs[-1].stop if runs else 0
         cached = max(stored, decision.available_tokens, decision.delivered_tokens or 0)
         seen = max(repeated, min(cached, length) // size)

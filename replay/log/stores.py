@@ -16,8 +16,10 @@ class StoreHistory:
 
     def __init__(self, player: Player, model: str | None) -> None:
         self.block_sizes: dict[str, int] = {}  # by model; its hits are multiples of that
+        self.has_other_block_sizes = False  # than those
         self.cache_tokens = 0  # the most that the pods of one moment have each shown room for
         self.tokens: Counter[str] = Counter()  # "first_time", "same_pod" and "other_pod"
+        self.has_begun_again = False  # and forgotten what earlier recordings stored
         self.on_repeat: Callable[[float, int], None] = lambda seconds, tokens: None
         self._player, self._model = player, model
         player.publishers.keeps_stores = True
@@ -27,20 +29,23 @@ class StoreHistory:
         self._begin()
 
     def note(self, rank: Rank) -> None:
-        """Count what the rank's last batch has stored."""
+        """Count what the rank's last batch or snapshot has stored."""
         (hashes, size, _), cache, now = rank.stores, rank.sequencer.cache, self._player.now
-        if not hashes or self._model not in (None, cache.model):
+        if not size or self._model not in (None, cache.model):
             return
         if self._seed != self._player.publishers.indexer.seed:
             self._begin()
         if cache.hit_step:
-            self.block_sizes.setdefault(cache.model, cache.hit_step)
+            first = self.block_sizes.setdefault(cache.model, cache.hit_step)
+            self.has_other_block_sizes |= cache.hit_step != first
             self._lookaheads[cache.model] = cache.lookahead
         if self._peaks.get(rank) != rank.peak_tokens:
             present = set(self._player.publishers.ranks())
             self._peaks = {each: peak for each, peak in self._peaks.items() if each in present}
             self._peaks[rank] = rank.peak_tokens
             self.cache_tokens = max(self.cache_tokens, sum(self._peaks.values()))
+        if not hashes:
+            return
         number = self._numbers.setdefault(rank, len(self._numbers))
         self.tokens["first_time"] += len(hashes) * size
         for run in self.history.use(hashes, cache.model, size, now, number):
@@ -60,4 +65,5 @@ class StoreHistory:
     def _begin(self) -> None:
         """Start afresh, since a recording with another seed has other prefix hashes."""
         self._seed = self._player.publishers.indexer.seed
+        self.has_begun_again = bool(self.tokens)
         self._hasher, self.history = PromptHasher(self._seed), BlockHistory(REMEMBERED_BLOCKS)

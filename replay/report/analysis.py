@@ -28,7 +28,8 @@ class Analysis:
         self._trace = TraceWriter(trace, requests) if trace else None
         self._classes = [0] * len(TokenClasses._fields)
         self._counts: Counter[str] = Counter()
-        self._by_pod: dict[object, Counter[str]] = defaultdict(Counter)
+        self._by_pod: dict[tuple[str, int], Counter[str]] = defaultdict(Counter)
+        self._models: dict[tuple[str, int], str] = {}  # of the pods that served
         self._curve, self._differences = Curve(), Differences()
         self._hot = HotPrefixes(requests)
         self._returns, self._store_returns = ReturnTimes(), ReturnTimes()
@@ -40,7 +41,10 @@ class Analysis:
         for request in self._requests.read(self._timed(placed)):
             self._add(request)
         findings = self._findings()
-        findings.notes, findings.advice = notes(findings, self._requests), advice(findings)
+        ranks = self._requests.ranks()
+        has_evicted = any(rank.totals.counts()["removed_blocks"] for rank in ranks)
+        findings.notes = notes(findings, self._requests)
+        findings.advice = advice(findings, has_evicted=has_evicted)
         return findings
 
     def _timed(self, placed: Iterable[tuple[str, Record]]) -> Iterator[tuple[str, Record]]:
@@ -56,16 +60,14 @@ class Analysis:
         classes = decision.token_classes()
         assert classes
         self._classes = [*map(add, self._classes, classes)]
-        seen, on_pod = (
-            sum(classes) - classes.first_sight,
-            self._by_pod[decision.pod, decision.dp_rank],
-        )
+        seen = sum(classes) - classes.first_sight
+        stored = max(request.stored_tokens, classes.hit + classes.elsewhere)
         self._counts["requests"] += 1
         self._counts["reported"] += decision.delivered_tokens is not None
-        self._counts["not_yet_stored"] += min(classes.evicted, max(0, seen - request.stored_tokens))
-        on_pod["requests"] += 1
-        on_pod["prompt_tokens"] += decision.prompt_tokens
-        on_pod["hit"] += classes.hit
+        if decision.pod is not None:
+            self._counts["hypothetical"] += decision.hypothetical
+            self._models[pod := (decision.pod, decision.dp_rank or 0)] = decision.model or ""
+            self._by_pod[pod].update(requests=1, tokens=decision.prompt_tokens, hit=classes.hit)
 
         distance = stop = 0
         for run in request.runs:
@@ -73,6 +75,8 @@ class Analysis:
             self._curve.add(distance := run.distance, stop - start)
             missed = max(0, stop - max(start, classes.hit))
             self._returns.add(decision.t - run.time, stop - start, missed)
+            if request.was_running(run):
+                self._counts["not_yet_stored"] += max(0, stop - max(start, stored))
             distance += stop - start
         self._curve.add(distance, seen - stop, is_reply=True)  # as old as the prompt before it
         self._hot.add(request)
@@ -85,13 +89,15 @@ class Analysis:
         last = self._last
         first = 0.0 if self._has_zero and last < EPOCH_S else min(self._first, last)
         returns = self._returns if counts["requests"] else self._store_returns
+        in_use = [pod for pod in pods if pod.cache_tokens or pod.requests]
         findings = Findings(
             requests=counts["requests"],
             reported_requests=counts["reported"],
+            hypothetical_requests=counts["hypothetical"],
             start=first,
             duration_s=round(last - first, 3),
             cache_tokens=stores.cache_tokens,
-            is_full=bool(stores.cache_tokens) and all(p.is_full for p in pods if p.cache_tokens),
+            is_full=bool(stores.cache_tokens) and all(pod.is_full for pod in in_use),
             return_times=returns.found() if last > first else [],
             stored=Stored(**stores.tokens),
             pods=pods,
@@ -106,12 +112,16 @@ class Analysis:
         return findings
 
     def _pods(self) -> Iterator[PodFindings]:
-        for rank in self._requests.ranks():
-            name, dp_rank, model = rank.target.name, rank.target.dp_rank, rank.target.model
-            served, lifetime = self._by_pod[name, dp_rank], rank.totals.lifetimes.means()[0]
-            traffic = served["requests"], served["prompt_tokens"], served["hit"]
-            cache = rank.peak_tokens, lifetime is not None, lifetime and round(lifetime, 3)
-            yield PodFindings(name, dp_rank, model, *traffic, *cache)
+        """Yield the publishers, and then the pods that served requests and have no events."""
+        ranks = {(rank.target.name, rank.target.dp_rank): rank for rank in self._requests.ranks()}
+        models = {pod: rank.target.model for pod, rank in ranks.items()} | self._models
+        for pod, model in models.items():
+            served, rank = self._by_pod[pod], ranks.get(pod)
+            traffic = served["requests"], served["tokens"], served["hit"]
+            size = rank.peak_tokens if rank else 0
+            lifetime = rank.totals.lifetimes.means()[0] if rank else None
+            cache = size, lifetime is not None, lifetime and round(lifetime, 3)
+            yield PodFindings(pod[0], pod[1], model, *traffic, *cache)
 
 
 def analyse(placed: Iterable[tuple[str, Record]]) -> Findings:

@@ -39,9 +39,10 @@ class Differences:
     def add(self, model: str, prompt: Prompt, seen: int) -> None:
         """Note a prompt whose first `seen` tokens an earlier one had."""
         tokens, found = array("I", prompt.tokens), None
+        # Other images have the same placeholder tokens, but nothing after them could be hit.
+        keys = hash((model, prompt.lora_name, prompt.cache_salt, *(name for name, _ in prompt.mm)))
         for at in _sample_starts(tokens, seen):
-            sample = tokens[at : at + SAMPLE_TOKENS].tobytes()
-            key = model, prompt.lora_name, prompt.cache_salt, sample
+            key = keys, tokens[at : at + SAMPLE_TOKENS].tobytes()
             if earlier := self._recent.pop(key, None):
                 self._kept_tokens -= len(earlier.tokens)
                 found = found or _compare(_Sampled(tokens, at), earlier, seen)
@@ -81,8 +82,8 @@ def _sample_starts(tokens: "array[int]", seen: int) -> Iterator[int]:
 
 def _compare(new: _Sampled, old: _Sampled, seen: int) -> Difference | None:
     """Return the difference before the samples, if it is short and has cost the rest its hit."""
-    position = _equal_start(new.tokens[: new.at], old.tokens[: old.at])
-    if position + MAX_DIFFERING < seen or position == new.at == old.at:
+    position = _equal_start(new.tokens[: new.at + 1], old.tokens[: old.at + 1])
+    if position + MAX_DIFFERING < seen or position > min(new.at, old.at):
         return None
     before = _equal_start(new.tokens[position : new.at][::-1], old.tokens[position : old.at][::-1])
     differing = max(new.at, old.at) - before - position

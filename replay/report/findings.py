@@ -40,7 +40,7 @@ class PodFindings(Struct):
     prompt_tokens: int
     hit: int
     cache_tokens: int
-    is_full: bool  # it has evicted blocks, so `cache_tokens` is its size
+    is_full: bool  # it has evicted a block that it stored in the log, so that is its size
     mean_lifetime_s: float | None
 
 
@@ -67,6 +67,7 @@ class Findings(Struct, kw_only=True):
     hit_ratio: float | None = None
     not_yet_stored: int | None = None  # of `evicted`
     reported_requests: int  # whose hit is the engine's own count
+    hypothetical_requests: int  # whose pod is assumed to be the best one
     start: float
     duration_s: float
     cache_tokens: int
@@ -79,6 +80,11 @@ class Findings(Struct, kw_only=True):
     pods: list[PodFindings]
     notes: list[str] = []
     advice: list[str] = []
+
+    @property
+    def shows_hits(self) -> bool:
+        """Whether it has requests, and either the engines' counts or events to predict from."""
+        return bool(self.requests and (self.reported_requests or self.cache_tokens))
 
     def point_at(self, cache_tokens: int) -> CurvePoint:
         """Return the first point of the curve that has at least that size, or else its last."""

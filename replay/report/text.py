@@ -59,7 +59,7 @@ def _hottest(found: Findings) -> Iterator[str]:
 def _differences(found: Findings) -> Iterator[str]:
     yield "Where nearly equal prompts first differ"
     for each in found.differences:
-        cost = f"{each.requests:,} prompts lost {each.lost_tokens:,} equal tokens"
+        cost = f"{wording.counted(each.requests, 'prompt')} lost {each.lost_tokens:,} equal tokens"
         yield f"after {each.position:,} tokens: {cost}"
 
 
@@ -69,7 +69,8 @@ def _pods(found: Findings) -> Iterator[str]:
         facts = [wording.counted(pod.requests, "request")] * bool(found.requests)
         if pod.prompt_tokens:
             facts.append(f"hit rate {pod.hit / pod.prompt_tokens:.1%}")
-        facts.append(f"a cache of {'' if pod.is_full else 'at least '}{pod.cache_tokens:,} tokens")
+        size = f"a cache of {'' if pod.is_full else 'at least '}{pod.cache_tokens:,} tokens"
+        facts.append(size if pod.cache_tokens else "no stored blocks")
         if pod.mean_lifetime_s:
             facts.append(f"blocks stay {describe_span(pod.mean_lifetime_s)}")
         yield f"{pod.pod}{f' rank {pod.dp_rank}' * bool(pod.dp_rank)}: {', '.join(facts)}"

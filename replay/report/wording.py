@@ -27,7 +27,8 @@ def scope(found: Findings) -> str:
     span = f", over {describe_span(found.duration_s)}" if found.duration_s else ""
     is_date = EPOCH_S < found.start < 100 * EPOCH_S
     since = f" from {describe_moment(found.start)[:16].replace('T', ' ')}" if is_date else ""
-    return f"{f'{traffic} on' if found.requests else 'The events of'} {pods}{span}{since}."
+    what = traffic + f" on {pods}" * bool(found.pods) if found.requests else f"The events of {pods}"
+    return f"{what}{span}{since}."
 
 
 def shares(found: Findings) -> list[Share]:

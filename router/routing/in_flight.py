@@ -94,7 +94,7 @@ class InFlight:
         # Earlier releases of vLLM choose the rank of a response themselves.
         rank_may_differ = request.api == "responses" and self.rank_header is not None
         hit = self._cached if reports_hit and request.prompts and not rank_may_differ else None
-        about = reports_hit, request.path, request.conversation
+        about = reports_hit, request.path, request.conversation, request.stage == "decode"
         return Query(request.prompts, self.queued.prompt_tokens, hit, *about)
 
     def _abort_as_frozen(self) -> None:

@@ -74,6 +74,21 @@ def test_one_model_of_several_can_be_picked(tmp_path):
     assert "no model 'x', only 'm', 'n'" in run_kvfold("report", path, "--model", "x").stderr
 
 
+def test_a_wrong_model_is_named_in_a_log_with_no_pods(tmp_path):
+    path = saved(tmp_path, [records.QueryRecord("m", [1])])
+    assert run_kvfold("report", path, "--model", "x").stderr.endswith("it has no model 'x'\n")
+
+
+def test_a_file_that_begins_with_a_snapshot_shows_the_cache(run_gateway, a, tmp_path):
+    log = tmp_path / "events.jsonl"
+    with run_gateway(a.config, record=log, record_max_bytes=1 << 20) as gateway:
+        a.cache(gateway, 3)
+        while not any(tmp_path.glob("events.*.jsonl")):
+            gateway.score([100_000] * 20_000)
+    assert b'"batch"' not in log.read_bytes()
+    assert report(log)["cache_tokens"] == 48
+
+
 def test_a_pods_name_stays_text(tmp_path):
     log = Log([name := "<script>\x1b[2J"])
     log.serve(name, words(40, 1))

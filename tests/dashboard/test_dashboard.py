@@ -317,6 +317,16 @@ def test_a_click_in_a_replay_shows_the_blocks_of_that_time(page, replay):
     assert "tokens 209 to 224 are not cached" in page.texts("#request .explanation")[0]
 
 
+def test_a_hit_on_a_pod_with_no_events_is_not_denied(page, tmp_path):
+    query = {"kind": "query", "model": "m", "tokens": [1] * 20, "routed": {"pod": "a"}}
+    (log := tmp_path / "events").write_text(
+        json.dumps(query | {"observed": {"a": {"hit_tokens": 16}}})
+    )
+    with gateway_process(tmp_path / "log", log, "--serve", command="replay") as (gateway, _):
+        page.open(gateway.url)
+        assert row(page, "decisions")[3] == "had a hit that no event showed"
+
+
 def test_charts_break_across_idle_time_and_an_assumed_pod_is_labelled(page, tmp_path):
     lines = [{"kind": "pod", "pod": "a", "model": "m"}]
     lines += [

@@ -14,7 +14,7 @@ const REASONS = {
 // A log says what was cached, and not what its router had in mind.
 const IN_A_REPLAY = {
   cached: () => "had the longest hit",
-  no_hit: () => "no pod had a hit",
+  no_hit: (d) => (d.delivered_tokens ? "had a hit that no event showed" : "no pod had a hit"),
   load: (d) => `missed a longer hit on ${d.available_on}`,
 };
 

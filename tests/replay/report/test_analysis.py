@@ -9,6 +9,8 @@ from kvfold.decoder import records
 from kvfold.decoder.log import read_log
 from kvfold.replay.log import requests, stores
 from kvfold.replay.report.analysis import analyse
+from kvfold.replay.report.html import as_html
+from kvfold.replay.report.text import as_text
 from tests.replay.report.logs import Log, classes, words
 from tests.samples import LOGS
 
@@ -78,6 +80,66 @@ def test_requests_that_come_together_are_not_told_to_buy_cache():
     assert "more cache will not help" in found.advice[1]
 
 
+def test_a_prefix_that_was_cached_before_the_recording_is_evicted_like_any_other():
+    log = Log(blocks=12)
+    log.serve("a", words(100, 1))
+    del log.records[2:]
+    for length, seed in ((100, 1), (190, 2), (190, 3), (100, 1)):
+        log.serve("a", words(length, seed))
+    found = log.findings()
+    assert (found.hit, found.evicted, found.not_yet_stored) == (96, 96, 0)
+    assert found.advice[1].startswith("Eviction loses")
+
+
+def test_misses_with_no_eviction_are_not_told_to_buy_cache():
+    log = Log()
+    for _ in range(2):
+        log.serve("a", words(100, 1))
+        log.records.append(records.RestartRecord(pod="a"))
+        log.pools, log.seqs = Log().pools, {"a": 0}
+    assert (found := log.findings()).evicted == 96
+    assert "the log shows no eviction" in found.advice[1]
+    assert "the log shows no eviction" in without(log, records.QueryRecord).advice[0]
+
+
+def without(log, *kinds):
+    return analyse(("", each) for each in log.records if not isinstance(each, kinds))
+
+
+def test_pods_with_no_events_are_listed_and_their_misses_get_no_cause():
+    log = Log("ab", blocks=60).chats(100)
+    whole, found = log.findings(), without(log, records.PodRecord, records.BatchRecord)
+    traffic = [sorted((p.pod, p.requests, p.hit) for p in each.pods) for each in (whole, found)]
+    assert traffic[0] == traffic[1]
+    assert (found.evicted > 0, found.not_yet_stored) == (True, 0)
+    assert "record again with the pods' KV events" in found.advice[1]
+
+    found = analyse(("", each) for each in log.records if getattr(each, "pod", None) != "b")
+    assert found.cache_tokens == whole.pods[0].cache_tokens
+    assert (found.is_full, found.not_yet_stored) == (False, 0)
+    assert "show no stored block: 1." in " ".join(found.notes)
+
+
+def test_prompts_alone_claim_no_hit_rate():
+    found = analyse([("", records.QueryRecord("m", words(40, 1)))] * 2)
+    assert found.advice[0].startswith("The hit rate is not in this log, but no cache could take")
+    assert "hit rate is 0" not in as_html(found)
+    assert next(as_text(found)) == "2 requests with 80 prompt tokens."
+
+
+def test_what_makes_the_figures_doubtful_is_said():
+    log = Log("ab")
+    log.pools["b"] = Log("b", block_size=48).pools["b"]
+    for pod in "ab":
+        log.serve(pod, words(100, 1), after_s=100)
+    log.records += [records.QueryRecord("m", words(9, 2))]
+    del log.records[0]  # so that it is no score
+    log.records += [records.StartRecord("1" * 16, t=1)]
+    notes = " ".join(log.findings().notes)
+    for words_of_note in ("differ in block size", "which pod served 1 of 3", "out of order"):
+        assert words_of_note in notes
+
+
 def test_prompts_are_remembered_across_recordings_with_other_seeds():
     log, later = Log(), Log()
     for each in (log, later):
@@ -85,6 +147,8 @@ def test_prompts_are_remembered_across_recordings_with_other_seeds():
     log.records += [records.StartRecord("1" * 16), *later.records[1:]]
     found = log.findings()
     assert (classes(found), found.cache_tokens) == ((0, 104, 0, 96), 96)
+    assert found.not_yet_stored == 0
+    assert "several recordings" in without(log, records.QueryRecord).notes[1]
 
 
 def lru_hits(prompts, blocks):
@@ -135,6 +199,18 @@ def test_a_timestamp_is_found_where_it_is(position, equal):
     assert (place.position, place.lost_tokens) == (position, place.requests * equal)
     assert place.requests >= 30
     assert f"after the first {position}" in found.advice[1]
+
+
+def test_an_images_placeholders_are_no_equal_text():
+    def query(number):
+        tokens = words(10 + number, number) + [60_000] * 500 + words(100, -1)
+        return "", records.QueryRecord("m", tokens, mm=[records.Image(str(number), 10 + number)])
+
+    assert analyse(map(query, range(10))).differences == []
+
+
+def test_a_prompt_that_repeats_itself_differs_from_nothing():
+    assert analyse([("", records.QueryRecord("m", [1, 2, 3] * 300))]).differences == []
 
 
 def test_ordinary_chats_have_no_such_place():

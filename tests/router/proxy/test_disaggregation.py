@@ -7,6 +7,8 @@ import httpx
 import pytest
 from aiohttp import web
 
+from kvfold.decoder.log import read_log
+from kvfold.replay.report.analysis import analyse
 from tests.disaggregated import handover_pods
 from tests.servers import wait_until
 from tests.wire import prompt
@@ -63,6 +65,18 @@ def test_the_prefill_pod_is_chosen_by_cache_and_the_decode_pod_by_load(fleet):
     assert [pod.prefills + pod.transfers for pod in pods] == [4, 0, 2, 2]
     hits = [(each["predicted_tokens"], each["delivered_tokens"]) for each in gateway.decisions(4)]
     assert hits == [(0, 0), *[(592, 592)] * 3]
+
+
+def test_a_report_counts_a_request_once(enter, run_gateway, tmp_path):
+    pods, log = handover_pods(enter, tmp_path, "prefill1", "decode1"), tmp_path / "events.jsonl"
+    with run_gateway(*(pod.config for pod in pods), tokenizer=str(tmp_path), record=log) as gateway:
+        wait_until(lambda: gateway.get("/ready").is_success)
+        for turn in range(2):
+            gateway.complete(LONG + [9 + turn] * 300, model="sim")
+        gateway.decisions(2)
+    assert [(pod.prefills, pod.transfers) for pod in pods] == [(2, 0), (0, 2)]
+    found = analyse(read_log(log))
+    assert (found.requests, found.prompt_tokens, found.hit, found.evicted) == (2, 1800, 592, 0)
 
 
 def test_a_prompt_with_little_to_compute_goes_straight_to_decode(fleet):
