@@ -14,7 +14,7 @@ from .trace import Trace
 
 SUFFIXES = {".json", ".jsonl", ".ndjson"}  # of the files in a folder that are read
 _LFS_POINTER = b"version https://git-lfs"
-_CSV = re.compile(rb'[\w ."-]+[,;\t]')
+_CSV = re.compile(rb'[\w .:+"-]+[,;\t]')
 
 _Lines = Iterator[tuple[str, bytes]]
 

@@ -18,6 +18,7 @@ UNITS_PER_S = {"s": 1, "ms": 1000, "us": 1_000_000}
 BAILIAN_BLOCK_TOKENS = 16
 SAMPLE = 1000  # requests, from which the block size follows
 MIN_GAP_MS = 10  # between requests, on average; a trace with less may well be in seconds
+SURE_GAP_MS = 100  # and with less than this, or with fractions, the output names the unit
 DATES_S = 1e9, 4e9  # from 2001 to 2096
 START_GAP_S = 120.0  # between kv-cache-tester's conversations, whose clocks all start at 0
 
@@ -77,7 +78,7 @@ def read_trace(name: str, values: Iterable[tuple[str, object]], options: Options
         raise LogError(f"{name}: it has no requests")
     first = sample[0].line
     size = options.block_size or first.block_size or _block_size(sample)
-    told = options.time_unit or _time_unit(first)
+    told = options.time_unit or _time_unit(first, size)
     # Where a prompt's ids are only of its blocks' own tokens, this makes them ids of prefixes.
     hasher, collector = PromptHasher(0), Collector()
     for place, line, agent, scope in itertools.chain(sample, lines):
@@ -91,7 +92,8 @@ def read_trace(name: str, values: Iterable[tuple[str, object]], options: Options
         collector.add(request if agent is None else request._replace(reply_id=agent, follows=agent))
     trace = collector.trace()
     if not told:
-        _check_pace(name, trace.requests)
+        has_fractions = any(each.line.timestamp % 1 for each in sample)
+        trace.notes += _check_pace(name, trace.requests, size, has_fractions=has_fractions)
     if sample[0].agent is not None:
         trace.notes.append(f"Conversations are taken to start {START_GAP_S:.0f} s apart.")
     elif (first.block_size and first.time_unit) or any(r.reply_tokens for r in trace.requests):
@@ -108,7 +110,7 @@ def no_prefixes(place: str, cause: str) -> LogError:
 def _lines(values: Iterable[tuple[str, object]]) -> Iterator[_Placed]:
     numbers, agents = itertools.count(), itertools.count()
     for place, value in values:
-        if isinstance(value, dict) and "requests" in value:
+        if isinstance(value, dict) and "requests" in value and "hash_ids" not in value:
             conversation, number = _convert(place, value, _Conversation), next(numbers)
             scope = str(number) if conversation.hash_id_scope == "local" else None
             for count, (agent, t, turn) in enumerate(_turns(conversation.requests, 0, agents), 1):
@@ -185,22 +187,29 @@ def _block_size(sample: Sequence[_Placed]) -> int:
     )
 
 
-def _time_unit(first: _Line) -> str | None:
-    """Return the unit, if the line tells it."""
-    if first.time_unit or first.chat_id is not None:
-        return first.time_unit or "s"
+def _time_unit(first: _Line, size: int) -> str | None:
+    """Return the unit, if the line tells it. A trace of Mooncake's may have a `chat_id` too."""
+    is_bailian = first.chat_id is not None and size != BLOCK_TOKENS
     dates = (u for u, n in UNITS_PER_S.items() if DATES_S[0] < first.timestamp / n < DATES_S[1])
-    return next(dates, None)
+    return first.time_unit or next(dates, "s" if is_bailian else None)
 
 
-def _check_pace(name: str, requests: Sequence[Request]) -> None:
+def _check_pace(
+    name: str, requests: Sequence[Request], size: int, *, has_fractions: bool
+) -> list[str]:
+    """Stop if timestamps that were read as ms may well be seconds. Return a note if they may be."""
     span_ms = 1000 * (max(r.arrival for r in requests) - min(r.arrival for r in requests))
-    if 0 < round(span_ms, 6) < MIN_GAP_MS * (len(requests) - 1):
+    gap_ms = round(span_ms / max(len(requests) - 1, 1), 9)
+    is_unlike_mooncake = has_fractions and size != BLOCK_TOKENS
+    if 0 < gap_ms < (1000 if is_unlike_mooncake else MIN_GAP_MS):
         raise LogError(
             f"{name}: in Mooncake's unit, its {len(requests):,} requests would come within"
             f" {span_ms:,.0f} ms; give --time-unit s if its timestamps are seconds,"
             " or else --time-unit ms"
         )
+    if gap_ms and (has_fractions or gap_ms < SURE_GAP_MS):
+        return ["The timestamps are read as ms. If they are seconds, give --time-unit s."]
+    return []
 
 
 def _words(ids: list[int]) -> "array[int]":

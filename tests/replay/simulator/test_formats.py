@@ -86,6 +86,8 @@ def test_the_block_size_follows_from_the_lengths(read, size):
         ((0, 2), {"time_unit": "s"}, None, 2),
         ((0, 2), {"time_unit": "ms"}, None, 0.002),
         ((0, 2000), {"chat_id": 1}, "ms", 2),
+        ((0, 2000), {"chat_id": 1}, None, 2),
+        ((0, 2000), {"requests": 1}, None, 2),
         ((0.5, 2000.5), {}, None, 2),
         ((1.8e9, 1.8e9 + 2), {}, None, 2),
         ((1.8e12, 1.8e12 + 2000), {}, None, 2),
@@ -95,6 +97,18 @@ def test_the_block_size_follows_from_the_lengths(read, size):
 def test_the_unit_of_time_is_the_flags_or_the_files(read, stamps, fields, flag, seconds):
     requests = read([line(t, 1100, [1, 2, 3], **fields) for t in stamps], time_unit=flag)
     assert requests[1].arrival == seconds
+
+
+def test_dates_tell_the_unit_in_bailians_format_too(read):
+    assert read([line(1.8e12 + t, 40, [1, 2, 3], chat_id=1) for t in (0, 2000)])[1].arrival == 2
+
+
+@pytest.mark.parametrize(
+    ("second", "is_said"), [(30, True), (300.5, True), (300, False), (0, False)]
+)
+def test_a_unit_that_is_in_doubt_is_named(tmp_path, second, is_said):
+    (path := tmp_path / "t").write_text(lines(line(t, 1100, [1, 2, 3]) for t in (0, second)))
+    assert any("--time-unit s" in note for note in read_files([path], Options()).notes) == is_said
 
 
 @pytest.mark.parametrize(("scope", "second"), [("local", 3), ("global", 0)])
@@ -170,6 +184,8 @@ def test_arrivals_that_share_a_timestamp_are_spread_in_order_up_to_the_next(read
     ("content", "cause"),
     [
         ("TIMESTAMP,ContextTokens,GeneratedTokens\n", "only lengths.*share a prefix.*Bailian's"),
+        ("2023-11-16 18:15:46.6805900,374,44\n", "it is a CSV"),
+        ([line(t, 40, [0, 1, 2]) for t in (0, 12.5, 40.25)], "give --time-unit s"),
         ([{"timestamp": 0, "input_length": 9}], "line 1: it has no `hash_ids`.*These work"),
         ("# a comment\n" + lines(MOONCAKE), "line 1: it is not a JSON object"),
         (json.dumps([line(float("nan"), 9, [0])]), r"object 1: Expected `float` >= 0"),
