@@ -112,7 +112,7 @@ def simulate(
     from ..replay.simulator.pod_model import tokens_needed
     from ..replay.simulator.recording import Recording
     from ..replay.simulator.simulation import Setup
-    from ..replay.simulator.summary import summary
+    from ..replay.simulator.summary import not_reproduced, summary
 
     known = *POLICIES, AS_RECORDED
     for name in policy or ():
@@ -120,6 +120,12 @@ def simulate(
     _require(SPEEDS[0] <= speed <= SPEEDS[1], "--speed", speed, "from {} to {}".format(*SPEEDS))
     _require(warmup is None or 0 <= warmup < 1, "--warmup", warmup, "at least 0 and under 1")
     _require(time_unit in (None, *UNITS_PER_S), "--time-unit", time_unit, "s, ms or us")
+    for flag, value in {
+        "--model": model,
+        "--time-unit": time_unit,
+        "--block-size": block_size,
+    }.items():
+        _require(bool(files) or value is None, flag, value, "of use without a file")
     cache = None if cache_tokens is None else _size("--cache-tokens", cache_tokens)
     tier = None if tier_tokens is None else _size("--tier-tokens", tier_tokens)
 
@@ -163,9 +169,11 @@ def simulate(
         **_fleet(setup),
         **({"recorded": asdict(figures) | _fleet(recorded)} if figures and recorded else {}),
     }
+    printed = []
     for result in results:
         print(json.dumps(asdict(result) | about), flush=True)
-    for note in trace.notes if files else ():
+        printed.append(result)
+    for note in (*trace.notes, *not_reproduced(trace, setup, printed, figures)) if files else ():
         print("kvfold:", note, file=sys.stderr)
 
 

@@ -98,6 +98,11 @@ class Cache:
             self.idle[block] = None
             self.idle.move_to_end(block)
 
+    def warm(self, blocks: Sequence[int]) -> None:
+        self.touch(blocks)
+        self.announced.update(blocks)
+        self.announced.difference_update(self.evict())
+
     def evict(self, in_use: int = 0) -> list[int]:
         excess = len(self.idle) + in_use - self.capacity
         return [self.idle.popitem(last=False)[0] for _ in range(excess)]
@@ -115,8 +120,15 @@ class Step:
     first_tokens: list[Job] = field(default_factory=list)
     finished: list[Job] = field(default_factory=list)
 
+    def announce(self) -> None:
+        for cache, removed, stored in self.events:
+            cache.announced.difference_update(removed)
+            cache.announced.update(stored)
+
 
 class TimedPod:
+    """Of a model with full attention alone."""
+
     def __init__(self, tokens: int, block_size: int, tier: Cache | None, speeds: Speeds) -> None:
         self.gpu = Cache(tokens // block_size)
         self.tier = tier
@@ -147,16 +159,15 @@ class TimedPod:
         return Load(self.requests, len(self.waiting), used, tokens)
 
     def announced_hit(self, request: Request, key: object = None) -> AnnouncedHit:
-        gpu = hit_tokens(request, self.gpu.announced)
+        gpu = self._announced_on_gpu(request)
         cpu = max(0, hit_tokens(request, self.tier.announced) - gpu) if self.tier else 0
         return AnnouncedHit(key, gpu + cpu, gpu + CPU_WEIGHT * cpu)
 
     def warm(self, blocks: Sequence[int]) -> None:
         """Cache the blocks before the first request."""
-        for cache in filter(None, (self.gpu, self.tier)):
-            cache.touch(blocks)
-            cache.announced.update(blocks)
-            cache.announced.difference_update(cache.evict())
+        self._warm_gpu(blocks)
+        if self.tier:
+            self.tier.warm(blocks)
 
     def ends_at(self, step: Step, count: int) -> float:
         batch = len(self._decoding)
@@ -177,6 +188,7 @@ class TimedPod:
             budget -= end - job.computed
             step.prefill_s += self._speeds.prefill * prefill_s(job.computed, end)
             step.chunks.append((job, end))
+            self._compute(job, end, step)
         if not step.chunks and self._decoding:
             step.count = self._decoding[0][0] - self._steps
         self.step = step if step.chunks or self._decoding else None
@@ -187,34 +199,23 @@ class TimedPod:
         self._context_tokens += step.count * len(self._decoding)
         for job, end in step.chunks:
             job.computed = end
-            step.events.append((self.gpu, [], job.request.blocks[: end // self._block_size]))
             if end == job.request.prompt_tokens:
                 job.first_token_at = now
                 self._start_decoding(job, step)
         while self._decoding and self._decoding[0][0] <= self._steps:
             job = heapq.heappop(self._decoding)[-1]
             job.finished_at = now
-            self._release(job.request, step)
+            self._release(job, step)
             step.finished.append(job)
         self.step = None
 
     def _admit(self, step: Step) -> Job | None:
-        """All that a request will need is reserved now, so none is ever preempted."""
-        if not self.waiting:
+        if not self.waiting or (on_gpu := self._reserve(self.waiting[0], step)) is None:
             return None
-        request = self.waiting[0].request
-        pinned = bisect_left(request.blocks, True, key=lambda block: block not in self._pins)
-        if self.used_blocks + blocks_needed(request) - pinned > self.gpu.capacity:
-            return None
-        job, on_gpu = self.waiting.popleft(), hit_tokens(request, self)
-        loaded = max(0, hit_tokens(request, self.tier.idle) - on_gpu) if self.tier else 0
+        job = self.waiting.popleft()
+        loaded = max(0, hit_tokens(job.request, self.tier.idle) - on_gpu) if self.tier else 0
         job.cached = job.computed = on_gpu + loaded
         step.prefill_s += TIER_LOAD_S * loaded
-        for block in request.blocks:
-            self.gpu.idle.pop(block, None)
-            self._pins[block] = self._pins.get(block, 0) + 1
-        self._private_blocks += blocks_needed(request) - len(request.blocks)
-        step.events.append((self.gpu, self.gpu.evict(self.used_blocks), []))
         return job
 
     def _start_decoding(self, job: Job, step: Step) -> None:
@@ -230,18 +231,46 @@ class TimedPod:
             self.tier.touch(blocks)
             step.events.append((self.tier, self.tier.evict(), blocks[: self.tier.capacity]))
 
-    def _cache_reply(self, request: Request, repeated: Sequence[int], step: Step) -> None:
-        """Its whole blocks stay cached, whether or not a prompt will repeat them."""
-        others = itertools.islice(_UNSHARED, reply_blocks(request) - len(repeated))
-        if blocks := [*repeated, *others]:
-            self.gpu.touch([block for block in blocks if block not in self._pins])
-            step.events.append((self.gpu, [], repeated))
-            self._write_through([*request.blocks, *blocks] if self.tier else (), step)
-
-    def _release(self, request: Request, step: Step) -> None:
-        if request.reply is not None:
-            self._cache_reply(request, request.reply, step)
+    def _release(self, job: Job, step: Step) -> None:
+        """A reply's whole blocks stay cached, whether or not a prompt will repeat them."""
+        request, reply = job.request, []
+        if (repeated := request.reply) is not None:
+            reply = [*repeated, *itertools.islice(_UNSHARED, reply_blocks(request) - len(repeated))]
+        self._free(job, reply, step)
+        if reply and self.tier:
+            self._write_through([*request.blocks, *reply], step)
         self._context_tokens -= request.prompt_tokens + request.output_tokens
+
+    # The GPU's cache, which a hybrid model's pod keeps in its own way
+
+    def _announced_on_gpu(self, request: Request) -> int:
+        return hit_tokens(request, self.gpu.announced)
+
+    def _warm_gpu(self, blocks: Sequence[int]) -> None:
+        self.gpu.warm(blocks)
+
+    def _reserve(self, job: Job, step: Step) -> int | None:
+        """Return its hit, or None if it must wait. It gets all now, so it is never preempted."""
+        request = job.request
+        pinned = bisect_left(request.blocks, True, key=lambda block: block not in self._pins)
+        if self.used_blocks + blocks_needed(request) - pinned > self.gpu.capacity:
+            return None
+        hit = hit_tokens(request, self)
+        for block in request.blocks:
+            self.gpu.idle.pop(block, None)
+            self._pins[block] = self._pins.get(block, 0) + 1
+        self._private_blocks += blocks_needed(request) - len(request.blocks)
+        step.events.append((self.gpu, self.gpu.evict(self.used_blocks), []))
+        return hit
+
+    def _compute(self, job: Job, end: int, step: Step) -> None:
+        step.events.append((self.gpu, [], job.request.blocks[: end // self._block_size]))
+
+    def _free(self, job: Job, reply: Sequence[int], step: Step) -> None:
+        request = job.request
+        if reply:
+            self.gpu.touch([block for block in reply if block not in self._pins])
+            step.events.append((self.gpu, [], request.reply or ()))
         self._private_blocks -= blocks_needed(request) - len(request.blocks)
         for block in reversed(request.blocks):
             if (pins := self._pins.pop(block)) > 1:

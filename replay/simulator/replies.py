@@ -41,7 +41,7 @@ def link_replies(trace: Trace) -> None:
         reply = request.reply or ()
         requests[number] = request._replace(reply=reply, output_tokens=output or typical)
     if unknown:
-        trace.notes.append(f"{unknown:,} outputs have no recorded length, so it is estimated.")
+        trace.notes.append(f"The length is estimated for {unknown:,} of the outputs.")
 
 
 def _streamed(request: Request) -> int:

@@ -11,6 +11,8 @@ from ...decoder.log import LogError
 from .baselines import RULES, Peer
 from .figures import Result, of_jobs
 from .gateway import Kvfold
+from .groups import Layout
+from .hybrid_pod import HybridPod
 from .pod_model import Cache, Job, Speeds, Step, TimedPod, tokens_needed
 from .trace import Request
 
@@ -29,6 +31,7 @@ class Setup:
     seed: int = 0
     speeds: Speeds = Speeds()  # noqa: RUF009 (it is a tuple)
     max_concurrency: int = 0  # requests that the clients have open at once; 0 is no limit
+    layouts: tuple[Layout, ...] = ((),)  # which the pods take in turn
 
     def unmeasured(self, requests: int) -> int:
         return int(self.warmup * requests)
@@ -98,10 +101,7 @@ class _Run:
         size, self._send_s = requests[0].block_size, setup.speeds.send_s
         tier_blocks = setup.tier_tokens // size
         tiers = [Cache(tier_blocks) if tier_blocks else None for _ in range(setup.pods)]
-        pods = [
-            TimedPod(setup.cache_tokens, size, tiers[i // setup.pods_per_tier], setup.speeds)
-            for i in range(setup.pods)
-        ]
+        pods = [_pod(setup, i, size, tiers[i // setup.pods_per_tier]) for i in range(setup.pods)]
         _warm(pods, requests)
         self._router = Peer(pods, RULES[policy], setup.seed) if policy in RULES else Kvfold(pods)
         self._finished: dict[Job, asyncio.Future[None]] = {}
@@ -138,7 +138,7 @@ class _Run:
             return
         pod.end(step, self.loop.time())
         if step.events:
-            self.loop.call_later(EVENT_LAG_S, _announce, step)
+            self.loop.call_later(EVENT_LAG_S, step.announce)
         for job in step.first_tokens:
             self._router.first_token(job, pod)
         for job in step.finished:
@@ -147,14 +147,14 @@ class _Run:
         self._await_end(pod, pod.begin(self.loop.time()))
 
 
+def _pod(setup: Setup, number: int, block_size: int, tier: Cache | None) -> TimedPod:
+    given = setup.cache_tokens, block_size, tier, setup.speeds
+    layout = setup.layouts[number % len(setup.layouts)]
+    return HybridPod(*given, layout) if layout else TimedPod(*given)
+
+
 def _warm(pods: Sequence[TimedPod], requests: Sequence[Request]) -> None:
     """Cache what was there before the trace began, on the pod that hit it, or else in turn."""
     for number, request in enumerate(request for request in requests if request.warm_blocks):
         pod = pods[(request.served.pod if request.served else number) % len(pods)]
         pod.warm(request.blocks[: request.warm_blocks])
-
-
-def _announce(step: Step) -> None:
-    for cache, removed, stored in step.events:
-        cache.announced.difference_update(removed)
-        cache.announced.update(stored)

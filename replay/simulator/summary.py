@@ -1,8 +1,10 @@
 """What a simulation found, as text."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ..log.times import describe_span
+from .baselines import AS_RECORDED
 from .figures import Recorded, Result
 from .pod_model import prefill_s, step_s
 from .recording import Recording
@@ -10,6 +12,7 @@ from .simulation import Setup
 from .trace import Trace
 
 TYPICAL_TOKENS = 1000  # of the prompt whose prefill stands for the pods' speed
+TOLERANCE = 0.03  # between a recorded hit ratio and its reproduction
 
 
 def summary(
@@ -35,15 +38,32 @@ def summary(
         yield f"At most {most:,} requests are open at once. --max-concurrency 0 lifts that."
     yield from trace.notes
     if recorded and (predicted := recorded.requests - recorded.reported_requests):
-        yield f"The engines did not report {predicted:,} recorded hits, so those are predictions."
+        yield f"For {predicted:,} of the recorded hits, a prediction stands for the engine's count."
     if recorded and 0 < recorded.timed_requests < recorded.requests:
-        yield f"The recorded times are those of the {recorded.timed_requests:,} streams."
+        yield f"Only streams have recorded times: {recorded.timed_requests:,} of the requests."
+    yield from not_reproduced(trace, setup, results, recorded)
     yield ""
     titles = "hit ratio", "TTFT mean", "TTFT p50", "TTFT p99", "TPOT mean"
     yield f"{'policy':<12}" + "".join(f"{title:>13}" for title in titles)
     if recorded:
         yield _row("(recorded)", recorded)
     yield from (_row(result.policy, result) for result in results)
+
+
+def not_reproduced(
+    trace: Trace, setup: Setup, results: Sequence[Result], recorded: Recorded | None
+) -> Iterator[str]:
+    """Yield a warning if the recorded fleet and router were simulated, and the hits differ."""
+    if not (isinstance(trace, Recording) and recorded):
+        return
+    is_same = replace(setup, seed=0, warmup=0) == trace.setup
+    policies = {AS_RECORDED, "kvfold"} if trace.is_routed else {AS_RECORDED}
+    gaps = (abs(r.hit_ratio - recorded.hit_ratio) for r in results if r.policy in policies)
+    if is_same and (gap := max(gaps, default=0)) > TOLERANCE:
+        yield (
+            f"The simulated hit ratio is {100 * gap:.1f} points from the recorded one."
+            " Something in this run is not simulated, so other answers will be off too."
+        )
 
 
 def _fleet(setup: Setup) -> str:

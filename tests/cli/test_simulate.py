@@ -52,10 +52,36 @@ def test_flags_change_the_recorded_fleet():
     assert line["cache_tokens"] == 2 * line["recorded"]["cache_tokens"]
 
 
-def test_the_table_has_the_recorded_row_and_says_what_is_not_simulated():
+def test_the_table_has_the_recorded_row_and_says_what_a_hybrid_cache_counts():
     lines = run_kvfold("simulate", CAPTURES / "route-a-hybrid.jsonl.gz").stdout.splitlines()
     assert "(recorded) 60.3% - - - -" in [" ".join(line.split()) for line in lines]
-    assert any("layers are simulated as full attention" in line for line in lines)
+    assert any("its size counts the blocks of all groups" in line for line in lines)
+
+
+@pytest.mark.parametrize("name", ["route-a-hybrid", "route-b-hybrid"])
+def test_a_hybrid_recording_is_reproduced(name):
+    (line,) = simulated(CAPTURES / f"{name}.jsonl.gz", "--policy", "as-recorded")
+    assert line["hit_ratio"] == pytest.approx(line["recorded"]["hit_ratio"], abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("flags", "warns"), [([], True), (["--json"], True), (["--pods", "2"], False)]
+)
+def test_a_run_that_is_not_reproduced_says_so(flags, warns):
+    query = {
+        "kind": "query",
+        "model": "m",
+        "tokens": [7] * 33,
+        "observed": {"a": {"hit_tokens": 0}},
+    }
+    log = "\n".join(map(json.dumps, [{"kind": "pod", "pod": "a", "model": "m"}, query, query]))
+    done = run_kvfold("simulate", "-", *flags, input=log, check=True)
+    assert ("48.5 points from the recorded one" in done.stdout + done.stderr) == warns
+
+
+def test_a_flag_for_reading_files_needs_one():
+    done = run_kvfold("simulate", "--time-unit", "s")
+    assert (done.returncode, "without a file" in done.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(

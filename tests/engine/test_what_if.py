@@ -1,5 +1,6 @@
 """`kvfold simulate` on one recording of real vLLM pods, against its traffic on other fleets."""
 
+import contextlib
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -21,20 +22,20 @@ pytestmark = pytest.mark.timeout(900)
 
 BLOCKS = 320  # of 16 tokens, on each pod of the recorded fleet
 CHATS = 200
+HYBRID_BLOCKS, HYBRID_CHATS = 480, 120
 SYSTEM_PROMPTS = 4
 CLIENTS = 4
 THINKING = 20  # between a chat's turns, on average; a new chat begins in each unit of that time
 TOLERANCE = 0.03
 
 
-@pytest.fixture(scope="module")
-def pods(tmp_path_factory):
-    """Three pods of the recorded size, and two of twice that."""
-    logs, ports, started = tmp_path_factory.mktemp("pods"), free_ports(15), []
+@contextlib.contextmanager
+def pods_of(layout, sizes, logs, *more):
+    ports, started = free_ports(3 * len(sizes)), []
     try:
-        for number, blocks in enumerate([BLOCKS] * 3 + [2 * BLOCKS] * 2):
-            pod = EnginePod("full", ports[number::5], logs / f"{number}.log")
-            flags = ["--max-model-len", "2048", "--num-gpu-blocks-override", str(blocks)]
+        for number, blocks in enumerate(sizes):
+            pod = EnginePod(layout, ports[number :: len(sizes)], logs / f"{number}.log")
+            flags = ["--max-model-len", "2048", "--num-gpu-blocks-override", str(blocks), *more]
             pod.start(flags=flags, environment={"VLLM_SERVER_DEV_MODE": "1"})
             started.append(pod)
         wait_until_up(*started)
@@ -44,11 +45,18 @@ def pods(tmp_path_factory):
             pod.kill()
 
 
-def turns():
+@pytest.fixture(scope="module")
+def pods(tmp_path_factory):
+    """Three pods of the recorded size, and two of twice that."""
+    with pods_of("full", [BLOCKS] * 3 + [2 * BLOCKS] * 2, tmp_path_factory.mktemp("pods")) as pods:
+        yield pods
+
+
+def turns(chats=CHATS):
     """Each turn's chat, its new messages and the most tokens of its reply, in order of arrival."""
     dice, timed = random.Random(0), []
     systems = [prose(dice, 60, 160) for _ in range(SYSTEM_PROMPTS)]
-    for chat in range(CHATS):
+    for chat in range(chats):
         now, new = chat, [{"role": "system", "content": dice.choice(systems)}]
         for _ in range(dice.randint(3, 8)):
             new.append({"role": "user", "content": prose(dice, 20, 80)})
@@ -78,7 +86,7 @@ def counts(pods):
     return [sum(pod.metric(name) for pod in pods) for name in names]
 
 
-def run(pods, log):
+def run(pods, log, chats=CHATS):
     """Record the traffic from empty caches. Return the engines' own counts for it."""
     for pod in pods:
         httpx.post(f"{pod.url}/reset_prefix_cache", trust_env=False, timeout=60).raise_for_status()
@@ -87,12 +95,28 @@ def run(pods, log):
         wait_until(lambda: "loaded the tokenizer" in stderr.read_text(), 120)
         catch_up(gateway, pods)
         with ThreadPoolExecutor(CLIENTS) as pool:
-            for chat, *turn in turns():
+            for chat, *turn in turns(chats):
                 latest[chat] = pool.submit(ask, gateway, latest.get(chat), *turn, chat % 2 == 0)
         assert all(last.result() for last in latest.values())
         process.terminate()
         process.wait(60)
     return [round(after - first) for after, first in zip(counts(pods), before, strict=True)]
+
+
+@pytest.mark.parametrize("retention", ["0", "None"])
+@pytest.mark.parametrize("layout", ["swa", "mamba"])
+def test_a_hybrid_models_recording_predicts_twice_the_cache(layout, retention, tmp_path):
+    log, sizes = tmp_path / "first.jsonl.zst", [HYBRID_BLOCKS] * 2 + [2 * HYBRID_BLOCKS] * 2
+    with pods_of(layout, sizes, tmp_path, "--prefix-cache-retention-interval", retention) as pods:
+        runs = run(pods[:2], log, HYBRID_CHATS), run(pods[2:], tmp_path / "twice", HYBRID_CHATS)
+    measured, simulated = [hit / total for hit, total in runs], []
+    for flags in [], ["--cache-tokens", "2x"]:
+        line = json.loads(run_kvfold("simulate", log, "--json", *flags, check=True).stdout)
+        simulated.append(line["hit_ratio"])
+    print(f"hit ratios: {measured=}, {simulated=}")
+
+    assert measured[1] > measured[0] + 2 * TOLERANCE
+    assert simulated == pytest.approx(measured, abs=TOLERANCE)
 
 
 def test_one_recording_predicts_twice_the_cache_and_another_pod(pods, tmp_path):

@@ -10,6 +10,7 @@ from kvfold.decoder.topic import TierTopic
 from kvfold.replay.simulator.figures import Recorded, of_recording
 from kvfold.replay.simulator.files import files_in, read_files
 from kvfold.replay.simulator.formats import Options
+from kvfold.replay.simulator.groups import Group, Keeps
 from kvfold.replay.simulator.simulation import simulate
 from tests.samples import DATA
 from tests.wire import batch, group, prompt, removed, stored, tokens
@@ -151,6 +152,49 @@ def test_scores_count_only_where_nothing_was_routed(read):
     assert ([r.arrival for r in scored.requests], scored.is_routed) == ([0, 1, 2], False)
     assert said(scored, "only scored")
     assert said(scored, "no times")
+
+
+def test_prompts_with_no_pod_and_no_time_are_placed_with_a_note(read):
+    query = {"kind": "query", "model": "m", "tokens": prompt(1)}
+    recording = read(pod("a"), query, query | {"t": 1.8e9}, query | {"t": 1.8e9 + 2})
+    assert recording.requests[-1].arrival == 2
+    assert said(recording, "which pod served 3 of the prompts")
+
+
+def test_pods_with_other_block_sizes_get_a_note(read):
+    other = events("b", 0, stored([9], tokens(2, 50), block_size=32))
+    assert said(read(*CHAT, other), "block sizes differ")
+
+
+WINDOW, MAMBA = group(0, "sliding_window", 33), group(0, "mamba")
+
+
+@pytest.mark.parametrize(
+    ("sparse", "of_prompt", "of_reply", "at_its_end", "keeps"),
+    [
+        (WINDOW, [1, 2, 3], [4], False, Keeps.ALL),
+        (WINDOW, [2, 3], [], False, Keeps.CHECKPOINTS),
+        (WINDOW, [2, 3], None, False, Keeps.CHECKPOINTS),
+        (MAMBA, [1, 2, 3], [4], False, Keeps.ALL),
+        (MAMBA, [3], [4], False, Keeps.STEP_ENDS),
+        (MAMBA, [3], [], False, Keeps.CHECKPOINTS),
+        (MAMBA, [3], [], True, Keeps.CHECKPOINTS_AND_REPLY),
+    ],
+)
+def test_stores_show_what_a_group_keeps(read, sparse, of_prompt, of_reply, at_its_end, keeps):
+    last = tokens(4)[48:]
+    batches = [[stored(of_prompt, tokens(3), **sparse), stored([1, 2, 3], tokens(3), **group(1))]]
+    if of_reply is not None:
+        batches.append([stored(of_reply, last, 3, **sparse), stored([4], last, 3, **group(1))])
+    if at_its_end:
+        batches.append([stored([4], last, 3, **sparse)])
+    cached = sum(len(event["block_hashes"]) for each in batches for event in each)
+    batches.append([removed([3], group_idx=1)])
+    records = (events("a", seq, *each) for seq, each in enumerate(batches))
+    setup = read(START, pod("a"), *served("a", 10, prompt(1), output_tokens=1), *records).setup
+    window = sparse["kv_cache_spec_sliding_window"] or 0
+    assert setup.layouts == ((Group(16, window, 0, not window, keeps), Group(16)),)
+    assert setup.cache_tokens == 16 * cached
 
 
 def test_a_log_of_version_1_is_read():
