@@ -78,6 +78,7 @@ class _Traffic:
 
     def _turn(self, pod: _Pod, chat: _Chat, name: str) -> Iterator[records.Record]:
         hit, question = len(chat.tokens), self._words(QUESTION_BLOCKS)
+        question[0], question[1] = divmod(int(name), 100_000)  # so that none is asked twice
         self._now, chat.turns = self._now + 0.02, chat.turns + 1
         self.hit_tokens += hit
         prompt, routed = chat.tokens + question, records.Routed(pod.name, 0, hit)
@@ -156,7 +157,7 @@ def rows(rounds: int) -> Iterator[Row]:
         file.close()
         found, seconds, peak = _report(file.path, "-o", Path(folder, "report.html"))
     if (found["requests"], found["hit"], found["evicted"]) != (REQUESTS, traffic.hit_tokens, 0):
-        raise WrongAnswer(f"it counted {found['hit']} hit tokens in {found['requests']} requests")
+        raise WrongAnswer(f"it counted {found['hit']} hit and {found['evicted']} evicted tokens")
     about = f"{REQUESTS:,} requests of {found['prompt_tokens'] // REQUESTS:,} tokens"
     yield Row(f"report: minutes for {about}", [seconds / 60], must=10)
     yield Row("report: its peak memory, GB", [peak / 1e9], must=2)

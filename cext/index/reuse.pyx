@@ -64,17 +64,21 @@ cdef class PromptHasher:
         return prefix_hashes_of(&self.hasher, prompt, block_size, lookahead)
 
 
-def thin_out(const uint64_t[::1] hashes):
-    """Return fewer hashes, at most 1/32 of the length apart, and the number of each one's block."""
-    cdef size_t count = 0, end = 1, step = 1
-    cdef array.array kept = array.clone(NO_WORDS, len(hashes), zero=False)
-    cdef array.array ends = array.clone(NO_WORDS, len(hashes), zero=False)
-    while end <= <size_t>len(hashes):
-        kept.data.as_ulonglongs[count], ends.data.as_ulonglongs[count] = hashes[end - 1], end
+def thin_out(array.array hashes not None):
+    """Drop hashes from the array, so that those left are at most 1/32 of the length apart."""
+    cdef uint64_t *at = _words(hashes)
+    cdef size_t count = 0
+    while blocks_in_thinned(count + 1) <= <size_t>len(hashes):
+        at[count] = at[blocks_in_thinned(count + 1) - 1]
         count += 1
-        step <<= end == step * DENSE
-        end += step
-    return kept[:count], ends[:count]
+    array.resize(hashes, count)
+
+
+cpdef size_t blocks_in_thinned(size_t count) noexcept:
+    """Return the number of blocks that the first `count` hashes of a thinned array cover."""
+    if count <= DENSE:
+        return count
+    return (DENSE // 2 + count % (DENSE // 2)) << (count // (DENSE // 2) - 1)
 
 
 @cython.final
@@ -113,11 +117,12 @@ cdef class BlockHistory:
         """The longest reuse distance that it is sure to see, once it `has_forgotten`."""
         return self.least_kept
 
-    def longest(self, const uint64_t[::1] hashes, str model not None):
+    def longest(self, array.array hashes not None, str model not None):
         """Return the number of hashes up to the last one that it knows. This counts as no use."""
         cdef size_t count = len(hashes)
         cdef uint64_t salt = _salt_of(model)
-        while count and not self._find(as_key(hashes[count - 1] + salt)).key:
+        cdef const uint64_t *at = _words(hashes)
+        while count and not self._find(as_key(at[count - 1] + salt)).key:
             count -= 1
         return count
 
@@ -126,12 +131,12 @@ cdef class BlockHistory:
 
     def use(
         self,
-        const uint64_t[::1] hashes,
+        array.array hashes not None,
         str model not None,
         uint32_t block_size,
         double now=0,
         uint32_t source=0,
-        uint64_t[::1] ids=None,
+        array.array ids=None,
     ):
         """Note one use of these blocks. Return a `Run` for each stretch of those that it knew.
 
@@ -139,6 +144,8 @@ cdef class BlockHistory:
         """
         cdef size_t count = len(hashes), i, moved
         cdef uint64_t salt = _salt_of(model)
+        cdef const uint64_t *at = _words(hashes)
+        cdef uint64_t *id_at = NULL if ids is None else _words(ids, count)
         cdef Generation *generation
         cdef Block *block
         cdef const Use *last = NULL
@@ -151,9 +158,9 @@ cdef class BlockHistory:
         cdef size_t number = self.newer.use_count + 1
         for i in range(count):
             if i + AHEAD < count:
-                prefetch_key(&self.newer.blocks, as_key(hashes[i + AHEAD] + salt))
-                prefetch_key(&self.older.blocks, as_key(hashes[i + AHEAD] + salt))
-            block = <Block *>insert(&self.newer.blocks, as_key(hashes[i] + salt))
+                prefetch_key(&self.newer.blocks, as_key(at[i + AHEAD] + salt))
+                prefetch_key(&self.older.blocks, as_key(at[i + AHEAD] + salt))
+            block = <Block *>insert(&self.newer.blocks, as_key(at[i] + salt))
             generation = &self.newer
             if not block.last_use:
                 generation = &self.older
@@ -169,8 +176,8 @@ cdef class BlockHistory:
                     moves.append((generation == &self.older, block.last_use))
                 run.stop, run.uses = i + 1, block.uses
             block.last_use = <uint32_t>number
-            if ids is not None:
-                ids[i] = block.id
+            if id_at:
+                id_at[i] = block.id
         for run, (was_older, i) in zip(runs, moves):
             generation = &self.older if was_older else &self.newer
             moved = (run.stop - run.start) * generation.uses[i].block_size
@@ -222,6 +229,12 @@ cdef class BlockHistory:
         if generation.uses != NULL:
             free_table(&generation.blocks)
             free_zeroed(generation.uses, (self.max_uses + 1) * sizeof(Use))
+
+
+cdef uint64_t *_words(array.array words, size_t at_least=0) except? NULL:
+    if words.ob_descr.typecode != b"Q" or <size_t>len(words) < at_least:
+        raise ValueError('it needs an array of type "Q", with room for every block')
+    return <uint64_t *>words.data.as_voidptr
 
 
 cdef uint64_t _salt_of(str model):

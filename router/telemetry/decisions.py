@@ -126,7 +126,8 @@ class DecisionLog:
         finished = (each for each in self.decisions if each.number == number)
         return self.open.get(number) or next(finished, None)
 
-    def add_served(self, decision: Decision, t: float) -> None:
+    def add_served(self, decision: Decision, t: float) -> TokenClasses | None:
+        """Add a served request to the sums, and return its token classes."""
         point = self.point_at(t)
         point.requests += 1
         point.prompt_tokens += decision.prompt_tokens
@@ -150,6 +151,7 @@ class DecisionLog:
             point.timed_requests += 1
             point.ttft_sum_s += decision.ttft_s
             point.ttft_max_s = max(point.ttft_max_s, decision.ttft_s)
+        return classes
 
     def add_error(self, status: int, t: float) -> None:
         """Count a request as failed, or as rejected if its client is at fault."""

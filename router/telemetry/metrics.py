@@ -12,6 +12,7 @@ from prometheus_client import Histogram, disable_created_metrics, values
 
 from ..engines.failures import Kind
 from .decisions import Decision
+from .token_classes import TokenClasses
 
 _BUCKETS_S = [float(f"{digits}e{power}") for power in range(-4, 2) for digits in (1, 2.5, 5)]
 _TIMES = {
@@ -63,5 +64,6 @@ class RequestMetrics:
             sums[1] += decision.available_tokens
             sums[2] += decision.predicted_tokens
             sums[3] += decision.delivered_tokens or 0
-            if classes := decision.token_classes():
-                self.classes[model] = [*map(add, self.classes[model], classes)]
+
+    def count_classes(self, model: str, classes: TokenClasses) -> None:
+        self.classes[model][:] = map(add, self.classes[model], classes)

@@ -52,7 +52,10 @@ class Telemetry:
         self.log.decisions.append(decision)
         self.metrics.count(decision, counts_tokens=is_counted)
         if is_counted:
-            self.log.add_served(decision, time.time())
+            if (
+                classes := self.log.add_served(decision, time.time())
+            ) and decision.model is not None:
+                self.metrics.count_classes(decision.model, classes)
         elif status >= 400:
             self.log.add_error(status, time.time())
         if self._logs_requests:

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...cext.index.reuse import BlockHistory, PromptHasher, thin_out
+from ...cext.index.reuse import BlockHistory, PromptHasher, blocks_in_thinned, thin_out
 from ...indexer import Prompt
 
 BLOCK_SIZE = 16  # vLLM's smallest usual one, and a divisor of the larger ones
@@ -20,9 +20,10 @@ class TokenClasses(NamedTuple):
 
 def classify(prompt_tokens: int, hit: int, on_another_pod: int, seen: int) -> TokenClasses:
     """Divide a prompt by the lengths of three prefixes. Whatever a pod had was seen before."""
-    hit = min(hit, prompt_tokens)
-    cached = min(max(hit, on_another_pod), prompt_tokens)
-    seen = min(max(cached, seen), prompt_tokens)
+    cached = on_another_pod if on_another_pod > hit else hit  # `max` would take twice as long
+    seen = seen if seen > cached else cached
+    if seen > prompt_tokens:  # the engine's prompt was not ours
+        hit, cached, seen = min(hit, prompt_tokens), min(cached, prompt_tokens), prompt_tokens
     return TokenClasses(hit, prompt_tokens - seen, cached - hit, seen - cached)
 
 
@@ -42,8 +43,8 @@ class SeenPrompts:
         """Remember the prompts. Return the tokens that a cache of all earlier ones would hit."""
         total = 0
         for prompt in prompts:
-            hashes, ends = thin_out(self._hasher.hashes(prompt, BLOCK_SIZE))
+            thin_out(hashes := self._hasher.hashes(prompt, BLOCK_SIZE))
             if runs := self._history.use(hashes, model, BLOCK_SIZE):
-                seen = ends[runs[-1].stop - 1] * BLOCK_SIZE
+                seen = blocks_in_thinned(runs[-1].stop) * BLOCK_SIZE
                 total += usable_tokens(seen, len(prompt.tokens), hit_step or BLOCK_SIZE)
         return total
