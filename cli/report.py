@@ -53,7 +53,8 @@ def report(
             requests = Requests(Player(settings), takes_scores=True, model=model)
             found = _analyse(logs, requests, lines)
         if not (found.pods or found.requests):
-            models = ", ".join(map(repr, sorted(requests.models(of_all=True))))
+            ranks = requests.player.publishers.seen_ranks()
+            models = ", ".join(map(repr, sorted({rank.target.model for rank in ranks})))
             lack = "no pods or requests"
             if models or requests.left_out["other_models"]:
                 lack = f"no model {model!r}" + f", only {models}" * bool(models)

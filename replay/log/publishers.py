@@ -98,9 +98,13 @@ class Publishers:
     def ranks(self) -> Iterator[Rank]:
         return (rank for pod in self.pods.values() for rank in pod.ranks.values())
 
+    def seen_ranks(self) -> Iterator[Rank]:
+        """Yield every rank that the log has had so far, removed ones too."""
+        return (rank for ranks in self.seen.values() for rank in ranks.values())
+
     def repeats(self) -> int:
         """How many batches a later recording had again."""
-        of_pods = sum(r.totals.repeats for ranks in self.seen.values() for r in ranks.values())
+        of_pods = sum(rank.totals.repeats for rank in self.seen_ranks())
         return of_pods + sum(totals.repeats for totals in self.tier_totals.values())
 
     def snapshot(self) -> Iterator[snapshot.Piece]:

@@ -35,10 +35,6 @@ class RecordedRequest(NamedTuple):
     reply_blocks: int  # after those: cached, but in no earlier prompt, as a repeated reply is
     stored_tokens: int  # its longest prefix that any pod had stored when it came
 
-    @property
-    def repeated_blocks(self) -> int:
-        return self.runs[-1].stop if self.runs else 0
-
     def was_running(self, run: Run) -> bool:
         """Tell whether the last request that had those blocks had no result yet when this came."""
         return self.decision.number <= run.source
@@ -67,13 +63,8 @@ class Requests:
 
     def ranks(self) -> list[Rank]:
         """Return the publishers that the log has had so far, of the model if one was named."""
-        every = (rank for ranks in self.player.publishers.seen.values() for rank in ranks.values())
+        every = self.player.publishers.seen_ranks()
         return [rank for rank in every if self._model in (None, rank.target.model)]
-
-    def models(self, *, of_all: bool = False) -> set[str]:
-        """Return the models of those publishers, or `of_all` that the log has had."""
-        every = (rank for ranks in self.player.publishers.seen.values() for rank in ranks.values())
-        return {rank.target.model for rank in (every if of_all else self.ranks())}
 
     def remembered_tokens(self) -> int:
         """Return the longest reuse distance that was sure to be seen, once some was forgotten."""

@@ -52,6 +52,6 @@ class Curve:
         points = []
         for each in sorted({*sizes, size}):
             prompts, replies = self._prompts.hit_tokens(each), self._replies.hit_tokens(each)
-            ratios = (round(hit / prompt_tokens, 6) for hit in (prompts + replies, prompts))
-            points.append(CurvePoint(each, next(ratios), next(ratios), each == today))
+            ratio, without = (round(hit / prompt_tokens, 6) for hit in (prompts + replies, prompts))
+            points.append(CurvePoint(each, ratio, without, each == today))
         return points

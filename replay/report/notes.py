@@ -59,7 +59,7 @@ def _of_requests(found: Findings, requests: Requests) -> Iterator[str]:
         yield "A model's pods differ in block size. Prompts are compared in the first pod's blocks."
     if _loads_blocks(requests):
         yield "Hits include those from CPU memory or storage, but today's size is the GPUs' alone."
-    if len(models := requests.models()) > 1:
+    if len(models := {rank.target.model for rank in requests.ranks()}) > 1:
         yield f"The curve pools {len(models)} models, which share no cache. --model picks one."
     if requests.history.has_forgotten or requests.stores.history.has_forgotten:
         yield (

@@ -10,6 +10,7 @@ import msgspec
 from ...cext.index.reuse import PromptHasher
 from ...decoder.lines import LogError
 from ...indexer import Prompt
+from ..log.times import EPOCH_S
 from .replies import link_replies
 from .trace import BLOCK_TOKENS, Collector, Request, Trace, in_order
 
@@ -19,7 +20,7 @@ BAILIAN_BLOCK_TOKENS = 16
 SAMPLE = 1000  # requests, from which the block size follows
 MIN_GAP_MS = 10  # between requests, on average; a trace with less may well be in seconds
 SURE_GAP_MS = 100  # and with less than this, or with fractions, the output names the unit
-DATES_S = 1e9, 4e9  # from 2001 to 2096
+DATES_S = EPOCH_S, 4e9  # from 2001 to 2096
 START_GAP_S = 120.0  # between kv-cache-tester's conversations, whose clocks all start at 0
 
 _Time = Annotated[float, msgspec.Meta(ge=0, le=1e16)]

@@ -12,8 +12,9 @@ from ..log.player import Player
 from ..log.publishers import Rank
 from ..log.requests import RecordedRequest, Requests
 from ..log.stores import StoreHistory
+from ..log.times import EPOCH_S
 from .clients import max_concurrency
-from .formats import DATES_S, Options, choose_a_model
+from .formats import Options, choose_a_model
 from .groups import Layout, Observed, block_tokens
 from .pod_model import Speeds, tokens_needed
 from .replies import link_replies
@@ -63,7 +64,7 @@ def read_recording(
 def _fill_in_times(trace: Trace) -> None:
     """Records with no time have that of the last one before, or else 0."""
     requests = trace.requests
-    if (first := next((r.arrival for r in requests if r.arrival), 0)) > DATES_S[0]:
+    if (first := next((r.arrival for r in requests if r.arrival), 0)) > EPOCH_S:
         requests[:] = [r if r.arrival else r._replace(arrival=first) for r in requests]
     if len(requests) > 1 and len({request.arrival for request in requests}) == 1:
         requests[:] = [request._replace(arrival=n) for n, request in enumerate(requests)]
@@ -189,7 +190,7 @@ class _RecordedFleet:
         return rank.peak_tokens
 
     def _ranks(self) -> list[Rank]:
-        ranks = (rank for pod in self._player.publishers.seen.values() for rank in pod.values())
+        ranks = self._player.publishers.seen_ranks()
         return [rank for rank in ranks if rank.target.model == self._model]
 
     def _watched(self, records: Iterable[tuple[str, Record]]) -> Iterator[tuple[str, Record]]:

@@ -1,10 +1,10 @@
 """Why a pod's hit ends where it does, in words."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from ...indexer.core.cache import CachedRanges, PodCache
 from ...indexer.core.layout import Group
+from ...indexer.core.rules import Rule, window_needs_its_last_blocks
 
 
 def explain(
@@ -40,7 +40,7 @@ def _lack_of(group: Group, held: CachedRanges, wanted: int) -> str:
             "at that point, and that state is not cached."
         )
     if group.is_windowed:
-        start = wanted - size * max(1, math.ceil((window - 1) / size))
+        start = wanted - size * window_needs_its_last_blocks(Rule(group.idx, size), window).reach
         need = f"the last {min(window, wanted):,} of them in sliding-window group {group.idx}"
     elif group.is_chunked_local and chunk:
         start = wanted - wanted % chunk
