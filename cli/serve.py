@@ -15,7 +15,7 @@ from . import logs, options
 from .process import allow_many_files, check_files, show_dashboard_link, stop_event
 
 if TYPE_CHECKING:
-    from ..router.app.parts import Reloader
+    from ..router.app.reload import Reloader
 
 log = logging.getLogger(__name__)
 

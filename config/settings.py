@@ -212,6 +212,9 @@ class Settings(_Section):
     peer: Annotated[list[Url], _ONE_OR_MORE] = []
     valkey: Name | None = Field(default=None, repr=False)
     picker_port: Port | None = None
+    picker_tls_cert: File | None = None
+    picker_tls_key: File | None = None
+    picker_ca: File | None = None
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -220,6 +223,8 @@ class Settings(_Section):
                 raise ValueError(f"{count} pods are named {name!r}; list each pod once")
         if self.tls_key and not self.tls_cert:
             raise ValueError("`tls_key` needs `tls_cert`")
+        if (self.picker_tls_key or self.picker_ca) and not self.picker_tls_cert:
+            raise ValueError("`picker_tls_key` and `picker_ca` need `picker_tls_cert`")
         if not self.k8s_selector and (self.k8s_namespace or self.k8s_api_url):
             raise ValueError("Kubernetes needs `k8s_selector`, the pods' labels, such as app=vllm")
         return self

@@ -28,7 +28,7 @@ MAY_IMPORT = {
     "router.engines": "config router.net",
     "router.scheduling": "config cext.cost indexer",
     "router.rendering": "config cext.wire indexer router.net router.engines",
-    "router.telemetry": "cext.index indexer router.engines router.scheduling",
+    "router.telemetry": "config cext.index indexer router.engines router.scheduling",
     "router.fleet": "config indexer.service router.net router.engines router.scheduling",
     "router.discovery": "config indexer.events router.fleet",
     "router.auth": "config router.net router.engines router.fleet",
@@ -37,7 +37,7 @@ MAY_IMPORT = {
         "router.scheduling router.telemetry router.fleet"
     ),
     "router.proxy": (
-        "indexer router.net router.engines router.rendering router.telemetry router.fleet "
+        "config indexer router.net router.engines router.rendering router.telemetry router.fleet "
         "router.auth router.routing"
     ),
     "router.api": (
@@ -131,7 +131,7 @@ def test_the_table_covers_every_package_and_the_check_sees_their_imports():
     assert {"cext.base.table", "cext.wire.batch"} <= modules_imported(
         ROOT / "cext/index/native.pyx"
     )
-    assert "router.app.parts" in modules_imported(ROOT / "cli/serve.py")  # under TYPE_CHECKING
+    assert "router.app.reload" in modules_imported(ROOT / "cli/serve.py")  # under TYPE_CHECKING
 
 
 def test_router_keeps_its_modules_in_sub_packages():

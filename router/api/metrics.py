@@ -88,8 +88,7 @@ def _of_requests(counts: RequestMetrics) -> Iterator[Metric]:
     classes = (((model, name), count) for model, sums in named for name, count in sums)
     text = "Prompt tokens of served requests, by whether they hit or why they missed"
     yield _counter("classified_tokens", text, classes, ["model", "class"])
-    for histogram in counts.histograms:
-        yield from histogram.collect()
+    yield from counts.collect()
 
 
 def _of_status(status: Status) -> Iterator[Metric]:

@@ -1,7 +1,6 @@
 """Building the gateway's parts, and giving each the ones that it calls."""
 
 import asyncio
-import logging
 import ssl
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
@@ -11,7 +10,7 @@ from operator import attrgetter
 
 from starlette.datastructures import State
 
-from ...config import ConfigError, PodConfig, Settings
+from ...config import PodConfig, Settings
 from ...decoder.log_file import LogFile
 from ...indexer.events.subscriber import Subscriber
 from ...indexer.service.followed import FollowedPod
@@ -37,10 +36,7 @@ from ..rendering.renderer import Renderer
 from ..routing.router import Router
 from ..telemetry.telemetry import Telemetry
 from . import optional
-
-log = logging.getLogger(__name__)
-
-RELOADED = ("pods", "pod_api_key", "medium_weights")
+from .reload import Reloader
 
 
 @asynccontextmanager
@@ -73,8 +69,8 @@ async def running_parts(
         router, owners = Router(settings, fleet, indexer), ResponseOwners(fleet.pods, pool)
         keys, cors = stack.enter_context(closing(ClientKeys(fleet, pool))), Cors(fleet, pool)
         guard = Guard(settings, admin_key, fleet.has_keys)
-        telemetry = Telemetry(logs_requests=settings.log_requests)
-        intake = Intake(fleet, keys, renderer, owners, settings.max_body_bytes)
+        telemetry = Telemetry(settings)
+        intake = Intake(settings, fleet, keys, renderer, owners)
         prefill_call = partial(PrefillCall, pool, settings.reply_timeout_s)
         buffered_bytes = max(settings.max_buffered_bytes, settings.max_body_bytes)
 
@@ -87,7 +83,7 @@ async def running_parts(
         state.pool, state.buffers = pool, Buffers(buffered_bytes, settings.client_timeout_s)
         state.max_body_bytes = settings.max_body_bytes
         state.reply_timeout_s = settings.reply_timeout_s
-        state.reloader = Reloader(settings, fleet, indexer)
+        state.reloader = Reloader(settings, state, [router, intake, guard, telemetry])
 
         await await_first_probes([fleet.add(pod) for pod in settings.pods])
         await optional.start(settings, state, subscriber, owners, stack)
@@ -107,21 +103,3 @@ def show_index(
         state.renderer.prepare(pod.model, pod.root)
     state.indexer, state.fleet, state.router = indexer, fleet, Router(settings, fleet, indexer)
     state.reporter = StatusReporter(state.router, state.renderer, indexer)
-
-
-class Reloader:
-    def __init__(self, settings: Settings, fleet: Fleet, indexer: Indexer) -> None:
-        self._settings, self._fleet, self._indexer = settings, fleet, indexer
-
-    async def reload(self, settings: Settings) -> None:
-        """Take over the settings in `RELOADED`. Pods that were posted stay."""
-        old = self._settings
-        if old.pods and "pods" not in settings.model_fields_set:  # as when it is half written
-            raise ConfigError("the settings have no `pods`; to remove them all, write `pods: []`")
-        self._settings = old.model_copy(update={key: getattr(settings, key) for key in RELOADED})
-        self._indexer.set_weights(settings.medium_weights)
-        await self._fleet.replace(old.pods, settings.pods, settings.pod_api_key)
-        for key, value in settings:
-            if value != getattr(self._settings, key):
-                log.warning("a new `%s` takes effect only after a restart", key)
-        log.info("reloaded the settings; there are %d pods", len(self._fleet.pods))

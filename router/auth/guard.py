@@ -16,6 +16,10 @@ class Guard:
     def __init__(self, settings: Settings, admin_key: str, has_keys: Callable[[], bool]) -> None:
         """`has_keys` tells whether any pod has an API key."""
         self.admin_key, self._has_keys = admin_key, has_keys
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        self.admin_key = settings.admin_key or self.admin_key
         self._may_be_open = not settings.admin_key and addresses.is_loopback(settings.host)
 
     def check(self, request: Request, *, always_needs_key: bool = False) -> None:

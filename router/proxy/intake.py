@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from starlette.requests import Request
 
+from ...config import Settings
 from ...indexer import Prompt
 from ..auth.client_keys import ClientKeys
 from ..engines import native
@@ -42,14 +43,17 @@ class Intake:
 
     def __init__(
         self,
+        settings: Settings,
         fleet: Fleet,
         keys: ClientKeys,
         renderer: Renderer,
         owners: ResponseOwners,
-        max_body_bytes: int,
     ) -> None:
         self._fleet, self._keys, self._renderer, self._owners = fleet, keys, renderer, owners
-        self._max_bytes = max_body_bytes
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        self._max_bytes = settings.max_body_bytes
 
     async def read(self, http: Request, accepted: Accepted, request: ProxiedRequest) -> None:
         """Fill in `request`. A client whose key the pods would refuse gets no further than that."""

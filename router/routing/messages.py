@@ -32,6 +32,8 @@ class RouteRequest(msgspec.Struct):
     reply_tokens: int | None = 0  # the most that it asks for; None if it sets no limit
     context: int = 0  # the tokens that its prompt and reply may take, as far as they are known
     priority: int = 0
+    tenant: str = ""  # empty if the settings have no tenants
+    weight: float = 1.0  # of that tenant, in the queue
     streams: bool = False
     uses_engine: bool = True  # else the pod's HTTP server answers it alone
     reports_hit: bool = False  # its reply's `cached_tokens` can be compared with the prediction
@@ -50,6 +52,7 @@ class Route(msgspec.Struct):
     dp_rank: int
     rank_header: int | None
     url: str
+    authorization: str | None  # kvfold's own header for that pod
     model: str
     reason: Reason
     prompt_tokens: int

@@ -41,6 +41,12 @@ class Router:
         self._attempts: dict[int, Attempts] = {}  # these two, by the request's number
         self._in_flight: dict[int, InFlight] = {}
 
+    def configure(self, settings: Settings) -> None:
+        """Take over reloaded settings."""
+        self._settings = settings
+        for queue in self._queues.values():
+            queue.scheduler.set_limits(settings.max_hold_s, settings.max_held_requests)
+
     async def acquire(self, request: RouteRequest) -> Route:
         """Wait for the cheapest pod, and count the request as its load. Raises `ApiError`."""
         attempts, queue = self._attempts_of(request), self._queue_for(request.model)
@@ -189,11 +195,12 @@ def _route(flight: InFlight, chosen: Candidate) -> Route:
     for other in attempts.engines() if queued.longest_hit > available else ():
         if (hit := queued.hit_tokens(other)) > available:
             available, available_on = hit, other.name
-    where = engine.name, engine.dp_rank, flight.rank_header, engine.pod.address.url, engine.model
+    address = engine.pod.address
+    where = engine.name, engine.dp_rank, flight.rank_header, address.url, address.authorization
     hits = queued.prompt_tokens, chosen.hit_tokens, available, available_on
     reason = _reason(attempts, queued, chosen, available)
     rest = chosen.cost, queued.queued_s, engine.cache.hit_step if engine.cache else 0
-    return Route(attempts.request.number, *where, reason, *hits, *rest)
+    return Route(attempts.request.number, *where, engine.model, reason, *hits, *rest)
 
 
 def _reason(

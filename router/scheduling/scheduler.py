@@ -87,6 +87,9 @@ class Scheduler:
         self._cost_model = CostModel()
         self._planned: _Planned = {}  # by the last dispatch, and by arrivals since
 
+    def set_limits(self, max_wait_s: float, max_queued: int) -> None:
+        self._max_wait_s, self._max_queued = max_wait_s, max_queued
+
     def score(self, lookup: Lookup, targets: Sequence[Target], now: float = 0.0) -> Costs:
         """The request's cost on each target. Nothing is assigned."""
         lookup.update(self._find_hits, targets)

@@ -4,11 +4,12 @@ Counters are plain numbers: one thread counts, and the library's would take a lo
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 from operator import add
 from typing import get_args
 
-from prometheus_client import Histogram, disable_created_metrics, values
+from prometheus_client import Histogram, Metric, disable_created_metrics, values
 
 from ..engines.failures import Kind
 from .decisions import Decision
@@ -28,7 +29,7 @@ class RequestMetrics:
         # vLLM's PROMETHEUS_MULTIPROC_DIR would put these values in files, among its own.
         values.ValueClass = values.MutexValue
         histogram = partial(Histogram, labelnames=["model"], buckets=_BUCKETS_S, registry=None)
-        self.histograms = [histogram(*each) for each in _TIMES.items()]
+        self._histograms = [histogram(*each) for each in _TIMES.items()]
         self.requests: Counter[tuple[object, ...]] = Counter()  # by model, status and reason
         self.retries = Counter(dict.fromkeys(get_args(Kind), 0))
         self.prefills = Counter(handed_over=0, failed=0)
@@ -40,9 +41,13 @@ class RequestMetrics:
     def add_model(self, model: str) -> None:
         """Start its series at zero, so that a rate counts the first requests."""
         if model not in self._times:
-            self._times[model] = [each.labels(model) for each in self.histograms]
+            self._times[model] = [each.labels(model) for each in self._histograms]
             self.classes[model] = [0, 0, 0, 0]
             self.tokens |= {(model, reported): [0, 0, 0, 0] for reported in (True, False)}
+
+    def collect(self) -> Iterator[Metric]:
+        for histogram in self._histograms:
+            yield from histogram.collect()
 
     def count(self, decision: Decision, *, counts_tokens: bool) -> None:
         model = decision.model

@@ -8,6 +8,7 @@ import time
 
 from starlette.types import Scope
 
+from ...config import Settings
 from .decisions import Decision, DecisionLog
 from .kept_prompts import KeptPrompts
 from .metrics import RequestMetrics
@@ -21,14 +22,17 @@ _NOT_LOGGED = ("id", "t", "number", "hypothetical")
 
 
 class Telemetry:
-    def __init__(self, *, logs_requests: bool) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.log = DecisionLog()
         self.metrics = RequestMetrics()
         self.seen = SeenPrompts()
         self.prompts = KeptPrompts()
-        self._logs_requests = logs_requests
         self._prefix = secrets.token_hex(4)
         self._numbers = itertools.count(1)
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        self._logs_requests = settings.log_requests
 
     def begin(self, scope: Scope) -> Decision:
         """Open a request's record. Its id is the client's `x-request-id`, if that is printable."""
