@@ -10,7 +10,17 @@ from ...config import ConfigError, Settings
 
 log = logging.getLogger(__name__)
 
-RELOADED = ("pods", "pod_api_key", "medium_weights")
+RELOADED = (
+    "pods",
+    "pod_api_key",
+    "medium_weights",
+    "tenants",
+    "tenant_header",
+    "aliases",
+    "cache_secret",
+)
+# A file that is half written has lost keys. Without these, it would empty or open the gateway.
+_EMPTY = {"pods": "[]", "tenants": "{}"}
 
 
 class Configurable(Protocol):
@@ -25,9 +35,11 @@ class Reloader:
     async def reload(self, settings: Settings) -> None:
         """Take over the settings in `RELOADED`. Pods that were posted stay."""
         old, fleet = self._settings, self._state.fleet
-        if old.pods and "pods" not in settings.model_fields_set:  # as when it is half written
-            raise ConfigError("the settings have no `pods`; to remove them all, write `pods: []`")
-        self._settings = old.model_copy(update={key: getattr(settings, key) for key in RELOADED})
+        for key, value in old:
+            if key in _EMPTY and value and key not in settings.model_fields_set:
+                fix = f"to remove them all, write `{key}: {_EMPTY[key]}`"
+                raise ConfigError(f"the settings have no `{key}`; {fix}")
+        self._settings = old.model_copy(update={k: v for k, v in settings if k in RELOADED})
         self._state.indexer.set_weights(settings.medium_weights)
         for part in self._parts:
             part.configure(self._settings)
