@@ -4,16 +4,18 @@ A request calls `acquire` and `release` once for each attempt, and `close` at it
 """
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from ...config import Settings
 from ...indexer import Prompt
 from ...indexer.service.indexer import Indexer
 from ..engines.failures import Failure
-from ..fleet.eligibility import scorable
+from ..fleet.eligibility import engines_of, scorable
 from ..fleet.fleet import Fleet, no_healthy_pod
 from ..scheduling.costs import Candidate, Lookup
 from ..scheduling.scheduler import QueuedRequest, Scheduler
+from ..scheduling.target import Target
 from ..telemetry.decisions import Reason, reason_by_hits
 from .attempts import Attempts
 from .in_flight import InFlight
@@ -153,6 +155,19 @@ class Router:
 
     def queue_length(self) -> int:
         return sum(len(queue.scheduler.queue) for queue in self._queues.values())
+
+    def backlog_seconds(self) -> dict[str, float]:
+        """By base model, how long one pod would take over all that waits here and in the pods.
+
+        It counts this gateway's requests, so the replicas' figures add up.
+        """
+        now, queued, seconds = self._now(), Counter[Target](), dict[str, float]()
+        for queue in self._queues.values():
+            queued.update(queue.scheduler.queued_work())
+        for engine in engines_of(self._fleet.pods.values()):
+            work = (engine.backlog(now) + queued[engine]) / len(engine.pod.engines)
+            seconds[engine.model] = seconds.get(engine.model, 0.0) + work / engine.speed
+        return seconds
 
     def _attempts_of(self, request: RouteRequest) -> Attempts:
         if not (attempts := self._attempts.get(request.number)):

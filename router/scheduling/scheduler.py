@@ -127,6 +127,13 @@ class Scheduler:
                 request._add_to(planned)
         return released
 
+    def queued_work(self) -> dict[Target, float]:
+        """The prefill of the queued requests, by the target that each is planned for."""
+        planned: _Planned = {}
+        for request in self.queue:
+            request._add_to(planned)
+        return planned
+
     def first_token(self, request: QueuedRequest, now: float) -> None:
         request._advance(0.0, now, timed=request.streams)
 
