@@ -10,7 +10,7 @@ from pydantic import ByteSize, TypeAdapter
 from typer import BadParameter, Context, Option, Typer
 
 from ..config import ConfigError, addresses
-from ..config.settings import Size
+from ..config.fields import Size
 from .process import allow_many_files
 
 if TYPE_CHECKING:

@@ -2,6 +2,7 @@
 
 from .loading import ConfigError, load_settings
 from .settings import GroupConfig, MediumWeights, ModelConfig, PodConfig, Settings
+from .tenants import TenantConfig
 
 __all__ = [
     "ConfigError",
@@ -10,5 +11,6 @@ __all__ = [
     "ModelConfig",
     "PodConfig",
     "Settings",
+    "TenantConfig",
     "load_settings",
 ]

@@ -10,11 +10,12 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from .settings import Settings, nearest
+from .fields import nearest
+from .settings import Settings
 
 log = logging.getLogger(__name__)
 
-_STRUCTURED = ("pods", "models", "medium_weights")  # their variables hold YAML or JSON
+_STRUCTURED = ("pods", "models", "medium_weights", "tenants", "aliases")  # in YAML or JSON
 # What Kubernetes sets for a Service named kvfold, or kvfold-picker and the like.
 _KUBERNETES = re.compile(r"KVFOLD_(\w+_)?(SERVICE_|PORT_|PORT=tcp://)")
 

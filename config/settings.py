@@ -1,36 +1,35 @@
 """The settings, as validated models. docs/configuration.md describes each key."""
 
-import difflib
-import re
 from collections import Counter
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
     ByteSize,
-    ConfigDict,
     Field,
-    StringConstraints,
     model_validator,
 )
 
 from . import addresses
+from .fields import (
+    ONE_OR_MORE,
+    Bindable,
+    Endpoint,
+    File,
+    Key,
+    Name,
+    Port,
+    Seconds,
+    Secret,
+    Section,
+    Size,
+    Source,
+    Tokens,
+    Url,
+    Weight,
+)
+from .tenants import Alias, HeaderName, TenantConfig, TenantName, check_aliases, check_tenants
 
-Name = Annotated[str, Field(min_length=1)]
-Tokens = Annotated[int, Field(ge=1, lt=2**31)]
-Weight = Annotated[float, Field(ge=0, le=1)]
-Endpoint = Annotated[str, AfterValidator(addresses.zmq_endpoint)]
-Bindable = Annotated[str, AfterValidator(addresses.bindable)]
-Url = Annotated[str, AfterValidator(addresses.pod_url)]
-Port = Annotated[int, Field(ge=0, le=addresses.MAX_PORT)]
-Seconds = Annotated[float, Field(ge=0, le=86_400)]
-Key = Annotated[str, Field(pattern=r"^[ -~]+$")]  # fit for a header
-Secret = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]  # as a header is
 GroupKind = Literal[
     "full_attention",
     "mla_attention",
@@ -45,57 +44,9 @@ MAX_DP_SIZE = 1024
 MAX_BLOCKS_PER_POD = 2_000_000  # 32 million tokens in blocks of 16, and about 150 MB of index
 MAX_HOLD_S = 30.0  # met only in overload, and half of a common proxy timeout
 MAX_HELD = 1024  # bounds the memory of their bodies, and the cost of a dispatch
-_ONE_OR_MORE = BeforeValidator(lambda v: v.replace(",", " ").split() if isinstance(v, str) else v)
 
 
-def nearest(word: str, known: Iterable[str]) -> str | None:
-    """Return the known word that `word` may be a typo of, or None."""
-    spellings = {each.lower(): each for each in known}
-    near = difflib.get_close_matches(word.lower(), spellings, n=1)
-    return spellings[near[0]] if near else None
-
-
-def _check_size(size: object) -> object:
-    """Return a size for pydantic, which would ignore text after the unit and refuse 8Gi."""
-    if not isinstance(size, str):
-        return size
-    if not re.fullmatch(r"\s*[\d.]+\s*[a-zA-Z]*\s*", size):
-        raise ValueError(f"{size!r} is not a size, such as 500MB or 8GiB")
-    return size + "B" * size.endswith("i")
-
-
-def _check_home(path: str) -> str:
-    try:
-        Path(path).expanduser()
-    except RuntimeError:
-        raise ValueError(f"{path!r} starts with the home of an unknown user") from None
-    return path
-
-
-Size = Annotated[ByteSize, Field(ge=1), BeforeValidator(_check_size)]
-Source = Annotated[Name, AfterValidator(_check_home)]
-File = Annotated[Path, AfterValidator(lambda path: Path(_check_home(str(path))).expanduser())]
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check_keys(cls, data: Any) -> Any:
-        """Refuse unknown keys. Drop a key with no value, so that it keeps its default."""
-        if not isinstance(data, dict | None):
-            return data
-        for key in data or ():
-            if key not in cls.model_fields:
-                near = nearest(str(key), cls.model_fields)
-                known = ", ".join(cls.model_fields)
-                hint = f"did you mean {near!r}?" if near else f"the keys are {known}"
-                raise ValueError(f"unknown key {key!r}; {hint}")
-        return {key: value for key, value in (data or {}).items() if value is not None}
-
-
-class GroupConfig(_Section):
+class GroupConfig(Section):
     """The layout of one KV-cache group, for engines whose events do not give it."""
 
     group_idx: Annotated[int, Field(ge=0, lt=MAX_GROUPS)] = 0
@@ -106,7 +57,7 @@ class GroupConfig(_Section):
     drop_last_block: bool = False
 
 
-class PodConfig(_Section):
+class PodConfig(Section):
     """One engine server. A plain string stands for its `url`."""
 
     url: Url | None = None
@@ -148,14 +99,14 @@ class PodConfig(_Section):
         return self
 
 
-class ModelConfig(_Section):
+class ModelConfig(Section):
     """The tokenizer and chat template of one model."""
 
     tokenizer: Source | None = None
     chat_template: File | None = None
 
 
-class MediumWeights(_Section):
+class MediumWeights(Section):
     """The worth of a cached token on each medium, relative to one that needs no loading."""
 
     GPU: Weight = 1.0
@@ -171,7 +122,7 @@ class MediumWeights(_Section):
         return {str(k).upper(): v for k, v in data.items()} if isinstance(data, dict) else data
 
 
-class Settings(_Section):
+class Settings(Section):
     """All the settings of `kvfold serve`."""
 
     pods: list[PodConfig] = []
@@ -183,6 +134,10 @@ class Settings(_Section):
     medium_weights: MediumWeights = MediumWeights()
     admin_key: Secret | None = Field(default=None, repr=False)
     pod_api_key: Key | None = Field(default=None, repr=False)
+    tenants: dict[TenantName, TenantConfig] = {}
+    tenant_header: HeaderName | None = None
+    cache_secret: Secret | None = Field(default=None, repr=False)
+    aliases: dict[Name, Alias] = {}
     pod_ca: File | None = None
     tls_cert: File | None = None
     tls_key: File | None = None
@@ -208,8 +163,8 @@ class Settings(_Section):
     k8s_api_url: Url | None = None
     k8s_token_file: File | None = None
     k8s_ca_file: File | None = None
-    events_listen: Annotated[list[Bindable], _ONE_OR_MORE] = []
-    peer: Annotated[list[Url], _ONE_OR_MORE] = []
+    events_listen: Annotated[list[Bindable], ONE_OR_MORE] = []
+    peer: Annotated[list[Url], ONE_OR_MORE] = []
     valkey: Name | None = Field(default=None, repr=False)
     picker_port: Port | None = None
     picker_tls_cert: File | None = None
@@ -227,7 +182,19 @@ class Settings(_Section):
             raise ValueError("`picker_tls_key` and `picker_ca` need `picker_tls_cert`")
         if not self.k8s_selector and (self.k8s_namespace or self.k8s_api_url):
             raise ValueError("Kubernetes needs `k8s_selector`, the pods' labels, such as app=vllm")
+        check_tenants(self.tenants, self.tenant_header)
+        check_aliases(self.aliases)
+        has_keys = self.pod_api_key or any(pod.api_key for pod in self.pods)
+        if self.tenants and has_keys and self.picker_is_open():
+            raise ValueError(
+                "with `tenants`, the picker gives the pods' key to whoever calls it; "
+                "set `picker_ca`, so that only your proxy can, or a loopback `host`"
+            )
         return self
+
+    def picker_is_open(self) -> bool:
+        """Return whether any machine that reaches the picker's port may call it."""
+        return not (self.picker_port is None or self.picker_ca or addresses.is_loopback(self.host))
 
     def model_configs(self) -> list[ModelConfig]:
         """Return every combination of tokenizer and template that the settings name."""

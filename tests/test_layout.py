@@ -32,18 +32,19 @@ MAY_IMPORT = {
     "router.fleet": "config indexer.service router.net router.engines router.scheduling",
     "router.discovery": "config indexer.events router.fleet",
     "router.auth": "config router.net router.engines router.fleet",
+    "router.tenants": "config router.net router.engines",
     "router.routing": (
         "config cext.cost indexer indexer.core indexer.service router.net router.engines "
         "router.scheduling router.telemetry router.fleet"
     ),
     "router.proxy": (
         "config indexer router.net router.engines router.rendering router.telemetry router.fleet "
-        "router.auth router.routing"
+        "router.auth router.tenants router.routing"
     ),
     "router.api": (
         "config indexer indexer.events indexer.storage indexer.service router.net router.engines "
         "router.rendering router.telemetry router.fleet router.discovery router.auth "
-        "router.routing router.proxy"
+        "router.tenants router.routing router.proxy"
     ),
     "router.api.envoy": (
         "config router.net router.engines router.fleet router.auth router.routing router.proxy "
@@ -52,7 +53,7 @@ MAY_IMPORT = {
     "router.app": (
         "config decoder indexer.core indexer.events indexer.storage indexer.service router.net "
         "router.rendering router.telemetry router.fleet router.discovery router.auth "
-        "router.routing router.proxy router.api router.api.envoy"
+        "router.tenants router.routing router.proxy router.api router.api.envoy"
     ),
     "doctor": (
         "config decoder indexer indexer.core indexer.events router.net router.engines "

@@ -12,7 +12,8 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from ...config import PodConfig
-from ...config.settings import MAX_DP_SIZE, Endpoint, Name
+from ...config.fields import Endpoint, Name
+from ...config.settings import MAX_DP_SIZE
 from ...indexer import Hit, Prompt
 from ...indexer.service.followed import FollowedPod
 from ...indexer.service.indexer import Indexer

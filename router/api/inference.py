@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 from ..engines import native
 from ..net.errors import ApiError
 from ..proxy.forward import HttpRelay
-from ..proxy.intake import Accepted
+from ..proxy.transport import Accepted
 from ..rendering.prompt import Api
 from .rest import json_body
 

@@ -9,6 +9,8 @@ from ..auth.cors import Cors
 from ..auth.guard import Guard
 from ..fleet.fleet import Fleet
 from ..net.errors import ApiError
+from ..tenants.aliases import Aliases
+from ..tenants.tenants import Tenants
 from .rest import Json, part
 
 PATH = "/v1/models"
@@ -18,7 +20,16 @@ routes = APIRouter()
 
 
 class ModelList:
-    def __init__(self, fleet: Fleet, keys: ClientKeys, guard: Guard, cors: Cors) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        keys: ClientKeys,
+        guard: Guard,
+        cors: Cors,
+        tenants: Tenants,
+        aliases: Aliases,
+    ) -> None:
+        self._tenants, self._aliases = tenants, aliases
         self._fleet, self._keys, self._guard, self._cors = fleet, keys, guard, cors
 
     async def answer(self, request: Request, model: str = "") -> Response:
@@ -30,10 +41,13 @@ class ModelList:
         return response
 
     async def _page(self, request: Request, model: str) -> Any:
-        bases = None
-        if self._keys.are_needed() and not self._guard.has_admin_key(request):
-            bases = await self._keys.models_for(request.scope)
+        bases = tenant = None
+        if not self._guard.has_admin_key(request):
+            tenant = self._tenants.identify(request.scope["headers"])
+            if not tenant and self._keys.are_needed():
+                bases = await self._keys.models_for(request.scope)
         cards = {k: _DEFAULTS | card.model_dump() for k, card in self._fleet.models(bases).items()}
+        cards = self._aliases.listed_with(cards, tenant)
         if model and model not in cards:
             raise ApiError(404, f"no pod serves the model {model[:200]!r}", "model_not_found")
         return cards[model] if model else {"object": "list", "data": list(cards.values())}
@@ -41,7 +55,7 @@ class ModelList:
 
 @routes.get(PATH)
 async def models(request: Request, listing: Annotated[ModelList, part("models")]) -> Response:
-    """The models and adapters of all pods that take traffic."""
+    """The models and adapters of all pods that take traffic, and their aliases."""
     return await listing.answer(request)
 
 

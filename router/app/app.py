@@ -13,7 +13,18 @@ from ...config import Settings
 from ...config.loading import describe_errors
 from ...indexer.service.indexer import Indexer
 from ...indexer.storage.snapshot_store import SnapshotStore
-from ..api import admin, dashboard, decisions, dynamo, inference, metrics, models, score, status
+from ..api import (
+    admin,
+    dashboard,
+    decisions,
+    dynamo,
+    inference,
+    metrics,
+    models,
+    score,
+    status,
+    tenants,
+)
 from ..net import tls
 from ..net.buffers import ALLOCATION, Allocation
 from ..net.errors import ApiError
@@ -60,7 +71,8 @@ def create_app(settings: Settings, indexer: Indexer | None = None) -> FastAPI:
         redoc_url=None,
     )
     app.state = SimpleNamespace()  # type: ignore[assignment]  # Starlette's is slow to read
-    for each in (status, inference, models, score, admin, decisions, dynamo, metrics, dashboard):
+    under_kv = score, admin, tenants, decisions, dynamo
+    for each in (status, inference, models, *under_kv, metrics, dashboard):
         app.include_router(each.routes)
     for kind in (ApiError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _answer_error)

@@ -29,14 +29,21 @@ from ..fleet.prober import Prober
 from ..fleet.response_owners import ResponseOwners
 from ..net.buffers import Buffers
 from ..net.upstream import ConnectionPool
+from ..proxy.admission import Admission
 from ..proxy.disaggregation import PrefillCall
+from ..proxy.editing import Editor
 from ..proxy.intake import Intake
 from ..proxy.proxy import Proxy
 from ..rendering.renderer import Renderer
 from ..routing.router import Router
 from ..telemetry.telemetry import Telemetry
+from ..tenants.aliases import Aliases
+from ..tenants.quotas import Quotas
+from ..tenants.salt_support import SaltSupport
+from ..tenants.tenants import Tenants
 from . import optional
-from .reload import Reloader
+from .reload import Configurable, Reloader
+from .tracing import tracing
 
 
 @asynccontextmanager
@@ -69,21 +76,27 @@ async def running_parts(
         router, owners = Router(settings, fleet, indexer), ResponseOwners(fleet.pods, pool)
         keys, cors = stack.enter_context(closing(ClientKeys(fleet, pool))), Cors(fleet, pool)
         guard = Guard(settings, admin_key, fleet.has_keys)
-        telemetry = Telemetry(settings)
-        intake = Intake(settings, fleet, keys, renderer, owners)
+        telemetry = Telemetry(settings, await stack.enter_async_context(tracing()))
+        tenants, aliases, quotas = Tenants(settings, admin_key), Aliases(settings), Quotas()
+        admission = Admission(tenants, aliases, quotas, SaltSupport(pool), owners)
+        editor = Editor(aliases, fleet, owners)
+        intake = Intake(settings, fleet, keys, admission, editor, renderer, owners)
         prefill_call = partial(PrefillCall, pool, settings.reply_timeout_s)
         buffered_bytes = max(settings.max_buffered_bytes, settings.max_body_bytes)
 
         state.proxy = Proxy(intake, router, renderer, owners, prefill_call, telemetry)
         state.indexer, state.fleet, state.router, state.renderer = indexer, fleet, router, renderer
-        state.guard, state.cors, state.models = guard, cors, ModelList(fleet, keys, guard, cors)
+        state.guard, state.cors = guard, cors
+        state.tenants, state.aliases, state.quotas = tenants, aliases, quotas
+        state.models = ModelList(fleet, keys, guard, cors, tenants, aliases)
         state.traffic, state.metrics = LiveTraffic(telemetry, fleet, indexer), telemetry.metrics
         state.snapshot = indexer.snapshot
         state.reporter = StatusReporter(router, renderer, indexer)
         state.pool, state.buffers = pool, Buffers(buffered_bytes, settings.client_timeout_s)
         state.max_body_bytes = settings.max_body_bytes
         state.reply_timeout_s = settings.reply_timeout_s
-        state.reloader = Reloader(settings, state, [router, intake, guard, telemetry])
+        reloaded: list[Configurable] = [router, intake, guard, telemetry, tenants, aliases]
+        state.reloader = Reloader(settings, state, reloaded)
 
         await await_first_probes([fleet.add(pod) for pod in settings.pods])
         await optional.start(settings, state, subscriber, owners, stack)

@@ -18,9 +18,9 @@ from ..engines.client import EngineClient, PodError
 from ..fleet.fleet import Fleet, no_healthy_pod
 from ..fleet.pod import Pod
 from ..net.errors import ApiError
+from ..net.relay import KEY_HEADERS
 from ..net.upstream import ConnectionPool, Headers
 
-KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key")
 PODS_ASKED = 4
 MAX_ASKING = 32  # keys at once
 ACCEPTED_S = 10.0  # after which the pods are asked again, while requests go on

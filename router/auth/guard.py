@@ -20,7 +20,8 @@ class Guard:
 
     def configure(self, settings: Settings) -> None:
         self.admin_key = settings.admin_key or self.admin_key
-        self._may_be_open = not settings.admin_key and addresses.is_loopback(settings.host)
+        has_secrets = settings.admin_key or settings.tenants
+        self._may_be_open = not has_secrets and addresses.is_loopback(settings.host)
 
     def check(self, request: Request, *, always_needs_key: bool = False) -> None:
         """Raise `ApiError` unless the caller has the admin key, or is local and needs none.

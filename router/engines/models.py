@@ -1,5 +1,6 @@
 """What pods say of their models, as plain data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +24,9 @@ class PodAddress:
     name: str
     url: str  # empty if it has none
     authorization: str | None = None  # kvfold's own
+
+
+Authorization = Callable[[PodAddress], str | None]  # the header for a call to that pod
 
 
 class ModelInfo(NamedTuple):

@@ -60,13 +60,22 @@ class UsageReader:
         """The reply's usage, or None if the pod sent an error or nothing."""
         if not self._succeeded:
             return None
-        starts = [found.end() for found in _START_OF_USAGE.finditer(self._around)]
-        whole = _REST_OF_OBJECT.match(self._around, starts[-1]) if starts else None
-        if not whole:
+        if not (usage := self._last_usage()):
             return Usage(stream_events=self._events)
-        usage = _usage({name: int(count) for name, count in _COUNT.findall(whole[0])})
         # Only a stream's last usage has `cached_tokens`, so an earlier one has not left out a zero.
         return usage if self._is_whole or usage.cached_tokens is not None else Usage()
+
+    def so_far(self) -> Usage:
+        """What a reply has said, even one that was cut short. A first event's zero is left out."""
+        usage = self._last_usage()
+        if usage and usage.prompt_tokens is not None and (self._is_whole or usage.output_tokens):
+            return usage
+        return Usage(stream_events=self._events)
+
+    def _last_usage(self) -> Usage | None:
+        starts = [found.end() for found in _START_OF_USAGE.finditer(self._around)]
+        whole = _REST_OF_OBJECT.match(self._around, starts[-1]) if starts else None
+        return _usage({name: int(n) for name, n in _COUNT.findall(whole[0])}) if whole else None
 
 
 def _usage(counts: dict[bytes, int]) -> Usage:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ..engines.client import EngineClient
+from ..engines.models import Authorization
 from ..net.upstream import ConnectionPool
 from .pod import Pod
 
@@ -21,6 +22,8 @@ _ID = re.compile(rb'"id"\s*:\s*"(resp[^"\\]{0,%d})"' % MAX_ID)
 class Owner(NamedTuple):
     pod: str
     dp_rank: int | None  # any rank can serve it, but this one has its blocks
+    tenant: str = ""  # these two are empty if it was found by asking the pods
+    model: str = ""
 
 
 class ResponseOwners:
@@ -36,6 +39,9 @@ class ResponseOwners:
             self._owners.move_to_end(response_id)
             if len(self._owners) > MAX_REMEMBERED:
                 self._owners.popitem(last=False)
+
+    def known(self, response_id: str) -> Owner | None:
+        return self._owners.get(response_id)
 
     def watcher(self, owner: Owner, chosen_id: object) -> Callable[[bytes], bool]:
         """A function to call with a reply's chunks, until it has found the id and returns True."""
@@ -59,7 +65,7 @@ class ResponseOwners:
         return watch
 
     async def find(
-        self, response_id: str, authorization: str | None, model: str | None = None
+        self, response_id: str, authorization: Authorization, model: str | None = None
     ) -> Owner | None:
         """The owner, unless it lacks that `model`. An unknown id is looked for on the pods."""
         owner = self._owners.get(response_id)
@@ -72,10 +78,10 @@ class ResponseOwners:
         pod = self._pods.get(owner.pod) if owner else None
         return owner if model is None or (pod and model in pod.cards) else None
 
-    async def _search(self, response_id: str, authorization: str | None) -> Owner | None:
+    async def _search(self, response_id: str, authorization: Authorization) -> Owner | None:
         async def ask(pod: Pod, url: str) -> Owner | None:
-            has_it = await EngineClient(self._pool, url, authorization).has_response(response_id)
-            return Owner(pod.name, None) if has_it else None
+            client = EngineClient(self._pool, url, authorization(pod.address))
+            return Owner(pod.name, None) if await client.has_response(response_id) else None
 
         pods = [(pod, pod.config.url) for pod in self._pods.values() if pod.healthy]
         if len(pods) > MAX_ASKED:

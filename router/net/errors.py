@@ -1,6 +1,7 @@
 """Formats kvfold's own error responses the way that each API does."""
 
 import json
+from collections.abc import Mapping
 
 from starlette.responses import Response
 
@@ -15,20 +16,30 @@ _ANTHROPIC_TYPES = {
 }
 
 
+def is_anthropic(path: str) -> bool:
+    return path.endswith(("/v1/messages", "/v1/messages/count_tokens"))
+
+
 class ApiError(Exception):
     """An error response that kvfold itself makes."""
 
-    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
+        self.headers = headers or {}
         self.request_id: str | None = None
 
     def response(self, path: str = "") -> Response:
         """Return the error in OpenAI's format, or in Anthropic's on their routes."""
-        is_anthropic = path.endswith(("/v1/messages", "/v1/messages/count_tokens"))
-        body = self._as_anthropic() if is_anthropic else self._as_openai()
-        headers = dict(_HEADERS.get(self.status, {}))
+        body = self._as_anthropic() if is_anthropic(path) else self._as_openai()
+        headers = {**_HEADERS.get(self.status, {}), **self.headers}
         if self.request_id:
             headers["x-kvfold-request-id"] = self.request_id
         return Response(json.dumps(body), self.status, headers, "application/json")

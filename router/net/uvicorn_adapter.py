@@ -283,7 +283,11 @@ def _writable_cycle(send: Send) -> RequestResponseCycle | None:
     return None if cycle.flow.write_paused or cycle.disconnected else cycle
 
 
-def chunk_writer(send: Send, on_chunk: Callable[[bytes], None]) -> Callable[[bytes], bool] | None:
+def chunk_writer(
+    send: Send,
+    on_chunk: Callable[[bytes], None],
+    edit: Callable[[bytes, bool], bytes] | None = None,
+) -> Callable[[bytes], bool] | None:
     """Return a function that writes a chunk without a task, or is False if it would block."""
     cycle = _writable_cycle(send)
     if not (cycle and cycle.chunked_encoding):
@@ -294,7 +298,8 @@ def chunk_writer(send: Send, on_chunk: Callable[[bytes], None]) -> Callable[[byt
         if flow.write_paused or cycle.disconnected:
             return False
         on_chunk(chunk)
-        write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+        if edit is None or (chunk := edit(chunk, False)):
+            write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
         return True
 
     return write_chunk

@@ -42,7 +42,8 @@ class PrefillCall(Transport):
 
     async def send(self, request: ProxiedRequest, route: Route) -> Head:
         scope, own = request.scope, (b"content-type", b"accept-encoding")
-        headers = [h for h in relay.headers_for_pod(scope, route.rank_header) if h[0] not in own]
+        changes = request.changed_headers | dict.fromkeys(own)
+        headers = relay.headers_for_pod(scope, route.rank_header, changes)
         call = route.url, scope["path"], None, MAX_REPLY_BYTES, self._body, headers
         try:
             async with asyncio.timeout(self._timeout_s) as self._deadline:

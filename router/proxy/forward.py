@@ -56,9 +56,11 @@ class HttpRelay(Transport):
         if self._allocation and self._allocation.size:
             self._allocation.drop_body = self._drop_body
         try:
-            relay.send_request(  # no variable may keep the body alive while the pod works
-                pod, request.scope, request.decode_body or request.body, route.rank_header
+            headers = relay.headers_for_pod(
+                request.scope, route.rank_header, request.changed_headers
             )
+            # No variable may keep the body alive while the pod works.
+            relay.send_request(pod, request.scope, headers, request.decode_body or request.body)
             self._start = await self._start_of(pod)
         except HttpError as error:
             return self._head_after(pod, error)
@@ -71,7 +73,8 @@ class HttpRelay(Transport):
         self._reader = reader
         if self._allocation and self._allocation.size and self._drop_body():
             self._allocation.complete(0)
-        await relay.relay_reply(self._pod, self._start, self._send, headers, reader.on_chunk)
+        edit = self._request.reply_edit(reader.status)
+        await relay.relay_reply(self._pod, self._start, self._send, headers, reader.on_chunk, edit)
         reader.usage.end()
 
     def abort(self, failure: Failure, *, is_optional: bool) -> None:

@@ -1,8 +1,7 @@
 """Reading a request: the check of its key, its body, its token ids, and what routing needs."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from starlette.requests import Request
 
@@ -19,7 +18,11 @@ from ..rendering.prompt import Api
 from ..rendering.remote import media_in
 from ..rendering.renderer import Renderer
 from ..routing.messages import RouteRequest
-from .transport import ProxiedRequest
+from ..telemetry.telemetry import MAX_TEXT
+from ..tenants.priority import priority_of
+from .admission import Admission
+from .editing import Editor
+from .transport import Accepted, ProxiedRequest
 
 BYTES_PER_TOKEN = 4  # to weigh a request that could not be tokenized
 MAX_GUESSED_TOKENS = 8192  # a larger body is mostly images
@@ -27,15 +30,6 @@ DEFAULT_COMPLETION_TOKENS = 16
 POOLING = ("/embeddings", "/embed", "/rerank", "/score", "/classify", "/pooling")  # ends of paths
 WITHOUT_ENGINE = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
 OF_UNKNOWN_LENGTH = ("multimodal", "previous_response", "too_large", "unsupported")
-
-
-class Accepted(NamedTuple):
-    """A request that the allow-list lets through."""
-
-    kind: Literal["json", "form", "stored_response", "preflight"]
-    path: str
-    api: Api | None = None  # if it is routed by its prompt
-    response_id: str = ""
 
 
 class Intake:
@@ -46,21 +40,25 @@ class Intake:
         settings: Settings,
         fleet: Fleet,
         keys: ClientKeys,
+        admission: Admission,
+        editor: Editor,
         renderer: Renderer,
         owners: ResponseOwners,
     ) -> None:
         self._fleet, self._keys, self._renderer, self._owners = fleet, keys, renderer, owners
+        self._admission, self._editor = admission, editor
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
         self._max_bytes = settings.max_body_bytes
 
     async def read(self, http: Request, accepted: Accepted, request: ProxiedRequest) -> None:
-        """Fill in `request`. A client whose key the pods would refuse gets no further than that."""
+        """Fill in `request`. A client whose key is wrong gets no further than that."""
         routing, (kind, path, api, _) = request.routing, accepted
+        tenant = self._admission.identify(request, is_preflight=kind == "preflight")
         if kind in ("preflight", "stored_response"):
             return await self._read_without_model(http, accepted, request)
-        if self._keys.are_needed():
+        if not tenant and self._keys.are_needed():
             await self._keys.admit(http.scope)
         ids_in = native.IDS_IN.get(path, "prompt" if api == "completions" else None)
         if kind == "form":
@@ -70,20 +68,33 @@ class Intake:
         request.take_body(body.raw)
         routing.path, routing.streams = path, body.fields.get("stream") is True
         routing.guessed_tokens = min(len(body.raw) // BYTES_PER_TOKEN, MAX_GUESSED_TOKENS)
+        if isinstance(named := body.fields.get("model"), str):
+            request.decision.requested_model = named[:MAX_TEXT]
+        if tenant:
+            self._admission.check_body(request, tenant, body.fields)
+        if request.counts_usage or tenant or self._editor.has_aliases():
+            body = await self._editor.edit(body, accepted, request)
+            request.body = body.raw
         if path in native.IDS_IN:
             body = native.as_completion(body, path)
         model = await self._fleet.resolve(body.fields.get("model"))
-        if self._keys.are_needed():
+        routing.model, request.decision.model = model.name, model.base
+        request.decision.adapter = model.lora_name
+        if tenant:
+            await self._admission.check_model(request, tenant, model, body.fields)
+        elif self._keys.are_needed():
             verdict = await self._keys.check(http.scope, model.base)
             routing.only_pods, request.is_key_checked = verdict.only, True
             if verdict.refusing is not None:
                 request.refusing_pods = verdict.refusing
                 routing.refusing_pods = frozenset(verdict.refusing)
-        routing.model, request.decision.model = model.name, model.base
         if api:
-            return await self._read_prompt(http, body, api, model, request)
-        routing.uses_engine = path not in WITHOUT_ENGINE
-        routing.reply_tokens = 0 if path.endswith(POOLING) else None
+            await self._read_prompt(http, body, api, model, request)
+        else:
+            routing.uses_engine = path not in WITHOUT_ENGINE
+            routing.reply_tokens = 0 if path.endswith(POOLING) else None
+        if tenant:
+            await self._admission.reserve(request, tenant)
         return None
 
     async def _read_without_model(
@@ -93,12 +104,13 @@ class Intake:
         routing, request.is_preflight = request.routing, accepted.kind == "preflight"
         routing.uses_engine = False
         request.take_body(b"")  # a body means nothing here
-        if self._keys.are_needed() and not request.is_preflight:
+        if request.tenant:
+            self._admission.check_response(request.tenant, accepted.response_id)
+        elif self._keys.are_needed() and not request.is_preflight:
             routing.only_pods = await self._keys.pods_for(http.scope)
         await read_bytes(http, UNCOUNTED_BYTES if request.is_preflight else self._max_bytes)
         if not request.is_preflight:
-            authorization = header(http, b"authorization")
-            routing.owner = await self._owners.find(accepted.response_id, authorization)
+            routing.owner = await self._owners.find(accepted.response_id, request.authorization_for)
 
     async def _read_prompt(
         self, http: Request, body: Body, api: Api, model: ModelInfo, request: ProxiedRequest
@@ -108,17 +120,22 @@ class Intake:
             body.fields,
             request.routing.path in native.IDS_IN,
         )
-        # Never kvfold's own key: a pod fetches a prompt's images for whoever it lets in.
-        key = header(http, b"authorization")
+        key = request.authorization_for  # a pod fetches a prompt's images for whoever it lets in
+        if request.trace:
+            request.trace.enter("render")
         if not is_native or "prompt" in fields:
-            request.rendering = await self._renderer.render(body, api, model, lambda _: key)
+            request.rendering = await self._renderer.render(body, api, model, key)
+        if request.trace:
+            request.trace.end_rendering(request.rendering.source)
         prompts, error, routing.conversation, *_ = request.rendering
         if is_native and (features := fields.get("features")):
             media = media_in(features)
             prompts = [] if media is None else [prompt._replace(mm=media) for prompt in prompts]
         routing.api, routing.prompts = api, prompts
         routing.may_be_longer = error is not None and error.reason in OF_UNKNOWN_LENGTH
-        routing.priority = _priority(header(http, b"x-vllm-priority"), fields)
+        routing.priority = priority_of(header(http, b"x-vllm-priority"), fields)
+        if request.tenant:
+            routing.priority = max(routing.priority, request.tenant.config.min_priority)
         routing.reports_hit = _reports_hit(fields)
         routing.skips_cache = not routing.reports_hit and _skips_cache(fields, api)
         routing.reply_tokens = reply_tokens_in(fields)
@@ -128,7 +145,8 @@ class Intake:
         if model.has_prefill_pods and not is_native:
             request.may_disaggregate = _may_disaggregate(routing, fields)
         if api == "responses":
-            request.response_id, in_background = fields.get("request_id"), fields.get("background")
+            request.response_id = None if request.tenant else fields.get("request_id")
+            in_background = request.in_background = bool(fields.get("background"))
             routing.uses_engine = not in_background or routing.streams
             # Its first events precede the prefill. A client in the background needs the id in them.
             request.waits_for_token = model.engines > 1 and not in_background
@@ -147,15 +165,6 @@ def reply_tokens_in(fields: Mapping[str, Any]) -> int | None:
     limit = fields.get("max_completion_tokens") or fields.get("max_tokens")
     limit = limit or fields.get("max_output_tokens")
     return min(limit, 2**31) if type(limit) is int and limit > 0 else None
-
-
-def _priority(in_header: str | None, fields: Mapping[str, Any]) -> int:
-    """The priority. As in vLLM, the header overrules the body. The pod refuses a bad one."""
-    for value in (in_header, fields.get("priority")):
-        if value is not None:
-            with contextlib.suppress(TypeError, ValueError, OverflowError):
-                return max(-(2**63), min(int(value), 2**63))
-    return 0
 
 
 def _reports_hit(fields: Mapping[str, Any]) -> bool:

@@ -17,10 +17,11 @@ from ..routing.messages import Abort, Outcome, Route, RouteRequest
 from ..routing.router import Router
 from ..telemetry.decisions import CLIENT_LEFT
 from ..telemetry.telemetry import Telemetry, warn
+from .accounting import note_usage, tokens_used
 from .disaggregation import prefill_body
-from .intake import Accepted, Intake
+from .intake import Intake
 from .response_reader import ResponseReader
-from .transport import ClientLeft, Head, ProxiedRequest, Transport
+from .transport import Accepted, ClientLeft, Head, ProxiedRequest, Transport
 
 
 class _NoResponse(Exception):
@@ -48,7 +49,12 @@ class Proxy:
     async def handle(self, http: Request, accepted: Accepted, transport: Transport) -> None:
         """Serve one request. Raises `ApiError` if kvfold itself has to answer it."""
         decision = self._telemetry.begin(http.scope)
-        request = ProxiedRequest(http.scope, decision, RouteRequest(decision.id))
+        request = ProxiedRequest(
+            http.scope, decision, RouteRequest(decision.id), transport.sees_reply
+        )
+        request.counts_usage = self._telemetry.counts_usage
+        if tracer := self._telemetry.tracer:
+            request.trace = tracer.begin(decision, http.scope["headers"], accepted.path)
         try:
             await self._intake.read(http, accepted, request)
             with await transport.open(request):
@@ -69,6 +75,12 @@ class Proxy:
             was_answered = bool(decision.status)
             decision.status = decision.status or CLIENT_LEFT
             decision.hold_s = self._router.close(request.routing, was_answered=was_answered)
+            if request.received_at:
+                decision.duration_s = time.monotonic() - request.received_at
+            if request.reservation:
+                request.reservation.settle(tokens_used(decision))
+            if request.trace:
+                request.trace.end()
             self._telemetry.conclude(decision, could_hit=request.routing.api is not None)
 
     async def _prefill_elsewhere(self, request: ProxiedRequest) -> None:
@@ -113,12 +125,17 @@ class Proxy:
 
     async def _attempt(self, request: ProxiedRequest, transport: Transport) -> float | None:
         """Try one pod. Return the pause before the next attempt, or None if this was the last."""
+        if request.trace:
+            request.trace.enter("queue")
         route = await self._router.acquire(request.routing)
         reader, was_abandoned = ResponseReader(request.routing, route, self._router), False
         try:
             self._transports[route.number] = transport
             self._note_route(request, route)
+            _set_headers_for_pod(request, route)
             head = await transport.send(request, route)
+            if request.trace:
+                request.trace.note_head(head.status, head.failure and head.failure.kind)
             if head.failure and head.is_final:
                 self._fail(request, reader, head.failure)
             elif (
@@ -176,7 +193,9 @@ class Proxy:
         if reader.is_sound and request.refusing_pods is not None:  # so the key is not wrong
             request.refusing_pods.update(request.key_refused_by)
         if request.routing.api == "responses" and reader.stage != "prefill":
-            owner = Owner(route.pod, route.dp_rank)
+            owner = Owner(
+                route.pod, route.dp_rank, request.routing.tenant, request.routing.model or ""
+            )
             reader.find_id = self._owners.watcher(owner, request.response_id)
         self._router.begin(route, head.status, is_success=reader.is_sound)
 
@@ -202,6 +221,10 @@ class Proxy:
             if usage and usage.prompt_tokens and request.routing.reports_hit:
                 decision.prompt_tokens = usage.prompt_tokens
                 self._renderer.confirm(request.rendering, usage.prompt_tokens)
+        if request.counts_usage:
+            note_usage(request, reader, was_abandoned=was_abandoned)
+        if request.trace:
+            request.trace.end_attempt(reader.first_token_at)
 
     def _abort(self, abort: Abort) -> None:
         if transport := self._transports.get(abort.number):
@@ -230,12 +253,26 @@ class Proxy:
         decision.fallback = request.rendering.error.reason if request.rendering.error else None
 
 
+def _set_headers_for_pod(request: ProxiedRequest, route: Route) -> None:
+    if request.tenant and route.authorization:
+        request.changed_headers[b"authorization"] = route.authorization.encode()
+    elif request.tenant:  # an earlier attempt's pod may have had a key
+        request.changed_headers[b"authorization"] = None
+    if request.trace:
+        request.changed_headers.update(
+            request.trace.begin_attempt(route.pod, request.routing.stage)
+        )
+
+
 def _headers_for_client(request: ProxiedRequest, reader: ResponseReader) -> Headers:
     """The headers that kvfold adds. A refusal says nothing of what others have asked."""
     decision = request.decision
     headers = [(b"x-kvfold-request-id", decision.id.encode())]
     if reader.status in (401, 403) or request.is_preflight:
         return headers
+    if request.reservation:
+        limits = request.reservation.headers(request.routing.path)
+        headers += [(name.encode(), value.encode()) for name, value in limits.items()]
     headers.append((b"x-kvfold-pod", quoted(reader.route.pod, ":/[]@")))
     if reader.is_sound:
         headers.append((b"x-kvfold-hit-tokens", b"%d" % decision.predicted_tokens))

@@ -3,16 +3,34 @@
 import time
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from starlette.types import Scope
 
 from ..engines.failures import Failure
+from ..engines.models import PodAddress
+from ..engines.stream_usage import UsageRemover
+from ..net.relay import Edit, HeaderChanges
 from ..net.upstream import Headers
+from ..rendering.prompt import Api
 from ..rendering.renderer import Rendering
 from ..routing.messages import Route, RouteRequest
 from ..telemetry.decisions import Decision
+from ..tenants.quotas import Reservation
+from ..tenants.tenants import Tenant
 from .response_reader import ResponseReader
+
+if TYPE_CHECKING:
+    from ..telemetry.tracing import RequestTrace
+
+
+class Accepted(NamedTuple):
+    """A request that the allow-list lets through."""
+
+    kind: Literal["json", "form", "stored_response", "preflight"]
+    path: str
+    api: Api | None = None  # if it is routed by its prompt
+    response_id: str = ""
 
 
 @dataclass
@@ -22,6 +40,7 @@ class ProxiedRequest:
     scope: Scope
     decision: Decision
     routing: RouteRequest
+    sees_reply: bool = True  # else its body goes to the client without passing through kvfold
     body: bytes = b""
     decode_body: bytes | None = None  # after a prefill elsewhere, what a decode pod gets instead
     is_body_dropped: bool = False
@@ -34,9 +53,26 @@ class ProxiedRequest:
     waits_for_token: bool = False  # its stream's opening events are kept from the client until then
     response_id: object = None  # that the client has chosen
     received_at: float = 0.0
+    tenant: Tenant | None = None
+    reservation: Reservation | None = None  # within its tenant's limits
+    changed_headers: HeaderChanges = field(default_factory=dict)  # on the way to the pod
+    counts_usage: bool = False
+    hides_usage: bool = False  # kvfold has asked for it, and the client has not
+    in_background: bool = False  # the pod goes on with it after its reply
+    trace: "RequestTrace | None" = None
 
     def take_body(self, body: bytes) -> None:
         self.body, self.received_at = body, time.monotonic()
+
+    def authorization_for(self, pod: PodAddress) -> str | None:
+        """The header for a call about this request. Only a tenant's borrows kvfold's own key."""
+        if self.tenant:
+            return pod.authorization
+        given = (value for name, value in self.scope["headers"] if name == b"authorization")
+        return next((str(value, "latin-1") for value in given), None)
+
+    def reply_edit(self, status: int) -> Edit | None:
+        return UsageRemover().edit if self.hides_usage and status == 200 else None
 
     def drop_body(self) -> None:
         """Free its memory, and do without a retry."""
@@ -57,6 +93,8 @@ class ClientLeft(Exception):
 
 class Transport(Protocol):
     """kvfold's own HTTP relay, Envoy, or the call to a prefill pod."""
+
+    sees_reply: bool = True
 
     async def open(self, request: ProxiedRequest) -> AbstractContextManager[None]:
         """Adapt the request, and return a block that ends quietly when the client leaves."""

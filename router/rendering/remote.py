@@ -16,7 +16,7 @@ import msgspec
 
 from ...indexer import Prompt
 from ..engines.client import NoSuchRoute, PodError
-from ..engines.models import ModelInfo, PodAddress
+from ..engines.models import Authorization, ModelInfo, PodAddress
 from ..net.bodies import Body
 from ..net.upstream import ConnectionPool, HttpError
 from .fields import Json
@@ -73,8 +73,6 @@ class _Counted(msgspec.Struct):
 _RENDERED = msgspec.json.Decoder(
     _Rendered | Annotated[list[_Rendered], msgspec.Meta(min_length=1, max_length=MAX_PROMPTS)]
 )
-
-Authorization = Callable[[PodAddress], str | None]  # the header for a call to that pod
 
 
 class RenderRequest(NamedTuple):

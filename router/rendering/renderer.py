@@ -13,7 +13,7 @@ import msgspec
 from ...config import ModelConfig, Settings
 from ...indexer import Prompt
 from ..engines.client import PodError
-from ..engines.models import ModelInfo
+from ..engines.models import Authorization, ModelInfo
 from ..net.bodies import Body
 from ..net.upstream import ConnectionPool
 from .agreement import OPTIONS, Agreement, RequestShape
@@ -23,7 +23,7 @@ from .errors import RenderError
 from .fields import salt_of
 from .loader import Loader
 from .prompt import Api, has_text, render
-from .remote import Authorization, RemoteRenderer, RenderRequest
+from .remote import RemoteRenderer, RenderRequest
 from .token_cache import Ids, TokenCache
 from .tokenizer import Tokenizer
 

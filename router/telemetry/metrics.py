@@ -14,6 +14,7 @@ from prometheus_client import Histogram, Metric, disable_created_metrics, values
 from ..engines.failures import Kind
 from .decisions import Decision
 from .token_classes import TokenClasses
+from .usage import UsageMetrics
 
 _BUCKETS_S = [float(f"{digits}e{power}") for power in range(-4, 2) for digits in (1, 2.5, 5)]
 _TIMES = {
@@ -30,6 +31,7 @@ class RequestMetrics:
         values.ValueClass = values.MutexValue
         histogram = partial(Histogram, labelnames=["model"], buckets=_BUCKETS_S, registry=None)
         self._histograms = [histogram(*each) for each in _TIMES.items()]
+        self.usage = UsageMetrics()
         self.requests: Counter[tuple[object, ...]] = Counter()  # by model, status and reason
         self.retries = Counter(dict.fromkeys(get_args(Kind), 0))
         self.prefills = Counter(handed_over=0, failed=0)
@@ -48,6 +50,7 @@ class RequestMetrics:
     def collect(self) -> Iterator[Metric]:
         for histogram in self._histograms:
             yield from histogram.collect()
+        yield from self.usage.collect()
 
     def count(self, decision: Decision, *, counts_tokens: bool) -> None:
         model = decision.model

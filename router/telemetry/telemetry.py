@@ -5,6 +5,7 @@ import logging
 import re
 import secrets
 import time
+from typing import TYPE_CHECKING
 
 from starlette.types import Scope
 
@@ -14,15 +15,20 @@ from .kept_prompts import KeptPrompts
 from .metrics import RequestMetrics
 from .token_classes import SeenPrompts
 
+if TYPE_CHECKING:
+    from .tracing import Tracer
+
 log = logging.getLogger("kvfold.requests")
 
+MAX_TEXT = 200  # characters of a client's that a record keeps
 _USABLE_ID = re.compile(rb"[!-~]{1,128}")
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-([0-9a-f]{32})-")
 _NOT_LOGGED = ("id", "t", "number", "hypothetical")
 
 
 class Telemetry:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, tracer: "Tracer | None" = None) -> None:
+        self.tracer = tracer
         self.log = DecisionLog()
         self.metrics = RequestMetrics()
         self.seen = SeenPrompts()
@@ -33,6 +39,7 @@ class Telemetry:
 
     def configure(self, settings: Settings) -> None:
         self._logs_requests = settings.log_requests
+        self.counts_usage = settings.log_requests or bool(settings.tenants)
 
     def begin(self, scope: Scope) -> Decision:
         """Open a request's record. Its id is the client's `x-request-id`, if that is printable."""
@@ -44,6 +51,8 @@ class Telemetry:
             given.decode() if given and _USABLE_ID.fullmatch(given) else f"{self._prefix}-{number}",
             time.time(),
             trace[1].decode() if trace else None,
+            method=scope["method"],
+            path=scope["path"][:MAX_TEXT],
             number=number,
         )
         return decision
@@ -62,6 +71,8 @@ class Telemetry:
                 self.metrics.count_classes(decision.model, classes)
         elif status >= 400:
             self.log.add_error(status, time.time())
+        if self.counts_usage:
+            self.metrics.usage.count(decision)
         if self._logs_requests:
             fields = {k: v for k, v in decision.describe().items() if k not in _NOT_LOGGED}
             log.info("request", extra={"fields": _ids_of(decision) | fields})

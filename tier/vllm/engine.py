@@ -13,7 +13,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 from vllm.v1.request import Request
 
 from ...config import addresses
-from ...config.settings import nearest
+from ...config.fields import nearest
 from ..access import SharedKey, key_for
 from ..client import Client
 from ..layout import Group, Namespace

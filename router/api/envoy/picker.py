@@ -103,11 +103,13 @@ async def _resolve(url: URL) -> str | None:
 class _Envoy(Transport):
     """The transport for one stream from Envoy. It can neither retry nor abort."""
 
+    _request: ProxiedRequest
+
     def __init__(self, stream: Any, addresses: _Addresses) -> None:
         self._stream, self._addresses = stream, addresses
         self._subset: list[str] | None = None
         self._has_body = self._has_trailers = False
-        self._echoes = True  # Envoy sends the response's body, and needs it back
+        self.sees_reply = True  # Envoy sends the response's body, and needs it back
         self._is_picked_pod = True  # False if Envoy fell back on another pod than the one picked
         self._message: Any = None  # the first of the response
 
@@ -115,15 +117,15 @@ class _Envoy(Transport):
         self._has_body = not first.request_headers.end_of_stream
         if first.HasField("protocol_config"):
             modes = first.protocol_config
-            self._echoes = modes.response_body_mode != extproc.NO_BODY
+            self.sees_reply = modes.response_body_mode != extproc.NO_BODY
             is_usable = modes.response_body_mode in (extproc.NO_BODY, extproc.FULL_DUPLEX)
             if not is_usable or modes.request_body_mode != extproc.FULL_DUPLEX:
                 wanted = "FULL_DUPLEX_STREAMED, and response_body_mode that or NONE"
                 raise ApiError(500, f"the picker needs ext_proc's request_body_mode {wanted}")
 
     async def open(self, request: ProxiedRequest) -> AbstractContextManager[None]:
-        routing = request.routing
-        routing.streams &= self._echoes  # else only events can show the prefill's end
+        self._request, routing = request, request.routing
+        routing.streams &= self.sees_reply  # else only events can show the prefill's end
         if self._subset is not None:
             allowed = await self._addresses.pods_in(set(self._subset), routing.model)
             routing.only_pods = (
@@ -151,10 +153,11 @@ class _Envoy(Transport):
         return Head(status, None if is_clients_fault else failure, is_final=True)
 
     async def deliver(self, reader: ResponseReader, headers: Headers) -> None:
-        message, has_ended = self._message, not self._echoes
+        message, has_ended = self._message, not self.sees_reply
+        edit = self._request.reply_edit(reader.status)
         if self._is_picked_pod:
             reader.usage.feed(reader.status, b"")
-            if not self._echoes:
+            if not self.sees_reply:
                 reader.skip_body()
         while message:
             if message.HasField("response_body"):
@@ -163,12 +166,16 @@ class _Envoy(Transport):
                     reader.on_chunk(chunk)
                 if has_ended:
                     reader.usage.end()
+                chunk = edit(chunk, has_ended) if edit else chunk
                 await self._send_body("response_body", chunk, ends=has_ended)
             elif message.HasField("response_headers"):
-                added = extproc.mutation(headers if self._is_picked_pod else ())
+                removed = [b"content-length"] if edit else []
+                added = extproc.mutation(headers if self._is_picked_pod else (), removed)
                 await self._write(response_headers={"response": {"header_mutation": added}})
             elif message.HasField("response_trailers"):
                 reader.usage.end()
+                if edit and (rest := edit(b"", True)):
+                    await self._send_body("response_body", rest, ends=False)
                 await self._write(response_trailers={})
             message = await self.read()
         if not has_ended:
@@ -180,6 +187,9 @@ class _Envoy(Transport):
         headers = [(DESTINATION, address)] + ([] if rank is None else [(RANK_HEADER, b"%d" % rank)])
         remove = [b"content-length"] * self._has_body + [RANK_HEADER] * (rank is None)
         remove += [name for name, _ in request.scope["headers"] if name.startswith(OVERRIDE_PREFIX)]
+        # Envoy removes before it sets, so no second header of the same name is left.
+        remove += request.changed_headers
+        headers += [(k, v) for k, v in request.changed_headers.items() if v is not None]
         common = {"header_mutation": extproc.mutation(headers, remove), "clear_route_cache": True}
         metadata = extproc.struct({BALANCER: {DESTINATION: address}})
         await self._write(request_headers={"response": common}, dynamic_metadata=metadata)

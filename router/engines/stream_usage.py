@@ -1,0 +1,66 @@
+"""Asking a pod for a stream's usage, and keeping it from a client that did not ask."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+# The other APIs' streams always end with their usage.
+ON_REQUEST = ("/v1/chat/completions", "/v1/completions", "/inference/v1/generate")
+MAX_KEPT_BYTES = 1 << 16  # of an unfinished event; one with only a usage is far shorter
+
+_EVENT_END = re.compile(rb"(?<=\n\n)|(?<=\r\n\r\n)")
+_MARKER = b'"prompt_tokens"'
+
+
+class _Chunk(msgspec.Struct):
+    choices: list[msgspec.Raw] = []
+    usage: dict[str, msgspec.Raw] | None = None
+    error: object = None
+
+
+def asking_for_usage(path: str, fields: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return the `stream_options` that add a usage, or None if the request needs none added."""
+    options = fields.get("stream_options")
+    if path not in ON_REQUEST or not isinstance(options, dict | None):
+        return None
+    if not _is_true(fields.get("stream")) or _is_true((options or {}).get("include_usage")):
+        return None
+    # Without `include_usage`, `continuous_usage_stats` had no effect.
+    others = {
+        key: value for key, value in (options or {}).items() if key != "continuous_usage_stats"
+    }
+    return others | {"include_usage": True}
+
+
+def _is_true(value: object) -> bool:
+    """As the pod's validation reads it."""
+    return value == 1 or (
+        isinstance(value, str) and value.lower() in ("1", "on", "t", "true", "y", "yes")
+    )
+
+
+class UsageRemover:
+    """Takes the event that has only a usage out of one stream, however that is cut into chunks."""
+
+    def __init__(self) -> None:
+        self._kept = b""
+
+    def edit(self, chunk: bytes, is_last: bool) -> bytes:
+        if not self._kept and chunk[-2:] == b"\n\n" and _MARKER not in chunk:
+            return chunk
+        *events, self._kept = _EVENT_END.split(self._kept + chunk)
+        if is_last or len(self._kept) > MAX_KEPT_BYTES:
+            events, self._kept = [*events, self._kept], b""
+        return b"".join([event for event in events if not _is_only_usage(event)])
+
+
+def _is_only_usage(event: bytes) -> bool:
+    if _MARKER not in event or not (event := event.lstrip()).startswith(b"data:"):
+        return False
+    try:
+        chunk = msgspec.json.decode(event[len(b"data:") :], type=_Chunk)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return bool(chunk.usage) and not (chunk.choices or chunk.error)
