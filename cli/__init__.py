@@ -14,6 +14,7 @@ from ..decoder.log import LogError
 from . import logs
 from .demo import demo
 from .doctor import doctor
+from .drain import drain, uncordon
 from .inspect import inspect
 from .process import BAD_INPUT
 from .record import record
@@ -28,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve, demo, doctor, record, report, simulate, replay, inspect):
+for command in (serve, demo, doctor, drain, uncordon, record, report, simulate, replay, inspect):
     app.command()(command)
 app.add_typer(tier, name="tier")
 

@@ -5,12 +5,13 @@ import gc
 import logging
 import signal
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Option
 
-from ..config import ConfigError, Settings, load_settings
+from ..config import Settings, load_settings
 from . import logs, options
 from .process import allow_many_files, check_files, show_dashboard_link, stop_event
 
@@ -31,7 +32,7 @@ def serve(
     tokenizer: options.Tokenizer = None,
     chat_template: options.ChatTemplate = None,
     state_dir: Annotated[
-        Path | None, Option(metavar="DIR", help="Keep snapshots of the index here, and resume.")
+        Path | None, Option(metavar="DIR", help="Keep the index, posted pods and cordons here.")
     ] = None,
     record: Annotated[
         Path | None, Option(metavar="FILE", help="Log events, prompts and results, for replay.")
@@ -100,6 +101,7 @@ async def _serve(load: Callable[[], Settings]) -> None:
         show_dashboard_link(url, settings, app.state.guard.admin_key)
         if not (settings.pods or settings.k8s_selector or settings.events_listen):
             log.warning("there are no pods yet; give --pod URL, or POST one to /kv/v1/pods")
+        app.state.reloader.steps.append(lambda new: partial(logs.set_format, new.log_format))
         reloading = asyncio.create_task(_reload_on(hangup, load, app.state.reloader))
         await stop.wait()
         reloading.cancel()
@@ -110,9 +112,4 @@ async def _reload_on(
 ) -> None:
     while await hangup.wait():
         hangup.clear()
-        try:
-            await reloader.reload(await asyncio.to_thread(load))
-        except ConfigError as error:
-            log.error("nothing was reloaded: %s", error)
-        except Exception:  # the next signal must still be heard
-            log.exception("the settings could not be reloaded")
+        await reloader.reload_from(load)

@@ -3,18 +3,25 @@ groups:
   - name: kvfold
     rules:
       - alert: KvfoldNoHealthyPod
-        expr: sum by (instance) (kvfold_pod_healthy) == 0
+        expr: sum by (instance) (kvfold_pod_healthy * (1 - kvfold_pod_cordoned)) == 0
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} has no healthy pod. GET /kv/v1/pods says why."
+          summary: "{{ $labels.instance }} has only unhealthy or cordoned pods. See GET /kv/v1/pods."
 
       - alert: KvfoldPodDown
-        expr: kvfold_pod_healthy == 0
+        expr: kvfold_pod_healthy == 0 and kvfold_pod_cordoned == 0
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "Pod {{ $labels.pod }} gets no traffic."
+
+      - alert: KvfoldPodLeftCordoned
+        expr: kvfold_pod_cordoned == 1
+        for: 2h
+        labels: {severity: info}
+        annotations:
+          summary: "Pod {{ $labels.pod }} is still cordoned. Run kvfold uncordon when it is ready."
 
       - alert: KvfoldPodFailing
         expr: increase(kvfold_pod_ejections_total[10m]) > 3
@@ -93,6 +100,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} cannot write its snapshot. GET /kv/v1/status says why."
+
+      - alert: KvfoldReloadFailed
+        expr: kvfold_last_reload_successful == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} runs on its old settings. GET /kv/v1/status says why."
 
       - alert: KvfoldTierDown
         expr: kvfold_pod_tier_subscribed == 0

@@ -8,7 +8,10 @@ from fastapi import APIRouter, Request, Response
 from starlette.responses import StreamingResponse
 
 from ...config import PodConfig
-from ..fleet.fleet import await_first_probes
+from ..fleet.check import check
+from ..fleet.fleet import Fleet, await_first_probes
+from ..fleet.roster import Roster
+from ..net.upstream import ConnectionPool
 from .rest import ADMIN, GUARDED, Json, TheFleet, json_body, part, read_json, validated
 from .status import TheReporter
 
@@ -16,6 +19,7 @@ log = logging.getLogger(__name__)
 
 routes = APIRouter(prefix="/kv/v1")
 _Snapshot = Annotated[Callable[[], Iterator[bytes]], part("snapshot")]
+_Roster = Annotated[Roster, part("roster")]
 _POD = json_body({"url": "http://127.0.0.1:8001"})
 
 
@@ -38,15 +42,41 @@ async def list_pods(fleet: TheFleet) -> Response:
 
 
 @routes.post("/pods", status_code=201, dependencies=ADMIN, openapi_extra=_POD)
-async def add_pod(request: Request, fleet: TheFleet) -> Response:
+async def add_pod(request: Request, fleet: TheFleet, roster: _Roster) -> Response:
     """Add a pod, given as in the settings."""
-    pod = fleet.add(validated(PodConfig, (await read_json(request)).fields))
+    pod = await roster.add(validated(PodConfig, (await read_json(request)).fields))
     await await_first_probes([pod])
-    return Json({"pods": [entry for entry in fleet.status() if entry.name == pod.name]}, 201)
+    return Json(_entries_of(pod.name, fleet), 201)
 
 
 @routes.delete("/pods/{name:path}", status_code=204, dependencies=ADMIN)
-async def remove_pod(name: str, fleet: TheFleet) -> None:
+async def remove_pod(name: str, roster: _Roster) -> None:
     """Remove a pod and free its name. Its open streams finish."""
-    fleet.remove(name)
+    await roster.remove(name)
     log.info("pod %s: removed", name)
+
+
+@routes.post("/pods/{name:path}/cordon", dependencies=ADMIN)
+async def cordon_pod(name: str, fleet: TheFleet, roster: _Roster) -> Response:
+    """Give a pod no new requests. It keeps its open ones, its index and its stored responses."""
+    await roster.set_cordon(name, True)
+    return Json(_entries_of(name, fleet))
+
+
+@routes.post("/pods/{name:path}/uncordon", dependencies=ADMIN)
+async def uncordon_pod(name: str, fleet: TheFleet, roster: _Roster) -> Response:
+    """Give a cordoned pod requests again."""
+    await roster.set_cordon(name, False)
+    return Json(_entries_of(name, fleet))
+
+
+@routes.get("/pods/{name:path}/check", dependencies=GUARDED)
+async def check_pod(
+    name: str, fleet: TheFleet, pool: Annotated[ConnectionPool, part("pool")]
+) -> Response:
+    """Ask a pod now whether it is healthy, and whether it is idle."""
+    return Json(await check(fleet.named(name), pool))
+
+
+def _entries_of(name: str, fleet: Fleet) -> object:
+    return {"pods": [entry for entry in fleet.status() if entry.name == name]}

@@ -118,7 +118,7 @@ async def unregister(request: Request, fleet: TheFleet) -> Response:
 async def query(
     request: Request, fleet: TheFleet, indexer: Annotated[Indexer, part("indexer")]
 ) -> Response:
-    """Each instance's hit. `scores` and `dp` are of the GPU, and tiers are cumulative."""
+    """Each uncordoned instance's hit. `scores` and `dp` are of the GPU; tiers are cumulative."""
     fields = (await read_json(request, "token_ids")).fields
     refuse_lookalikes(fields)
     ids = fields.get("token_ids")
@@ -130,7 +130,7 @@ async def query(
     tokens = ids if isinstance(ids, array) else asked.token_ids
     by_instance: dict[str, list[Hit]] = {}
     for hit in indexer.lookup(asked.model_name, Prompt(tokens, asked.lora_name, asked.cache_salt)):
-        if hit.pod.name in names:
+        if hit.pod.name in names and hit.pod.name not in fleet.cordoned:
             by_instance.setdefault(_id(hit.pod.name), []).append(hit)
     instances = {name: _matched(hits) for name, hits in by_instance.items()}
     scores = {name: matched["dp"] for name, matched in instances.items() if matched["dp"]}

@@ -2,12 +2,20 @@
 
 import asyncio
 from collections.abc import Iterable, Iterator, Sequence
+from importlib.metadata import version
 from types import SimpleNamespace
 from typing import Annotated, Any, get_args
 
 from fastapi import APIRouter, Response
 from msgspec import UNSET
-from prometheus_client import Metric, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    GCCollector,
+    Metric,
+    PlatformCollector,
+    ProcessCollector,
+    generate_latest,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from ...indexer.events.sequencer import History
@@ -15,6 +23,7 @@ from ..fleet.eligibility import engines_of
 from ..fleet.pod import Engine, PodStatus
 from ..net.buffers import Buffers
 from ..rendering.errors import FallbackReason
+from ..routing.router import Router
 from ..telemetry.metrics import RequestMetrics
 from ..telemetry.token_classes import TokenClasses
 from .rest import TheFleet, part
@@ -27,7 +36,8 @@ _TOKENS = {
     "delivered": "Of those, reported as cached by the engine",
 }
 _POD_GAUGES = {
-    "healthy": "Whether it gets traffic",
+    "healthy": "Whether it gets traffic, or would without its cordon",
+    "cordoned": "Whether it is cordoned, and so gets no new requests",
     "subscribed": "Whether its event socket is connected",
     "in_flight": "Requests open there",
     "shared_in_flight": "Requests that other replicas have open there",
@@ -43,8 +53,13 @@ _POD_COUNTERS = {
     "ignored_events": "Events of unknown type, absurd, or past a limit",
     "dropped_blocks": "Blocks forgotten to keep to max_blocks_per_pod",
 }
+_BACKLOG = "How long one pod would take over the prefill that waits here and in the pods"
 _POD = ["pod", "dp_rank"]
 _Samples = Iterable[tuple[Sequence[object], float]]
+_VERSION = version("kvfold")
+_PROCESS = CollectorRegistry()
+for _collector in (ProcessCollector, PlatformCollector, GCCollector):
+    _collector(registry=_PROCESS)
 
 routes = APIRouter()
 
@@ -53,6 +68,7 @@ routes = APIRouter()
 async def metrics(
     fleet: TheFleet,
     reporter: TheReporter,
+    router: Annotated[Router, part("router")],
     buffers: Annotated[Buffers, part("buffers")],
     requests: Annotated[RequestMetrics, part("metrics")],
 ) -> Response:
@@ -60,14 +76,17 @@ async def metrics(
     pods = fleet.status()
     for model in {pod.model for pod in pods if pod.model}:
         requests.add_model(model)
+    backlogs = (([model], seconds) for model, seconds in router.backlog_seconds().items())
     families = [
+        _gauge("build_info", "1, with the release", [([_VERSION], 1)], ["version"]),
         *_of_requests(requests),
         _gauge("buffered_bytes", "Memory that the bodies of requests take", buffers.used),
+        _gauge("backlog_seconds", _BACKLOG, backlogs, ["model"]),
         *_of_status(reporter.status()),
         *_of_pods(pods),
         *_of_failures(engines_of(fleet.pods.values())),
     ]
-    collector: Any = SimpleNamespace(collect=lambda: families)
+    collector: Any = SimpleNamespace(collect=lambda: [*families, *_PROCESS.collect()])
     page = await asyncio.to_thread(generate_latest, collector)  # a large fleet's takes a while
     return Response(page, media_type="text/plain; version=0.0.4")
 
@@ -102,6 +121,10 @@ def _of_status(status: Status) -> Iterator[Metric]:
     parts = {"kubernetes": status.kubernetes, "replicas": status.replicas}
     working = (([name], not each.problem) for name, each in parts.items() if each is not UNSET)
     yield _gauge("connected", "Whether the API server, or Valkey, answers", working, ["part"])
+    if (reload := status.reload) is not UNSET:
+        text = "Whether the last reload of the settings succeeded, or there has been none"
+        yield _gauge("last_reload_successful", text, not reload.problem)
+        yield _counter("reload_failures", "Reloads that changed nothing", reload.failures)
     if snapshot := status.snapshot:
         yield _gauge("snapshot_up", "Whether the last snapshot was written", not snapshot.problem)
         yield _counter("snapshot_failures", "Snapshots that were not written", snapshot.failures)

@@ -33,6 +33,11 @@ class ReplayStatus(msgspec.Struct):
     problem: str | None = None  # why the last moment that was asked for is not shown
 
 
+class ReloadStatus(msgspec.Struct):
+    problem: str | None = None  # with the last reload
+    failures: int = 0
+
+
 class Status(msgspec.Struct):
     """The reply to GET /kv/v1/status. A part that does not run is left out."""
 
@@ -40,6 +45,7 @@ class Status(msgspec.Struct):
     rendering: RenderingStatus
     recording: RecordingStatus | None
     snapshot: SnapshotStatus | None
+    reload: ReloadStatus | UnsetType = UNSET
     kubernetes: KubernetesStatus | UnsetType = UNSET
     replicas: ReplicasStatus | UnsetType = UNSET
     events_listen: list[str] | UnsetType = UNSET
@@ -82,7 +88,7 @@ async def ready(fleet: TheFleet, reporter: TheReporter, needs_pod: bool = True) 
     """A pod is usable, and any tokenizer that the settings name is loaded. Else 503."""
     pods = (pod for pod in fleet.pods.values() if not pod.only_prefills)
     if needs_pod and not eligible(pods, time.monotonic()):
-        raise ApiError(503, "no pod is healthy; GET /kv/v1/pods says why", "not_ready")
+        raise ApiError(503, "no pod is healthy and uncordoned; see GET /kv/v1/pods", "not_ready")
     if reason := reporter.not_started():
         raise ApiError(503, reason, "not_ready")
     return {"status": "ready"}

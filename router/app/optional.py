@@ -9,7 +9,9 @@ from starlette.datastructures import State
 
 from ...config import ConfigError, Settings
 from ...indexer.events.subscriber import Subscriber
+from ..fleet.fleet import await_first_probes
 from ..fleet.response_owners import ResponseOwners
+from ..fleet.roster import Roster
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,9 @@ async def start(
 ) -> None:
     """Start the parts that the settings ask for, until `stack` closes. Raises `ConfigError`."""
     fleet, reporter = parts.fleet, parts.reporter
+    reporter.optional["reload"] = lambda: parts.reloader.status
+    parts.roster = Roster(fleet, settings.state_dir)
+    await await_first_probes(await parts.roster.restore())
     if settings.k8s_selector:
         from ..discovery.kubernetes import Discovery
 
@@ -48,10 +53,12 @@ async def start(
     if settings.picker_port is not None:
         with _needing("envoy", "picker_port"):
             from ..api.envoy.picker import Picker
-            from ..api.envoy.server import picking
+            from ..api.envoy.server import PickerServer
 
         picker = Picker(parts.proxy, fleet, parts.models, parts.cors, parts.buffers)
-        port = await stack.enter_async_context(picking(settings, picker, reporter.not_started))
+        server = PickerServer(settings, picker, reporter.not_started)
+        port = await stack.enter_async_context(server.running())
+        parts.reloader.steps.append(server.prepare)
         reporter.optional["picker_port"] = lambda: port
 
 

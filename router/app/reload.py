@@ -1,26 +1,38 @@
-"""Taking over new settings while the gateway runs."""
+"""Taking over new settings while the gateway runs: all of them, or none."""
 
+import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from pydantic import ValidationError
 from starlette.datastructures import State
 
 from ...config import ConfigError, Settings
+from ...config.loading import describe_errors
+from ..api.status import ReloadStatus
+from ..net import tls
 
 log = logging.getLogger(__name__)
 
 RELOADED = (
-    "pods",
-    "pod_api_key",
-    "medium_weights",
-    "tenants",
-    "tenant_header",
-    "aliases",
-    "cache_secret",
+    *("pods", "pod_api_key", "pod_ca", "medium_weights", "local_prefill_tokens"),
+    *("tenants", "tenant_header", "aliases", "cache_secret", "admin_key"),
+    *("max_hold_s", "max_held_requests", "max_body_bytes", "max_buffered_bytes"),
+    *("reply_timeout_s", "client_timeout_s", "drain_s", "log_format", "log_requests"),
+    *("tls_cert", "tls_key", "picker_tls_cert", "picker_tls_key", "picker_ca"),
 )
 # A file that is half written has lost keys. Without these, it would empty or open the gateway.
 _EMPTY = {"pods": "[]", "tenants": "{}"}
+# A listener's TLS is on or off for good. So these stay as they are if the first comes or goes.
+_LISTENERS = (
+    ("tls_cert", "tls_key"),
+    ("picker_tls_cert", "picker_tls_key", "picker_ca"),
+    ("picker_ca",),
+)
+
+# Runs in a thread, changes nothing, and may raise `ConfigError`. What it returns makes the change.
+Step = Callable[[Settings], Callable[[], None]]
 
 
 class Configurable(Protocol):
@@ -31,20 +43,63 @@ class Configurable(Protocol):
 class Reloader:
     def __init__(self, settings: Settings, state: State, parts: Sequence[Configurable]) -> None:
         self._settings, self._state, self._parts = settings, state, parts
+        self.steps: list[Step] = [self._prepare_trust]
+        self.status = ReloadStatus()
+
+    async def reload_from(self, load: Callable[[], Settings]) -> None:
+        """Reload what `load` returns. A failure goes to the log and to `status`."""
+        problem = None
+        try:
+            await self.reload(await asyncio.to_thread(load))
+        except ConfigError as error:
+            log.error("nothing was reloaded: %s", problem := str(error))
+        except Exception:
+            log.exception(problem := "the settings could not be reloaded")
+        self.status = ReloadStatus(problem, self.status.failures + bool(problem))
 
     async def reload(self, settings: Settings) -> None:
-        """Take over the settings in `RELOADED`. Pods that were posted stay."""
-        old, fleet = self._settings, self._state.fleet
-        for key, value in old:
-            if key in _EMPTY and value and key not in settings.model_fields_set:
-                fix = f"to remove them all, write `{key}: {_EMPTY[key]}`"
-                raise ConfigError(f"the settings have no `{key}`; {fix}")
-        self._settings = old.model_copy(update={k: v for k, v in settings if k in RELOADED})
-        self._state.indexer.set_weights(settings.medium_weights)
+        """Take over the settings in `RELOADED`, or raise `ConfigError`. Posted pods stay."""
+        old, state = self._settings, self._state
+        new = _merged(old, settings)
+        commits = [await asyncio.to_thread(step, new) for step in self.steps]
+
+        self._settings = new
+        for commit in commits:
+            commit()
         for part in self._parts:
-            part.configure(self._settings)
-        await fleet.replace(old.pods, settings.pods, settings.pod_api_key)
+            part.configure(new)
+        state.indexer.set_weights(new.medium_weights)
+        state.max_body_bytes, state.reply_timeout_s = new.max_body_bytes, new.reply_timeout_s
+        buffered_bytes = max(new.max_buffered_bytes, new.max_body_bytes)
+        state.buffers.set_limits(buffered_bytes, new.client_timeout_s)
+        await state.fleet.replace(old.pods, new.pods, new.pod_api_key)
+        await state.roster.give_up(pod.name for pod in new.pods)
+
         for key, value in settings:
-            if value != getattr(self._settings, key):
+            if value != getattr(new, key):
                 log.warning("a new `%s` takes effect only after a restart", key)
-        log.info("reloaded the settings; there are %d pods", len(fleet.pods))
+        log.info("reloaded the settings; there are %d pods", len(state.fleet.pods))
+
+    def _prepare_trust(self, settings: Settings) -> Callable[[], None]:
+        pool = self._state.pool
+        trust = tls.for_pods(settings) if settings.pod_ca or self._settings.pod_ca else pool.tls
+        return lambda: setattr(pool, "tls", trust)
+
+
+def _merged(old: Settings, new: Settings) -> Settings:
+    """The old settings, with what can be taken of the new ones."""
+    for key, value in old:
+        if key in _EMPTY and value and key not in new.model_fields_set:
+            fix = f"to remove them all, write `{key}: {_EMPTY[key]}`"
+            raise ConfigError(f"the settings have no `{key}`; {fix}")
+    kept = set() if new.admin_key else {"admin_key"}  # without one, local callers may read
+    for keys in _LISTENERS:
+        if bool(getattr(old, keys[0])) != bool(getattr(new, keys[0])):
+            kept.update(keys)
+    merged = old.model_copy(update={k: v for k, v in new if k in RELOADED and k not in kept})
+    try:
+        Settings.model_validate(dict(merged))
+    except ValidationError as error:
+        cause = describe_errors(error.errors())
+        raise ConfigError(f"with the settings that only a restart changes, {cause}") from None
+    return merged

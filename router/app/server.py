@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from fastapi import FastAPI
 
 from ...config import ConfigError, Settings, addresses
+from ..net import tls
 from ..net.uvicorn_adapter import create_server
 from .app import create_app
 
@@ -22,7 +23,18 @@ async def serving(settings: Settings, app: FastAPI | None = None) -> AsyncIterat
     with _listen(settings.host, settings.port, settings.client_timeout_s) as listener:
         address = addresses.join(settings.host, listener.getsockname()[1])
         url = f"{'https' if settings.tls_cert else 'http'}://{address}"
+
+        def prepare(new: Settings) -> Callable[[], None]:
+            context = tls.for_clients(new)
+
+            def commit() -> None:
+                server.configure(new, context)
+                _set_user_timeout(listener, new.client_timeout_s)
+
+            return commit
+
         async with app.router.lifespan_context(app):  # here, so that its errors reach the caller
+            app.state.reloader.steps.append(prepare)
             running = asyncio.create_task(server.serve([listener]))
             try:
                 while not (server.started or running.done()):  # noqa: ASYNC110 (it has no event)
@@ -41,10 +53,13 @@ def _listen(host: str, port: int, client_timeout_s: float) -> socket.socket:
         listener = socket.create_server((host, port), family=family)
     except (OSError, TypeError, ValueError) as error:
         raise ConfigError(f"cannot listen on {host}:{port}: {error}") from None
-    # Connections inherit these. Only the kernel sees that a client has stopped reading, since its
-    # buffers take minutes of a stream.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit both
+    _set_user_timeout(listener, client_timeout_s)
+    return listener
+
+
+def _set_user_timeout(listener: socket.socket, client_timeout_s: float) -> None:
+    """Only the kernel sees a client stop reading, since its buffers take minutes of a stream."""
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         milliseconds = max(1, int(1000 * client_timeout_s))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
-    return listener

@@ -16,7 +16,7 @@ from ..engines.failures import Failure
 from ..engines.models import ModelCard, ModelInfo
 from ..net.errors import ApiError
 from .duplicates import name_duplicates
-from .eligibility import eligible, engines_of, in_service, scorable
+from .eligibility import eligible, engines_of, scorable, shown_as_healthy, uncordoned
 from .outliers import FailureStats
 from .pod import ANY_LENGTH, Engine, Pod, PodStatus
 from .prober import Prober
@@ -54,28 +54,47 @@ class Fleet:
     ) -> None:
         self.pods: dict[str, Pod] = {}
         self.awaited: dict[str, float] = {}  # until when a model with no pod gets 503, and not 404
+        self.cordoned: set[str] = set()  # names, so that a pod which goes and returns keeps its own
         self._indexer, self._prober = indexer, prober
         self._api_key = api_key  # for pods with none of their own
         self._by_model: dict[str, ModelPods] = {}
         self._by_key: dict[str | None, KeyedPods] | None = None
         self._has_keys = False
 
+    def named(self, name: str) -> Pod:
+        if name not in self.pods:
+            raise ApiError(404, f"there is no pod named {name!r}", "pod_not_found")
+        return self.pods[name]
+
+    def check_free(self, name: str) -> None:
+        if name in self.pods:
+            raise ApiError(409, f"there is already a pod named {name!r}; delete it first")
+
     def add(self, config: PodConfig) -> Pod:
-        if config.name in self.pods:
-            raise ApiError(409, f"there is already a pod named {config.name!r}; delete it first")
+        self.check_free(config.name)
         pod = self.pods[config.name] = self._start(config)
+        pod.is_cordoned = pod.name in self.cordoned
+        if pod.is_cordoned:
+            log.info("pod %s: still cordoned", pod.name)
         self._forget()
         return pod
 
     def remove(self, name: str) -> None:
         """Remove a pod. Its requests in flight carry on."""
-        if name not in self.pods:
-            raise ApiError(404, f"there is no pod named {name!r}")
-        pod = self.pods.pop(name)
+        pod = self.named(name)
+        del self.pods[name]
         self._forget()
         pod.close()
         if self._prober:
             self._prober.stop(pod)
+
+    def set_cordon(self, name: str, is_cordoned: bool) -> None:
+        """Give the pod of that name no new requests, or do so again. It need not be here yet."""
+        (self.cordoned.add if is_cordoned else self.cordoned.discard)(name)
+        if (pod := self.pods.get(name)) and pod.is_cordoned != is_cordoned:
+            log.info("pod %s: %s", name, "cordoned" if is_cordoned else "uncordoned")
+            pod.is_cordoned = is_cordoned
+            self._forget()
 
     async def replace(
         self, old: Sequence[PodConfig], configs: Sequence[PodConfig], api_key: str | None
@@ -95,7 +114,8 @@ class Fleet:
         gone = {config.name for config in old} - {config.name for config in configs}
         for name in (gone | {pod.name for pod in started}) & self.pods.keys():
             self.remove(name)
-        self.pods |= {pod.name: pod for pod in started}
+        for pod in started:
+            self.pods[pod.name], pod.is_cordoned = pod, pod.name in self.cordoned
         self._forget()
 
     def status(self) -> list[PodStatus]:
@@ -103,7 +123,7 @@ class Fleet:
         for pod in self.pods.values():
             groups.setdefault(_peer_group(pod), []).append(pod)
         now = time.monotonic()
-        serving = {engine for peers in groups.values() for engine in in_service(peers, now)}
+        serving = {engine for peers in groups.values() for engine in shown_as_healthy(peers, now)}
         entries = [entry for pod in self.pods.values() for entry in pod.status(serving)]
         name_duplicates(entries)
         return entries
@@ -172,7 +192,8 @@ class Fleet:
         """Count a failure towards ejection. It `is_proven` if another pod served the request."""
         now, group = time.monotonic(), _peer_group(engine.pod)
         pods = (pod for pod in self.pods.values() if pod.healthy and _peer_group(pod) == group)
-        others = (each for each in engines_of(pods) if each is not engine and each.is_present)
+        engines = engines_of(uncordoned(pods))
+        others = (each for each in engines if each is not engine and each.is_present)
         peers = [each.failure_stats for each in others if not each.progress.is_stalled]
         if engine.pod.only_prefills:  # its peers include doing without one, which never fails
             peers.append(FailureStats())
@@ -183,7 +204,7 @@ class Fleet:
 
     def _group(self, name: str, now: float) -> ModelPods:
         pods = [pod for pod in self.pods.values() if name in pod.cards]
-        usable, engines = self.usable(name), engines_of(pods)
+        usable, engines = uncordoned(self.usable(name)), engines_of(pods)
         lengths = {pod.max_model_len for pod in pods}
         info = ModelInfo(
             name,
@@ -230,7 +251,8 @@ class Fleet:
 
 
 def no_healthy_pod() -> ApiError:
-    return ApiError(503, "no healthy pod can take this; GET /kv/v1/pods says why", "no_healthy_pod")
+    said = "every pod that could take this is unhealthy or cordoned; GET /kv/v1/pods says which"
+    return ApiError(503, said, "no_healthy_pod")
 
 
 async def await_first_probes(pods: Iterable[Pod]) -> None:

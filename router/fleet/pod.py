@@ -36,6 +36,7 @@ class PodStatus(IndexStatus):
     problem: str | None
     in_flight: int = 0
     shared_in_flight: int = 0
+    cordoned: bool = False
 
 
 class Engine(Target):
@@ -73,6 +74,7 @@ class Pod:
         self.model = config.model
         self.address = PodAddress(config.name, config.url or "")
         self.only_prefills = config.role == "prefill"
+        self.is_cordoned = False  # it gets only the requests for its stored responses
         self.health = Health(is_up=config.url is None, on_change=on_change)
         self.problem: str | None = None  # why it is unhealthy, or has no events
         self.cards: dict[str, ModelCard] = {}  # by the name that a request gives as `model`
@@ -109,6 +111,7 @@ class Pod:
         config, own, entries = self.config, self._unready_for or self.problem, []
         for rank in self.engines or range(config.dp_size or 1):
             entry = PodStatus(self.name, rank, config.url, self.model, config.role, False, own)
+            entry.cordoned = self.is_cordoned
             if engine := self.engines.get(rank):
                 of_events = self._indexer.fill_status(engine.followed, entry)
                 of_engine = engine.problem(time.monotonic()) if self.healthy else None

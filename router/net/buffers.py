@@ -64,6 +64,9 @@ class Buffers:
         self._waiting: dict[Allocation, tuple[int, float, asyncio.Event]] = {}
         self._check: asyncio.TimerHandle | None = None
 
+    def set_limits(self, limit: int, timeout_s: float) -> None:
+        self.limit, self._timeout_s = limit, timeout_s
+
     def resize(self, allocation: Allocation, size: int) -> None:
         self.used += size - allocation.size
         allocation.size = size

@@ -192,7 +192,7 @@ class ConnectionPool:
     """The connections to pods, kept alive between requests. It belongs to one event loop."""
 
     def __init__(self, tls: ssl.SSLContext) -> None:
-        self._tls = tls
+        self.tls = tls  # for new connections
         self._loop = asyncio.get_running_loop()
         self._idle: dict[str, list[Connection]] = {}  # the longest idle first
         self._sweeping = self._loop.call_later(KEEPALIVE_S, self._sweep)
@@ -208,7 +208,7 @@ class ConnectionPool:
     async def connect(self, base_url: str) -> Connection:
         try:
             url = URL(base_url)
-            tls = self._tls if url.scheme == "https" else None
+            tls = self.tls if url.scheme == "https" else None
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 _, connection = await self._loop.create_connection(
                     lambda: Connection(base_url, url), url.raw_host or "", url.port or 0, ssl=tls

@@ -10,6 +10,7 @@ import contextlib
 import logging
 import pkgutil
 import socket
+import ssl
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -69,7 +70,7 @@ _MISSING = list(_missing_internals())
 _DIRECT_CYCLE = None if _MISSING else RequestResponseCycle  # the type that may be written to
 
 
-def create_server(app: ASGIApp, settings: Settings) -> uvicorn.Server:
+def create_server(app: ASGIApp, settings: Settings) -> "PlainServer":
     """Return a server for the application. Its caller handles signals, and runs the lifespan."""
     context = tls.for_clients(settings)
     options: dict[str, Any] = {
@@ -92,24 +93,34 @@ def create_server(app: ASGIApp, settings: Settings) -> uvicorn.Server:
             ", ".join(_MISSING),
         )
         options |= {"ssl_certfile": settings.tls_cert, "ssl_keyfile": settings.tls_key}
-        return _PlainServer(uvicorn.Config(app, **options))
+        return PlainServer(uvicorn.Config(app, **options))
     config = uvicorn.Config(app, http=ClientConnection, **options)
     config.load()
     config.ssl = context
     return _Server(config, settings)
 
 
-class _PlainServer(uvicorn.Server):
+class PlainServer(uvicorn.Server):
+    def configure(self, settings: Settings, context: ssl.SSLContext | None) -> None:
+        """Take over reloaded settings. New connections get the certificate in `context`."""
+        self.config.timeout_graceful_shutdown = int(settings.drain_s) + AFTER_DRAIN_S
+        if context and self.config.ssl:
+            tls.hand_over(self.config.ssl, context)
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
 
 
-class _Server(_PlainServer):
+class _Server(PlainServer):
     """Also drops stalled clients, and cuts the connections that outlast `drain_s`."""
 
     def __init__(self, config: uvicorn.Config, settings: Settings) -> None:
         super().__init__(config)
+        self._drain_s, self._client_timeout_s = settings.drain_s, settings.client_timeout_s
+
+    def configure(self, settings: Settings, context: ssl.SSLContext | None) -> None:
+        super().configure(settings, context)
         self._drain_s, self._client_timeout_s = settings.drain_s, settings.client_timeout_s
 
     async def on_tick(self, counter: int) -> bool:

@@ -107,7 +107,7 @@ class Attempts:
         pods = [
             pod
             for pod in self._fleet.usable(request.model)
-            if not pod.only_prefills and (owner is None or pod.name == owner.pod)
+            if not pod.only_prefills and (pod.name == owner.pod if owner else not pod.is_cordoned)
             if request.only_pods is None or pod.name in request.only_pods
         ]
         if request.refusing_pods:
@@ -117,14 +117,14 @@ class Attempts:
                 pods = [pod for pod in pods if pod.max_model_len > engine.pod.max_model_len]
         now, context = time.monotonic(), request.context
         if not tried:
-            engines = eligible(pods, now, context)
+            engines = eligible(pods, now, context, is_owner=bool(owner))
             return [each for each in engines if owner and each.dp_rank == owner.dp_rank] or engines
         # The same pod again, if need be: it may only have closed an idle connection.
         failed = {engine.pod for engine, failure in tried if failure.kind != "handover"}
         excluded = {engine for engine, why in tried if why.kind not in ("no_reply", "handover")}
         context = min(context, max((pod.max_model_len for pod in pods), default=0))
         for some in ([pod for pod in pods if pod not in failed], pods):
-            engines = eligible(some, now, context, is_retry=True)
+            engines = eligible(some, now, context, is_retry=True, is_owner=bool(owner))
             if left := [e for e in engines if e not in excluded and e.pod.max_model_len >= context]:
                 return left
         return []

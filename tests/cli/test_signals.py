@@ -53,13 +53,13 @@ def test_a_reload_changes_the_files_pods_and_weights_and_keeps_the_rest(
     finish_stream = pause_streams(b)
     with gateway.stream("POST", "/v1/completions", json=COMPLETION) as stream:
         pods = [a.config | {"api_key": "new"}, c.config]
-        reload({"pods": pods, "medium_weights": {"CPU": 0.5}, "max_body_bytes": 1})
+        reload({"pods": pods, "medium_weights": {"CPU": 0.5}, "max_blocks_per_pod": 1})
         finish_stream()
         assert stream.read().endswith(b"[DONE]\n\n")
     assert urls(gateway) == {"a": a.url, "c": c.url, "posted": posted.url}
     assert all(pod["healthy"] for pod in gateway.pods())
     assert gateway.score(prompt(4))["pods"][0]["score"] == 16
-    assert "`max_body_bytes` takes effect only after a restart" in log.read_text()
+    assert "`max_blocks_per_pod` takes effect only after a restart" in log.read_text()
 
     reload({"pods": [{"name": "a", "url": b.url}]})
     assert urls(gateway) == {"a": b.url, "posted": posted.url}
@@ -81,6 +81,16 @@ def test_a_bad_file_changes_nothing(reloadable, log, a, b):
         assert "nothing was reloaded" in log.read_text().splitlines()[-1]
         assert urls(gateway) == {"a": a.url, "b": b.url}
     assert routed(complete(gateway))
+    wait_until(lambda: gateway.metric("reload_failures_total") == 7)
+    assert gateway.metric("last_reload_successful") == 0
+
+
+def test_a_reload_changes_the_logs_format_and_what_it_has(reloadable, log, a):
+    gateway, reload = reloadable
+    reload({"pods": [a.config], "log_format": "json", "log_requests": True})
+    assert json.loads(log.read_text().splitlines()[-1])["message"].startswith("reloaded")
+    routed(complete(gateway))
+    wait_until(lambda: '"status": 200' in log.read_text())
 
 
 def test_an_open_stream_finishes_after_the_signal_to_stop(a, log):

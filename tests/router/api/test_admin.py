@@ -100,6 +100,7 @@ def test_a_url_is_all_that_a_pod_needs(start_gateway, a):
         "blocks": {"GPU": 2},
         "role": "both",
         "shared_in_flight": 0,
+        "cordoned": False,
         "received_events": 1,
         "stored_blocks": 2,
         "removed_blocks": 0,
