@@ -1,4 +1,4 @@
-"""The settings of tenants and of model aliases. docs/add-a-team.md describes them."""
+"""The settings of tenants and of model aliases. docs/tenants.md describes them."""
 
 import hashlib
 import re

@@ -29,7 +29,8 @@ static_resources:
                         request_body_mode: FULL_DUPLEX_STREAMED
                         request_trailer_mode: SEND
                         response_header_mode: SEND
-                        # FULL_DUPLEX_STREAMED lets kvfold check its predictions, at a cost for each chunk.
+                        # FULL_DUPLEX_STREAMED lets kvfold check its predictions and count tenants'
+                        # tokens, at a cost for each chunk.
                         response_body_mode: NONE
                         response_trailer_mode: SEND  # so that a request counts as load until it ends
                       metadata_options:

@@ -12,7 +12,7 @@ import typer
 from prometheus_client import generate_latest
 
 from kvfold import cli
-from kvfold.config import GroupConfig, MediumWeights, ModelConfig, PodConfig, Settings
+from kvfold.config import GroupConfig, MediumWeights, ModelConfig, PodConfig, Settings, TenantConfig
 from kvfold.indexer import PrefixIndex
 from kvfold.router.app.app import create_app
 from kvfold.router.app.server import serving
@@ -20,7 +20,7 @@ from kvfold.tier.metrics import TierCollector
 from kvfold.tier.protocol import Counters, Status
 
 MODULES = ("decoder", "indexer", "config", "cext.fold")
-SETTINGS = (Settings, PodConfig, GroupConfig, ModelConfig, MediumWeights)
+SETTINGS = (Settings, PodConfig, GroupConfig, ModelConfig, MediumWeights, TenantConfig)
 MEMBERS = {  # beyond its constructor's arguments
     "PrefixIndex": "add_pod remove_pod score set_weights",
     "PodCache": "apply clear blocks name model dp_rank",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kvfold.config import Settings
+from kvfold.config import Settings, TenantConfig
 from tests import public
 from tests.samples import DATA
 
@@ -59,6 +59,11 @@ def test_the_manual_has_every_setting_and_no_other():
     cells = re.findall(r"^\| (`.*?) \|", text("configuration.md"), re.MULTILINE)
     said = set(re.findall(r"`(\w+)`", " ".join(cells)))
     assert said == {key for model in public.SETTINGS[:3] for key in model.model_fields}
+
+
+def test_the_manual_has_every_key_of_a_tenant():
+    table = text("tenants.md").partition("\n## ")[0]
+    assert re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE) == list(TenantConfig.model_fields)
 
 
 def test_the_manual_has_the_defaults_of_the_settings():

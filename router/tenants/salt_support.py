@@ -16,7 +16,7 @@ from ..net.upstream import ConnectionPool, HttpError
 NEVER_SALTED = ("/cohere/v2/chat", "/v1/audio/transcriptions", "/v1/audio/translations")
 WITHOUT_CACHE = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
 
-# The first releases that honour it, by their source. docs/add-a-team.md has the same table.
+# The first releases that honour it, by their source. docs/tenants.md has the same table.
 _VLLM = {
     **dict.fromkeys(("/v1/chat/completions", "/v1/completions", "/v1/responses"), (0, 11)),
     **dict.fromkeys(("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"), (0, 27)),
