@@ -28,14 +28,9 @@ class Decision(msgspec.Struct):
     id: str
     t: float
     trace_id: str | None = None
-    tenant: str | None = None
-    method: str | None = None
-    path: str | None = None
     status: int | None = None
     error: str | None = None
-    requested_model: str | None = None
     model: str | None = None
-    adapter: str | None = None
     pod: str | None = None
     dp_rank: int | None = None
     prefill_pod: str | None = None
@@ -47,14 +42,19 @@ class Decision(msgspec.Struct):
     predicted_tokens: int = 0
     delivered_tokens: int | None = None
     seen_tokens: int | None = None  # that an earlier prompt had; None if its tokens are unknown
-    usage: Literal["reported", "estimated"] | None = None  # if it was counted, and used a pod
-    cached_tokens: int | None = None
-    output_tokens: int | None = None
     cost: Cost | None = None
     routing_s: float | None = None
     hold_s: float = 0.0
     ttft_s: float | None = None
     duration_s: float | None = None
+    tenant: str | None = None
+    method: str | None = None
+    path: str | None = None
+    requested_model: str | None = None
+    adapter: str | None = None
+    usage: Literal["reported", "estimated"] | None = None  # if it was counted, and used a pod
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
     number: int = 0  # unlike its id, no other request has it
     hypothetical: bool = False  # a log does not say where it went, so its pod is the best one
 
