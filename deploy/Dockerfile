@@ -3,7 +3,7 @@ FROM python:3.12-slim AS build
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
 COPY . /source
 RUN python -m venv /opt/kvfold \
-    && /opt/kvfold/bin/pip install --no-cache-dir -c /source/constraints.txt '/source[envoy,valkey,harmony]'
+    && /opt/kvfold/bin/pip install --no-cache-dir -c /source/constraints.txt '/source[envoy,valkey,harmony,tracing]'
 
 FROM python:3.12-slim
 COPY --from=build /opt/kvfold /opt/kvfold

@@ -14,8 +14,10 @@ pods:
 
 # Any other keys of kvfold's settings file.
 settings: {}
-# As in a container: for HF_TOKEN, KVFOLD_POD_API_KEY, or a KVFOLD_VALKEY with a password.
+# As in a container: for HF_TOKEN, OTEL_*, KVFOLD_POD_API_KEY, or a KVFOLD_VALKEY with a password.
 env: []
+# Secrets to mount at /secrets/NAME: for tenants' key files, and for certificates.
+secrets: []
 
 adminKey:
   existingSecret: ""  # with the key `admin-key`; if empty, the chart makes one
@@ -25,7 +27,7 @@ picker:
 eventsListen:
   enabled: false  # for pods that connect to kvfold, on port 5557; only with one replica
 
-# Snapshots of the index. Without a claim they outlive a container, but not its pod.
+# Snapshots of the index, and cordons. Without a claim they outlive a container, but not its pod.
 state:
   persistent: false
   size: 2Gi
@@ -38,6 +40,17 @@ tolerations: []
 
 serviceMonitor:
   enabled: false
+
+# A KEDA ScaledObject that scales one model's vLLM pods by kvfold_backlog_seconds.
+autoscaling:
+  enabled: false
+  kind: Deployment
+  name: ""  # of that Deployment
+  model: ""  # the base model that it serves
+  prometheus: ""  # the URL of one that scrapes the gateways, as through serviceMonitor
+  backlogSeconds: 2  # to aim for, for each pod
+  minReplicas: 1
+  maxReplicas: 8
 
 # It shares a folder of the node with the engines, which the restricted Pod Security level forbids.
 tier:

@@ -76,8 +76,8 @@ def valkey_server(folder):
     return server
 
 
-def envoy(folder, picker, subset=None, other_picker=None, **modes):
-    """With the file in deploy/, but other ports, and perhaps a subset hint or other modes."""
+def envoy(folder, picker, subset=None, other_picker=None, tls=None, **modes):
+    """With the file in deploy/, but other ports, and perhaps a subset hint, TLS or other modes."""
     (port,) = free_ports(1)
     text = (DEPLOY / "envoy.yaml").read_text()
     config = yaml.safe_load(text.replace(" 10000}", f" {port}}}").replace("9002}", f"{picker}}}"))
@@ -88,6 +88,8 @@ def envoy(folder, picker, subset=None, other_picker=None, **modes):
         (pickers,) = config["static_resources"]["clusters"][0]["load_assignment"]["endpoints"]
         address = {"socket_address": {"address": "127.0.0.1", "port_value": other_picker}}
         pickers["lb_endpoints"].append({"endpoint": {"address": address}})
+    if tls:
+        config["static_resources"]["clusters"][0]["transport_socket"] = tls
     if subset is not None:
         kind = "type.googleapis.com/envoy.extensions.filters.http.set_metadata.v3.Config"
         hint = {"metadata_namespace": "envoy.lb.subset_hint"}

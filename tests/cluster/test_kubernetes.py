@@ -221,19 +221,42 @@ def test_a_replaced_token_is_read(space, discover, a, tmp_path, monkeypatch):
         ("replicas=2", True),
         ("replicas=1,picker.enabled=true,eventsListen.enabled=true,state.persistent=true", True),
         ("adminKey.existingSecret=mine,env[0].name=A,env[0].value=b,settings.drain_s=99", True),
+        ("picker.enabled=true,secrets={keys,picker.tls},settings.picker_tls_cert=/secrets/x", True),
         ("tier.enabled=true,serviceMonitor.enabled=true", False),
     ],
 )
 def test_the_chart_passes_a_server_side_dry_run(space, values, is_restricted):
     if "serviceMonitor" in values:
-        space.succeed("kubectl", "apply", "-f", "-", input=SERVICE_MONITORS)
-        wait_until(lambda: space.run("kubectl", "get", "servicemonitors").returncode == 0, 60)
+        define(space, "ServiceMonitor", "monitoring.coreos.com", "v1")
     made = space.succeed("helm", "template", "dry", CHART, "--set", values)
     apply = "kubectl", "apply", "--dry-run=server", "-f", "-"
     space.succeed(*apply, input=made)
     assert (space.run(*apply, "--warnings-as-errors", input=made).returncode == 0) == is_restricted
     (config,) = (each for each in yaml.safe_load_all(made) if each and each["kind"] == "ConfigMap")
     assert Settings(**yaml.safe_load(config["data"]["kvfold.yaml"])).k8s_namespace == space.name
+
+
+def test_the_chart_scales_the_pods_by_their_backlog_only_if_asked(space):
+    define(space, "ScaledObject", "keda.sh", "v1alpha1")
+    assert "ScaledObject" not in space.succeed("helm", "template", "kvfold", CHART)
+    values = {"enabled": "true", "name": "vllm", "model": "org/m", "prometheus": "http://p:9090"}
+
+    def upgrade(**changes):
+        flags = (f"--set=autoscaling.{key}={value}" for key, value in (values | changes).items())
+        return space.run("helm", "upgrade", "kvfold", CHART, *flags)
+
+    assert "autoscaling.model is needed" in upgrade(model="").stderr
+    assert "at least 1" in upgrade(minReplicas=0).stderr
+    assert upgrade().returncode == 0
+    spec = yaml.safe_load(space.succeed("kubectl", "get", "scaledobject/kvfold", "-oyaml"))["spec"]
+    labels = f'namespace="{space.name}",service="kvfold",model="org/m"'
+    assert spec["scaleTargetRef"] == {"kind": "Deployment", "name": "vllm"}
+    assert spec["triggers"][0]["metadata"] == {
+        "serverAddress": "http://p:9090",
+        "query": f"sum(avg_over_time(kvfold_backlog_seconds{{{labels}}}[1m]))",
+        "threshold": "2",
+        "ignoreNullValues": "false",
+    }
 
 
 def test_the_chart_gives_few_rights_and_keeps_its_admin_key(space):
@@ -248,18 +271,20 @@ def test_the_chart_gives_few_rights_and_keeps_its_admin_key(space):
     assert space.call("GET", "secrets/kvfold")["data"] == key
 
 
-# Only its name: the Prometheus operator's schema is not checked.
-SERVICE_MONITORS = """
-apiVersion: apiextensions.k8s.io/v1
-kind: CustomResourceDefinition
-metadata: {name: servicemonitors.monitoring.coreos.com}
-spec:
-  group: monitoring.coreos.com
-  scope: Namespaced
-  names: {plural: servicemonitors, kind: ServiceMonitor}
-  versions:
-    - name: v1
-      served: true
-      storage: true
-      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
-"""
+def define(space, kind, group, version):
+    """Only its name: the schema that its operator gives it is not checked."""
+    plural, schema = f"{kind.lower()}s", {"x-kubernetes-preserve-unknown-fields": True}
+    served = {"name": version, "served": True, "storage": True}
+    definition = {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.{group}"},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"plural": plural, "kind": kind},
+            "versions": [served | {"schema": {"openAPIV3Schema": {"type": "object", **schema}}}],
+        },
+    }
+    space.succeed("kubectl", "apply", "-f", "-", input=yaml.safe_dump(definition))
+    wait_until(lambda: space.run("kubectl", "get", plural).returncode == 0, 60)

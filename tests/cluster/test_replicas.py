@@ -15,7 +15,8 @@ from kvfold.replay.pod import SimulatedPod
 from kvfold.replay.pod.vocabulary import write_tokenizer
 from kvfold.router.routing.replicas import LOADS, OWNERS
 from tests.cluster.parts import valkey_server
-from tests.servers import gateway_process, wait_until
+from tests.proxying import never_answer, send_and_stay
+from tests.servers import gateway_process, run_kvfold, wait_until
 from tests.wire import prompt
 
 pytestmark = pytest.mark.timeout(300)
@@ -139,6 +140,19 @@ def test_a_pod_that_another_replica_keeps_busy_is_passed_over(start_replica, a, 
             assert (len(a.requests), len(b.requests)) == (1, 4)
         finally:
             a.call_soon(may_answer.set)
+
+
+def test_a_drain_needs_every_replica_and_sees_their_requests(start_replica, stack, a, b):
+    other, a.reply = start_replica("y", [a]), never_answer
+    one, name = start_replica("x", [a, b]), a.url.removeprefix("http://")
+    with send_and_stay(stack, other, {"prompt": [1]}):
+        wait_until(lambda: total(one, "shared_in_flight") == 1)
+        drain = "drain", name, "--url", one.url
+        refused, forced = run_kvfold(*drain), run_kvfold(*drain, "--force", "--timeout", 0)
+    assert (refused.returncode, "there are 2 replicas" in refused.stderr) == (1, True)
+    assert (forced.returncode, "1 from other replicas" in forced.stderr) == (1, True)
+    other.post("/kv/v1/pods", json={"url": b.url})
+    assert run_kvfold(*drain, "--url", other.url).returncode == 0
 
 
 def test_a_responses_home_reaches_a_later_replica_even_after_an_outage(start_replica, a, b, store):

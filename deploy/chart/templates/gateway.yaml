@@ -62,9 +62,15 @@ spec:
             - {name: settings, mountPath: /etc/kvfold, readOnly: true}
             - {name: state, mountPath: /state}
             - {name: tmp, mountPath: /tmp}
+            {{- range $place, $secret := .Values.secrets }}
+            - {name: secret-{{ $place }}, mountPath: /secrets/{{ $secret }}, readOnly: true}
+            {{- end }}
       volumes:
         - {name: settings, configMap: {name: {{ $name }}}}
         - {name: tmp, emptyDir: {}}
+        {{- range $place, $secret := .Values.secrets }}
+        - {name: secret-{{ $place }}, secret: {secretName: {{ quote $secret }}}}
+        {{- end }}
   {{- if not .Values.state.persistent }}
         - {name: state, emptyDir: {}}
   {{- else }}
@@ -85,7 +91,9 @@ spec:
   selector: {{ $labels }}
   ports:
     - {name: http, port: 8080, targetPort: http}
-    {{- if .Values.picker.enabled }}
+    {{- if and .Values.picker.enabled .Values.settings.picker_tls_cert }}
+    - {name: tls-picker, port: 9002}
+    {{- else if .Values.picker.enabled }}
     - {name: grpc-picker, port: 9002, appProtocol: kubernetes.io/h2c}
     {{- end }}
     {{- if .Values.eventsListen.enabled }}

@@ -7,7 +7,7 @@ import pytest
 import trustme
 from aiohttp import web
 
-from kvfold.config import Settings
+from kvfold.config import ConfigError, Settings
 from kvfold.router.app.server import serving
 from tests.proxying import complete, refusal, routed
 from tests.scripted import ScriptedPod
@@ -64,6 +64,25 @@ def test_a_bad_certificate_or_key_is_refused_at_the_start(tmp_path, settings, na
     ran = run_kvfold("serve", "--port", 0, "--config", "settings.yaml", cwd=tmp_path)
     assert (ran.returncode, ran.stderr.count("\n")) == (2, 1)
     assert named in ran.stderr
+
+
+@pytest.mark.parametrize(
+    ("setting", "file", "said"),
+    [
+        ("picker_tls_cert", "missing.pem", "missing.pem"),
+        ("picker_tls_key", "other.pem", "`picker_tls_cert` and `picker_tls_key` must be"),
+        ("picker_ca", "other.pem", "picker_ca: no PEM certificate"),
+    ],
+)
+def test_a_bad_file_of_the_pickers_is_named(
+    authority, start_gateway, tmp_path, setting, file, said
+):
+    own, other = (authority.issue_cert("127.0.0.1") for _ in range(2))
+    own.private_key_and_cert_chain_pem.write_to_path(tmp_path / "own.pem")
+    other.private_key_pem.write_to_path(tmp_path / "other.pem")
+    files = {"picker_tls_cert": tmp_path / "own.pem", setting: tmp_path / file}
+    with pytest.raises(ConfigError, match=said):
+        start_gateway(picker_port=0, **files)
 
 
 def test_kvfolds_own_calls_carry_the_pods_key_and_no_client_gets_its_use(start_gateway, a, b):
