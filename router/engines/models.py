@@ -40,3 +40,4 @@ class ModelInfo(NamedTuple):
     max_model_len: int | None = None  # if all pods state the same
     engines: int = 0
     has_prefill_pods: bool = False
+    cordoned: frozenset[PodAddress] = frozenset()  # of `pods`

@@ -204,7 +204,7 @@ class Fleet:
 
     def _group(self, name: str, now: float) -> ModelPods:
         pods = [pod for pod in self.pods.values() if name in pod.cards]
-        usable, engines = uncordoned(self.usable(name)), engines_of(pods)
+        usable, engines = self.usable(name), engines_of(pods)
         lengths = {pod.max_model_len for pod in pods}
         info = ModelInfo(
             name,
@@ -214,7 +214,8 @@ class Fleet:
             tuple(dict.fromkeys(pod.root for pod in pods if pod.healthy)),
             min(lengths) if len(lengths) == 1 and ANY_LENGTH not in lengths else None,
             len(engines),
-            any(pod.only_prefills for pod in usable),
+            any(pod.only_prefills for pod in uncordoned(usable)),
+            frozenset(pod.address for pod in usable if pod.is_cordoned),
         )
         ends = (engine.failure_stats.ejected_until for engine in engines)
         return ModelPods(

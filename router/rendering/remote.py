@@ -205,7 +205,8 @@ class RemoteRenderer:
         request, kind = context.request, context.kind
         # An adapter that has just been unloaded gets a 404 too.
         needed = route, request.model.lora_name
-        pod, state = self._choose(request.model.pods, needed, kind)
+        pods = tuple(pod for pod in request.model.pods if pod not in request.model.cordoned)
+        pod, state = self._choose(pods, needed, kind)
         max_overruns = MEDIA_OVERRUNS if kind.has_media else 1
         if state.overruns[kind] >= max_overruns:  # only this request finds out if it has recovered
             state.paused_until[kind] = time.monotonic() + BUDGET_S

@@ -6,18 +6,21 @@ import httpx
 import pytest
 import trustme
 
-from kvfold.config import Settings
+from kvfold.config import ConfigError, Settings
+from kvfold.router.app import reload
 from kvfold.router.app.app import create_app
-from kvfold.router.app.reload import RELOADED
 from kvfold.router.app.server import serving
-from tests.proxying import complete, never_answer, refusal, routed
+from kvfold.router.fleet import fleet
+from tests.proxying import COMPLETION, bearer, complete, never_answer, refusal, routed
 from tests.scripted import ScriptedPod
 from tests.servers import Client, wait_until
 
 
 @pytest.fixture
-def start(stack, enter, portal, a):
+def start(stack, enter, portal, a, monkeypatch):
     """Gives a gateway's client, with a `reload` that takes the changes from its first settings."""
+
+    monkeypatch.setattr(fleet, "FIRST_PROBE_WAIT_S", 15)  # however busy the machine is
 
     def start(verify=False, **first):
         first = {"pods": [a.config], "port": 0, "admin_key": "k"} | first
@@ -43,8 +46,8 @@ def issue(file):
 
 
 def test_every_setting_is_reloaded_but_those_that_parts_are_built_from():
-    fixed = {key for key in Settings.model_fields.keys() - RELOADED if not key.startswith("k8s_")}
-    assert fixed == {
+    fixed = Settings.model_fields.keys() - reload.RELOADED
+    assert {key for key in fixed if not key.startswith("k8s_")} == {
         *("host", "port", "picker_port", "events_listen", "peer", "valkey"),
         *("tokenizer", "chat_template", "models", "max_blocks_per_pod"),
         *("state_dir", "snapshot_interval_s", "record", "record_max_bytes", "record_keep"),
@@ -53,7 +56,6 @@ def test_every_setting_is_reloaded_but_those_that_parts_are_built_from():
 
 def test_limits_and_the_admin_key_change_at_once(start, a):
     gateway = start()
-    wait_until(lambda: complete(gateway).is_success)
     gateway.reload(max_body_bytes=10, admin_key="new")
     assert (refusal(complete(gateway)), refusal(gateway.get("/kv/v1/pods"))) == (413, 401)
     gateway.admin_key = "new"
@@ -61,6 +63,26 @@ def test_limits_and_the_admin_key_change_at_once(start, a):
     a.reply = never_answer
     gateway.reload(reply_timeout_s=0.05, admin_key="new")
     assert (refusal(complete(gateway)), outcome(gateway)) == (504, (1, 0))
+
+
+def test_tenants_come_and_go_but_not_by_a_file_that_has_lost_them(start):
+    gateway, key = start(), "k" * 20
+    gateway.reload(tenants={"t": {"keys": [key]}}, aliases={"chat": "m"})
+    reply = gateway.post(
+        "/v1/completions", json=COMPLETION | {"model": "chat"}, headers=bearer(key)
+    )
+    assert (routed(reply), refusal(complete(gateway))) == (("a", 0), 401)
+    gateway.reload()
+    assert (refusal(complete(gateway)), outcome(gateway)) == (401, (0, 1))
+    gateway.reload(tenants={})
+    assert routed(complete(gateway))
+
+
+def test_settings_that_are_safe_only_after_a_restart_are_refused():
+    old = Settings(host="0.0.0.0", picker_port=0, pod_api_key="p")
+    new = Settings(picker_port=0, pod_api_key="p", tenants={"t": {"keys": ["k" * 20]}})
+    with pytest.raises(ConfigError, match=r"only a restart changes.*picker_ca"):
+        reload._merged(old, new)
 
 
 def test_losing_the_admin_key_opens_nothing(start, caplog):

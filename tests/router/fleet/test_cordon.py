@@ -1,6 +1,7 @@
 """What a cordoned pod gets, and what it keeps."""
 
 import asyncio
+from functools import partial
 
 from aiohttp import web
 
@@ -8,7 +9,9 @@ from kvfold.router.engines import client
 from tests.disaggregated import handover_pods
 from tests.proxying import (
     answer,
+    bearer,
     complete,
+    count_calls,
     gauges,
     held,
     never_answer,
@@ -95,6 +98,32 @@ def test_its_stored_responses_still_reach_it(gateway, a, b):
         gateway.post("/v1/responses", json={"input": "hi"}),
     ]
     assert [routed(reply)[0] for reply in replies] == ["a", "a", "a", "b"]
+
+
+def test_it_is_not_asked_to_tokenize(gateway, a, b):
+    for pod in (a, b):
+        pod.pages["/tokenize"] = {"tokens": [1, 2, 3]}
+    asked = count_calls(a, "/tokenize")
+    cordon(gateway, "a")
+    for turn in range(8):
+        assert routed(complete(gateway, prompt=f"text {turn}"))[0] == "b"
+    assert (asked.calls, gateway.decisions(8)[-1]["prompt_tokens"]) == ([], 3)
+
+
+def test_a_tenants_salt_is_checked_there_too(start_gateway, a, b):
+    async def respond(request):
+        return web.json_response({"id": (await request.json())["request_id"]})
+
+    a.reply, a.pages["/version"] = respond, {"version": "0.29.0"}  # whose tools ignore the salt
+    gateway = start_gateway(a.config, b.config, tenants={"t": {"keys": ["k" * 20]}})
+    respond_to = partial(gateway.post, "/v1/responses", headers=bearer("k" * 20))
+    cordon(gateway, "b")
+    body = {"input": "more", "previous_response_id": respond_to(json={"input": "hi"}).json()["id"]}
+    cordon(gateway, "a")
+    cordon(gateway, "b", "uncordon")
+    assert routed(respond_to(json=body))[0] == "a"
+    assert not respond_to(json=body | {"tools": [{"type": "web_search_preview"}]}).is_success
+    assert len(a.requests) == 2
 
 
 def test_a_cordoned_prefill_pod_is_done_without(enter, start_gateway, tmp_path):
