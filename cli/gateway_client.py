@@ -75,7 +75,7 @@ def _key_for(url: str) -> str:
     if not key and not addresses.is_loopback(urlsplit(url).hostname or ""):
         raise ConfigError(f"set {KEY_VARIABLE} to the admin key of {url}")
     try:
-        key = key or (admin_key._own_folder() / admin_key.FILE_NAME).read_text("utf-8-sig").strip()
+        key = key or admin_key.key_file().read_text("utf-8-sig").strip()
     except (OSError, RuntimeError, ValueError) as error:
         raise ConfigError(f"set {KEY_VARIABLE}, as the key file cannot be read: {error}") from None
     if not key.isprintable():

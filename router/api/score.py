@@ -13,11 +13,15 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from ...indexer import Prompt
+from ..net.bodies import Body
 from ..net.errors import ApiError
+from ..proxy.editing import edited
 from ..proxy.intake import context_of, reply_tokens_in
 from ..rendering.prompt import Api
 from ..rendering.renderer import Renderer
 from ..routing.router import Router
+from ..tenants.aliases import Aliases
+from ..tenants.tenants import Tenants
 from .rest import GUARDED, Json, TheFleet, json_body, part, read_json, validated
 
 PATH, _EXAMPLE = "/kv/v1/score", {"model": "m", "tokens": [1, 2, 3]}
@@ -59,11 +63,14 @@ async def score(
     renderer: Annotated[Renderer, part("renderer")],
     router: Annotated[Router, part("router")],
     api: Api | None = None,
+    tenant: str | None = None,
     explain: bool = False,
     blocks: bool = False,
 ) -> Response:
     """The best pod for `tokens`, or for a forwarded route's body, and every pod with a hit."""
     body, error = await read_json(request, None if api else "tokens"), None
+    if tenant is not None or request.app.state.aliases.splits:
+        body = _as_forwarded(body, tenant, request.app.state.tenants, request.app.state.aliases)
     model = await fleet.resolve(body.fields.get("model"))
     if "tokens" in body.fields and api is None:
         prompts = [prompt_from_tokens(body.fields, model.lora_name)]
@@ -86,6 +93,23 @@ async def plain_score(request: Request) -> Response:
     parts = request.app.state
     parts.guard.check(request)
     return await score(request, parts.fleet, parts.renderer, parts.router)
+
+
+def _as_forwarded(body: Body, name: str | None, tenants: Tenants, aliases: Aliases) -> Body:
+    """Return the body with the model of its alias, and the salt of the tenant of that name."""
+    changes, tenant = {}, None
+    if name is not None:
+        if not (tenant := tenants.by_name.get(name)):
+            raise ApiError(404, f"there is no tenant named {name[:MAX_KEY]!r}")
+        if not isinstance(own := body.fields.get("cache_salt"), str | None):
+            raise ApiError(400, "`cache_salt` must be a string")
+        changes["cache_salt"] = tenant.salt(own or None)
+    alias = body.fields.get("model")
+    if (split := aliases.models_of(alias, None)) and alias not in split:
+        if len(split) > 1:
+            raise ApiError(400, f"{alias!r} is a split; score one of {', '.join(split)}")
+        changes["model"] = next(iter(split))
+    return edited(body, changes, tenant) if changes else body
 
 
 def prompt_from_tokens(body: dict[str, Any], lora_name: str | None) -> Prompt:

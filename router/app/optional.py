@@ -46,16 +46,26 @@ async def start(
     if settings.valkey:
         with _needing("valkey", "valkey"):
             from ..routing.replicas import Replicas
+            from ..tenants.shared_quotas import SharedQuotas
 
         replicas = Replicas(settings.valkey, fleet, owners)
         reporter.optional["replicas"] = replicas.status
         await stack.enter_async_context(_running(replicas.run))
+        parts.quotas.shared = quotas = SharedQuotas(replicas.connect)
+        await stack.enter_async_context(_running(quotas.run))
     if settings.picker_port is not None:
         with _needing("envoy", "picker_port"):
             from ..api.envoy.picker import Picker
             from ..api.envoy.server import PickerServer
 
-        picker = Picker(parts.proxy, fleet, parts.models, parts.cors, parts.buffers)
+        picker = Picker(
+            parts.proxy,
+            fleet,
+            parts.models,
+            parts.cors,
+            parts.buffers,
+            is_open=settings.picker_is_open(),
+        )
         server = PickerServer(settings, picker, reporter.not_started)
         port = await stack.enter_async_context(server.running())
         parts.reloader.steps.append(server.prepare)

@@ -11,15 +11,13 @@ from ...config import Settings
 
 log = logging.getLogger(__name__)
 
-FILE_NAME = "admin.key"
-
 
 def admin_key_for(settings: Settings) -> str:
     """Return the admin key. One made earlier is used again, so that scripts outlive a restart."""
     if settings.admin_key is not None:
         return settings.admin_key
     try:
-        file = _own_folder() / FILE_NAME
+        file = key_file()
         key = _read(file) or _write(file)
     except (OSError, RuntimeError) as error:  # the second says that there is no home
         log.warning("the admin key cannot be kept (%s); set `admin_key`", error)
@@ -28,8 +26,9 @@ def admin_key_for(settings: Settings) -> str:
     return key
 
 
-def _own_folder() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "kvfold"
+def key_file() -> Path:
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+    return state / "kvfold/admin.key"
 
 
 def _read(file: Path) -> str | None:

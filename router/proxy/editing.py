@@ -51,8 +51,8 @@ class Editor:
         if not changes:
             return body
         if len(body.raw) <= INLINE_BYTES:
-            return _edited(body, changes, request.tenant)
-        return await asyncio.to_thread(_edited, body, changes, request.tenant)
+            return edited(body, changes, request.tenant)
+        return await asyncio.to_thread(edited, body, changes, request.tenant)
 
     async def _edit_form(self, body: Body, model: str | None, request: ProxiedRequest) -> Body:
         """A form is not parsed, so a tenant's gets the model that was checked as its last field."""
@@ -106,7 +106,7 @@ def _of_tenant(
     return changes
 
 
-def _edited(body: Body, changes: dict[str, Any], tenant: Tenant | None) -> Body:
+def edited(body: Body, changes: dict[str, Any], tenant: Tenant | None) -> Body:
     # The name may also be written with escapes, or in UTF-16.
     if tenant and (b"uuid" in body.raw or b"\\u00" in body.raw or b"\0" in body.raw):
         changes |= {name: body.fields[name] for name in rename_media(body.fields, tenant.salt)}

@@ -52,7 +52,7 @@ class Replicas:
     def __init__(self, url: str, fleet: Fleet, owners: ResponseOwners) -> None:
         self._url, self._fleet, self._owners = url, fleet, owners
         try:
-            self._client()
+            self.connect()
         except ValueError:  # its message may quote a password
             raise ConfigError("valkey: write it as valkey://[:PASSWORD@]HOST[:PORT][/DB]") from None
         self._name = secrets.token_hex(8).encode()
@@ -69,7 +69,7 @@ class Replicas:
         return ReplicasStatus(self._problem, len(self._others))
 
     async def run(self) -> None:
-        client = self._client()
+        client = self.connect()
         try:
             while True:
                 try:
@@ -83,7 +83,8 @@ class Replicas:
         finally:
             await client.aclose()
 
-    def _client(self) -> Any:
+    def connect(self) -> Any:
+        """Return a new client, which connects when it is first used."""
         timeouts = {"socket_timeout": TIMEOUT_S, "socket_connect_timeout": TIMEOUT_S}
         return valkey.asyncio.from_url(self._url, **timeouts)  # type: ignore[no-untyped-call]
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
+from kvfold.config import Settings
 from tests.cluster import parts
 from tests.proxying import (
     COMPLETION,
@@ -140,3 +141,13 @@ def test_a_picker_that_sees_no_reply_refuses_a_token_limit(start_gateway, start_
     assert ("stream_options" in sent(a), "authorization" in headers_at(a)) == (False, False)
     refused = ask(envoy, B)
     assert (refusal(refused), "FULL_DUPLEX_STREAMED" in refused.text) == (500, True)
+
+
+def test_an_open_picker_gives_out_no_key_of_a_pod_that_was_posted(
+    start_gateway, start_envoy, a, monkeypatch
+):
+    monkeypatch.setattr(Settings, "picker_is_open", lambda _: True)  # though it is on loopback
+    gateway = start_gateway(picker_port=0, drain_s=1, tenants=teams())
+    gateway.post("/kv/v1/pods", json=a.config | {"api_key": "of-a"})
+    wait_until(lambda: gateway.pod("a")["healthy"])
+    assert (refusal(ask(start_envoy(gateway), A)), a.requests) == (500, [])

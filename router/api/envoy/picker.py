@@ -43,13 +43,22 @@ ADDRESS_TTL_S = 10.0
 
 class Picker:
     def __init__(
-        self, proxy: Proxy, fleet: Fleet, listing: models.ModelList, cors: Cors, buffers: Buffers
+        self,
+        proxy: Proxy,
+        fleet: Fleet,
+        listing: models.ModelList,
+        cors: Cors,
+        buffers: Buffers,
+        *,
+        is_open: bool,
     ) -> None:
+        """It `is_open` if other callers than the proxy may reach it."""
+        self._is_open = is_open
         self._proxy, self._listing, self._cors, self._buffers = proxy, listing, cors, buffers
         self._addresses = _Addresses(fleet)
 
     async def process(self, _: object, stream: Any) -> None:
-        envoy = _Envoy(stream, self._addresses)
+        envoy = _Envoy(stream, self._addresses, self._is_open)
         if not (first := await envoy.read()) or not first.HasField("request_headers"):
             return
         request = Request(scope := _scope(first), envoy.receive)
@@ -105,8 +114,8 @@ class _Envoy(Transport):
 
     _request: ProxiedRequest
 
-    def __init__(self, stream: Any, addresses: _Addresses) -> None:
-        self._stream, self._addresses = stream, addresses
+    def __init__(self, stream: Any, addresses: _Addresses, is_open: bool) -> None:
+        self._stream, self._addresses, self._is_open = stream, addresses, is_open
         self._subset: list[str] | None = None
         self._has_body = self._has_trailers = False
         self.sees_reply = True  # Envoy sends the response's body, and needs it back
@@ -134,6 +143,8 @@ class _Envoy(Transport):
         return contextlib.suppress(ClientLeft)
 
     async def send(self, request: ProxiedRequest, route: Route) -> Head:
+        if self._is_open and request.tenant and route.authorization:  # as of a posted pod
+            raise ApiError(500, "the picker gives out a pod's key only with `picker_ca` set")
         if not (address := await self._addresses.of(route.url)):
             raise ApiError(503, f"pod {route.pod}: its host has no address")
         await self._send_request(request, address.encode(), route.rank_header)

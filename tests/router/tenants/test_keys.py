@@ -1,11 +1,14 @@
 import hashlib
+import json
+import signal
 
 import pytest
 from aiohttp import web
 
 from kvfold.router.api.inference import APIS, BY_LOAD, UPLOADS
-from tests.proxying import bearer, need_key, refusal
+from tests.proxying import answer, bearer, need_key, refusal
 from tests.router.tenants.teams import CHAT, A, B, ask, headers_at, sent, teams
+from tests.servers import gateway_process, wait_until
 
 
 @pytest.mark.parametrize(
@@ -135,3 +138,23 @@ def test_with_nothing_set_a_request_passes_unchanged(start_gateway, a):
     raw = b'{ "model":"m", "prompt":[1], "stream":true, "priority":-5, "cache_salt":"s" }'
     start_gateway(a.config).post("/v1/completions", content=raw, headers=A)
     assert (a.requests[0][1], headers_at(a)["authorization"]) == (raw, "Bearer key-a")
+
+
+def test_a_reload_changes_keys_and_keeps_the_cache_and_what_is_owed(tmp_path, a):
+    keys, file = tmp_path / "keys", tmp_path / "kvfold.yaml"
+    keys.write_text("key-a\n")
+    tenants = {"a": {"keys": [f"file:{keys}"]}, "b": {"keys": "key-b", "tokens_per_minute": 100}}
+    file.write_text(json.dumps({"pods": [a.url], "tenants": tenants}))
+    with gateway_process(tmp_path / "log", "--config", str(file)) as (gateway, process):
+        a.reply = answer(200, b'{"usage": {"prompt_tokens": 65, "completion_tokens": 9935}}')
+        assert ask(gateway, B).status_code == ask(gateway, A).status_code == 200
+        salt = sent(a)["cache_salt"]
+        keys.write_text("new\n")
+        process.send_signal(signal.SIGHUP)
+        wait_until(lambda: ask(gateway, bearer("new")).is_success)
+        assert sent(a)["cache_salt"] == salt
+        assert (refusal(ask(gateway, A)), refusal(ask(gateway, B))) == (401, 429)
+        keys.write_text("")
+        process.send_signal(signal.SIGHUP)
+        wait_until(lambda: gateway.metric("reload_failures_total"))
+        assert (ask(gateway, bearer("new")).status_code, refusal(ask(gateway, {}))) == (200, 401)

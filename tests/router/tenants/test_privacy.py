@@ -5,7 +5,7 @@ from aiohttp import web
 
 from kvfold.router.api.inference import APIS, BY_LOAD
 from kvfold.router.tenants.salt_support import NEVER_SALTED, WITHOUT_CACHE, Release
-from tests.proxying import answer, bearer, hang_up, refusal, routed
+from tests.proxying import COMPLETION, answer, bearer, hang_up, refusal, routed
 from tests.router.tenants.teams import CHAT, A, B, ask, sent, teams
 
 SALTED = sorted({*APIS, *BY_LOAD} - {*NEVER_SALTED, *WITHOUT_CACHE})
@@ -150,3 +150,16 @@ def test_a_stored_response_is_its_tenants_alone(start_gateway, a, takes_the_id):
         assert gateway.post(f"/v1/responses/{made}/cancel", headers=headers).status_code == status
         after = ask(gateway, headers, "/v1/responses", body, previous_response_id=made)
         assert after.status_code == status
+
+
+def test_a_score_for_a_tenant_is_its_requests_hit(start_gateway, a):
+    gateway = start_gateway(a.config, tenants=teams(), aliases={"chat": "m"})
+    a.publisher.wait_for_subscriber()
+    a.cache(gateway, 3, extra_keys=[[salt(gateway, a, A, cache_salt="own")], None, None])
+
+    def hits(tenant, body):
+        reply = gateway.post(f"/kv/v1/score?tenant={tenant}", json=body | {"cache_salt": "own"})
+        return reply.json()["pods"][0]["hit_tokens"] if reply.is_success else reply.status_code
+
+    for body in (COMPLETION, {"model": "chat", "tokens": COMPLETION["prompt"]}):
+        assert [hits(tenant, body) for tenant in "abc"] == [48, 0, 404]
