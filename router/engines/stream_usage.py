@@ -12,12 +12,14 @@ MAX_KEPT_BYTES = 1 << 16  # of an unfinished event; one with only a usage is far
 
 _EVENT_END = re.compile(rb"(?<=\n\n)|(?<=\r\n\r\n)")
 _MARKER = b'"prompt_tokens"'
+_FINISHED, _FINGERPRINT, _END = b'"finish_reason":"', b'"system_fingerprint"', b"}\n\n"
 
 
 class _Chunk(msgspec.Struct):
     choices: list[msgspec.Raw] = []
     usage: dict[str, msgspec.Raw] | None = None
     error: object = None
+    system_fingerprint: object = None
 
 
 def asking_for_usage(path: str, fields: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -42,25 +44,48 @@ def _is_true(value: object) -> bool:
 
 
 class UsageRemover:
-    """Takes the event that has only a usage out of one stream, however that is cut into chunks."""
+    """Takes the event that has only a usage out of one stream, however that is cut into chunks.
+
+    Asked for a usage, vLLM moves `system_fingerprint` there from the events that finish a choice.
+    So such an event waits for the next one, and gets it back if that is the usage.
+    """
 
     def __init__(self) -> None:
         self._kept = b""
+        self._finishing = b""
 
     def edit(self, chunk: bytes, is_last: bool) -> bytes:
-        if not self._kept and chunk[-2:] == b"\n\n" and _MARKER not in chunk:
+        is_plain = chunk[-2:] == b"\n\n" and _MARKER not in chunk and _FINISHED not in chunk
+        if is_plain and not (self._kept or self._finishing):
             return chunk
         *events, self._kept = _EVENT_END.split(self._kept + chunk)
         if is_last or len(self._kept) > MAX_KEPT_BYTES:
             events, self._kept = [*events, self._kept], b""
-        return b"".join([event for event in events if not _is_only_usage(event)])
+        passed = []
+        for event in events:
+            waiting, self._finishing = self._finishing, b""
+            if usage := _only_usage(event):
+                passed.append(_with_fingerprint(waiting, usage.system_fingerprint))
+            elif _FINISHED in event and event.endswith(_END) and _FINGERPRINT not in event:
+                self._finishing = event
+                passed.append(waiting)
+            else:
+                passed += waiting, event
+        return b"".join(passed)
 
 
-def _is_only_usage(event: bytes) -> bool:
+def _only_usage(event: bytes) -> _Chunk | None:
     if _MARKER not in event or not (event := event.lstrip()).startswith(b"data:"):
-        return False
+        return None
     try:
         chunk = msgspec.json.decode(event[len(b"data:") :], type=_Chunk)
     except (msgspec.DecodeError, RecursionError):
-        return False
-    return bool(chunk.usage) and not (chunk.choices or chunk.error)
+        return None
+    return chunk if chunk.usage and not (chunk.choices or chunk.error) else None
+
+
+def _with_fingerprint(event: bytes, fingerprint: object) -> bytes:
+    if not (event and isinstance(fingerprint, str)):
+        return event
+    field = b",%b:%b" % (_FINGERPRINT, msgspec.json.encode(fingerprint))
+    return event.removesuffix(_END) + field + _END

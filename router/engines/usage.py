@@ -72,6 +72,10 @@ class UsageReader:
             return usage
         return Usage(stream_events=self._events)
 
+    def has_final_usage(self) -> bool:
+        usage = self.usage()
+        return usage is not None and usage.prompt_tokens is not None
+
     def _last_usage(self) -> Usage | None:
         starts = [found.end() for found in _START_OF_USAGE.finditer(self._around)]
         whole = _REST_OF_OBJECT.match(self._around, starts[-1]) if starts else None

@@ -18,8 +18,9 @@ def note_usage(request: ProxiedRequest, reader: ResponseReader, *, was_abandoned
         return
     said = reader.usage.so_far()
     if said.prompt_tokens is not None:
-        decision.usage, decision.prompt_tokens = "reported", said.prompt_tokens
-        decision.output_tokens = said.output_tokens or 0
+        # With `continuous_usage_stats`, a stream that was cut short has only a running count.
+        decision.usage = "reported" if reader.usage.has_final_usage() else "estimated"
+        decision.prompt_tokens, decision.output_tokens = said.prompt_tokens, said.output_tokens or 0
     else:
         seen = max(0, said.stream_events - OPENING_EVENTS.get(routing.api or "", 0))
         most = routing.reply_tokens if request.in_background else None
@@ -28,6 +29,8 @@ def note_usage(request: ProxiedRequest, reader: ResponseReader, *, was_abandoned
     stated = None if reader.stage == "decode" else said.cached_tokens
     known = (stated, decision.delivered_tokens, decision.predicted_tokens)
     decision.cached_tokens = next(each for each in known if each is not None)
+    if len(routing.prompts) > 1:  # vLLM sums their tokens, but gives the hit of only one
+        decision.cached_tokens = max(decision.cached_tokens, decision.predicted_tokens)
 
 
 def tokens_used(decision: Decision) -> int:

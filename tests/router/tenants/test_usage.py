@@ -10,6 +10,7 @@ from kvfold.router.engines.stream_usage import UsageRemover
 from tests.proxying import COMPLETION, answer, events, never_answer, send_and_stay
 from tests.router.tenants.teams import CHAT, A, B, ask, headers_at, sent, teams
 from tests.servers import wait_until
+from tests.wire import prompt
 
 COUNTS = {
     "prompt_tokens": 65,
@@ -105,6 +106,27 @@ def test_a_stream_that_its_client_leaves_is_estimated(start_gateway, stack, a):
     assert used(gateway.decisions(1)[0]) == ["estimated", len(COMPLETION["prompt"]), 0, 5]
 
 
+def test_a_running_count_is_an_estimate(start_gateway, stack, a):
+    running = event(choices=[{"text": "a"}], usage={"prompt_tokens": 65, "completion_tokens": 3})
+    a.reply = events(running, 60)
+    gateway = start_gateway(a.config, tenants=teams())
+    with send_and_stay(stack, gateway, COMPLETION | {"stream": True}, headers=KEY) as client:
+        got = b""
+        while running not in got:
+            got += client.recv(9999)
+    assert used(gateway.decisions(1)[0]) == ["estimated", 65, 0, 3]
+
+
+def test_the_hits_of_several_prompts_are_summed(start_gateway, a):
+    gateway = start_gateway(a.config, log_requests=True)
+    a.publisher.wait_for_subscriber()
+    a.cache(gateway, 3)
+    usage = COUNTS | {"prompt_tokens": 98}  # with the hit of only one, as vLLM gives it
+    a.reply = answer(200, json.dumps({"usage": usage}).encode())
+    gateway.complete([prompt(3), prompt(3)])
+    assert used(gateway.decisions(1)[0]) == ["reported", 98, 96, 3]
+
+
 def test_the_first_event_of_a_message_is_not_its_usage(start_gateway, a):
     start = event(
         message={"usage": {"input_tokens": 9, "cache_read_input_tokens": 0, "output_tokens": 0}}
@@ -137,3 +159,21 @@ def test_reading_a_stored_response_uses_no_tokens(start_gateway, a):
     ask(gateway, A, "/v1/responses", {"input": "Hi"})
     assert gateway.get("/v1/responses/resp_1", headers=A).status_code == 200
     assert [each["output_tokens"] for each in gateway.decisions(2)] == [2, None]
+
+
+@given(st.lists(st.integers(0, 700)))
+def test_the_last_choice_gets_back_the_fingerprint_that_went_with_the_usage(cuts):
+    def compact(**fields):
+        return b"data: %b\n\n" % json.dumps(fields, separators=(",", ":")).encode()
+
+    first, last = ({"choices": [{"index": n, "finish_reason": "stop"}]} for n in range(2))
+    start, stamp = compact(**first) + TOKEN, {"system_fingerprint": "vllm-1"}
+    for end, expected in (
+        (compact(choices=[], usage=COUNTS, **stamp) + DONE, compact(**last, **stamp) + DONE),
+        (USAGE + DONE, compact(**last) + DONE),
+        (b"", compact(**last)),
+    ):
+        stream, remover = start + compact(**last) + end, UsageRemover()
+        places = [0, *sorted(cuts), len(stream) + 700]
+        passed = [remover.edit(stream[at:stop], False) for at, stop in pairwise(places)]
+        assert b"".join(passed) + remover.edit(b"", True) == start + expected
