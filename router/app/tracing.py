@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import threading
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
@@ -14,24 +16,65 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+LAST_EXPORT_S = 3.0  # for which a stop waits
+REPEAT_S = 60.0
+
 
 @asynccontextmanager
 async def tracing() -> AsyncIterator["Tracer | None"]:
     """Yield a tracer, or None. Platforms set these variables for all, so none stops the start."""
-    try:
-        provider = _provider() if _is_asked_for() else None
-    except ImportError as error:
-        log.warning("no spans are sent; tracing needs the extra kvfold[tracing]: %s", error)
-        provider = None
-    if provider is None:
+    if not _is_asked_for():
         yield None
         return
-    from ..telemetry.tracing import Tracer
+    with _without_repeats(logging.getLogger("opentelemetry")):
+        tracer = None
+        try:
+            from ..telemetry.tracing import Tracer
 
+            tracer = Tracer(provider := _provider())
+        except ImportError as error:
+            log.warning("no spans are sent; tracing needs the extra kvfold[tracing]: %s", error)
+        except Exception as error:  # the SDK has no one kind for a bad value
+            log.warning("no spans are sent; see the OTEL_* variables: %s", error)
+        try:
+            yield tracer
+        finally:
+            if tracer:
+                await _shut_down(provider)
+
+
+async def _shut_down(provider: Any) -> None:
+    """The SDK would wait half a minute or more for a collector that does not answer."""
+    last_export = threading.Thread(target=provider.shutdown, name="kvfold-spans", daemon=True)
+    last_export.start()
+    await asyncio.to_thread(last_export.join, LAST_EXPORT_S)
+    if last_export.is_alive():
+        log.warning("the collector has not taken the last spans in %g s", LAST_EXPORT_S)
+
+
+class _Occasional(logging.Handler):
+    """Passes each of the SDK's complaints on once a minute. It may have one for every span."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._quiet_until: dict[tuple[str, int], float] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        place, now = (record.pathname, record.lineno), time.monotonic()
+        if now >= self._quiet_until.get(place, now):
+            self._quiet_until[place] = now + REPEAT_S
+            logging.getLogger().handle(record)
+
+
+@contextmanager
+def _without_repeats(logger: logging.Logger) -> Iterator[None]:
+    logger.addHandler(handler := _Occasional())
+    logger.propagate = False
     try:
-        yield Tracer(provider)
+        yield
     finally:
-        await asyncio.to_thread(provider.shutdown)
+        logger.propagate = True
+        logger.removeHandler(handler)
 
 
 def _is_asked_for() -> bool:

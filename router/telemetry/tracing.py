@@ -66,9 +66,11 @@ class RequestTrace:
         if first_token_at is not None:
             at_ns = time.time_ns() - int((time.monotonic() - first_token_at) * 1e9)
             within = trace.set_span_in_context(self._step)
-            self._tracer.start_span("first token", within, start_time=self._step_began_ns).end(
-                at_ns
-            )
+            span = self._tracer.start_span("first token", within, start_time=self._step_began_ns)
+            span.end(at_ns)
+        decision = self._decision
+        if decision.outcome() != decision.status:  # it failed after a sound head
+            self.note_head(0, decision.error)
         self._leave()
 
     def end(self) -> None:
@@ -85,16 +87,23 @@ class RequestTrace:
             "gen_ai.usage.output_tokens": decision.output_tokens,
             "kvfold.request_id": decision.id,
         }
-        known = {name: value for name, value in standard.items() if value is not None}
-        self._span.set_attributes(known | self._own(_OF_REQUEST))
+        self._span.set_attributes(_attributes(standard) | self._own(_OF_REQUEST))
         if (decision.outcome() or 0) >= 500:
             self._span.set_status(StatusCode.ERROR)
         self._span.end()
 
     def _own(self, names: Iterable[str]) -> dict[str, Any]:
-        values = {name: getattr(self._decision, name) for name in names}
-        return {f"kvfold.{name}": value for name, value in values.items() if value is not None}
+        return _attributes({f"kvfold.{name}": getattr(self._decision, name) for name in names})
 
     def _leave(self) -> None:
         self._step.end()
         self._step = trace.INVALID_SPAN
+
+
+def _attributes(values: dict[str, Any]) -> dict[str, Any]:
+    """Those that are known. JSON can hold half a surrogate pair, which OTLP cannot."""
+    return {
+        name: value.encode(errors="replace").decode() if isinstance(value, str) else value
+        for name, value in values.items()
+        if value is not None
+    }
