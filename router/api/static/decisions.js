@@ -16,7 +16,7 @@ export function showDecisions({ open, decisions }, replay) {
 }
 
 function matches(d, words) {
-  const text = [d.id, d.trace_id, d.model, d.pod, d.status, d.reason, d.error, why(d, isReplay)].join(" ");
+  const text = [d.id, d.trace_id, d.tenant, d.requested_model, d.model, d.pod, d.status, d.reason, d.error, why(d, isReplay)].join(" ");
   return words.every((word) => text.toLowerCase().includes(word));
 }
 
@@ -31,6 +31,7 @@ function draw() {
   const columns = [
     ["Time", (d) => moment(d.t)],
     ["Request", (d) => html("button", { class: "link", title: d.id, "data-number": d.number }, d.id || `number ${d.number}`)],
+    listed.some((d) => d.tenant) && ["Tenant", (d) => d.tenant ?? NONE, "name"],
     ["Pod", (d) => (d.pod == null ? NONE : podName(d.pod, d.dp_rank)), "name"],
     ["Why", (d) => span(hasFailed(d) ? "bad" : d.isOpen ? "good" : null, why(d, isReplay) || NONE), "words"],
     ["Prompt", (d) => count(d.prompt_tokens), "number"],

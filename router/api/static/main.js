@@ -6,12 +6,13 @@ import { showDecisions } from "./decisions.js";
 import { byId, count, moment, show } from "./dom.js";
 import { showFigures } from "./figures.js";
 import { isUp, showPods } from "./pods.js";
-import { showModels } from "./prompt.js";
+import { showModels, showTenantNames } from "./prompt.js";
 import { onSeek, showSlider } from "./slider.js";
+import { showTenants } from "./tenants.js";
 
 const POLL_MS = 1000;
 const SEEKING_POLL_MS = 200;
-const PAGES = ["kv/v1/status", "kv/v1/pods", "kv/v1/history", "kv/v1/decisions", "v1/models"];
+const PAGES = ["kv/v1/status", "kv/v1/pods", "kv/v1/history", "kv/v1/decisions", "kv/v1/tenants", "v1/models"];
 
 let timer;
 let round = 0;
@@ -32,7 +33,7 @@ function outage(pods) {
   return `${count(down)} of ${count(pods.length)} pods ${down > 1 ? "are" : "is"} down or not connected.`;
 }
 
-function showAll([status, { pods }, history, decisions, models]) {
+function showAll([status, { pods }, history, decisions, { tenants }, models]) {
   const { replay, recording } = status;
   announce(replay ? showSlider(replay) : recording ? "Live, recording" : "Live", [
     !replay && outage(pods),
@@ -44,7 +45,9 @@ function showAll([status, { pods }, history, decisions, models]) {
   showFigures(history, pods, status);
   showCharts(history, replay);
   showPods(pods, replay);
+  showTenants(tenants);
   showDecisions(decisions, replay);
+  showTenantNames(tenants.map((tenant) => tenant.name));
   showModels([...pods.map((pod) => pod.model), ...models.data.map((card) => card.id)].filter(Boolean));
 }
 

@@ -39,7 +39,7 @@ export function showPods(pods, replay) {
   const columns = [
     ["Pod", (pod) => podName(pod.name, pod.dp_rank), "name"],
     ["Model", (pod) => `${pod.model ?? NONE}${pod.role === "both" ? "" : ` (${pod.role})`}`, "name"],
-    !replay && ["Health", health],
+    !replay && ["Health", (pod) => [health(pod), pod.cordoned ? span("warn", ", cordoned") : null]],
     ["Index", indexState],
     ["Blocks", tiers],
     !replay && ["In flight", (pod) => count(pod.in_flight + pod.shared_in_flight), "number"],

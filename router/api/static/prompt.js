@@ -7,10 +7,17 @@ import { byId, count, counted, html, note, show } from "./dom.js";
 const TIMEOUT_MS = 30000; // a pod may have to tokenize it
 const MOST_NAMES = 4;
 
-export function showModels(names) {
-  const chosen = byId("model").value;
-  show("model", [...new Set(names)].sort().map((name) => html("option", { value: name }, name)));
-  if (names.includes(chosen)) byId("model").value = chosen;
+function offer(id, names) {
+  const chosen = byId(id).selectedOptions[0]?.value;
+  show(id, names.map((name) => html("option", { value: name }, name || "no tenant")));
+  byId(id).value = names.includes(chosen) ? chosen : names[0];
+}
+
+export const showModels = (names) => offer("model", [...new Set(names)].sort());
+
+export function showTenantNames(names) {
+  byId("tenant").closest("label").hidden = !names.length;
+  offer("tenant", names.length ? [...names, ""] : []);
 }
 
 function request() {
@@ -36,8 +43,10 @@ function answer({ best, tied, prompt_tokens, blocks, unscored }) {
 
 byId("ask").addEventListener("submit", async (event) => {
   event.preventDefault();
+  const tenant = byId("tenant").value;
+  const query = new URLSearchParams({ blocks: true, explain: true, ...(tenant && { tenant }) });
   try {
-    show("answer", answer(await call("kv/v1/score?blocks=true&explain=true", request(), TIMEOUT_MS)));
+    show("answer", answer(await call(`kv/v1/score?${query}`, request(), TIMEOUT_MS)));
   } catch (error) {
     show("answer", html("p", { class: "bad" }, error.message));
   }

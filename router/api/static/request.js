@@ -27,6 +27,17 @@ function costTerms(cost) {
   return [html("h3", {}, "Cost on that pod"), table(columns, [...Object.entries(cost), ["total", totalOf(cost)]])];
 }
 
+function usage(d) {
+  const served = d.adapter ?? d.model;
+  const alias = served && served !== d.requested_model ? `, which was served as ${served}` : "";
+  const said = [
+    d.tenant && `Its tenant is ${d.tenant}.`,
+    d.requested_model && `It asked for ${d.requested_model}${alias}.`,
+    d.output_tokens != null && `Its output was ${d.usage === "estimated" ? "an estimated " : ""}${counted(d.output_tokens, "token")}.`,
+  ].filter(Boolean);
+  return said.length ? html("p", {}, said.join(" ")) : null;
+}
+
 export async function showRequest(d, isReplay) {
   const went = d.pod == null ? "reached no pod" : `${d.hypothetical ? "would go" : "went"} to ${podName(d.pod, d.dp_rank)}`;
   const reported = d.delivered_tokens == null ? "gave no count" : `reported ${count(d.delivered_tokens)}`;
@@ -35,6 +46,7 @@ export async function showRequest(d, isReplay) {
   show("request-name", `Request ${d.id || `number ${d.number}`}`);
   show("request-facts",
     html("p", {}, `It came at ${moment(d.t)} and ${went} (${why(d, isReplay)}). `, d.pod == null ? null : hits),
+    usage(d),
     d.token_classes && d.prompt_tokens && !hasFailed(d) ? classBar((kind) => d.token_classes[kind]) : null,
     d.cost && costTerms(d.cost));
   show("request-blocks", note("Looking up its blocks."));
