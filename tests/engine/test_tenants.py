@@ -341,7 +341,8 @@ def test_the_log_has_the_engines_counts_for_several_prompts(gateway, pod, measur
 @pytest.mark.parametrize("options", [None, {"continuous_usage_stats": True}])
 @pytest.mark.parametrize("api", ["chat", "completions", "generate"])
 def test_a_stream_without_usage_has_the_pods_own_events(gateway, pod, measure, text, api, options):
-    request = body(api, text, True, stream_options=options, request_id="same")
+    long = {"min_tokens": MAX_TOKENS}  # so that however busy the pod is, it has several events
+    request = body(api, text, True, stream_options=options, request_id="same", sampling=long)
     replies = []
     (line,), _ = measure(lambda: replies.append(post(gateway, api, request)))
     with Client(pod.url) as straight:
