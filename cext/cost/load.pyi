@@ -1,6 +1,6 @@
 from typing import Any, final
 
-def work(cached: float, length: int, attention_tokens: int) -> float: ...
+def work(cached: float, length: float, attention_tokens: int) -> float: ...
 
 @final
 class Prefill:
@@ -16,6 +16,7 @@ class TargetLoad:
     context_tokens: int
     shared_requests: int
     prefixes: dict[int, int]
+    prefills: list[Prefill]
     last_assigned: int
     speed: float
     def __init__(

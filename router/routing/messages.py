@@ -30,6 +30,7 @@ class RouteRequest(msgspec.Struct):
     guessed_tokens: int = 0  # stands for its length if it has no `prompts`
     may_be_longer: bool = False  # than that, since its body does not show all of its prompt
     reply_tokens: int | None = 0  # the most that it asks for; None if it sets no limit
+    choices: int = 1  # replies to each prompt
     context: int = 0  # the tokens that its prompt and reply may take, as far as they are known
     priority: int = 0
     tenant: str = ""  # empty if the settings have no tenants

@@ -4,7 +4,6 @@ A request calls `acquire` and `release` once for each attempt, and `close` at it
 """
 
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 from ...config import Settings
@@ -15,9 +14,9 @@ from ..fleet.eligibility import engines_of, scorable
 from ..fleet.fleet import Fleet, no_healthy_pod
 from ..scheduling.costs import Candidate, Lookup
 from ..scheduling.scheduler import QueuedRequest, Scheduler
-from ..scheduling.target import Target
 from ..telemetry.decisions import Reason, reason_by_hits
 from .attempts import Attempts
+from .claims import add_claim, used_by
 from .in_flight import InFlight
 from .messages import Abort, Outcome, Released, Route, RouteRequest
 from .queue import Queue
@@ -53,6 +52,8 @@ class Router:
         """Wait for the cheapest pod, and count the request as its load. Raises `ApiError`."""
         attempts, queue = self._attempts_of(request), self._queue_for(request.model)
         queued = _queued(request, attempts)
+        if request.tenant and (request.uses_engine or request.api):
+            add_claim(queued, request, is_retry=bool(attempts.tried))
         try:
             await queue.wait_for_turn(queued)
             if not (chosen := queued.assigned):
@@ -93,7 +94,10 @@ class Router:
 
     def lose_sight(self, route: Route) -> None:
         """Nothing more of the response will be seen, so its silence says nothing of the pod."""
-        self._in_flight[route.number].has_token = True
+        flight = self._in_flight[route.number]
+        flight.has_token = True
+        if claim := flight.queued.claim:
+            flight.engine.room.first_token(claim)
 
     def retry(self, route: Route, failure: Failure, *, can_resend: bool) -> float | None:
         """Count a failure that the client has not seen. Return the pause before any retry."""
@@ -119,7 +123,10 @@ class Router:
         """Update the pod's health, check the prediction, and free the attempt's load."""
         flight = self._in_flight.pop(route.number)
         try:
-            return flight.close(outcome)
+            released = flight.close(outcome)
+            if claim := flight.queued.claim:
+                flight.queue.scheduler.shares.settle(claim, used_by(outcome, released), self._now())
+            return released
         finally:
             flight.queue.finish(flight.queued)
 
@@ -161,12 +168,12 @@ class Router:
 
         It counts this gateway's requests, so the replicas' figures add up.
         """
-        now, queued, seconds = self._now(), Counter[Target](), dict[str, float]()
-        for queue in self._queues.values():
-            queued.update(queue.scheduler.queued_work())
+        now, seconds = self._now(), dict[str, float]()
+        queued = [queue.scheduler.queued_work() for queue in self._queues.values()]
         for engine in engines_of(self._fleet.pods.values()):
-            work = (engine.backlog(now) + queued[engine]) / len(engine.pod.engines)
-            seconds[engine.model] = seconds.get(engine.model, 0.0) + work / engine.speed
+            work = engine.waiting_work(now) + sum(each.get(engine, 0.0) for each in queued)
+            pod_speed = engine.speed * len(engine.pod.engines)
+            seconds[engine.model] = seconds.get(engine.model, 0.0) + work / pod_speed
         return seconds
 
     def _attempts_of(self, request: RouteRequest) -> Attempts:

@@ -44,3 +44,19 @@ DEEP_QUEUE = 8  # requests a target; from here on, full steps matter more than t
 FIRST_RECHECK_S = 0.02  # before the index is asked how far an unstreamed prefill has got
 RECHECK_BACKOFF = 1.5  # so that a long reply costs only a few lookups
 MAX_RECHECK_S = 1.0
+
+# Fair shares among tenants.
+CACHED_WORK = 0.1  # a cached token needs no prefill, but takes memory
+OUTPUT_WORK = 4.0  # an output token, over a prompt's token at the same place
+FIRST_REPLY_TOKENS = 256.0  # the length of a reply, until a tenant's have been seen
+REPLY_MEMORY = 0.95  # the weight that past replies keep in the mean
+MAX_LEAD = 200_000.0  # work that a tenant must make up for, at most, after it has passed others
+
+# An engine's room for tenants' requests.
+FULL_WORK = 8192.0  # what it costs to wait for a reply to end
+PEAK_MEMORY = 0.4  # the weight that a higher estimate of memory in use keeps at each reading
+OTHERS_WEIGHT = 0.9  # of the load that this gateway did not send
+FIRST_WINDOW = 8  # streams that may await their first token, beyond what an engine has ever run
+SHORT_REPLY_TOKENS = 32  # a shorter reply makes way soon enough without that window
+SPARE_MEMORY = 0.1  # with more of the cache free, a request does not wait for memory
+LIMIT_READINGS = 4, 32, 256  # before each test of a limit on sequences; the last one repeats

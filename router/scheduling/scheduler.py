@@ -3,9 +3,12 @@
 A request goes to the target of least cost. While that target is busy with prefill the request is
 queued, so that a shorter one can pass it and the choice can still change. A submitted request is
 queued, assigned, or released with no target, and `finish` undoes whichever it is.
+
+A tenant's request has a `Claim`. It also waits for its tenant's turn, and for room on the target.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 
@@ -14,7 +17,9 @@ from ...cext.cost.load import Prefill, work
 from ...config.settings import MAX_HELD, MAX_HOLD_S
 from ...indexer import Prompt
 from . import constants
+from .claim import Claim
 from .costs import Candidate, CostModel, FindHits, Lookup
+from .fair_shares import FairShares
 from .target import Target
 
 _Planned = dict[Target, float]  # the work that is queued ahead, for each target
@@ -27,6 +32,8 @@ class QueueFull(Exception):
 
 class QueuedRequest(Lookup):
     """One request, from `submit` to `finish`. A lower `priority` goes first."""
+
+    claim: Claim | None = None  # set before `submit`
 
     def __init__(
         self,
@@ -46,7 +53,7 @@ class QueuedRequest(Lookup):
         self.assigned: Candidate | None = None
         self.queued_s = 0.0  # kept by whoever waits for it
         self._is_open = False  # from `submit` to `finish`
-        self._deadline = self._recost_at = 0.0
+        self._due_at = self._deadline = self._recost_at = 0.0
         self._order = (priority, 0.0)
         self._plan: tuple[Target, float] | None = None  # while queued: where, and with what work
         self._lead = 0  # work before its turn at which it is sent
@@ -63,12 +70,14 @@ class QueuedRequest(Lookup):
         if target in planned:
             return False
         backlog = target.watched_backlog(now) - self._lead
-        return backlog <= 0 or backlog + work <= constants.STEP_WORK
+        if backlog > 0 and backlog + work > constants.STEP_WORK:
+            return False
+        return not self.claim or target.room.fits(self.claim, now)
 
     def _add_to(self, planned: _Planned) -> None:
         if self._plan:
             target, work = self._plan
-            planned[target] = planned.get(target, 0.0) + work
+            planned[target] = planned.get(target, 0.0) + (self.claim.work if self.claim else work)
 
     def _advance(self, left: float, now: float, *, timed: bool) -> None:
         if self.assigned and self._prefill:
@@ -84,6 +93,7 @@ class Scheduler:
     ) -> None:
         self.queue: dict[QueuedRequest, None] = {}
         self._find_hits, self._max_wait_s, self._max_queued = find_hits, max_wait_s, max_queued
+        self.shares = FairShares()
         self._cost_model = CostModel()
         self._planned: _Planned = {}  # by the last dispatch, and by arrivals since
 
@@ -98,7 +108,11 @@ class Scheduler:
     def submit(self, request: QueuedRequest, now: float) -> list[QueuedRequest]:
         """Return the requests that are released, this one among them unless it is queued."""
         request._is_open = True
-        request._deadline = now + self._max_wait_s if request.may_wait else now
+        request._due_at = request._deadline = now + self._max_wait_s if request.may_wait else now
+        if claim := request.claim:
+            self.shares.add(claim)
+            if request._deadline > now:  # or a flood would end up in the engines' own queues
+                request._deadline = math.inf
         request.prefixes.add_to(self._cost_model.unfinished)
         is_long = len(self.queue) > constants.LONG_QUEUE
         planned = self._planned if is_long else {}
@@ -106,7 +120,8 @@ class Scheduler:
             return [request]
         self.queue[request] = None
         released = self.dispatch(now) if len(self.queue) > 1 and not is_long else []
-        if len(self.queue) > self._max_queued:
+        queued = self.shares.waiting_of(claim.tenant) if claim else len(self.queue)
+        if queued > self._max_queued and not released:
             self.finish(request, now)
             raise QueueFull
         if is_long:
@@ -118,7 +133,10 @@ class Scheduler:
         """Return the requests that leave the queue: assigned, or with no target left."""
         planned = self._planned = {}
         released: list[QueuedRequest] = []
-        for place, request in enumerate(sorted(self.queue, key=attrgetter("_order"))):
+        order = sorted(self.queue, key=attrgetter("_order"))
+        for place, request in enumerate(
+            self._in_turn(order, now) if self.shares.has_waiting else order
+        ):
             stale = now >= request._recost_at and place - len(released) < constants.MAX_RECOSTED
             if (stale or request._may_go(planned, now)) and self._try(request, planned, now):
                 del self.queue[request]
@@ -128,7 +146,7 @@ class Scheduler:
         return released
 
     def queued_work(self) -> dict[Target, float]:
-        """The prefill of the queued requests, by the target that each is planned for."""
+        """The work of the queued requests, by the target that each is planned for."""
         planned: _Planned = {}
         for request in self.queue:
             request._add_to(planned)
@@ -136,6 +154,8 @@ class Scheduler:
 
     def first_token(self, request: QueuedRequest, now: float) -> None:
         request._advance(0.0, now, timed=request.streams)
+        if request.claim and request.assigned:
+            request.assigned.target.room.first_token(request.claim)
 
     def recheck(self, request: QueuedRequest, now: float) -> None:
         """Learn from the index how far an unstreamed prefill has got, which no reply shows."""
@@ -162,6 +182,24 @@ class Scheduler:
             request._advance(0.0, now, timed=False)
             request.prefixes.remove_from(chosen.target.prefixes, chosen.hit_tokens)
             chosen.target.end(request.prompt_tokens)
+        if request.claim:
+            self.shares.remove(request.claim)
+            if chosen:
+                chosen.target.room.remove(request.claim)
+
+    def _in_turn(self, order: list[QueuedRequest], now: float) -> list[QueuedRequest]:
+        """By priority, and then by tenants' turns. One that is due has the best priority there."""
+        best = order[0].priority if order else 0
+        if order and order[-1].priority != best:
+            for request in order:
+                if now >= request._due_at:
+                    request._order = best, request._order[1]
+            order.sort(key=attrgetter("_order"))
+        claims = {request: request.claim for request in order if request.claim}
+        turns = dict(zip(claims, self.shares.turns(claims.values()), strict=True))
+        for first in {claim.tenant: each for each, claim in reversed(claims.items())}.values():
+            first._recost_at = now  # so that it takes whichever target has just got room
+        return sorted(order, key=lambda request: (request._order[0], turns.get(request, ())))
 
     def _try(
         self, request: QueuedRequest, planned: _Planned, now: float, queues: bool = False
@@ -186,9 +224,16 @@ class Scheduler:
     ) -> Candidate:
         costs = self.score(request, targets, now)
         candidate = request.candidate(costs, costs.cheapest(planned))
+        if claim := request.claim:
+            self.shares.estimate(claim, candidate.hit_tokens)
+            if not candidate.target.room.fits(claim, now):
+                full = (target for target in targets if not target.room.fits(claim, now))
+                waits = {target: planned.get(target, 0.0) + constants.FULL_WORK for target in full}
+                candidate = request.candidate(costs, costs.cheapest(planned | waits))
+                self.shares.estimate(claim, candidate.hit_tokens)
         least_s = costs.min_prefill / candidate.target.speed
         request._plan = candidate.target, candidate.cost.prefill
-        request._order = request.priority, least_s + constants.AGEING * request._deadline
+        request._order = request.priority, least_s + constants.AGEING * request._due_at
         is_deep = len(self.queue) >= constants.DEEP_QUEUE * len(targets)
         request._lead = constants.STEP_WORK if is_deep else 0
         return candidate
@@ -200,3 +245,6 @@ class Scheduler:
         request.prefixes.add_to(target.prefixes, candidate.hit_tokens)
         self._cost_model.note_assignment(request, target)
         target.last_assigned = next(_ASSIGNMENTS)
+        if request.claim:
+            self.shares.charge(request.claim, now)
+            target.room.add(request.claim, streams=request.streams)

@@ -1,0 +1,33 @@
+"""A tenant's request and its outcome, in the terms of the fair queue."""
+
+from ..engines.usage import Usage
+from ..scheduling.claim import NOTHING, Claim, Used
+from ..scheduling.scheduler import QueuedRequest
+from .messages import Outcome, Released, RouteRequest
+
+
+def add_claim(queued: QueuedRequest, request: RouteRequest, *, is_retry: bool) -> None:
+    """Requests that go by load wait their turn too, or a tenant could flood through them."""
+    is_decode = request.stage == "decode"
+    queued.claim = Claim(
+        request.tenant,
+        request.weight,
+        queued.prefixes,
+        queued.prompt_tokens,
+        0 if request.stage == "prefill" else request.reply_tokens,
+        request.choices * max(1, len(request.prompts)),
+        is_prefilled=is_decode,
+    )
+    queued.may_wait = not (is_retry or is_decode)
+    if request.api is None and request.reply_tokens == 0:
+        queued.streams = True  # as a first token would, an embedding marks the prefill's end
+
+
+def used_by(outcome: Outcome, released: Released) -> Used:
+    """An attempt that the pod refused, or failed before any token, costs its tenant nothing."""
+    if not (outcome.is_sound or outcome.has_token):
+        return NOTHING
+    usage = outcome.usage or Usage()
+    cached = usage.cached_tokens if released.cached_tokens is None else released.cached_tokens
+    output = (usage.stream_events or None) if usage.output_tokens is None else usage.output_tokens
+    return Used(usage.prompt_tokens, cached, output)
