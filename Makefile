@@ -10,7 +10,8 @@ export VLLM_HOST_IP := 127.0.0.1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build proto demo lint test test-dashboard test-engine test-tier test-cluster test-install
-.PHONY: test-sanitized fuzz fuzz-api soak limits bench bench-live bench-tier bench-cluster bench-routing clean
+.PHONY: test-sanitized fuzz fuzz-api soak limits bench bench-live bench-tier bench-cluster bench-routing
+.PHONY: bench-fairness clean
 
 build: .venv/.built .venv/.built-for-tests
 
@@ -120,6 +121,9 @@ bench: build $(PEERS)
 
 bench-live: build .engine/.installed .peers/vllm-router/.installed
 	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine" $(BIN)/python -m benchmarks.live $(ARGS)
+
+bench-fairness: build .engine/.installed
+	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine" $(BIN)/python -m benchmarks.fairness $(ARGS)
 
 bench-tier: build .engine-cpu/.installed
 	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine-cpu" $(BIN)/python -m benchmarks.evicted $(ARGS)
