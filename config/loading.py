@@ -104,7 +104,10 @@ def _parse_yaml(text: str | bytes, source: str) -> object:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{source}{line}: {error.problem}") from None
+        problem = error.problem or ""
+        if re.search("undefined (alias|tag)|for the tag", problem):  # which may quote a key
+            problem = "a value that starts with * or ! needs quotes"
+        raise ConfigError(f"{source}{line}: {problem}") from None
     except Exception as error:  # PyYAML lets all sorts escape, given an explicit tag
         cause = " ".join(str(error).split())
         raise ConfigError(f"{source}: not YAML: {cause}") from None

@@ -108,7 +108,7 @@ class TenantConfig(Section):
     max_in_flight: Annotated[int, Field(ge=1, lt=2**31)] | None = None
     tokens_per_minute: Annotated[int, Field(ge=1, le=10**13)] | None = None
     models: Annotated[list[Name], ONE_OR_MORE] | None = None
-    min_priority: Annotated[int, Field(gt=-(2**63), lt=2**63)] = 0
+    min_priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
     cache_group: Name | None = None
     allow_unsalted: bool = False
 

@@ -81,7 +81,7 @@ async def score(
         prompts, error = list(rendering.prompts), rendering.error
         if error and error.reason == "invalid":
             raise ApiError(400, str(error))
-    context = context_of(prompts, reply_tokens_in(body.fields))
+    context = context_of(prompts, reply_tokens_in(body.fields, api))
     scores = router.score(model.name, prompts, context, explain=explain, blocks=blocks)
     if error:
         scores.unscored = str(error)

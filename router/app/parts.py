@@ -5,7 +5,6 @@ import ssl
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
-from functools import partial
 from operator import attrgetter
 
 from starlette.datastructures import State
@@ -81,8 +80,10 @@ async def running_parts(
         admission = Admission(tenants, aliases, quotas, SaltSupport(pool), owners)
         editor = Editor(aliases, fleet, owners)
         intake = Intake(settings, fleet, keys, admission, editor, renderer, owners)
-        prefill_call = partial(PrefillCall, pool, settings.reply_timeout_s)
         buffered_bytes = max(settings.max_buffered_bytes, settings.max_body_bytes)
+
+        def prefill_call(body: bytes) -> PrefillCall:
+            return PrefillCall(pool, state.reply_timeout_s, body)
 
         state.proxy = Proxy(intake, router, renderer, owners, prefill_call, telemetry)
         state.indexer, state.fleet, state.router, state.renderer = indexer, fleet, router, renderer

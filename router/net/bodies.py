@@ -52,6 +52,13 @@ def header(request: Request, name: bytes) -> str | None:
     return None
 
 
+def is_true(value: object) -> bool:
+    """Whether a pod's validation reads a field as true."""
+    return value == 1 or (
+        isinstance(value, str) and value.lower() in ("1", "on", "t", "true", "y", "yes")
+    )
+
+
 async def read_body(request: Request, limit: int, ids_in: str | None = None) -> Body:
     """Return a JSON body of any content type. Token ids in the field `ids_in` may be an array."""
     raw = await read_bytes(request, limit)

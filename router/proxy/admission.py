@@ -54,25 +54,24 @@ class Admission:
             raise _not_private(f"engines take no cache salt on {path}")
         if path == native.VLLM and fields.get("features") and not config.allow_unsalted:
             raise _not_private("engines cache `features` under hashes that the client chooses")
-        if path == "/v1/responses" and isinstance(
-            previous := fields.get("previous_response_id"), str
-        ):
+        previous = fields.get("previous_response_id")
+        if path == "/v1/responses" and isinstance(previous, str):
             self.check_response(tenant, previous)
         if config.tokens_per_minute and not request.sees_reply:
             cause = "`tokens_per_minute` needs ext_proc's response_body_mode FULL_DUPLEX_STREAMED"
             raise ApiError(500, cause)
-        is_unseen = path == "/v1/responses" and fields.get("background")
-        if (
-            config.tokens_per_minute
-            and is_unseen
-            and type(fields.get("max_output_tokens")) is not int
-        ):
-            raise ApiError(400, "under a token limit, `background` needs `max_output_tokens`")
+        if config.tokens_per_minute and request.in_background:
+            most = fields.get("max_output_tokens")
+            if type(most) is not int or most < 1:
+                raise ApiError(400, "under a token limit, `background` needs `max_output_tokens`")
 
-    async def check_model(
+    async def confine(
         self, request: ProxiedRequest, tenant: Tenant, model: ModelInfo, fields: Mapping[str, Any]
     ) -> None:
-        """Also refuse a tenant that is at its limits, before its prompt costs any rendering."""
+        """Keep the request to the pods that honour its salt.
+
+        A tenant that is at its limits is refused here, before its prompt costs any rendering.
+        """
         routing = request.routing
         self._quotas.check(tenant.name, _limits(tenant), 0, routing.path)
         if tenant.config.allow_unsalted or routing.path in WITHOUT_CACHE:
@@ -111,7 +110,9 @@ def _limits(tenant: Tenant) -> Limits:
 
 
 def _not_allowed(tenant: Tenant, model: object) -> ApiError:
-    said = f"tenant {tenant.name!r} may not use the model {str(model)[:200]!r}"
+    if not isinstance(model, str):
+        return ApiError(400, "a model's name must be a string")
+    said = f"tenant {tenant.name!r} may not use the model {model[:200]!r}"
     return ApiError(403, said, "model_not_allowed")
 
 

@@ -12,8 +12,9 @@ from ..engines import native
 from ..engines.models import ModelInfo
 from ..fleet.fleet import Fleet
 from ..fleet.response_owners import ResponseOwners
-from ..net.bodies import Body, header, read_body, read_bytes, read_form
+from ..net.bodies import Body, header, is_true, read_body, read_bytes, read_form
 from ..net.buffers import UNCOUNTED_BYTES
+from ..net.errors import ApiError
 from ..rendering.prompt import Api
 from ..rendering.remote import media_in
 from ..rendering.renderer import Renderer
@@ -66,14 +67,17 @@ class Intake:
         else:
             body = await read_body(http, self._max_bytes, ids_in)
         request.take_body(body.raw)
-        routing.path, routing.streams = path, body.fields.get("stream") is True
+        routing.path, routing.streams = path, is_true(body.fields.get("stream"))
         routing.guessed_tokens = min(len(body.raw) // BYTES_PER_TOKEN, MAX_GUESSED_TOKENS)
-        if isinstance(named := body.fields.get("model"), str):
-            request.decision.requested_model = named[:MAX_TEXT]
+        request.in_background = api == "responses" and is_true(body.fields.get("background"))
+        request.decision.requested_model = _requested_model(body.fields, path)
         if tenant:
             self._admission.check_body(request, tenant, body.fields)
         if request.counts_usage or tenant or self._editor.has_aliases():
-            body = await self._editor.edit(body, accepted, request)
+            try:
+                body = await self._editor.edit(body, accepted, request)
+            except RecursionError:
+                raise ApiError(400, "the body is nested too deeply") from None
             request.body = body.raw
         if path in native.IDS_IN:
             body = native.as_completion(body, path)
@@ -81,7 +85,7 @@ class Intake:
         routing.model, request.decision.model = model.name, model.base
         request.decision.adapter = model.lora_name
         if tenant:
-            await self._admission.check_model(request, tenant, model, body.fields)
+            await self._admission.confine(request, tenant, model, body.fields)
         elif self._keys.are_needed():
             verdict = await self._keys.check(http.scope, model.base)
             routing.only_pods, request.is_key_checked = verdict.only, True
@@ -115,11 +119,8 @@ class Intake:
     async def _read_prompt(
         self, http: Request, body: Body, api: Api, model: ModelInfo, request: ProxiedRequest
     ) -> None:
-        routing, fields, is_native = (
-            request.routing,
-            body.fields,
-            request.routing.path in native.IDS_IN,
-        )
+        routing, fields = request.routing, body.fields
+        is_native = routing.path in native.IDS_IN
         key = request.authorization_for  # a pod fetches a prompt's images for whoever it lets in
         if request.trace:
             request.trace.enter("render")
@@ -138,18 +139,19 @@ class Intake:
             routing.priority = max(routing.priority, request.tenant.config.min_priority)
         routing.reports_hit = _reports_hit(fields)
         routing.skips_cache = not routing.reports_hit and _skips_cache(fields, api)
-        routing.reply_tokens = reply_tokens_in(fields)
+        routing.reply_tokens = reply_tokens_in(fields, api)
         routing.context = context_of(prompts, routing.reply_tokens)
         if routing.path == "/v1/completions" and "max_tokens" not in fields:
             routing.reply_tokens = DEFAULT_COMPLETION_TOKENS
-        if model.has_prefill_pods and not is_native:
+        # Prefill pods are chosen regardless of `only_pods`, and one of them may ignore the salt.
+        is_confined = request.tenant and routing.only_pods is not None
+        if model.has_prefill_pods and not (is_native or is_confined):
             request.may_disaggregate = _may_disaggregate(routing, fields)
         if api == "responses":
             request.response_id = None if request.tenant else fields.get("request_id")
-            in_background = request.in_background = bool(fields.get("background"))
-            routing.uses_engine = not in_background or routing.streams
+            routing.uses_engine = not request.in_background or routing.streams
             # Its first events precede the prefill. A client in the background needs the id in them.
-            request.waits_for_token = model.engines > 1 and not in_background
+            request.waits_for_token = model.engines > 1 and not request.in_background
             if isinstance(previous := fields.get("previous_response_id"), str):
                 routing.owner = await self._owners.find(previous, key, model.name)
 
@@ -161,10 +163,18 @@ def context_of(prompts: Sequence[Prompt], reply_tokens: int | None) -> int:
     return max([len(prompt.tokens) for prompt in prompts]) + (reply_tokens or 1)
 
 
-def reply_tokens_in(fields: Mapping[str, Any]) -> int | None:
-    limit = fields.get("max_completion_tokens") or fields.get("max_tokens")
-    limit = limit or fields.get("max_output_tokens")
+def reply_tokens_in(fields: Mapping[str, Any], api: Api | None) -> int | None:
+    """The limit on the reply's length. A pod ignores the other APIs' names for it."""
+    limit = fields.get("max_output_tokens" if api == "responses" else "max_tokens")
+    if api == "chat":
+        limit = fields.get("max_completion_tokens") or limit
     return min(limit, 2**31) if type(limit) is int and limit > 0 else None
+
+
+def _requested_model(fields: Mapping[str, Any], path: str) -> str | None:
+    """The name that routes the request. JSON can hold half a surrogate pair; UTF-8 cannot."""
+    name = native.model_in(fields) if path in native.IDS_IN else fields.get("model")
+    return name[:MAX_TEXT].encode(errors="replace").decode() if isinstance(name, str) else None
 
 
 def _reports_hit(fields: Mapping[str, Any]) -> bool:

@@ -17,6 +17,9 @@ def rename_media(fields: Mapping[str, Any], rename: Callable[[object], str]) -> 
     changed = set()
     for name in _HOLDERS.intersection(fields):
         waiting = [fields[name]]
+        if name == "documents" and isinstance(documents := waiting[0], list):
+            # A chat's documents are text for its template, any `uuid` of their own included.
+            waiting = [each.get("content") for each in documents if isinstance(each, dict)]
         while waiting:
             value = waiting.pop()
             if isinstance(value, list):

@@ -35,12 +35,14 @@ class Account:
     """One tenant's use of this gateway."""
 
     open: set[int] = field(default_factory=set)  # its reservations' numbers
+    limits: Limits = Limits(None, None)  # noqa: RUF009 (immutable); those of its newest request
     owed_tokens: float = 0.0
     drained_at: float = 0.0
 
-    def standing(self, limits: Limits, now: float) -> Standing:
-        drained = (limits.tokens_per_minute or 0) * (now - self.drained_at) / MINUTE_S
-        self.owed_tokens = max(0.0, self.owed_tokens - drained) if limits.tokens_per_minute else 0.0
+    def standing(self, now: float) -> Standing:
+        per_minute = self.limits.tokens_per_minute or 0
+        drained = per_minute * (now - self.drained_at) / MINUTE_S
+        self.owed_tokens = max(0.0, self.owed_tokens - drained) if per_minute else 0.0
         self.drained_at = now
         return Standing(len(self.open), self.owed_tokens)
 
@@ -81,7 +83,9 @@ class Quotas:
 
     def check(self, tenant: str, limits: Limits, tokens: int, path: str) -> Standing:
         """Raise `ApiError` if what this gateway alone has seen leaves no room for the request."""
-        standing = self.accounts[tenant].standing(limits, self._now())
+        account, now = self.accounts[tenant], self._now()
+        standing = account.standing(now)  # drained at the old rate, if a reload has changed it
+        account.limits = limits
         _check(tenant, limits, standing, tokens, path)
         return standing
 
@@ -92,12 +96,9 @@ class Quotas:
         account.open.add(reservation.number)
         account.owed_tokens += tokens
         try:
-            if (
-                self.shared
-                and any(limits)
-                and (everywhere := await self.shared.reserve(reservation))
-            ):
-                _check(tenant, limits, before := everywhere, tokens, path)
+            if self.shared and any(limits):
+                before = await self.shared.reserve(reservation) or before
+                _check(tenant, limits, before, tokens, path)
         except BaseException:
             reservation.settle(0)
             raise
@@ -107,7 +108,7 @@ class Quotas:
     def _settle(self, reservation: Reservation, used_tokens: int) -> None:
         account, more_tokens = self.accounts[reservation.tenant], used_tokens - reservation.tokens
         account.open.remove(reservation.number)
-        account.standing(reservation.limits, self._now())
+        account.standing(self._now())
         account.owed_tokens = max(0.0, account.owed_tokens + more_tokens)
         if self.shared and any(reservation.limits):
             self.shared.settle(reservation, more_tokens if reservation.is_shared else used_tokens)

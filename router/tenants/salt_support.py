@@ -108,7 +108,9 @@ class SaltSupport:
 
     async def _ask(self, pod: PodAddress) -> Release:
         for path, is_sglang in _PAGES.items():
-            _, page = await self._pool.fetch(pod.url, path, pod.authorization, MAX_BYTES)
+            status, page = await self._pool.fetch(pod.url, path, pod.authorization, MAX_BYTES)
+            if status == 429 or status >= 500:  # which does not say that it lacks the page
+                raise HttpError(f"it answered {status}")
             try:
                 version = msgspec.json.decode(page, type=_Version).version
             except (msgspec.DecodeError, ValueError, RecursionError):

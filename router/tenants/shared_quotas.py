@@ -62,7 +62,6 @@ return answers
 class _News:
     """What Valkey has yet to hear of one tenant."""
 
-    limits: Limits
     asks: dict[Reservation, asyncio.Future[Standing | None]] = field(default_factory=dict)
     renewed: list[int] = field(default_factory=list)
     ended: list[int] = field(default_factory=list)
@@ -74,12 +73,13 @@ class SharedQuotas:
         """`connect` returns a client of Valkey's, whose calls time out."""
         self._connect, self._name = connect, secrets.token_hex(8)
         self._news: dict[str, _News] = {}
+        self._limits: dict[str, Limits] = {}  # of each tenant's newest request
         self._open: set[Reservation] = set()  # that were let in
         self._has_news = asyncio.Event()
         self._is_up, self._renew_at = True, 0.0
 
     async def reserve(self, reservation: Reservation) -> Standing | None:
-        standing = None
+        standing, self._limits[reservation.tenant] = None, reservation.limits
         if self._is_up:
             answer = asyncio.get_running_loop().create_future()
             self._news_of(reservation).asks[reservation] = answer
@@ -119,10 +119,7 @@ class SharedQuotas:
 
     def _news_of(self, reservation: Reservation) -> _News:
         self._has_news.set()
-        news = self._news.setdefault(reservation.tenant, _News(reservation.limits))
-        if not news.asks:  # after a reload, older requests carry older limits
-            news.limits = reservation.limits
-        return news
+        return self._news.setdefault(reservation.tenant, _News())
 
     async def _exchange(self, client: Any) -> None:
         if time.monotonic() >= self._renew_at:
@@ -134,24 +131,26 @@ class SharedQuotas:
         calls = client.pipeline(transaction=False)
         for tenant, news in sent.items():
             keys = (f"{PREFIX}:{kind}:{tenant}" for kind in ("requests", "tokens"))
-            calls.eval(_SCRIPT, 2, *keys, self._encode(news))
+            calls.eval(_SCRIPT, 2, *keys, self._encode(news, self._limits[tenant]))
         if not self._is_up:
             calls.eval("return 1", 0)
         try:
             for news, answers in zip(sent.values(), await calls.execute(), strict=False):
                 asks = zip(news.asks.items(), answers, strict=True)
                 for (reservation, answer), (fits, *standing) in asks:
-                    reservation.is_shared = bool(fits)
-                    if not answer.done():
+                    if not answer.cancelled():
+                        reservation.is_shared = bool(fits)
                         answer.set_result(Standing(*standing))
+                    elif fits:  # its client has left meanwhile
+                        self._news_of(reservation).more_tokens -= reservation.tokens
         finally:
             _answer_the_rest(sent)
 
-    def _encode(self, news: _News) -> bytes:
+    def _encode(self, news: _News, limits: Limits) -> bytes:
         return msgspec.json.encode(
             {
-                "max_in_flight": news.limits.max_in_flight or 0,
-                "per_minute": news.limits.tokens_per_minute or 0,
+                "max_in_flight": limits.max_in_flight or 0,
+                "per_minute": limits.tokens_per_minute or 0,
                 "lease_s": LEASE_S,
                 "renewed": [f"{self._name}-{number}" for number in news.renewed],
                 "ended": [f"{self._name}-{number}" for number in news.ended],

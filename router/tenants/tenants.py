@@ -55,7 +55,7 @@ class Tenants:
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
-        secret = settings.cache_secret or settings.admin_key or settings.pod_api_key
+        secret = _secret_in(settings)
         if settings.tenants and not secret and (settings.valkey or settings.peer):
             log.warning("set the same `cache_secret` on all replicas, or they share no cache hits")
         self.by_name = {
@@ -95,6 +95,13 @@ class Tenants:
 
 def _refusal(message: str) -> ApiError:
     return ApiError(401, message, "invalid_api_key")
+
+
+def _secret_in(settings: Settings) -> str | None:
+    """A tenant's key is no secret. Clients from before there were tenants have the pods' own."""
+    known = {key for config in settings.tenants.values() for key in config.keys}
+    given = filter(None, (settings.cache_secret, settings.admin_key, settings.pod_api_key))
+    return next((each for each in given if key_hash(each.encode()) not in known), None)
 
 
 def _cache_key(secret: str, name: str, config: TenantConfig) -> bytes:

@@ -1,14 +1,18 @@
 """Tenants on two replicas with a real Valkey, and behind a real Envoy."""
 
+import asyncio
 import contextlib
 import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import valkey.asyncio
 import yaml
 
 from kvfold.config import Settings
+from kvfold.router.tenants.quotas import Limits, Quotas
+from kvfold.router.tenants.shared_quotas import SharedQuotas
 from tests.cluster import parts
 from tests.proxying import (
     COMPLETION,
@@ -87,6 +91,28 @@ def test_tokens_that_one_replica_served_count_on_the_other(start_replicas, a):
     wait_until(lambda: ask(second, A).status_code == 429)
     assert 400 < int(ask(second, A).headers["retry-after"]) < 560
     assert ask(second, B).status_code == 400
+
+
+def test_a_request_that_leaves_while_valkey_is_asked_owes_nothing(store):
+    async def owed_afterwards():
+        client, quotas, limits = valkey.asyncio.from_url(store.url), Quotas(), Limits(1, 60)
+        pipeline = client.pipeline
+
+        def pipeline_once_it_has_left(**options):
+            leaving.cancel()  # its ask is already among those to be sent
+            return pipeline(**options)
+
+        client.pipeline = pipeline_once_it_has_left
+        quotas.shared = shared = SharedQuotas(lambda: client)
+        leaving = asyncio.create_task(quotas.reserve("a", limits, 50, ""))
+        running = asyncio.create_task(shared.run())
+        await asyncio.wait([leaving])
+        try:
+            return (await quotas.reserve("a", limits, 1, "")).standing
+        finally:
+            running.cancel()
+
+    assert asyncio.run(owed_afterwards()) == (1, 1)
 
 
 def test_a_dead_replicas_requests_stop_counting(start_replicas, stack, a):

@@ -102,3 +102,12 @@ def test_variables_hold_them_as_json(load, monkeypatch):
     monkeypatch.setenv("KVFOLD_ALIASES", '{"chat": "m"}')
     settings = load("")
     assert (settings.tenants["a"].keys, settings.aliases) == (HASHED, {"chat": {"m": 1}})
+
+
+@pytest.mark.parametrize("key", ["*secret", "!secret", "!secret!x"])
+def test_a_key_that_yaml_misreads_is_not_quoted(tmp_path, key):
+    (file := tmp_path / "kvfold.yaml").write_text(f"tenants:\n  a:\n    keys: {key}\n")
+    with pytest.raises(
+        ConfigError, match=r"line 3: a value that starts with \* or ! needs quotes$"
+    ):
+        load_settings(file)

@@ -140,3 +140,11 @@ def test_a_new_authority_for_pods_is_trusted(start, enter, start_publisher, tmp_
     gateway.reload(pod_ca=tmp_path / "ca.pem")
     wait_until(lambda: gateway.pod("c")["healthy"])
     assert routed(complete(gateway)) == ("c", 0)
+
+
+def test_a_prefill_call_takes_the_new_timeout(start, a, b):
+    a.reply = never_answer
+    gateway = start(pods=[a.config | {"role": "prefill"}, b.config | {"role": "decode"}])
+    gateway.reload(reply_timeout_s=0.5)
+    assert routed(complete(gateway, prompt=[5] * 600))[0] == "b"
+    assert len(a.requests) == 1

@@ -6,6 +6,7 @@ import pytest
 from aiohttp import web
 
 from kvfold.router.api.inference import APIS, BY_LOAD, UPLOADS
+from kvfold.router.net.bodies import INLINE_BYTES
 from tests.proxying import answer, bearer, need_key, refusal
 from tests.router.tenants.teams import CHAT, A, B, ask, headers_at, sent, teams
 from tests.servers import gateway_process, wait_until
@@ -158,3 +159,35 @@ def test_a_reload_changes_keys_and_keeps_the_cache_and_what_is_owed(tmp_path, a)
         process.send_signal(signal.SIGHUP)
         wait_until(lambda: gateway.metric("reload_failures_total"))
         assert (ask(gateway, bearer("new")).status_code, refusal(ask(gateway, {}))) == (200, 401)
+
+
+def test_a_name_that_is_not_unicode_breaks_no_page(start_gateway, a):
+    gateway = start_gateway(a.config)
+    assert gateway.post("/v1/completions", content=b'{"model": "\\ud800"}').status_code == 404
+    assert gateway.decisions(1)[0]["requested_model"] == "?"
+
+
+def test_a_client_cannot_make_up_a_metrics_label(start_gateway, a):
+    a.pages["/v1/models"]["data"] += [{"id": "tuned", "parent": "m"}]
+    gateway = start_gateway(a.config, tenants=teams())
+    body = {"model": "made-up", "lora_path": "tuned", "input_ids": [1]}
+    assert ask(gateway, A, "/generate", body).status_code == 200
+    assert gateway.decisions(1)[0]["requested_model"] == "tuned"
+    assert "made-up" not in gateway.get("/metrics").text
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        '{"model": %s}',
+        '{"model": "m", "lora_path": %s}',
+        '{"model": "chat", "prompt": %s}',
+        '{"model": "m", "messages": [{"content": [{"uuid": %s}]}]}',
+    ],
+)
+def test_a_deep_body_is_not_kvfolds_failure(start_gateway, a, shape):
+    tenants, aliases = teams({"models": ["m", "chat"]}), {"chat": {"m": 1, "new": 1}}
+    gateway = start_gateway(a.config, tenants=tenants, aliases=aliases)
+    for depth in range(950, 1000, 4):  # a large body is parsed in a thread, with a short stack
+        raw = shape % ("[" * depth + "]" * depth) + " " * INLINE_BYTES
+        assert gateway.post("/v1/completions", content=raw, headers=A).status_code < 500

@@ -163,3 +163,33 @@ def test_a_score_for_a_tenant_is_its_requests_hit(start_gateway, a):
 
     for body in (COMPLETION, {"model": "chat", "tokens": COMPLETION["prompt"]}):
         assert [hits(tenant, body) for tenant in "abc"] == [48, 0, 404]
+
+
+def test_a_key_that_a_tenant_has_is_not_the_salts_secret(start_gateway, a):
+    def of_a(**options):
+        return salt(start_gateway(a.config, tenants=teams(), **options), a, A)
+
+    assert of_a(pod_api_key="key-b") == of_a() != of_a(pod_api_key="secret")
+
+
+def test_a_documents_uuid_is_part_of_the_prompt_and_stays(start_gateway, a):
+    gateway = start_gateway(a.config, tenants=teams())
+    documents = [{"uuid": "17", "text": "Hi"}, {"content": [{"uuid": "logo"}]}]
+    ask(gateway, A, "/v1/chat/completions", CHAT, documents=documents)
+    text, image = sent(a)["documents"]
+    assert text == documents[0]
+    assert image["content"][0]["uuid"] != "logo"
+
+
+def test_a_pod_that_fails_to_state_its_release_gets_no_tenant(start_gateway, a):
+    a.pages["/version"] = answer(503)
+    assert refusal(ask(start_gateway(a.config, tenants=teams()), A)) == 503
+    assert a.requests == []
+
+
+def test_a_prefill_pod_that_ignores_the_salt_gets_no_tenant(start_gateway, a, b):
+    a.pages["/version"] = {"version": "0.10.0"}
+    configs = a.config | {"role": "prefill"}, b.config | {"role": "decode"}
+    gateway = start_gateway(*configs, tenants=teams())
+    assert routed(ask(gateway, A, prompt=[5] * 600))[0] == "b"
+    assert a.requests == []

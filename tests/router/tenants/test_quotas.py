@@ -5,7 +5,7 @@ import pytest
 
 from kvfold.router.net.errors import ApiError
 from kvfold.router.tenants.quotas import Limits, Quotas
-from tests.proxying import COMPLETION, answer, pause_streams, refusal, send_and_stay
+from tests.proxying import COMPLETION, answer, events, pause_streams, refusal, send_and_stay
 from tests.router.tenants.teams import CHAT, A, B, ask, teams
 from tests.servers import wait_until
 
@@ -62,9 +62,28 @@ def test_a_prompt_that_can_never_fit_says_so(start_gateway, a):
 def test_a_background_response_is_charged_its_longest_reply(start_gateway, a):
     gateway = start_gateway(a.config, tenants=teams({"tokens_per_minute": 100}))
     body = {"model": "m", "input": "Hi", "background": True}
-    assert refusal(ask(gateway, A, "/v1/responses", body)) == 400
-    assert ask(gateway, A, "/v1/responses", body, max_output_tokens=1000).status_code == 200
+    for limit in ({}, {"max_output_tokens": 0}, {"max_tokens": 1}):
+        assert refusal(ask(gateway, A, "/v1/responses", body | limit)) == 400
+    assert ask(gateway, A, "/v1/responses", body, background="false").status_code == 200
+    body |= {"max_output_tokens": 1000, "max_tokens": 1}  # the pod ignores the second
+    assert ask(gateway, A, "/v1/responses", body).status_code == 200
     assert refusal(ask(gateway, A)) == 429
+
+
+def test_a_request_from_before_a_limit_does_not_clear_what_is_owed():
+    quotas, limits = Quotas(lambda: 0.0), Limits(None, 600)
+    earlier = asyncio.run(quotas.reserve("a", Limits(None, None), 1, ""))
+    asyncio.run(quotas.reserve("a", limits, 500, ""))
+    earlier.settle(1)
+    assert quotas.check("a", limits, 0, "").owed_tokens == 500
+
+
+@pytest.mark.parametrize("spelling", [1, "true", "ON"])
+def test_a_stream_is_one_however_the_client_spells_it(start_gateway, a, spelling):
+    gateway = start_gateway(a.config, tenants=teams())
+    a.reply = events(b'data: {"choices": [{"text": "a"}]}\n\n')
+    ask(gateway, A, stream=spelling)
+    assert gateway.decisions(1)[0]["ttft_s"] is not None
 
 
 def test_a_request_fits_exactly_when_retry_after_says():
