@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from ...indexer import Prompt
 from ..net.bodies import Body
 from ..net.errors import ApiError
-from ..proxy.editing import edited
+from ..proxy.editing import cache_salt_for, edited
 from ..proxy.intake import context_of, reply_tokens_in
 from ..rendering.prompt import Api
 from ..rendering.renderer import Renderer
@@ -101,9 +101,7 @@ def _as_forwarded(body: Body, name: str | None, tenants: Tenants, aliases: Alias
     if name is not None:
         if not (tenant := tenants.by_name.get(name)):
             raise ApiError(404, f"there is no tenant named {name[:MAX_KEY]!r}")
-        if not isinstance(own := body.fields.get("cache_salt"), str | None):
-            raise ApiError(400, "`cache_salt` must be a string")
-        changes["cache_salt"] = tenant.salt(own or None)
+        changes["cache_salt"] = cache_salt_for(tenant, body.fields)
     alias = body.fields.get("model")
     if (split := aliases.models_of(alias, None)) and alias not in split:
         if len(split) > 1:

@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+from ..net.bodies import is_true
+
 # The other APIs' streams always end with their usage.
 ON_REQUEST = ("/v1/chat/completions", "/v1/completions", "/inference/v1/generate")
 MAX_KEPT_BYTES = 1 << 16  # of an unfinished event; one with only a usage is far shorter
@@ -27,20 +29,13 @@ def asking_for_usage(path: str, fields: Mapping[str, Any]) -> dict[str, Any] | N
     options = fields.get("stream_options")
     if path not in ON_REQUEST or not isinstance(options, dict | None):
         return None
-    if not _is_true(fields.get("stream")) or _is_true((options or {}).get("include_usage")):
+    if not is_true(fields.get("stream")) or is_true((options or {}).get("include_usage")):
         return None
     # Without `include_usage`, `continuous_usage_stats` had no effect.
     others = {
         key: value for key, value in (options or {}).items() if key != "continuous_usage_stats"
     }
     return others | {"include_usage": True}
-
-
-def _is_true(value: object) -> bool:
-    """As the pod's validation reads it."""
-    return value == 1 or (
-        isinstance(value, str) and value.lower() in ("1", "on", "t", "true", "y", "yes")
-    )
 
 
 class UsageRemover:

@@ -17,7 +17,9 @@ def note_usage(request: ProxiedRequest, reader: ResponseReader, *, was_abandoned
     if reader.stage == "prefill" and not was_abandoned:  # the decode pod counts the same prompt
         return
     said = reader.usage.so_far()
-    if said.prompt_tokens is not None:
+    # Such a reply has no usage yet. What looks like one is the client's own, echoed in its tools.
+    goes_on = request.in_background and (was_abandoned or not routing.streams)
+    if said.prompt_tokens is not None and not goes_on:
         # With `continuous_usage_stats`, a stream that was cut short has only a running count.
         decision.usage = "reported" if reader.usage.has_final_usage() else "estimated"
         decision.prompt_tokens, decision.output_tokens = said.prompt_tokens, said.output_tokens or 0

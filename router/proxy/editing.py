@@ -40,15 +40,12 @@ class Editor:
             request.changed_headers[b"accept-encoding"] = None
         if accepted.kind == "form":
             return await self._edit_form(body, changes.get("model"), request)
-        if (
-            request.counts_usage
-            and request.sees_reply
-            and (options := asking_for_usage(accepted.path, body.fields))
-        ):
+        reads_usage = request.counts_usage and request.sees_reply
+        if reads_usage and (options := asking_for_usage(accepted.path, body.fields)):
             changes["stream_options"], request.hides_usage = options, True
         if request.tenant and accepted.path not in WITHOUT_CACHE:
-            changes |= _of_tenant(request.tenant, body.fields, accepted, request)
-        if not changes:
+            changes |= _tenant_fields(request.tenant, body.fields, accepted, request)
+        if not (changes or request.tenant):
             return body
         if len(body.raw) <= INLINE_BYTES:
             return edited(body, changes, request.tenant)
@@ -89,12 +86,11 @@ def _conversation(body: Body, accepted: Accepted) -> bytes | None:
     return conversation_of(fields, ids=ids) if accepted.api else None
 
 
-def _of_tenant(
+def _tenant_fields(
     tenant: Tenant, fields: Mapping[str, Any], accepted: Accepted, request: ProxiedRequest
 ) -> dict[str, Any]:
-    if not isinstance(own_salt := fields.get("cache_salt"), str | None):
-        raise ApiError(400, "`cache_salt` must be a string")
-    changes: dict[str, Any] = {"cache_salt": tenant.salt(own_salt or None)}
+    """Return its salt, its priority and a response's id. The priority's header is set too."""
+    changes: dict[str, Any] = {"cache_salt": cache_salt_for(tenant, fields)}
     if accepted.api == "responses":
         changes["request_id"] = tenant.new_response_id()
     in_header, least = header(Request(request.scope), priority.HEADER), tenant.config.min_priority
@@ -106,8 +102,15 @@ def _of_tenant(
     return changes
 
 
+def cache_salt_for(tenant: Tenant, fields: Mapping[str, Any]) -> str:
+    if not isinstance(own := fields.get("cache_salt"), str | None):
+        raise ApiError(400, "`cache_salt` must be a string")
+    return tenant.salt(own or None)
+
+
 def edited(body: Body, changes: dict[str, Any], tenant: Tenant | None) -> Body:
-    # The name may also be written with escapes, or in UTF-16.
+    """Return the body with those changes, and with a tenant's own `uuid` for each of its media."""
+    # `uuid` may also be written with escapes, or in UTF-16.
     if tenant and (b"uuid" in body.raw or b"\\u00" in body.raw or b"\0" in body.raw):
         changes |= {name: body.fields[name] for name in rename_media(body.fields, tenant.salt)}
     return Body(with_fields(body.raw, changes), body.fields | changes)

@@ -55,12 +55,8 @@ class Release(NamedTuple):
             return False
         if path == "/v1/responses" and self.number < _VLLM_BUILT_IN_TOOLS:
             tools = fields.get("tools")
-            kinds = (
-                (each.get("type") for each in tools if isinstance(each, dict))
-                if isinstance(tools, list)
-                else ()
-            )
-            if any(kind != "function" for kind in kinds):
+            listed = tools if isinstance(tools, list) else []
+            if any(isinstance(each, dict) and each.get("type") != "function" for each in listed):
                 return False
         return self.number >= _VLLM.get(path, ())
 

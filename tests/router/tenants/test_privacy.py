@@ -172,6 +172,17 @@ def test_a_key_that_a_tenant_has_is_not_the_salts_secret(start_gateway, a):
     assert of_a(pod_api_key="key-b") == of_a() != of_a(pod_api_key="secret")
 
 
+@pytest.mark.parametrize("route", ["/tokenize", "/v1/messages/count_tokens"])
+def test_an_images_uuid_is_replaced_where_it_is_only_tokenized(start_gateway, a, route):
+    async def echo(request):
+        return web.json_response(await request.json())
+
+    a.reply = a.pages[route] = echo
+    messages = [{"role": "user", "content": [{"type": "image_url", "uuid": "logo"}]}]
+    got = ask(start_gateway(a.config, tenants=teams()), A, route, CHAT, messages=messages).json()
+    assert got["messages"][0]["content"][0]["uuid"] != "logo"
+
+
 def test_a_documents_uuid_is_part_of_the_prompt_and_stays(start_gateway, a):
     gateway = start_gateway(a.config, tenants=teams())
     documents = [{"uuid": "17", "text": "Hi"}, {"content": [{"uuid": "logo"}]}]

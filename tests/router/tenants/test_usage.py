@@ -177,3 +177,12 @@ def test_the_last_choice_gets_back_the_fingerprint_that_went_with_the_usage(cuts
         places = [0, *sorted(cuts), len(stream) + 700]
         passed = [remover.edit(stream[at:stop], False) for at, stop in pairwise(places)]
         assert b"".join(passed) + remover.edit(b"", True) == start + expected
+
+
+def test_a_usage_in_a_background_responses_tools_is_not_its_own(start_gateway, a):
+    tools = [{"parameters": {"usage": {"input_tokens": 1, "output_tokens": 1}}}]
+    a.reply = answer(200, json.dumps({"id": "resp_1", "tools": tools, "usage": None}).encode())
+    gateway = start_gateway(a.config, tenants=teams())
+    ask(gateway, A, "/v1/responses", {"input": "Hi"}, background=True, max_output_tokens=900)
+    decision = gateway.decisions(1)[0]
+    assert (decision["usage"], decision["output_tokens"]) == ("estimated", 900)
