@@ -25,7 +25,7 @@ def as_completion(body: Body, path: str) -> Body:
     sampling = sampling if isinstance(sampling, dict) else {}
     found: dict[str, Any] = {name: fields[name] for name in _SAME if name in fields}
     found["max_tokens"] = sampling.get("max_tokens", sampling.get("max_new_tokens"))
-    found["prompt_logprobs"] = sampling.get("prompt_logprobs")
+    found["prompt_logprobs"], found["n"] = sampling.get("prompt_logprobs"), sampling.get("n")
     if (model := model_in(fields)) is not None:
         found["model"] = model
     if not any(fields.get(name) for name in _MEDIA):

@@ -28,6 +28,7 @@ from .transport import Accepted, ProxiedRequest
 BYTES_PER_TOKEN = 4  # to weigh a request that could not be tokenized
 MAX_GUESSED_TOKENS = 8192  # a larger body is mostly images
 DEFAULT_COMPLETION_TOKENS = 16
+MAX_CHOICES = 16_384  # vLLM refuses a larger `n`
 POOLING = ("/embeddings", "/embed", "/rerank", "/score", "/classify", "/pooling")  # ends of paths
 WITHOUT_ENGINE = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
 OF_UNKNOWN_LENGTH = ("multimodal", "previous_response", "too_large", "unsupported")
@@ -137,6 +138,7 @@ class Intake:
         routing.priority = priority_of(header(http, b"x-vllm-priority"), fields)
         if request.tenant:
             routing.priority = max(routing.priority, request.tenant.config.min_priority)
+            routing.choices = _choices_in(fields)
         routing.reports_hit = _reports_hit(fields)
         routing.skips_cache = not routing.reports_hit and _skips_cache(fields, api)
         routing.reply_tokens = reply_tokens_in(fields, api)
@@ -169,6 +171,14 @@ def reply_tokens_in(fields: Mapping[str, Any], api: Api | None) -> int | None:
     if api == "chat":
         limit = fields.get("max_completion_tokens") or limit
     return min(limit, 2**31) if type(limit) is int and limit > 0 else None
+
+
+def _choices_in(fields: Mapping[str, Any]) -> int:
+    """`n`, which a pod also takes as "4" or 4.0."""
+    try:
+        return max(1, min(int(float(fields.get("n") or 1)), MAX_CHOICES))
+    except (TypeError, ValueError, OverflowError):
+        return 1
 
 
 def _requested_model(fields: Mapping[str, Any], path: str) -> str | None:

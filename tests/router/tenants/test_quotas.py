@@ -4,6 +4,7 @@ from datetime import datetime
 import pytest
 
 from kvfold.router.net.errors import ApiError
+from kvfold.router.routing.router import Router
 from kvfold.router.tenants.quotas import Limits, Quotas
 from tests.proxying import COMPLETION, answer, events, pause_streams, refusal, send_and_stay
 from tests.router.tenants.teams import CHAT, A, B, ask, teams
@@ -106,3 +107,18 @@ def test_a_request_fits_exactly_when_retry_after_says():
     reserve(600)
     with pytest.raises(ApiError):
         reserve(1)
+
+
+def test_the_queue_knows_how_many_replies_a_request_asks_for(start_gateway, a, monkeypatch):
+    choices, acquire = [], Router.acquire
+
+    def noting(router, request):
+        choices.append(request.choices)
+        return acquire(router, request)
+
+    monkeypatch.setattr(Router, "acquire", noting)
+    gateway = start_gateway(a.config, tenants=teams())
+    for n in (None, 4, "4", -1, [4], 10**400):
+        assert ask(gateway, A, n=n).status_code == 200
+    ask(gateway, A, "/inference/v1/generate", {"token_ids": [1], "sampling_params": {"n": 3}})
+    assert choices == [1, 4, 4, 1, 1, 1, 3]
