@@ -16,7 +16,7 @@ from .demo import demo
 from .doctor import doctor
 from .drain import drain, uncordon
 from .inspect import inspect
-from .process import BAD_INPUT
+from .process import BAD_INPUT, drop_unknown_propagators
 from .record import record
 from .replay import replay
 from .report import report
@@ -54,6 +54,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("kvfold").setLevel(logging.INFO)
+    drop_unknown_propagators()
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="kvfold", standalone_mode=False)
         sys.stdout.flush()

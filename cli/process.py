@@ -2,12 +2,17 @@
 
 import asyncio
 import contextlib
+import logging
+import os
 import resource
 import signal
 import sys
+from importlib.metadata import entry_points
 from urllib.parse import quote
 
 from ..config import ConfigError, Settings
+
+log = logging.getLogger(__name__)
 
 CHECK_FAILED, BAD_INPUT = 1, 2
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -18,6 +23,17 @@ def allow_many_files() -> None:
     with contextlib.suppress(ValueError, OSError):
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+
+def drop_unknown_propagators() -> None:
+    """FastAPI imports OpenTelemetry, whose import fails on one that is not installed, as b3."""
+    if asked := os.environ.get("OTEL_PROPAGATORS"):
+        known = {"none", *entry_points(group="opentelemetry_propagator").names}
+        names = [name.strip() for name in asked.split(",")]
+        if unknown := [name for name in names if name not in known]:
+            log.warning("OTEL_PROPAGATORS names some that are not installed: %s", unknown)
+            usable = [name for name in names if name in known]
+            os.environ["OTEL_PROPAGATORS"] = ",".join(usable or ["tracecontext", "baggage"])
 
 
 def check_files(settings: Settings) -> None:

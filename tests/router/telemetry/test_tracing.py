@@ -234,6 +234,7 @@ def test_a_dead_collector_holds_up_neither_requests_nor_a_stop(
         {"BSP_MAX_QUEUE_SIZE": "-1"},
         {"SPAN_ATTRIBUTE_COUNT_LIMIT": "many"},
         {"TRACES_EXPORTER": "zipkin"},
+        {"PROPAGATORS": "tracecontext,b3"},
     ],
     ids=lambda variables: "+".join(variables),
 )
