@@ -27,13 +27,13 @@ class UsageReader:
         self._succeeded = False
         self._is_whole = False
         self._is_between_events = False  # of a stream; no usage spans two
-        self._events = 0
+        self.events = 0
         self._tail = b""
         self._around = b""  # the last marker
         self._wanted = 0  # bytes that `_around` still lacks
 
     def feed(self, status: int, chunk: bytes) -> None:
-        self._events += chunk.count(b"\n\n")
+        self.events += chunk.count(b"\n\n")
         if self._is_between_events and chunk[-2:] == b"\n\n" and not chunk.partition(_ENDING)[1]:
             return  # as for most chunks; `endswith` and `find` would take longer
         self._succeeded = 200 <= status < 300
@@ -61,7 +61,7 @@ class UsageReader:
         if not self._succeeded:
             return None
         if not (usage := self._last_usage()):
-            return Usage(stream_events=self._events)
+            return Usage(stream_events=self.events)
         # Only a stream's last usage has `cached_tokens`, so an earlier one has not left out a zero.
         return usage if self._is_whole or usage.cached_tokens is not None else Usage()
 
@@ -70,7 +70,7 @@ class UsageReader:
         usage = self._last_usage()
         if usage and usage.prompt_tokens is not None and (self._is_whole or usage.output_tokens):
             return usage
-        return Usage(stream_events=self._events)
+        return Usage(stream_events=self.events)
 
     def has_final_usage(self) -> bool:
         usage = self.usage()

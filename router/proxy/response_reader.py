@@ -46,11 +46,14 @@ class ResponseReader:
         self.has_token = True
         self._router.lose_sight(self.route)
 
+    def last_bytes(self) -> bytes:
+        return b"".join(self._last_chunks)
+
     def failure_at_end(self) -> Failure | None:
         """The failure with which a response that began well has ended, if any."""
         if not (self.is_sound and self._request.uses_engine):
             return None
-        return failure_in(b"".join(self._last_chunks), is_stream=self._streams)
+        return failure_in(self.last_bytes(), is_stream=self._streams)
 
     def _read_start(self, chunk: bytes) -> None:
         if self.find_id and self.find_id(chunk):

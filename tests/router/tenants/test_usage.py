@@ -186,3 +186,27 @@ def test_a_usage_in_a_background_responses_tools_is_not_its_own(start_gateway, a
     ask(gateway, A, "/v1/responses", {"input": "Hi"}, background=True, max_output_tokens=900)
     decision = gateway.decisions(1)[0]
     assert (decision["usage"], decision["output_tokens"]) == ("estimated", 900)
+
+
+@pytest.mark.parametrize(
+    ("last", "counted"), [("in_progress", ("estimated", 6)), ("completed", ("reported", 1))]
+)
+def test_only_a_responses_last_event_has_its_usage(start_gateway, stack, a, last, counted):
+    said = event(response={"usage": {"input_tokens": 1, "output_tokens": 1}})
+    delta = b"event: response.output_text.delta\n" + event(delta="a")
+    a.reply = events(*[delta] * 9, b"event: response.%b\n%b" % (last.encode(), said), 60)
+    gateway = start_gateway(a.config, tenants=teams())
+    body = {"input": "Hi", "stream": True}
+    client, got = send_and_stay(stack, gateway, body, "/v1/responses", KEY), b""
+    while said not in got:
+        got += client.recv(9999)
+    client.close()
+    decision = gateway.decisions(1)[0]
+    assert (decision["usage"], decision["output_tokens"]) == counted
+
+
+def test_a_reply_with_no_usage_is_guessed_from_its_size(start_gateway, a):
+    a.reply = answer(200, b'{"text": "%b"}' % (b"word" * 97))
+    gateway = start_gateway(a.config, tenants=teams())
+    ask(gateway, A, max_tokens=500), ask(gateway, A, max_tokens=30), ask(gateway, A, "/v2/embed")
+    assert [each["output_tokens"] for each in gateway.decisions(3)] == [100, 30, 0]
