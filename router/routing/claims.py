@@ -1,7 +1,7 @@
 """A tenant's request and its outcome, in the terms of the fair queue."""
 
 from ..engines.usage import Usage
-from ..scheduling.claim import NOTHING, Claim, Used
+from ..scheduling.claim import Claim, Used
 from ..scheduling.scheduler import QueuedRequest
 from .messages import Outcome, Released, RouteRequest
 
@@ -24,9 +24,7 @@ def add_claim(queued: QueuedRequest, request: RouteRequest, *, is_retry: bool) -
 
 
 def used_by(outcome: Outcome, released: Released) -> Used:
-    """An attempt that the pod refused, or failed before any token, costs its tenant nothing."""
-    if not (outcome.is_sound or outcome.has_token):
-        return NOTHING
+    """A refused attempt has no usage, and so pays its estimate: room was kept free for it."""
     usage = outcome.usage or Usage()
     cached = usage.cached_tokens if released.cached_tokens is None else released.cached_tokens
     output = (usage.stream_events or None) if usage.output_tokens is None else usage.output_tokens

@@ -16,9 +16,6 @@ class Used(NamedTuple):
     output_tokens: int | None = None
 
 
-NOTHING = Used(0, 0, 0)
-
-
 @dataclass(eq=False, slots=True)
 class Claim:
     tenant: str

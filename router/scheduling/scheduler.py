@@ -134,9 +134,9 @@ class Scheduler:
         planned = self._planned = {}
         released: list[QueuedRequest] = []
         order = sorted(self.queue, key=attrgetter("_order"))
-        for place, request in enumerate(
-            self._in_turn(order, now) if self.shares.has_waiting else order
-        ):
+        if self.shares.has_waiting:
+            order = self._in_turn(order, now)
+        for place, request in enumerate(order):
             stale = now >= request._recost_at and place - len(released) < constants.MAX_RECOSTED
             if (stale or request._may_go(planned, now)) and self._try(request, planned, now):
                 del self.queue[request]

@@ -8,7 +8,7 @@ from kvfold.router.engines.load import Load
 from kvfold.router.engines.usage import Usage
 from kvfold.router.routing.claims import used_by
 from kvfold.router.routing.messages import Outcome, Released, RouteRequest
-from kvfold.router.scheduling.claim import NOTHING, Used
+from kvfold.router.scheduling.claim import Used
 from tests.router.routing.test_backlog import router_for
 
 
@@ -64,7 +64,7 @@ def test_embeddings_take_turns_as_each_is_answered():
         (Outcome(True, True, True, Usage(stream_events=40)), Used(None, None, 40)),
         (Outcome(is_sound=True, was_abandoned=True), Used()),
         (Outcome(has_token=True), Used()),
-        (Outcome(), NOTHING),
+        (Outcome(), Used()),
     ],
 )
 def test_what_an_attempt_used(outcome, used):

@@ -6,7 +6,7 @@ import pytest
 
 from kvfold.indexer import PrefixIndex, Prompt
 from kvfold.router.engines.load import Load
-from kvfold.router.scheduling.claim import NOTHING, Claim, Used
+from kvfold.router.scheduling.claim import Claim, Used
 from kvfold.router.scheduling.constants import MAX_LEAD
 from kvfold.router.scheduling.scheduler import QueuedRequest, QueueFull, Scheduler
 from kvfold.router.scheduling.target import Target
@@ -114,11 +114,11 @@ def test_a_reply_that_shows_no_usage_is_charged_by_its_time():
     assert order.index("b") == pytest.approx(20, abs=3)
 
 
-def test_a_request_that_the_pod_refused_is_free():
+def test_requests_that_the_pod_refuses_cannot_keep_taking_the_next_turn():
     fleet = Fleet()
     fleet.submit("a", 10)
     fleet.submit("b", 5)
-    assert fleet.serve(5, b=NOTHING) == "bbbbb"
+    assert Counter(fleet.serve(8, b=Used())) == pytest.approx({"a": 4, "b": 4}, abs=1)
 
 
 def test_priority_comes_before_turns_and_a_tenants_shortest_goes_first():
