@@ -8,14 +8,15 @@ from .messages import Outcome, Released, RouteRequest
 
 def add_claim(queued: QueuedRequest, request: RouteRequest, *, is_retry: bool) -> None:
     """Requests that go by load wait their turn too, or a tenant could flood through them."""
-    is_decode = request.stage == "decode"
+    is_decode, prompts = request.stage == "decode", max(1, len(request.prompts))
     queued.claim = Claim(
         request.tenant,
         request.weight,
         queued.prefixes,
         queued.prompt_tokens,
         0 if request.stage == "prefill" else request.reply_tokens,
-        request.choices * max(1, len(request.prompts)),
+        request.choices * prompts,
+        prompts,
         is_prefilled=is_decode,
     )
     queued.may_wait = not (is_retry or is_decode)

@@ -64,7 +64,10 @@ class Queue:
         if len(self.scheduler.queue) <= constants.LONG_QUEUE:
             self._dispatch_now()
         elif self._gathering is None:
-            self._gathering = self._loop.call_later(constants.GATHER_S, self._on_gathered)
+            pause_s = constants.GATHER_S
+            if self.scheduler.shares.has_waiting:  # each tenant may have a full queue
+                pause_s *= max(1, len(self.scheduler.queue) / constants.GATHER_REQUESTS)
+            self._gathering = self._loop.call_later(pause_s, self._on_gathered)
 
     def _on_gathered(self) -> None:
         self._gathering = None

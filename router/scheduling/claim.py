@@ -24,6 +24,7 @@ class Claim:
     prompt_tokens: int
     max_reply_tokens: int | None = None  # of each sequence
     sequences: int = 1
+    prompts: int = 1  # among which `prompt_tokens` and `sequences` are divided
     is_prefilled: bool = False  # on another pod, which was charged for that
 
     # Estimates, which change until it is sent.
@@ -36,7 +37,7 @@ class Claim:
         """The work of so many tokens. `output` is that of all sequences."""
         cached = min(cached, prompt)
         prefill = work(cached, prompt, constants.ATTENTION_TOKENS) + constants.CACHED_WORK * cached
-        reply = self.sequences * reply_work(prompt, output / self.sequences)
+        reply = self.sequences * reply_work(prompt / self.prompts, output / self.sequences)
         return reply if self.is_prefilled else prefill + reply
 
 

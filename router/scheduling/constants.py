@@ -51,6 +51,8 @@ OUTPUT_WORK = 4.0  # an output token, over a prompt's token at the same place
 FIRST_REPLY_TOKENS = 256.0  # the length of a reply, until a tenant's have been seen
 REPLY_MEMORY = 0.95  # the weight that past replies keep in the mean
 MAX_LEAD = 200_000.0  # work that a tenant must make up for, at most, after it has passed others
+MAX_IN_TURN = 64  # of a tenant's queued requests, those whose turns one dispatch works out
+GATHER_REQUESTS = 1024  # queued, for each `GATHER_S`; a dispatch takes time for each of them
 
 # An engine's room for tenants' requests.
 FULL_WORK = 8192.0  # what it costs to wait for a reply to end

@@ -34,6 +34,8 @@ class Room:
         self._sequences = 0
         self._peak = 0  # of those, since the last reading
         self._others = 0  # sequences that are not among them
+        self._missing = 0  # of ours, at the last reading
+        self._ended = 0  # missing at two readings: only their clients are yet to read them
         self._prompt_tokens = 0  # in which a shared prefix counts once
         self._reply_tokens = 0
         self._prefixes: dict[int, int] = {}
@@ -42,20 +44,20 @@ class Room:
         self._read_until = -math.inf
 
     def fits(self, claim: Claim, now: float) -> bool:
-        if not self._sequences:
+        """Whether its first sequence could start. Room for all of them may never come."""
+        ours = self._sequences - self._ended
+        if ours <= 0 or now >= self._read_until:
             return True
-        sequences = self._sequences + claim.sequences
-        if sequences > self._limit.most_seen and self._is_starting_many(claim):
+        if self._is_starting_many(claim, ours):
             return False
-        if now >= self._read_until:
-            return True
+        sequences = ours + 1 + self._others
         # Others' load counts a little less, so that replicas come to equal parts of a full engine.
         spared = (1 - constants.OTHERS_WEIGHT) * self._others
-        if sequences + self._others - spared > self._limit.allowed:
+        if sequences - spared > self._limit.allowed:
             return False
-        tokens = self._prompt_tokens + self._reply_tokens + self._own(claim) + _mean_reply(claim)
-        used = self._memory.used_share(tokens)
-        return used * (1 - spared / (sequences + self._others)) <= 1
+        tokens = (self._prompt_tokens + self._reply_tokens) * ours / self._sequences
+        tokens += self._own(claim) / claim.prompts + claim.reply_tokens / 2
+        return self._memory.used_share(tokens) * (1 - spared / sequences) <= 1
 
     def add(self, claim: Claim, *, streams: bool) -> None:
         self._sequences += claim.sequences
@@ -72,6 +74,7 @@ class Room:
     def remove(self, claim: Claim) -> None:
         self._starting.discard(claim)
         self._sequences -= claim.sequences
+        self._ended = min(self._ended, self._sequences)
         claim.prefixes.remove_from(self._prefixes)
         self._prompt_tokens -= self._own(claim)
         self._reply_tokens -= _mean_reply(claim)
@@ -82,22 +85,25 @@ class Room:
         self._others = max(0, min(load.requests - self._peak, running))
         begun = running / max(self._sequences + self._others, load.requests, 1)
         self._memory.observe(load, begun * self._prompt_tokens, begun * self._reply_tokens)
-        # With no prefill under way and memory to spare, only the limit can make a request wait.
         starting = sum(claim.sequences for claim in self._starting)
+        missing = max(0, self._sequences - starting - load.requests)
+        self._ended, self._missing = min(missing, self._missing), missing
+        # With no prefill under way and memory to spare, only the limit can make a request wait.
         needed = max((claim.prompt_tokens for claim in self._starting), default=0)
         spare = 1 - (load.used_share or 0) - needed / (load.capacity_tokens or math.inf)
         is_at_limit = starting <= load.waiting > 0 and spare > constants.SPARE_MEMORY
-        self._limit.observe(load, self._peak + self._others, is_at_limit=is_at_limit)
+        self._limit.observe(load, self._peak - self._ended + self._others, is_at_limit=is_at_limit)
         self._peak = self._sequences
 
     def _own(self, claim: Claim) -> int:
         """The tokens of its prompt that no other has."""
         return claim.prompt_tokens - int(claim.prefixes.shared(self._prefixes))
 
-    def _is_starting_many(self, claim: Claim) -> bool:
-        """As in slow start, a burst waits for first tokens to show that the engine takes it."""
-        window = max(constants.FIRST_WINDOW, (self._sequences - len(self._starting)) / 2)
-        return claim.reply_tokens >= constants.SHORT_REPLY_TOKENS and len(self._starting) >= window
+    def _is_starting_many(self, claim: Claim, ours: int) -> bool:
+        """As in slow start, a burst waits for tokens or readings to show that the engine runs it."""
+        unproven = min(len(self._starting), ours - self._limit.most_seen)
+        window = max(constants.FIRST_WINDOW, (ours - unproven) / 2)
+        return claim.reply_tokens >= constants.SHORT_REPLY_TOKENS and unproven >= window
 
 
 def _mean_reply(claim: Claim) -> int:

@@ -9,6 +9,7 @@ A tenant's request has a `Claim`. It also waits for its tenant's turn, and for r
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 
@@ -24,6 +25,7 @@ from .target import Target
 
 _Planned = dict[Target, float]  # the work that is queued ahead, for each target
 _ASSIGNMENTS = itertools.count()  # of all models, as a request with no model may use any target
+_ORDER = attrgetter("_order")
 
 
 class QueueFull(Exception):
@@ -133,9 +135,7 @@ class Scheduler:
         """Return the requests that leave the queue: assigned, or with no target left."""
         planned = self._planned = {}
         released: list[QueuedRequest] = []
-        order = sorted(self.queue, key=attrgetter("_order"))
-        if self.shares.has_waiting:
-            order = self._in_turn(order, now)
+        order = self._in_turn(now) if self.shares.has_waiting else sorted(self.queue, key=_ORDER)
         for place, request in enumerate(order):
             stale = now >= request._recost_at and place - len(released) < constants.MAX_RECOSTED
             if (stale or request._may_go(planned, now)) and self._try(request, planned, now):
@@ -187,19 +187,24 @@ class Scheduler:
             if chosen:
                 chosen.target.room.remove(request.claim)
 
-    def _in_turn(self, order: list[QueuedRequest], now: float) -> list[QueuedRequest]:
-        """By priority, and then by tenants' turns. One that is due has the best priority there."""
-        best = order[0].priority if order else 0
-        if order and order[-1].priority != best:
-            for request in order:
-                if now >= request._due_at:
-                    request._order = best, request._order[1]
-            order.sort(key=attrgetter("_order"))
-        claims = {request: request.claim for request in order if request.claim}
-        turns = dict(zip(claims, self.shares.turns(claims.values()), strict=True))
-        for first in {claim.tenant: each for each, claim in reversed(claims.items())}.values():
-            first._recost_at = now  # so that it takes whichever target has just got room
-        return sorted(order, key=lambda request: (request._order[0], turns.get(request, ())))
+    def _in_turn(self, now: float) -> list[QueuedRequest]:
+        """By priority, and then by tenants' turns. Those that are due lead their tenant's."""
+        due = [request for request in self.queue if now >= request._due_at]
+        fresh = sorted([each for each in self.queue if now < each._due_at], key=_ORDER)
+        best = min(map(attrgetter("priority"), self.queue))
+        by_tenant: dict[str | None, list[QueuedRequest]] = defaultdict(list)
+        for request in due + fresh:
+            by_tenant[request.claim and request.claim.tenant].append(request)
+        places: dict[QueuedRequest, tuple[float, ...]] = {}
+        rest: list[QueuedRequest] = []
+        for requests in by_tenant.values():
+            requests[0]._recost_at = now  # so that it takes whichever target has just got room
+            front = requests[: constants.MAX_IN_TURN]
+            rest += requests[constants.MAX_IN_TURN :]
+            turns = self.shares.turns(each.claim for each in front if each.claim)
+            for request, turn in itertools.zip_longest(front, turns, fillvalue=()):
+                places[request] = best if now >= request._due_at else request.priority, *turn
+        return sorted(places, key=places.__getitem__) + rest
 
     def _try(
         self, request: QueuedRequest, planned: _Planned, now: float, queues: bool = False
@@ -235,7 +240,8 @@ class Scheduler:
         request._plan = candidate.target, candidate.cost.prefill
         request._order = request.priority, least_s + constants.AGEING * request._due_at
         is_deep = len(self.queue) >= constants.DEEP_QUEUE * len(targets)
-        request._lead = constants.STEP_WORK if is_deep else 0
+        # What an engine already has, another tenant's request cannot pass.
+        request._lead = constants.STEP_WORK if is_deep and not claim else 0
         return candidate
 
     def _assign(self, request: QueuedRequest, candidate: Candidate, now: float) -> None:

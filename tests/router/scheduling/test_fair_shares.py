@@ -7,7 +7,7 @@ import pytest
 from kvfold.indexer import PrefixIndex, Prompt
 from kvfold.router.engines.load import Load
 from kvfold.router.scheduling.claim import Claim, Used
-from kvfold.router.scheduling.constants import MAX_LEAD
+from kvfold.router.scheduling.constants import MAX_IN_TURN, MAX_LEAD
 from kvfold.router.scheduling.scheduler import QueuedRequest, QueueFull, Scheduler
 from kvfold.router.scheduling.target import Target
 from tests.wire import batch, prompt, stored, tokens
@@ -137,6 +137,24 @@ def test_after_the_longest_hold_a_request_gets_its_turn_but_is_not_sent_to_a_ful
     assert fleet.serve(3) == "aaa"
     assert fleet.scheduler.dispatch(1000.0) == []
     assert fleet.serve(1, each_s=1000) == "b"
+
+
+def test_after_the_longest_hold_a_long_request_passes_its_tenants_short_ones():
+    fleet = Fleet(max_wait_s=1)
+    fleet.submit("a")
+    long = fleet.submit("a", blocks=3000)
+    for _ in range(3):
+        assert not long.assigned
+        fleet.submit("a")
+        fleet.serve(1, each_s=0.4)
+    assert long.assigned
+
+
+def test_a_tenant_with_a_long_queue_takes_no_more_turns():
+    fleet = Fleet()
+    fleet.submit("a", 3 * MAX_IN_TURN)
+    fleet.submit("b", 2 * MAX_IN_TURN)
+    assert Counter(fleet.serve(200)) == pytest.approx({"a": 100, "b": 100}, abs=1)
 
 
 def test_with_no_hold_nothing_waits():

@@ -64,8 +64,9 @@ def fill(room, *, begin=True, now=0.0, most=1000, **fields):
     return claims
 
 
-def test_an_engine_that_says_nothing_gets_a_burst_as_fast_as_it_starts_it():
+def test_an_engine_gets_a_burst_as_fast_as_it_starts_it():
     room, sent = Room(), []
+    room.observe(Load(0, 0), FOR_EVER)
     for _ in range(5):
         sent.append(len(claims := fill(room, begin=False)))
         for claim in claims:
@@ -76,7 +77,41 @@ def test_an_engine_that_says_nothing_gets_a_burst_as_fast_as_it_starts_it():
 def test_an_engine_gets_at_once_as_many_as_it_has_run_before():
     room = Room()
     room.observe(Load(200, 0), FOR_EVER)
-    assert len(fill(room, begin=False)) == 200
+    assert len(fill(room, begin=False)) == 300
+
+
+def test_streams_that_run_but_show_no_token_hold_up_no_others():
+    room, running = Room(), 0
+    for _ in range(10):
+        room.observe(Load(running, 0), FOR_EVER)
+        running += len(fill(room, begin=False))
+    assert running > 200
+
+
+def test_an_engine_with_no_readings_holds_nothing():
+    assert len(fill(Room(), begin=False)) == 1000
+
+
+@pytest.mark.parametrize("fields", [{"sequences": 50}, {"sequences": 50, "prompts": 50}])
+def test_an_engine_is_not_emptied_for_more_sequences_than_it_can_run(fields):
+    room = Room()
+    claims = fill(room, most=11)
+    for _ in range(2):
+        room.observe(Load(11, 1, 0.5, 2000), FOR_EVER)
+    for claim in claims[:2]:
+        room.remove(claim)
+    tokens = 50 * fields.get("prompts", 1)
+    assert room.fits(Claim("a", 1, Prefixes(Prompt(())), tokens, reply_tokens=100, **fields), 0)
+
+
+def test_replies_that_only_wait_to_be_read_take_no_room():
+    room = Room()
+    room.observe(Load(0, 0, 0.0, 1000), FOR_EVER)
+    unread, sent = fill(room), []
+    for running in 10, 4, 4, 10, 10:
+        room.observe(Load(running, 0, running / 10, 1000), FOR_EVER)
+        sent.append(len(fill(room)))
+    assert (len(unread), sent) == (10, [0, 0, 6, 0, 0])
 
 
 def test_each_choice_takes_memory():
