@@ -57,6 +57,7 @@ GATHER_REQUESTS = 1024  # queued, for each `GATHER_S`; a dispatch takes time for
 # An engine's room for tenants' requests.
 FULL_WORK = 8192.0  # what it costs to wait for a reply to end
 PEAK_MEMORY = 0.4  # the weight that a higher estimate of memory in use keeps at each reading
+GROWTH_TOKENS = 50  # that a reply may grow by between two readings
 OTHERS_WEIGHT = 0.9  # of the load that this gateway did not send
 FIRST_WINDOW = 8  # streams that may await their first token, beyond what an engine has ever run
 SHORT_REPLY_TOKENS = 32  # a shorter reply makes way soon enough without that window

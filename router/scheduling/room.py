@@ -55,9 +55,11 @@ class Room:
         spared = (1 - constants.OTHERS_WEIGHT) * self._others
         if sequences - spared > self._limit.allowed:
             return False
-        tokens = (self._prompt_tokens + self._reply_tokens) * ours / self._sequences
-        tokens += self._own(claim) / claim.prompts + claim.reply_tokens / 2
-        return self._memory.used_share(tokens) * (1 - spared / sequences) <= 1
+        usual = (self._prompt_tokens + self._reply_tokens) / self._sequences
+        needed = self._own(claim) / claim.prompts + claim.reply_tokens / 2
+        if self._sequences == self._peak:  # none has made way, and replies may have filled a gap
+            needed = max(needed, min(usual, needed + constants.GROWTH_TOKENS * ours))
+        return self._memory.used_share(usual * ours + needed) * (1 - spared / sequences) <= 1
 
     def add(self, claim: Claim, *, streams: bool) -> None:
         self._sequences += claim.sequences

@@ -7,7 +7,7 @@ import pytest
 from kvfold.indexer import PrefixIndex, Prompt
 from kvfold.router.engines.load import Load
 from kvfold.router.scheduling.claim import Claim, Used
-from kvfold.router.scheduling.constants import MAX_IN_TURN, MAX_LEAD
+from kvfold.router.scheduling.constants import MAX_IN_TURN, MAX_LEAD, STEP_WORK
 from kvfold.router.scheduling.scheduler import QueuedRequest, QueueFull, Scheduler
 from kvfold.router.scheduling.target import Target
 from tests.wire import batch, prompt, stored, tokens
@@ -216,3 +216,11 @@ def test_requests_that_leave_at_any_stage_leave_nothing_behind():
     for room in (target.room for target in fleet.targets):
         assert (room._sequences, room._prompt_tokens, room._reply_tokens) == (0, 0, 0)
         assert (room._prefixes, room._starting) == ({}, set())
+
+
+def test_a_deep_queue_sends_no_more_prefill_ahead_than_a_step():
+    fleet = Fleet()
+    fleet.targets[0].observe(Load(0, 0), FOR_EVER)
+    fleet.submit("a", 30, blocks=250)
+    fleet.scheduler.dispatch(0.0)
+    assert fleet.targets[0].backlog(0.0) <= STEP_WORK

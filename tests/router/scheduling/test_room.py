@@ -172,3 +172,12 @@ def test_a_replica_gains_on_one_that_has_filled_the_engine():
     room = Room()
     room.observe(Load(100, 0, 1.0, 10_000), FOR_EVER)
     assert len(fill(room)) == 10
+
+
+def test_a_small_request_does_not_count_on_a_gap_that_replies_may_have_filled():
+    room, small = Room(), Claim("b", 1, Prefixes(Prompt(())), 20)
+    room.observe(Load(0, 0, 0.0, 1050), FOR_EVER)
+    claims = fill(room)
+    assert not room.fits(small, 0.0)
+    room.remove(claims[0])
+    assert room.fits(small, 0.0)
