@@ -102,7 +102,7 @@ class Room:
         return claim.prompt_tokens - int(claim.prefixes.shared(self._prefixes))
 
     def _is_starting_many(self, claim: Claim, ours: int) -> bool:
-        """As in slow start, a burst waits for tokens or readings to show that the engine runs it."""
+        """As in slow start, a burst waits for tokens or readings to show that it runs."""
         unproven = min(len(self._starting), ours - self._limit.most_seen)
         window = max(constants.FIRST_WINDOW, (ours - unproven) / 2)
         return claim.reply_tokens >= constants.SHORT_REPLY_TOKENS and unproven >= window

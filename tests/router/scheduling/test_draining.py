@@ -74,10 +74,11 @@ def test_everything_drains_and_leaves_nothing_behind(seed):
         for request in left:
             chaos.end(request)
         assert scheduler.dispatch(chaos.now) or not scheduler.queue, "it waits for idle engines"
-    assert not (scheduler.shares.has_waiting or scheduler._cost_model.unfinished)
+    assert not scheduler.shares.has_waiting
+    assert not scheduler._cost_model.unfinished
     assert not any(each.waiting or each.running for each in scheduler.shares._accounts.values())
     for target in chaos.targets:
-        assert not (target.in_flight or target.context_tokens or target.prefixes or target.prefills)
+        assert not any([target.in_flight, target.context_tokens, target.prefixes, target.prefills])
         room = target.room
-        assert not (room._sequences or room._ended or room._prompt_tokens or room._reply_tokens)
-        assert not (room._prefixes or room._starting)
+        assert not any([room._sequences, room._ended, room._prompt_tokens, room._reply_tokens])
+        assert not any([room._prefixes, room._starting])
