@@ -192,9 +192,9 @@ class Scheduler:
         due = [request for request in self.queue if now >= request._due_at]
         fresh = sorted([each for each in self.queue if now < each._due_at], key=_ORDER)
         best = min(map(attrgetter("priority"), self.queue))
-        by_tenant: dict[str | None, list[QueuedRequest]] = defaultdict(list)
+        by_tenant: dict[str, list[QueuedRequest]] = defaultdict(list)
         for request in due + fresh:
-            by_tenant[request.claim and request.claim.tenant].append(request)
+            by_tenant[request.claim.tenant if request.claim else ""].append(request)
         places: dict[QueuedRequest, tuple[float, ...]] = {}
         rest: list[QueuedRequest] = []
         for requests in by_tenant.values():
@@ -202,8 +202,10 @@ class Scheduler:
             front = requests[: constants.MAX_IN_TURN]
             rest += requests[constants.MAX_IN_TURN :]
             turns = self.shares.turns(each.claim for each in front if each.claim)
-            for request, turn in itertools.zip_longest(front, turns, fillvalue=()):
-                places[request] = best if now >= request._due_at else request.priority, *turn
+            # Those from before there were tenants have no turn, and go first.
+            for request, turn in zip(front, turns or [(0.0, 0)] * len(front), strict=True):
+                priority = best if now >= request._due_at else request.priority
+                places[request] = (priority, *turn)
         return sorted(places, key=places.__getitem__) + rest
 
     def _try(
