@@ -192,6 +192,10 @@ class Settings(Section):
             )
         return self
 
+    def room_for_bodies(self) -> int:
+        """Return `max_buffered_bytes`, raised if need be so that the largest body fits."""
+        return max(self.max_buffered_bytes, self.max_body_bytes)
+
     def picker_is_open(self) -> bool:
         """Return whether any machine that reaches the picker's port may call it."""
         return not (self.picker_port is None or self.picker_ca or addresses.is_loopback(self.host))

@@ -53,7 +53,7 @@ _POD_COUNTERS = {
     "ignored_events": "Events of unknown type, absurd, or past a limit",
     "dropped_blocks": "Blocks forgotten to keep to max_blocks_per_pod",
 }
-_BACKLOG = "How long one pod would take over the prefill that waits here and in the pods"
+_BACKLOG = "How long one pod would take over the work that waits here and in the pods"
 _POD = ["pod", "dp_rank"]
 _Samples = Iterable[tuple[Sequence[object], float]]
 _VERSION = version("kvfold")

@@ -80,7 +80,6 @@ async def running_parts(
         admission = Admission(tenants, aliases, quotas, SaltSupport(pool), owners)
         editor = Editor(aliases, fleet, owners)
         intake = Intake(settings, fleet, keys, admission, editor, renderer, owners)
-        buffered_bytes = max(settings.max_buffered_bytes, settings.max_body_bytes)
 
         def prefill_call(body: bytes) -> PrefillCall:
             return PrefillCall(pool, state.reply_timeout_s, body)
@@ -93,7 +92,8 @@ async def running_parts(
         state.traffic, state.metrics = LiveTraffic(telemetry, fleet, indexer), telemetry.metrics
         state.snapshot = indexer.snapshot
         state.reporter = StatusReporter(router, renderer, indexer)
-        state.pool, state.buffers = pool, Buffers(buffered_bytes, settings.client_timeout_s)
+        state.pool = pool
+        state.buffers = Buffers(settings.room_for_bodies(), settings.client_timeout_s)
         state.max_body_bytes = settings.max_body_bytes
         state.reply_timeout_s = settings.reply_timeout_s
         reloaded: list[Configurable] = [router, intake, guard, telemetry, tenants, aliases]

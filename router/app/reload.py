@@ -70,8 +70,7 @@ class Reloader:
             part.configure(new)
         state.indexer.set_weights(new.medium_weights)
         state.max_body_bytes, state.reply_timeout_s = new.max_body_bytes, new.reply_timeout_s
-        buffered_bytes = max(new.max_buffered_bytes, new.max_body_bytes)
-        state.buffers.set_limits(buffered_bytes, new.client_timeout_s)
+        state.buffers.set_limits(new.room_for_bodies(), new.client_timeout_s)
         await state.fleet.replace(old.pods, new.pods, new.pod_api_key)
         await state.roster.give_up(pod.name for pod in new.pods)
 

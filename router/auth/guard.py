@@ -30,7 +30,7 @@ class Guard:
         """
         if self.has_admin_key(request):
             return
-        host, origin = header(request, b"host") or "", header(request, b"origin")
+        host, origin = header(request.scope, b"host") or "", header(request.scope, b"origin")
         if origin is not None and origin.partition("://")[2] != host:
             raise ApiError(403, "another site's page may not call this without the admin key")
         if always_needs_key or not self._may_be_open or self._has_keys():
@@ -41,7 +41,7 @@ class Guard:
             raise _needs_key()
 
     def has_admin_key(self, request: Request) -> bool:
-        scheme, _, token = (header(request, b"authorization") or "").partition(" ")
+        scheme, _, token = (header(request.scope, b"authorization") or "").partition(" ")
         given = token.strip().encode("latin-1")
         return scheme.lower() == "bearer" and secrets.compare_digest(given, self.admin_key.encode())
 

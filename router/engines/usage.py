@@ -70,7 +70,7 @@ class UsageReader:
         usage = self._last_usage()
         if usage and usage.prompt_tokens is not None and (self._is_whole or usage.output_tokens):
             return usage
-        return Usage(stream_events=self.events)
+        return Usage()
 
     def has_final_usage(self) -> bool:
         usage = self.usage()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 from starlette.requests import Request
+from starlette.types import Scope
 
 from ...cext.wire.token_ids import read_ids
 from .blocked_fields import has_blocked, remove_blocked
@@ -44,9 +45,9 @@ class Body(NamedTuple):
     fields: dict[str, Any]
 
 
-def header(request: Request, name: bytes) -> str | None:
+def header(scope: Scope, name: bytes) -> str | None:
     """Return a header's value, like `request.headers.get` but at a fraction of its cost."""
-    for key, value in request.scope["headers"]:
+    for key, value in scope["headers"]:
         if key == name:
             return str(value, "latin-1")
     return None
@@ -131,7 +132,7 @@ def _check_values(text: str) -> None:
 
 
 async def read_bytes(request: Request, limit: int) -> bytes:
-    stated = int(header(request, b"content-length") or 0)
+    stated = int(header(request.scope, b"content-length") or 0)
     _check_size(stated, limit)
     chunks, size, has_more = [], 0, True
     allocation: Allocation | None = request.scope.get(ALLOCATION)

@@ -6,8 +6,6 @@ from array import array
 from collections.abc import Mapping
 from typing import Any
 
-from starlette.requests import Request
-
 from ..engines import native
 from ..engines.stream_usage import asking_for_usage
 from ..fleet.fleet import Fleet
@@ -57,7 +55,7 @@ class Editor:
             model = body.fields["model"]
         if not model:
             return body
-        content_type = header(Request(request.scope), b"content-type") or ""
+        content_type = header(request.scope, b"content-type") or ""
         return Body(with_form_field(body.raw, content_type, "model", model), {"model": model})
 
     async def _side_of(
@@ -93,7 +91,7 @@ def _tenant_fields(
     changes: dict[str, Any] = {"cache_salt": cache_salt_for(tenant, fields)}
     if accepted.api == "responses":
         changes["request_id"] = tenant.new_response_id()
-    in_header, least = header(Request(request.scope), priority.HEADER), tenant.config.min_priority
+    in_header, least = header(request.scope, priority.HEADER), tenant.config.min_priority
     allowed = max(priority.priority_of(in_header, fields), least)
     if "priority" in fields or least > 0:
         changes["priority"] = allowed

@@ -20,7 +20,7 @@ from ..rendering.remote import media_in
 from ..rendering.renderer import Renderer
 from ..routing.messages import RouteRequest
 from ..telemetry.telemetry import MAX_TEXT
-from ..tenants.priority import priority_of
+from ..tenants import priority
 from .admission import Admission
 from .editing import Editor
 from .transport import Accepted, ProxiedRequest
@@ -135,7 +135,7 @@ class Intake:
             prompts = [] if media is None else [prompt._replace(mm=media) for prompt in prompts]
         routing.api, routing.prompts = api, prompts
         routing.may_be_longer = error is not None and error.reason in OF_UNKNOWN_LENGTH
-        routing.priority = priority_of(header(http, b"x-vllm-priority"), fields)
+        routing.priority = priority.priority_of(header(http.scope, priority.HEADER), fields)
         if request.tenant:
             routing.priority = max(routing.priority, request.tenant.config.min_priority)
             routing.choices = _choices_in(fields)

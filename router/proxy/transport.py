@@ -10,6 +10,7 @@ from starlette.types import Scope
 from ..engines.failures import Failure
 from ..engines.models import PodAddress
 from ..engines.stream_usage import UsageRemover
+from ..net.bodies import header
 from ..net.relay import Edit, HeaderChanges
 from ..net.upstream import Headers
 from ..rendering.prompt import Api
@@ -66,10 +67,7 @@ class ProxiedRequest:
 
     def authorization_for(self, pod: PodAddress) -> str | None:
         """The header for a call about this request. Only a tenant's borrows kvfold's own key."""
-        if self.tenant:
-            return pod.authorization
-        given = (value for name, value in self.scope["headers"] if name == b"authorization")
-        return next((str(value, "latin-1") for value in given), None)
+        return pod.authorization if self.tenant else header(self.scope, b"authorization")
 
     def reply_edit(self, status: int) -> Edit | None:
         return UsageRemover().edit if self.hides_usage and status == 200 else None
