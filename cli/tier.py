@@ -20,8 +20,11 @@ MIN_SIZE = 1 << 20
 
 tier = Typer()
 Listen = Annotated[
-    str,
-    Option(help="Where engines reach it. Over tcp://, no memory is shared and bytes go inline."),
+    str | None,
+    Option(
+        help=f"Where engines reach it: by default {addresses.DEFAULT_TIER}, or if that cannot be "
+        "made, under XDG_RUNTIME_DIR. Over tcp://, no memory is shared and bytes go inline."
+    ),
 ]
 KeyFile = Annotated[str | None, Option(help="Holds the shared key, which tcp:// needs.")]
 
@@ -30,9 +33,9 @@ KeyFile = Annotated[str | None, Option(help="Holds the shared key, which tcp:// 
 def serve_tier(
     context: Context,
     size: Annotated[str | None, Option(help="Of the pool, such as 8GiB.")] = None,
-    listen: Listen = addresses.DEFAULT_TIER,
+    listen: Listen = None,
     key_file: KeyFile = None,
-    events: Annotated[str | None, Option(help="Publish stores and evictions here.")] = None,
+    events: Annotated[str | None, Option(help="Publish events here, not where pods ask.")] = None,
     replay: Annotated[str | None, Option(help="Answer requests for past events here.")] = None,
     metrics: Annotated[str | None, Option(help="Serve Prometheus on this HOST:PORT.")] = None,
     socket_mode: Annotated[str, Option(help="Of ipc:// sockets; 660 lets a group in.")] = "600",
@@ -42,9 +45,11 @@ def serve_tier(
     if context.invoked_subcommand:
         context.obj = listen, key_file
         return
+    from ..tier.location import address_to_serve
     from ..tier.protocol import TierError
     from ..tier.server import Server, ServerSettings
 
+    listen = address_to_serve() if listen is None else listen
     given = {"--listen": listen, "--events": events, "--replay": replay, "--metrics": metrics}
     bound = {flag: _address(flag, text) for flag, text in given.items() if text is not None}
     if len(set(bound.values())) < len(bound):
@@ -85,8 +90,10 @@ def status(
     from ..tier import protocol
     from ..tier.access import key_for
     from ..tier.connection import Connection
+    from ..tier.location import running_tier
 
-    address = _address("--listen", listen or context.obj[0])
+    listen = listen or context.obj[0] or running_tier() or addresses.DEFAULT_TIER
+    address = _address("--listen", listen)
     try:
         key = key_for(address, key_file or context.obj[1], "--key-file")
         with closing(Connection(address, key=key)) as connection:
@@ -126,6 +133,14 @@ def _describe(found: "Status") -> str:
     for each in found.namespaces:
         chunks = f"{each.chunks:,} chunks of {each.chunk_tokens} tokens"
         lines.append(f"\n{each.model!r}, namespace {each.namespace}: {chunks}")
+        lines.append(
+            f"  {each.tokens:,} tokens held; the pool has room for {each.capacity_tokens:,}"
+        )
+        sockets = next((client.events for client in each.clients if client.events), None)
+        published = (
+            f"on {sockets.events}, replay on {sockets.replay or 'none'}" if sockets else "off"
+        )
+        lines.append(f"  events {published}")
         for client in each.clients:
             role = "lookups" if client.rank is None else f"rank {client.rank}, {client.transport}"
             lines.append(f"  {client.instance!r}: {role}")

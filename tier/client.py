@@ -51,6 +51,7 @@ class Client:
         rank: int = 0,
         timeout_s: float = TIMEOUT_S,
         key: SharedKey | None = None,
+        events_host: str | None = None,
     ) -> None:
         self.namespace = namespace
         self.transport: p.Transport | None = None  # None while there is no server
@@ -65,6 +66,7 @@ class Client:
             namespace.block_size,
             namespace.mla,
             rank if pages else None,
+            events_host=events_host,
         )
         self._link: _Link | None = None
         self._lock = threading.Lock()

@@ -9,6 +9,7 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from ..config.addresses import Endpoints
 from ..config.settings import MAX_GROUPS
 from .layout import BlockSize, Name, Ranks
 
@@ -54,7 +55,7 @@ class _Message(Struct, tag=True, array_like=True, forbid_unknown_fields=True):
     pass
 
 
-class Register(_Message):
+class Register(_Message, omit_defaults=True):
     instance: Name
     model: Name
     world_size: Ranks
@@ -63,6 +64,7 @@ class Register(_Message):
     mla: bool
     rank: Annotated[int, Meta(ge=0)] | None = None  # None for a client that only looks up
     mapping_id: bytes | None = None  # comes with the pool, if the client has mapped it
+    events_host: Name | None = None  # asks for events on the address that has the pod's own
 
 
 class Lookup(_Message):
@@ -123,6 +125,7 @@ class ClientStatus(Struct):
     instance: str
     rank: int | None
     transport: Transport
+    events: Endpoints | None = None  # where its namespace is published for it
 
 
 class NamespaceStatus(Struct):
@@ -131,6 +134,8 @@ class NamespaceStatus(Struct):
     chunk_tokens: int
     chunks: int
     clients: list[ClientStatus]
+    tokens: int = 0
+    capacity_tokens: int = 0  # if it had the pool to itself, and every part of each chunk
 
 
 class Counters(Struct):

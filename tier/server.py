@@ -18,6 +18,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from ..config import addresses
 from .access import key_for
 from .announcer import FLUSH_INTERVAL_S, Announcer
+from .event_sockets import EventSockets
 from .metrics import TierCollector
 from .pool import Pool, pool_socket_path
 from .protocol import MAX_INLINE_BYTES, Status, TierError
@@ -65,12 +66,16 @@ class Server:
                 raise TierError(f"each of {', '.join(paths)} must be a file of its own")
             for path in paths:
                 _refuse_if_taken(Path(path))
+            with _creating(paths, settings.socket_mode, stack):
+                self._events = EventSockets(self._bind(pool_path, stack))
+            stack.callback(self._events.close)
+            # Filling it takes a while, during which `kvfold pod-flags` must find the sockets.
             self._pool = Pool(settings.size)
             stack.callback(self._pool.close)
-            with _creating(paths, settings.socket_mode, stack):
-                publisher = self._bind(pool_path, stack)
-            self._announcer = Announcer(publisher.publish if publisher else None, BUFFER_STEPS // 2)
-            self._service = Service(self._pool.memory, self._announcer, settings.lease_s)
+            self._announcer = Announcer(self._events.publish, BUFFER_STEPS // 2)
+            self._service = Service(
+                self._pool.memory, self._announcer, settings.lease_s, self._events.open_for
+            )
             if settings.metrics:
                 self._serve_metrics(settings.metrics, stack)
             self._stack = stack.pop_all()
@@ -103,6 +108,8 @@ class Server:
                 if now >= next_tick:
                     next_tick = now + TICK_S
                     self._service.on_time(now)
+                    if not self._service.announces():
+                        self._events.close()
                 self._announcer.flush(now, time.time())
 
     def status(self) -> Status:
@@ -187,7 +194,6 @@ def _creating(paths: list[str], mode: int, stack: contextlib.ExitStack) -> Itera
     mask = os.umask(0o777 & ~(mode | mode >> 2 & 0o111))
     try:
         for path in map(Path, paths):
-            _refuse_if_taken(path)  # again, since filling the pool takes a while
             path.parent.mkdir(parents=True, exist_ok=True)
             path.unlink(missing_ok=True)
             stack.callback(path.unlink, missing_ok=True)

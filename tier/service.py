@@ -1,11 +1,12 @@
 """Answers the tier's clients. It is a state machine with no I/O and no clock of its own."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import msgspec
 
+from ..config.addresses import Endpoints
 from . import protocol as p
 from .allocator import rounded
 from .announcer import Announcer
@@ -40,7 +41,15 @@ class Session:
 
 
 class Service:
-    def __init__(self, pool: memoryview, announcer: Announcer, lease_s: float) -> None:
+    def __init__(
+        self,
+        pool: memoryview,
+        announcer: Announcer,
+        lease_s: float,
+        events_for: Callable[[str | None], Endpoints | None] | None = None,
+    ) -> None:
+        """With `events_for`, a namespace is announced only for clients that it gives sockets."""
+        self._events_for = events_for
         self.mapping_ids: set[bytes] = set()  # of those who have the pool mapped
         self._pool, self._announcer, self._lease_s = pool, announcer, lease_s
         self._catalog = Catalog(len(pool), announcer.removed)
@@ -87,6 +96,11 @@ class Service:
         used = {session.cache for session in self._sessions.values()}
         self._caches = {k: s for k, s in self._caches.items() if s.chunks or s in used}
 
+    def announces(self, cache: NamespaceCache | None = None) -> bool:
+        """Return whether events are due for a client of that namespace, or of any."""
+        sessions = (each for each in self._sessions.values() if cache in (None, each.cache))
+        return any(each.status.events or not self._events_for for each in sessions)
+
     def status(self) -> p.Status:
         allocator, sessions = self._catalog.allocator, self._sessions.values()
         namespaces = [
@@ -96,6 +110,10 @@ class Service:
                 cache.namespace.block_size,
                 len(cache.chunks),
                 [session.status for session in sessions if session.cache is cache],
+                len(cache.chunks) * cache.namespace.block_size,
+                allocator.size
+                // max(1, _chunk_bytes(cache.namespace))
+                * cache.namespace.block_size,
             )
             for digest, cache in self._caches.items()
         ]
@@ -134,9 +152,7 @@ class Service:
     def _register(self, peer: bytes, request: p.Register, now: float) -> p.Registered:
         namespace = _namespace_of(request)
         size = self._catalog.allocator.size
-        ranks = range(0, namespace.world_size, namespace.world_size // namespace.copies)
-        needed = sum(rounded(part) for rank in ranks for part in namespace.part_bytes(rank))
-        if needed > size:
+        if (needed := _chunk_bytes(namespace)) > size:
             raise TierError(f"one chunk takes {needed} bytes, and --size is only {size}")
         if request.mapping_id is not None and request.mapping_id not in self.mapping_ids:
             raise TierError("the pool that this client has mapped is not this server's")
@@ -149,8 +165,12 @@ class Service:
             request.instance, request.rank, "none" if request.rank is None else transport
         )
         cache = self._caches.setdefault(namespace.digest, NamespaceCache(namespace))
+        status.events = self._events_for(request.events_host) if self._events_for else None
+        was_announced = self.announces(cache)
         session = self._sessions[peer] = Session(status, cache, request.mapping_id, now)
-        self._announcer.open(cache)
+        if self.announces(cache) and not was_announced:
+            self._announcer.open(cache)
+            self._announcer.stored(list(cache.chunks.values()))  # any that came unannounced
         joined = "%s: registered for %r in namespace %s; transport: %s"
         log.info(joined, _label(session), namespace.model, namespace.digest, status.transport)
         return p.Registered(namespace.digest, status.transport)
@@ -160,7 +180,7 @@ class Service:
         log.info("%s: gone", _label(session))
         if session.lease:
             session.lease.abandon()
-        if not any(other.cache is session.cache for other in self._sessions.values()):
+        if not self.announces(session.cache):
             self._announcer.close(session.cache)
 
     def _look_up(self, session: Session, hashes: list[bytes]) -> p.Found:
@@ -257,6 +277,11 @@ class Service:
 def _label(session: Session) -> str:
     status = session.status
     return f"client {status.instance!r}" + ("" if status.rank is None else f" rank {status.rank}")
+
+
+def _chunk_bytes(namespace: Namespace) -> int:
+    ranks = range(0, namespace.world_size, namespace.world_size // namespace.copies)
+    return sum(rounded(part) for rank in ranks for part in namespace.part_bytes(rank))
 
 
 def _namespace_of(request: p.Register) -> Namespace:

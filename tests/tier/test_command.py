@@ -99,6 +99,8 @@ def test_status_and_metrics_tell_the_same(start_tier, start_engine):
     assert "384.0KiB of 4.0MiB used" in told
     assert "128 of 160 tokens looked up were found" in told
     assert "4 chunks of 32 tokens" in told
+    assert "128 tokens held; the pool has room for 1,344" in told  # 42 chunks of 96 KiB
+    assert [status["namespaces"][0][key] for key in ("tokens", "capacity_tokens")] == [128, 1344]
 
     page = httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text
     samples = [each for family in text_string_to_metric_families(page) for each in family.samples]
