@@ -129,6 +129,13 @@ class Indexer:
                     del self._tier_users[endpoints]
         pod.tier = tier
 
+    def change_tier(self, pod: FollowedPod, tier: Endpoints | None) -> None:
+        """Do as `set_tier`, and tell any recording."""
+        self.set_tier(pod, tier)
+        if self._recorders and pod.subscription:
+            name = tier.events if tier else None
+            self._run(partial(self._recorders.note_tier, pod.subscription.sequencer, name))
+
     def set_weights(self, weights: MediumWeights) -> None:
         self._index.set_weights(weights)
 

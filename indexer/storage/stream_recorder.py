@@ -50,6 +50,10 @@ class StreamRecorder:
     def note_resumed(self) -> None:
         self._recorder.add(self.state())
 
+    def note_tier(self, tier: str | None) -> None:
+        self._tier = tier
+        self._recorder.add([self.declaration()])
+
     def note_reachability(self) -> None:
         if self.is_tier and self.sequencer.is_current() != self._was_reachable:
             self._recorder.add([self.declaration()])
@@ -110,6 +114,10 @@ class StreamRecorders:
         if stream := self._streams.pop(sequencer, None):
             sequencer.observer = None
             self._recorder.add([RemovedRecord(**stream.identity, t=time.time())])
+
+    def note_tier(self, sequencer: Sequencer[Any], tier: str | None) -> None:
+        if stream := self._streams.get(sequencer):
+            stream.note_tier(tier)
 
     def add_checkpoint(self) -> None:
         """Add all that a replay needs in order to begin here."""
