@@ -8,6 +8,9 @@ from urllib.parse import SplitResult, urlsplit
 MAX_PORT = 65535
 MAX_SOCKET_PATH = 107
 DEFAULT_TIER = "ipc:///run/kvfold/tier"
+WILDCARDS = ("*", "0.0.0.0", "::")
+# In a pod's /metrics. vLLM manages only the metrics whose names have its prefix.
+TIER_PORT_METRIC = "vllm:kvfold_tier_port"
 
 
 class Endpoints(NamedTuple):
@@ -57,7 +60,7 @@ def join(host: str, port: object) -> str:
 
 def names_no_host(endpoint: str) -> bool:
     """Return whether the host is a wildcard, which one can bind but not connect to."""
-    return urlsplit(endpoint).hostname in ("*", "0.0.0.0", "::")
+    return urlsplit(endpoint).hostname in WILDCARDS
 
 
 @lru_cache

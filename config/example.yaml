@@ -13,7 +13,7 @@ pods:
     events: tcp://127.0.0.1:5567
     replay: tcp://127.0.0.1:5568
 
-  # A pod with the cache tier's connector gets credit for what the tier holds.
+  # A pod names its own cache tier. One that is on another host must be named here.
   - url: http://127.0.0.1:8003
     tier: tcp://127.0.0.1:5600
     tier_replay: tcp://127.0.0.1:5601

@@ -12,6 +12,7 @@ from ..router.rendering.families import EXTRAS
 from .probing import Evidence, ModelNotServed, RankEvidence
 
 DEFAULT_PORT = 5557
+SET_TIER = "set the pod's `tier` to the --events address of the `kvfold tier` that it uses"
 
 
 class Verdict(NamedTuple):
@@ -49,6 +50,8 @@ def diagnose(pod: Evidence) -> Iterator[Finding]:
         yield Finding("images", None, url, images_rendered(pod))
     if pod.tier:
         yield Finding("tier", None, pod.tier, tier_in_use(pod))
+    elif pod.tier_error:
+        yield Finding("tier", None, url, Verdict("fail", pod.tier_error, SET_TIER))
     elif pod.has_connector:
         yield Finding("tier", None, url, connector_known(pod))
 
@@ -251,7 +254,7 @@ def prediction_holds(rank: RankEvidence, stores: bool) -> Verdict:
 
 
 def tier_in_use(pod: Evidence) -> Verdict:
-    fix = "set the pod's `tier` to the --events address of the `kvfold tier` that it uses"
+    fix = SET_TIER if pod.config.tier else f"open the port, or {SET_TIER}"
     if not pod.tier_listens:
         return Verdict("fail", "no publisher answers there", fix)
     if pod.tier_has_probe:
@@ -259,7 +262,7 @@ def tier_in_use(pod: Evidence) -> Verdict:
     if not any(rank.was_probed for rank in pod.ranks):
         return Verdict("unknown", "it accepts subscribers, but no probe was sent")
     if not pod.has_connector:
-        fix = "start the pod with the tier's connector in --kv-transfer-config"
+        fix = "start the pod with $(kvfold pod-flags), which adds the tier's --kv-transfer-config"
     return Verdict("fail", "the pod is not connected to it: it did not store the probe", fix)
 
 
@@ -267,7 +270,10 @@ def connector_known(pod: Evidence) -> Verdict:
     announces_offloads = any(medium != "GPU" for rank in pod.ranks for medium in rank.cache.blocks)
     if pod.config.role != "both" or announces_offloads:
         return Verdict("ok", "its KV connector needs no `tier`")
-    fix = "set the pod's `tier` to the --events address of `kvfold tier`, or else set its `role`"
+    fix = (
+        "start the pod with $(kvfold pod-flags), and see that `kvfold tier status` lists it with "
+        "events on; or else set its `tier`, or for another connector its `role`"
+    )
     return Verdict("fail", "it has a KV connector, whose blocks kvfold does not see", fix)
 
 
@@ -291,7 +297,8 @@ def _events_fix(rank: RankEvidence) -> str:
         "endpoint": f"tcp://*:{port}",
         "replay_endpoint": f"tcp://*:{replay - rank.dp_rank if replay else port + 100}",
     }
-    return f"start the pod with --kv-events-config '{json.dumps(config, separators=(',', ':'))}'"
+    flag = f"--kv-events-config '{json.dumps(config, separators=(',', ':'))}'"
+    return f"start the pod with $(kvfold pod-flags), or with {flag}"
 
 
 def _lacking(group: Group) -> str | None:

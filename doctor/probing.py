@@ -24,6 +24,7 @@ from ..router.engines.client import (
     tier_endpoints,
 )
 from ..router.engines.models import ModelCard
+from ..router.engines.tier import ForeignTier, reported_tier
 from ..router.net.upstream import ConnectionPool
 from ..router.rendering.errors import RenderError
 from ..router.rendering.prompt import Api, render
@@ -108,6 +109,7 @@ class Evidence:
     sources_error: str | None = None
     ranks: list[RankEvidence] = field(default_factory=list)
     tier: str | None = None
+    tier_error: str | None = None  # why the one that the pod names is not followed
     tier_listens: bool = False
     tier_has_probe: bool = False
     has_connector: bool = False  # it has looked outside its own cache for a prompt
@@ -142,7 +144,8 @@ async def examine(
         own = reported[dp_rank].events if dp_rank in reported else None
         cache = index.add_pod(config.name, f"rank {dp_rank}", groups=config.groups)
         evidence.ranks.append(RankEvidence(dp_rank, endpoints, own, cache))
-    evidence.tier, _ = tier_endpoints(config) or (None, None)
+    tier = tier_endpoints(config) or await _ask_for_tier(client, evidence)
+    evidence.tier = tier.events if tier else None
     async with (
         event_probe.listening(evidence.tier) if evidence.tier else contextlib.nullcontext() as tiers
     ):
@@ -180,6 +183,17 @@ async def _describe_pod(client: EngineClient, evidence: Evidence) -> dict[int, E
     except PodError as error:
         evidence.sources_error = str(error)
         return {}
+
+
+async def _ask_for_tier(client: EngineClient, evidence: Evidence) -> Endpoints | None:
+    try:
+        page = await client.metrics() if evidence.card else b""
+        return reported_tier(page, client.url, [rank.endpoints for rank in evidence.ranks])
+    except ForeignTier as error:
+        evidence.tier_error = str(error)
+    except PodError:
+        pass
+    return None
 
 
 async def _check_tier(

@@ -2,6 +2,8 @@
 
 import ipaddress
 import logging
+import re
+from collections.abc import Callable
 
 from ..config import addresses
 from ..config.addresses import Endpoints
@@ -54,6 +56,14 @@ class EventSockets:
             log.info("events on %s, replay on %s, as a pod asks", opened.events, opened.replay)
         elif host != self._host:
             raise TierError(f"other pods have them on {self._host}")
+
+
+def host_bound_by(endpoint: str, node_ip: Callable[[], str]) -> str | None:
+    """Return the address on which vLLM listens for that `endpoint`, if it listens on TCP."""
+    if endpoint == "tcp://*:0":
+        return None if (host := node_ip()) in addresses.WILDCARDS else host
+    found = re.fullmatch(r"tcp://(?:(\*)|\[::ffff:([\d.]+)\]):\d+", endpoint)
+    return found[1] or found[2] if found else None
 
 
 def _checked(host: str) -> str:

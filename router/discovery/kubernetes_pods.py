@@ -125,7 +125,8 @@ class Members:
                 None if described.is_ready() else "Kubernetes says that it is not ready"
             )
         elif described.is_ready():
-            self._own[name] = uid, self._fleet.add(config)
+            pod = self._fleet.add(config)
+            pod.node, self._own[name] = described.status.host_ip or None, (uid, pod)
         return None
 
     def remove(self, name: str) -> None:

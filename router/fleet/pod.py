@@ -13,6 +13,7 @@ from ...indexer.service.indexer import Indexer
 from ..engines import client
 from ..engines.client import EngineClient, KeyRefused, LocalError, PodError
 from ..engines.models import ModelCard, PodAddress
+from ..engines.tier import ForeignTier, reported_tier
 from ..scheduling.target import Target
 from .health import Health
 from .outliers import FailureStats
@@ -84,11 +85,15 @@ class Pod:
         self.needs_key = False
         self.accepted_key: str | None = None  # kvfold's `Authorization`, if the pod takes it
         self.pinned: dict[int, Endpoints] = {}  # by rank; these overrule all others
+        self.node: str | None = None  # its node's address, if discovery knows it
         self.probed = asyncio.Event()
         self.described_at = float("-inf")
         self.on_change = on_change
         self._indexer = indexer
-        self._tier: Endpoints | None = None
+        self._tier: Endpoints | None = None  # that is followed
+        self._reported_tier: Endpoints | None = None
+        self._tier_problem: str | None = None
+        self._is_closed = False
         self._unready_for: str | None = None
         self._reported: dict[int, Endpoints] = {}  # by the pod itself
         self._take_cards([])
@@ -116,6 +121,7 @@ class Pod:
                 of_events = self._indexer.fill_status(engine.followed, entry)
                 of_engine = engine.problem(time.monotonic()) if self.healthy else None
                 entry.healthy, entry.problem = engine in in_service, of_engine or own or of_events
+                entry.problem = entry.problem or self._tier_problem
                 if not (config.url or entry.subscribed) and entry.last_seq is None:
                     entry.healthy = False  # it has given no sign of life
                 entry.in_flight, entry.shared_in_flight = engine.in_flight, engine.shared_requests
@@ -152,6 +158,24 @@ class Pod:
         if self.healthy:
             self.report(None)
 
+    def learn_tier(self, page: bytes) -> None:
+        """Follow the tier that this page of its /metrics names, unless the settings name one."""
+        if self.config.tier or self._is_closed:
+            return
+        own = [engine.followed.endpoints for engine in self.engines.values()]
+        try:
+            tier, problem = reported_tier(page, self.address.url, own, self.node), None
+        except ForeignTier as error:
+            tier, problem = None, f"{error}; set this pod's `tier`"
+        if problem and problem != self._tier_problem:
+            log.warning("pod %s: %s", self.name, problem)
+        self._tier_problem = problem
+        if tier != self._reported_tier:
+            uses = f"the cache tier at {tier.events}" if tier else "no cache tier"
+            log.info("pod %s: uses %s", self.name, uses)
+            self._reported_tier = tier
+            self._follow()
+
     def describe_again(self) -> None:
         """Ask what it serves at its next health check."""
         self.described_at = float("-inf")
@@ -166,6 +190,7 @@ class Pod:
                     self.on_change()
 
     def close(self) -> None:
+        self._is_closed = True
         for engine in self.engines.values():
             self._indexer.unfollow(engine.followed)
         if self._tier:
@@ -194,7 +219,7 @@ class Pod:
         if self.model is None:
             raise PodError(f"{pod_client.url}/v1/models lists no model; set this pod's `model`")
 
-        problem = "its KV events are off; start it with --kv-events-config"
+        problem = "its KV events are off; start it with $(kvfold pod-flags), or --kv-events-config"
         if not (self.config.events and self.config.dp_size):
             try:
                 self._reported = await pod_client.sources()
@@ -245,13 +270,20 @@ class Pod:
             for rank, (events, replay) in self.pinned.items():
                 wanted[rank] = Endpoints(events, replay or (own.get(rank) or (None, None))[1])
         kept = {rank: engine.followed for rank, engine in self.engines.items()}
+        tier, groups = client.tier_endpoints(self.config) or self._reported_tier, self.config.groups
         for rank, old in list(kept.items()):
-            if rank not in wanted or (old.model, old.endpoints) != (model, wanted[rank]):
+            is_same = rank in wanted and (old.model, old.endpoints) == (model, wanted[rank])
+            # A rank with no events has a cache only while it has a tier.
+            if not is_same or (old.tier != tier and not old.endpoints):
                 self._indexer.unfollow(kept.pop(rank), will_return=True)
-        tier, groups = client.tier_endpoints(self.config), self.config.groups
+            elif old.tier != tier:
+                self._indexer.change_tier(old, tier)
         for rank in sorted(wanted.keys() - kept.keys()):
             kept[rank] = self._indexer.follow(self.name, rank, model, wanted[rank], groups, tier)
         self.set_engines([kept[rank] for rank in wanted])
-        if tier and not self._tier:
-            self._indexer.follow_tier(tier)
+        if tier != self._tier:
+            if self._tier:
+                self._indexer.unfollow_tier(self._tier)
+            if tier:
+                self._indexer.follow_tier(tier)
             self._tier = tier

@@ -163,6 +163,7 @@ class _Probes:
             try:
                 page = await self._client().metrics() if pod.healthy else b""
                 self._take_loads(loads_by_rank(page, len(pod.engines) or 1))
+                pod.learn_tier(page)
             except LocalError:
                 continue
             except Exception as error:  # an engine that slept is taken to sleep on

@@ -13,7 +13,7 @@ from kvfold.replay.pod.vocabulary import CHAT_TEMPLATE, write_tokenizer
 from tests.ports import free_ports
 from tests.proxying import text_page
 from tests.router.rendering.tiny_model import write_model
-from tests.scripted import ScriptedPod, source_of, usage
+from tests.scripted import ScriptedPod, port_of, source_of, usage
 from tests.servers import run_kvfold
 from tests.wire import group, stored
 
@@ -181,6 +181,21 @@ def test_a_tier_passes_only_if_the_pod_is_connected_to_it(doctor, a, b, stores_p
     tier = doctor(a.config | {"tier": b.publisher.events})["tier"]
     assert tier["status"] == ("ok" if stores_probe else "fail")
     assert stores_probe or "--kv-transfer-config" in tier["fix"]
+
+
+@pytest.mark.parametrize(("host", "status"), [("0.0.0.0", "ok"), ("elsewhere", "fail")])
+def test_the_tier_that_a_pod_names_is_checked(doctor, a, b, host, status):
+    async def reply(request):
+        if isinstance(ids := (await request.json()).get("prompt"), list):
+            for pod in (a, b):
+                pod.publish(stored([1], ids[:16]))
+        return web.json_response({})
+
+    sample = f'vllm:kvfold_tier_port{{host="{host}",socket="events"}} {port_of(b.publisher.events)}'
+    a.reply, a.pages["/metrics"] = reply, text_page(sample)
+    tier = doctor(a.url)["tier"]
+    assert tier["status"] == status
+    assert status == "ok" or "elsewhere, which is not the pod's host" in tier["detail"]
 
 
 @pytest.mark.parametrize(

@@ -153,6 +153,7 @@ def test_nothing_is_stored_with_prefix_caching_off(simulate):
         ({"kv_transfer_config.kv_connector_extra_config": {"tier": 5}}, "must be a string"),
         ({"kv_transfer_config.kv_connector_extra_config": {"tier": "http://x"}}, "that 'tier'"),
         ({"kv_transfer_config.kv_connector_extra_config": {"tier": "127.0.0.1:1"}}, "'key_file'"),
+        ({"kv_transfer_config.kv_connector_extra_config": {"events": "on"}}, "only be 'auto'"),
         ({"parallel_config.decode_context_parallel_size": 2}, "--decode-context-parallel-size"),
         ({"parallel_config.prefill_context_parallel_size": 2}, "--prefill-context-parallel-size"),
         ({"parallel_config.nnodes": 2}, "--nnodes"),

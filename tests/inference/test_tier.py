@@ -102,7 +102,7 @@ def test_doctor_knows_whether_a_pod_is_given_its_tier(first, tier, start_publish
         return next(each["status"] for each in map(json.loads, lines) if each["check"] == "tier")
 
     assert (status(tier=tier.events), status(tier=start_publisher().events)) == ("ok", "fail")
-    assert status() == "fail"
+    assert status() == "ok"  # the pod names it
 
 
 def test_a_corrupted_pool_would_be_noticed(first, second, tier):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from kvfold.tier.event_sockets import host_bound_by
 from tests.servers import wait_until
 from tests.tier.plain import plain_tier
 from tests.tier.rig import namespace, text
@@ -78,3 +79,18 @@ def test_the_flag_overrules_the_pods(start_tier, start_engine):
     start_engine(tier)
     assert {client.events for client in tier.clients()} == {(tier.events, tier.replay)}
     assert listening(tier) == ["0100007F"] * 2
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "node_ip", "host"),
+    [
+        ("tcp://*:0", "10.0.0.5", "10.0.0.5"),
+        ("tcp://*:0", "0.0.0.0", None),
+        ("tcp://*:5557", "10.0.0.5", "*"),
+        ("tcp://[::ffff:127.0.0.1]:5557", "10.0.0.5", "127.0.0.1"),
+        ("tcp://0.0.0.0:5557", "10.0.0.5", None),  # vLLM connects to it
+        ("ipc:///run/events", "10.0.0.5", None),
+    ],
+)
+def test_a_pod_asks_only_for_the_address_that_it_listens_on(endpoint, node_ip, host):
+    assert host_bound_by(endpoint, lambda: node_ip) == host

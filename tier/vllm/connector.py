@@ -2,9 +2,11 @@
 
 import contextlib
 import logging
+import weakref
 from collections.abc import Iterator
 
 import torch
+from prometheus_client import Gauge
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -12,6 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
     SupportsHMA,
 )
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -20,6 +23,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from ..planner import BlockIds
+from ..ports_gauge import PortsGauge
 from ..weights import FilesChanged
 from . import engine, release
 from .faults import suppress_and_log
@@ -41,6 +45,11 @@ def _or_without_the_tier() -> Iterator[None]:
             raise
         is_foreseen = isinstance(error, engine.Unsupported | Unshareable | FilesChanged)
         log.warning("running without the tier: %s", error, exc_info=not is_foreseen)
+
+
+class _Metrics(KVConnectorPromMetrics):
+    def observe(self, transfer_stats_data: dict[str, object], engine_idx: int = 0) -> None:
+        """The engines send no figures."""
 
 
 class KvfoldConnector(KVConnectorBase_V1, SupportsHMA):
@@ -82,6 +91,27 @@ class KvfoldConnector(KVConnectorBase_V1, SupportsHMA):
             if self._scheduler:
                 self._scheduler.client.close()
         self._worker = self._scheduler = None
+
+    # In the API server
+
+    @classmethod
+    def build_prom_metrics(
+        cls,
+        vllm_config: VllmConfig,
+        metric_types: dict[type, type],
+        labelnames: list[str],
+        per_engine_labelvalues: dict[int, list[object]],
+    ) -> KVConnectorPromMetrics | None:
+        """Name the tier in /metrics, unless it is on tcp:// and so may be on another host."""
+        with suppress_and_log("naming the tier in /metrics"):
+            if (address := engine.address_of(vllm_config)).startswith("ipc://"):
+                given = vllm_config, metric_types, labelnames, per_engine_labelvalues
+                metrics, instance = _Metrics(*given), vllm_config.kv_transfer_config.engine_id
+                engines = len(per_engine_labelvalues)
+                gauge = PortsGauge(metric_types[Gauge], address, instance, engines)
+                weakref.finalize(metrics, gauge.close)
+                return metrics
+        return None
 
     # In the scheduler
 

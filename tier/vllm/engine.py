@@ -8,6 +8,7 @@ from typing import Literal
 
 import vllm
 from vllm.config import VllmConfig
+from vllm.utils.network_utils import get_ip
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 from vllm.v1.request import Request
@@ -16,12 +17,13 @@ from ...config import addresses
 from ...config.fields import nearest
 from ..access import SharedKey, key_for
 from ..client import Client
+from ..event_sockets import host_bound_by
 from ..layout import Group, Namespace
 from ..pages import Pages
 from ..protocol import Content, TierError
 from . import identity, release
 
-OPTIONS = ("tier", "key_file", "namespace")
+OPTIONS = ("tier", "key_file", "namespace", "events")
 # Their KV for a block depends on the token after it.
 DRAFTS_THAT_READ_AHEAD = ("eagle", "eagle3", "mtp", "dflash", "dspark")
 # By the name of a group's spec (up to 0.34) or manager. A subclass may have rules of its own.
@@ -49,6 +51,8 @@ def address_of(config: VllmConfig) -> str:
             raise Unsupported(f"the option {key!r}; {hint or 'it has ' + ', '.join(OPTIONS)}")
         if not isinstance(value, str):
             raise Unsupported(f"{value!r} as its {key!r}, which must be a string")
+    if options.get("events", "auto") != "auto":
+        raise Unsupported(f"{options['events']!r} as its 'events', which can only be 'auto'")
     try:
         return addresses.zmq_endpoint(options.get("tier", addresses.DEFAULT_TIER))
     except ValueError as error:
@@ -67,7 +71,16 @@ def connect(
     config: VllmConfig, namespace: Namespace, pages: Pages | None = None, rank: int = 0
 ) -> Client:
     instance = config.kv_transfer_config.engine_id
-    return Client(address_of(config), instance, namespace, pages, rank, key=key_of(config))
+    address, key, host = address_of(config), key_of(config), events_host_of(config)
+    return Client(address, instance, namespace, pages, rank, key=key, events_host=host)
+
+
+def events_host_of(config: VllmConfig) -> str | None:
+    """Return the address of the pod's own events, if the tier is to publish there too."""
+    own, options = config.kv_events_config, config.kv_transfer_config.kv_connector_extra_config
+    publishes = own and own.enable_kv_cache_events and own.publisher == "zmq"
+    is_asked = "events" in options and address_of(config).startswith("ipc://")
+    return host_bound_by(own.endpoint, get_ip) if publishes and is_asked else None
 
 
 def refuse_unsupported(config: VllmConfig) -> None:

@@ -1,0 +1,46 @@
+import pytest
+
+from kvfold.config.addresses import Endpoints
+from kvfold.router.engines.tier import ForeignTier, reported_tier
+
+OWN = [None, Endpoints("tcp://10.0.0.5:40001")]
+
+
+def page(host, events="5600.0", replay="5601.0"):
+    lines = [
+        f'vllm:kvfold_tier_port{{host="{host}",socket="{socket}"}} {port}\n'
+        for socket, port in {"events": events, "replay": replay}.items()
+    ]
+    return "".join(lines).encode()
+
+
+@pytest.mark.parametrize(
+    ("host", "url", "node", "reached"),
+    [
+        ("0.0.0.0", "http://pod:8000", None, "pod"),
+        ("0.0.0.0", "http://pod:8000", "10.9.9.9", "10.9.9.9"),
+        ("::", "http://[fd00::1]:8000", None, "[fd00::1]"),
+        ("10.0.0.5", "http://pod:8000", "10.9.9.9", "10.0.0.5"),
+        ("10.9.9.9", "http://pod:8000", "10.9.9.9", "10.9.9.9"),
+        ("127.0.0.1", "http://localhost:8000", None, "127.0.0.1"),
+    ],
+)
+def test_a_tier_is_on_a_host_of_the_pod(host, url, node, reached):
+    expected = f"tcp://{reached}:5600", f"tcp://{reached}:5601"
+    assert reported_tier(page(host), url, OWN, node) == expected
+
+
+@pytest.mark.parametrize("host", ["10.0.0.6", "127.0.0.1", "other.example"])
+def test_any_other_host_is_refused(host):
+    with pytest.raises(ForeignTier, match=host):
+        reported_tier(page(host), "http://pod:8000", OWN, "10.9.9.9")
+
+
+@pytest.mark.parametrize("port", ["0.0", "65536.0", "-1.0", "5600.5", "NaN", "1e+06", ""])
+def test_what_is_no_port_names_no_tier(port):
+    assert reported_tier(page("0.0.0.0", events=port), "http://pod:8000", OWN) is None
+
+
+def test_an_earlier_tier_s_samples_are_passed_over_and_replay_may_be_missing():
+    both = page("10.0.0.5", replay="0.0") + page("10.0.0.6", "0.0", "0.0")
+    assert reported_tier(both, "http://pod:8000", OWN) == ("tcp://10.0.0.5:5600", None)
