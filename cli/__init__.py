@@ -16,6 +16,7 @@ from .demo import demo
 from .doctor import doctor
 from .drain import drain, uncordon
 from .inspect import inspect
+from .pod_flags import pod_flags
 from .process import BAD_INPUT, drop_unknown_propagators
 from .record import record
 from .replay import replay
@@ -31,6 +32,7 @@ app = typer.Typer(
 )
 for command in (serve, demo, doctor, drain, uncordon, record, report, simulate, replay, inspect):
     app.command()(command)
+app.command()(pod_flags)
 app.add_typer(tier, name="tier")
 
 

@@ -85,7 +85,9 @@ def test_its_commands_exist(page):
     for line in code(page):
         for target in re.findall(r"(?:^| )make ([\w-]+)", line.partition(" # ")[0]):
             assert target in targets
-        for name, rest in re.findall(r"(?:^|\| )(kvfold (?:tier status|[a-z]+))([^|#]*)", line):
+        for name, rest in re.findall(
+            r"(?:^|\| |\$\()(kvfold (?:tier status|[a-z][a-z-]*))([^|#]*)", line
+        ):
             known = {"--help", *public.flags(commands[name])}
             assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", rest)) <= known, line
 

@@ -61,12 +61,15 @@ class EnginePod:
         command = [engine / "venv/bin/vllm", "serve", engine / model, *usual.split(), *flags]
         with self.log.open("a") as output:
             self._process = subprocess.Popen(
-                [*command, "--kv-events-config", json.dumps(publisher)],
+                self.command_line(command, publisher),
                 env=os.environ | environment,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
             )
+
+    def command_line(self, command, publisher):
+        return [*command, "--kv-events-config", json.dumps(publisher)]
 
     def is_up(self):
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -136,13 +139,13 @@ def wait_until_up(*pods):
 
 
 @contextlib.contextmanager
-def running_pods(layouts, logs, flags=(), first_flags=(), **options):
+def running_pods(layouts, logs, flags=(), first_flags=(), kind=EnginePod, **options):
     """Only the first pod gets `first_flags`."""
     ports = free_ports(3 * len(layouts))
     with contextlib.ExitStack() as stack:
         pods = []
         for number, layout in enumerate(layouts):
-            pods.append(EnginePod(layout, ports[number :: len(layouts)], logs / f"{number}.log"))
+            pods.append(kind(layout, ports[number :: len(layouts)], logs / f"{number}.log"))
             pods[-1].start(flags=[*flags, *(() if number else first_flags)], **options)
             stack.callback(pods[-1].kill)
         wait_until_up(*pods)
