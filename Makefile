@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build proto demo lint test test-dashboard test-engine test-tier test-cluster test-install
 .PHONY: test-sanitized fuzz fuzz-api soak limits bench bench-live bench-tier bench-cluster bench-routing
-.PHONY: bench-fairness clean
+.PHONY: bench-fairness wheel clean
 
 build: .venv/.built .venv/.built-for-tests
 
@@ -41,6 +41,9 @@ build/protoc/.installed:
 proto: build build/protoc/.installed
 	build/protoc/bin/python -m grpc_tools.protoc -Ikvfold=. --python_out=build/import-root \
 		kvfold/router/api/envoy/extproc.proto
+
+wheel:
+	PYTHON=$(PYTHON) deploy/build-wheel dist
 
 demo: build
 	$(BIN)/kvfold demo $(ARGS)
