@@ -53,6 +53,7 @@ autoscaling:
   maxReplicas: 8
 
 # It shares a folder of the node with the engines, which the restricted Pod Security level forbids.
+# The gateways learn it from the pods that use it. docs/kubernetes.md has those pods' settings.
 tier:
   enabled: false
   size: 8Gi
