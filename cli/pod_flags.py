@@ -20,6 +20,9 @@ def pod_flags(
     ] = None,
     no_tier: Annotated[bool, Option("--no-tier", help="Use none, even if one runs.")] = False,
     key_file: Annotated[Path | None, Option(help="Holds the key of a --tier on tcp://.")] = None,
+    namespace: Annotated[
+        str | None, Option(help="Share chunks only with pods that have the same.")
+    ] = None,
     events_port: Annotated[
         int | None,
         Option(
@@ -46,7 +49,7 @@ def pod_flags(
     events = replay = flags.ANY_PORT
     if events_port:
         events, replay = f"tcp://*:{events_port}", f"tcp://*:{events_port + REPLAY_OFFSET}"
-    print(*flags.pod_flags(events, replay, tier, key))
+    print(*flags.pod_flags(events, replay, tier, key, namespace))
 
 
 def _checked(tier: str, key_file: str | None) -> str:

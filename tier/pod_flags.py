@@ -8,13 +8,17 @@ ANY_PORT = "tcp://*:0"  # vLLM takes a free port on the node's address, and repo
 _SHELL_EXPANDS = re.compile(r"[ *?\[\]]")
 
 
-def pod_flags(events: str, replay: str, tier: str | None, key_file: str | None = None) -> list[str]:
+def pod_flags(
+    events: str, replay: str, tier: str | None, key_file: str | None, namespace: str | None
+) -> list[str]:
     """Return words that a shell neither splits nor takes for patterns."""
     publisher = {"enable_kv_cache_events": True, "endpoint": events, "replay_endpoint": replay}
     flags = ["--enable-prompt-tokens-details", "--kv-events-config", _word(publisher)]
     if tier is None:
         return flags
     options = {"key_file": key_file} if key_file else {"events": "auto"}
+    if namespace is not None:
+        options["namespace"] = namespace
     connector = {
         "kv_connector": "KvfoldConnector",
         "kv_connector_module_path": "kvfold.tier.vllm",

@@ -69,6 +69,11 @@ def test_a_shell_leaves_the_words_as_they_are(shell, tmp_path):
     assert options_in(words)["tier"] == address
 
 
+def test_a_namespace_goes_to_the_connector():
+    words = printed("--tier=ipc://tier", "--namespace=team a").stdout.split()
+    assert options_in(words) == {"tier": "ipc://tier", "events": "auto", "namespace": "team a"}
+
+
 def test_fixed_ports_and_a_tier_on_tcp(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "key").write_text("k" * 32)
