@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
+import zmq
 from prometheus_client import Gauge
 
 from ..config.addresses import TIER_PORT_METRIC, Endpoints
@@ -38,7 +39,7 @@ class PortsGauge:
     def _run(self) -> None:
         while not self._closing.is_set():
             with (
-                contextlib.suppress(p.TierError),  # which the engines log
+                contextlib.suppress(p.TierError, zmq.ZMQError),  # as when descriptors run out
                 contextlib.closing(Connection(self._address)) as connection,
             ):
                 while not self._closing.is_set():
