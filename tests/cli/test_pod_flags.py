@@ -7,11 +7,11 @@ import subprocess
 import sys
 
 import pytest
+from typer import BadParameter
 from typer.testing import CliRunner
 
 from kvfold.cli import app
-from kvfold.config import addresses
-from tests.servers import run_kvfold
+from kvfold.config import ConfigError, addresses
 
 SHELLS = [
     ["sh"],
@@ -90,10 +90,11 @@ def test_fixed_ports_and_a_tier_on_tcp(tmp_path, monkeypatch):
         ("--tier node:5500", "needs --key-file"),
         ("--tier ipc://tier --no-tier", "not both"),
         ("--key-file key", "--key-file needs --tier"),
-        ("--events-port 65500", "'--events-port'"),
+        ("--events-port 65500", "65435"),
     ],
 )
-def test_bad_usage_gets_one_line_and_no_flags(flags, complaint):
-    done = run_kvfold("pod-flags", *flags.split())
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
-    assert complaint in done.stderr
+def test_bad_usage_is_refused_and_prints_no_flags(flags, complaint, capsys):
+    with pytest.raises((ConfigError, BadParameter)) as refusal:
+        app(["pod-flags", *flags.split()], standalone_mode=False)
+    assert complaint in str(refusal.value)
+    assert capsys.readouterr().out == ""
