@@ -134,10 +134,10 @@ class KvfoldConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
-    ) -> tuple[int, bool]:
+    ) -> tuple[int | None, bool]:
         """Return the tier's extra hit. It loads asynchronously, or a hybrid could not recover."""
         extra = self._scheduler.match(request, num_computed_tokens) if self._scheduler else 0
-        return extra, extra > 0
+        return extra, bool(extra)  # None, while the tier reads its disk, is to be asked again
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
