@@ -12,6 +12,7 @@ from typer import BadParameter, Context, Option, Typer
 from ..config import ConfigError, addresses
 from ..config.fields import Size
 from .process import allow_many_files
+from .tier_disk import Disk, DiskSize, DiskWrites, describe_disk, open_disk
 
 if TYPE_CHECKING:
     from ..tier.protocol import Status
@@ -40,6 +41,9 @@ def serve_tier(
     metrics: Annotated[str | None, Option(help="Serve Prometheus on this HOST:PORT.")] = None,
     socket_mode: Annotated[str, Option(help="Of ipc:// sockets; 660 lets a group in.")] = "600",
     lease_seconds: Annotated[float, Option(help="The longest that one copy may take.")] = 30.0,
+    disk: Disk = None,
+    disk_size: DiskSize = None,
+    disk_writes_per_day: DiskWrites = None,
 ) -> None:
     """Run the CPU cache that a node's pods share."""
     if context.invoked_subcommand:
@@ -66,7 +70,7 @@ def serve_tier(
     others = {"key_file": key_file, "socket_mode": int(socket_mode, 8), "lease_s": lease_seconds}
     settings = ServerSettings(_size(size), **named, **others)  # type: ignore[arg-type]
     allow_many_files()
-    server = Server(settings)
+    server = Server(settings, open_disk(disk, disk_size, disk_writes_per_day, _size))
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
             signal.signal(number, lambda *_: server.stop())
@@ -111,7 +115,7 @@ def _address(flag: str, text: str) -> str:
         raise BadParameter(str(error), param_hint=f"'{flag}'") from None
 
 
-def _size(text: str | None) -> int:
+def _size(text: str | None, flag: str = "--size") -> int:
     if text is None:
         raise ConfigError("--size is needed, such as --size 8GiB")
     try:
@@ -119,17 +123,21 @@ def _size(text: str | None) -> int:
     except (ValueError, OverflowError):
         size = 0
     if size < MIN_SIZE:
-        raise BadParameter(f"{text!r} is not a size of 1MiB or more", param_hint="'--size'")
+        raise BadParameter(f"{text!r} is not a size of 1MiB or more", param_hint=f"'{flag}'")
     return size
 
 
 def _describe(found: "Status") -> str:
+    from ..tier.protocol import StatusWithDisk
+
     used, size = (ByteSize(each).human_readable() for each in (found.used_bytes, found.size_bytes))
     counters = found.counters
     lines = [
         f"{used} of {size} used, {found.leases} leases, {counters.evicted_chunks:,} chunks evicted",
         f"{counters.hit_tokens:,} of {counters.lookup_tokens:,} tokens looked up were found",
     ]
+    if isinstance(found, StatusWithDisk):
+        lines += describe_disk(found)
     for each in found.namespaces:
         chunks = f"{each.chunks:,} chunks of {each.chunk_tokens} tokens"
         lines.append(f"\n{each.model!r}, namespace {each.namespace}: {chunks}")

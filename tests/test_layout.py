@@ -60,6 +60,7 @@ MAY_IMPORT = {
         "router.rendering"
     ),
     "tier": "config decoder cext",
+    "tier.disk": "tier",
     "tier.vllm": "config decoder cext tier",
     "replay": "",
     "replay.log": (

@@ -9,12 +9,14 @@ The invariants:
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ..cext.fold import fold, found_in, highest_set_bit
 from .allocator import ALIGNMENT, Allocator
 from .layout import Namespace
 from .protocol import Content, Found, Slot
+
+TOKEN_BYTES = 4
 
 
 class Chunk:
@@ -42,19 +44,35 @@ class Chunk:
 
 
 class NamespaceCache:
-    """One namespace's chunks, parents before their children."""
+    """One namespace's chunks."""
 
     def __init__(self, namespace: Namespace) -> None:
         self.namespace = namespace
         self.parts = len(namespace.windows) * namespace.copies
         self.chunks: dict[bytes, Chunk] = {}
+        ranks = range(0, namespace.world_size, namespace.world_size // namespace.copies)
+        by_group = zip(*map(namespace.part_bytes, ranks), strict=True)
+        self.sizes = [size for group in by_group for size in group]  # of each part
+        self.token_bytes = TOKEN_BYTES * (namespace.block_size + namespace.layout.lookahead)
+        self.full_groups = [group for group, window in enumerate(namespace.windows) if not window]
+
+    def in_order(self) -> Iterable[Chunk]:
+        """Return all chunks, parents before their children."""
+        return self.chunks.values()
+
+    def parts_of(self, groups: Iterable[int]) -> list[int]:
+        copies = self.namespace.copies
+        return [group * copies + copy for group in groups for copy in range(copies)]
+
+    def hit_in(self, rows: list[bytearray]) -> int:
+        """Return the hit, given the parts that are ready in each chunk from a prompt's start."""
+        windows, copies = self.namespace.windows, self.namespace.copies
+        found = found_in(rows, len(windows), copies)
+        return highest_set_bit(fold(found, len(rows), copies, windows)) + 1
 
     def fold(self, run: list[Chunk]) -> Found:
         """Return the hit in `run`, the consecutive chunks from a prompt's start."""
-        windows, copies = self.namespace.windows, self.namespace.copies
-        found = found_in([chunk.ready for chunk in run], len(windows), copies)
-        hit = highest_set_bit(fold(found, len(run), copies, windows)) + 1
-        full = [group for group, window in enumerate(windows) if not window]
+        hit, full = self.hit_in([chunk.ready for chunk in run]), self.full_groups
         gaps = (j for j in range(hit, len(run)) if not all(map(run[j].has, full)))
         return Found(hit, next(gaps, len(run)))
 

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -20,6 +21,7 @@ from .transport import Inline, SharedMemory, Transport
 log = logging.getLogger(__name__)
 
 PING_INTERVAL_S = 0.5
+CLEAR_WAIT_S, CLEAR_POLL_S = 0.5, 0.005  # for the disk to have a clear
 BATCH_BYTES = 128 << 20  # under one lease, unless a single chunk is larger
 _T = TypeVar("_T")
 
@@ -55,6 +57,7 @@ class Client:
     ) -> None:
         self.namespace = namespace
         self.transport: p.Transport | None = None  # None while there is no server
+        self.has_disk = False
         self._address, self._pages, self._timeout_s = address, pages, timeout_s
         self._key = key
         self._sizes = namespace.part_bytes(rank)
@@ -72,6 +75,7 @@ class Client:
         self._lock = threading.Lock()
         self._problem = ""
         self._is_clear_pending = False
+        self._is_clear_unsafe = False  # the server has it, and its disk does not yet
         self._closing = threading.Event()
         self._try_to_connect()
         self._thread = threading.Thread(
@@ -83,6 +87,21 @@ class Client:
         """Return the hit. Nothing is pinned, so it may be gone by the time that it is retrieved."""
         request = p.Lookup(hashes[: p.MAX_CHUNKS])
         return self._use(lambda link: link.connection.ask(request, p.Found)) or p.Found(0, 0)
+
+    def fetch(self, hashes: list[bytes], own_tokens: int, tokens_per_s: float) -> p.Found | p.Wait:
+        """Like `look_up`, but a longer hit on disk is fetched if that is sooner than computing."""
+
+        def ask(link: _Link) -> p.Found | p.Wait:
+            reply, _ = link.connection.exchange(request)
+            if not isinstance(reply, p.Found | p.Wait):
+                raise TierError(f"{type(reply).__name__} is no answer to Fetch")
+            return reply
+
+        request = p.Fetch(hashes[: p.MAX_CHUNKS], own_tokens, tokens_per_s)
+        return self._use(ask) or p.Found(0, 0)
+
+    def is_fetching(self, number: int) -> bool:
+        return bool(self._use(lambda link: not link.connection.ask(p.Poll(number), p.Done).ok))
 
     def store(
         self, parent: bytes | None, chunks: Sequence[ChunkBlocks], contents: Sequence[p.Content]
@@ -104,7 +123,12 @@ class Client:
     def clear(self) -> bool:
         """Empty the namespace, for all who share it: now, or else before its next use from here."""
         self._is_clear_pending = True
-        return self._use(lambda _: True) is not None
+        deadline = time.monotonic() + CLEAR_WAIT_S
+        is_done = self._use(lambda _: True) is not None
+        while is_done and self._is_clear_unsafe and time.monotonic() < deadline:
+            time.sleep(CLEAR_POLL_S)
+            is_done = self._use(self._ping) is not None
+        return is_done
 
     def close(self) -> None:
         self._closing.set()
@@ -125,6 +149,10 @@ class Client:
             return False
         link.transport.get(_transfers(chunks, reply), data)
         return link.connection.ask(p.Commit(), p.Done).ok  # only now are the bytes known to be good
+
+    def _ping(self, link: _Link) -> bool:
+        self._is_clear_unsafe &= not link.connection.ask(p.Ping(), p.Done).ok
+        return True
 
     def _size_of(self, chunk: ChunkBlocks) -> int:
         return sum([self._sizes[group] for group in chunk.blocks])
@@ -147,7 +175,7 @@ class Client:
                 if self._link.transport and self._link.transport.is_broken():
                     raise Unreachable(f"the tier at {self._address} has stopped")
                 if self._is_clear_pending:
-                    self._link.connection.ask(p.Clear(), p.Done)
+                    self._is_clear_unsafe = not self._link.connection.ask(p.Clear(), p.Done).ok
                     self._is_clear_pending = False
                 return work(self._link)
             except TierError as error:
@@ -157,7 +185,7 @@ class Client:
 
     def _keep_connected(self) -> None:
         while not self._closing.wait(PING_INTERVAL_S):
-            if self._use(lambda link: link.connection.ask(p.Ping(), p.Done)) is None:
+            if self._use(self._ping) is None:
                 self._try_to_connect()
 
     def _try_to_connect(self) -> None:
@@ -170,7 +198,8 @@ class Client:
         with contextlib.ExitStack() as on_failure:
             connection = Connection(self._address, self._timeout_s, self._key)
             on_failure.callback(connection.close)
-            connection.ask(p.GetStatus(), p.Status)  # a frozen server must not pass for a far one
+            # A frozen server must not pass for a far one.
+            status = connection.ask(p.GetStatus(), p.Status)
             transport, remark = self._open_transport()
             if transport:
                 on_failure.callback(transport.close)
@@ -180,7 +209,7 @@ class Client:
             on_failure.pop_all()
         with self._lock:
             self._link, self._problem = _Link(connection, transport), ""
-            self.transport = reply.transport
+            self.transport, self.has_disk = reply.transport, isinstance(status, p.StatusWithDisk)
         use = f"transport: {reply.transport}{remark}" if transport else "for lookups"
         log.info("using the tier at %s, namespace %s; %s", self._address, reply.namespace, use)
 
@@ -199,6 +228,7 @@ class Client:
 
     def _disconnect(self) -> None:
         link, self._link, self.transport = self._link, None, None
+        self._is_clear_pending |= self._is_clear_unsafe  # the next server may find the old files
         if link:
             link.connection.close()
             if link.transport:

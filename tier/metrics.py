@@ -8,7 +8,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from .protocol import Status
+from .protocol import Status, StatusWithDisk
 
 _COUNTERS = {
     "lookups": "Lookups",
@@ -21,6 +21,28 @@ _COUNTERS = {
     "missed_retrieves": "Retrieves of a chunk that had gone since its lookup",
     "expired_leases": "Leases that ran out before their commit",
     "refused_messages": "Messages answered with an error",
+}
+_DISK_GAUGES = {
+    "size_bytes": "The most that the disk level may hold",
+    "used_bytes": "Bytes on disk, with those being written or deleted",
+    "files": "Files that can be served",
+    "chunks": "Chunks in the disk's index",
+    "unread_files": "Files from before the start that are yet to be recovered",
+    "read_bytes_per_second": "The disk's measured rate, or 0 if it is not known",
+    "read_queue_bytes": "Bytes that are being read, or wait to be",
+    "write_queue_chunks": "Chunks that are being written, or wait to be",
+    "write_budget_bytes": "Bytes that may be written now",
+}
+_DISK_COUNTERS = {
+    "read_bytes": "Bytes read into the pool",
+    "written_bytes": "Bytes of finished files",
+    "evicted_files": "Files deleted to make room",
+    "bad_files": "Files deleted because they were torn, corrupt or unreadable",
+    "write_errors": "Writes and deletions that failed",
+    "dropped_chunks": "Chunks not written, as the disk or the budget fell behind",
+    "fetches": "Hits on disk that were fetched",
+    "declined_fetches": "Hits on disk that the engine could compute sooner",
+    "late_reads": "Reads given up, as computing would have ended",
 }
 
 
@@ -45,3 +67,13 @@ class TierCollector(Collector):
         yield clients
         for name, value in msgspec.structs.asdict(status.counters).items():
             yield CounterMetricFamily(f"kvfold_tier_{name}", _COUNTERS[name], value)
+        if isinstance(status, StatusWithDisk):
+            yield from _of_disk(status)
+
+
+def _of_disk(status: StatusWithDisk) -> Iterator[Metric]:
+    for name, text in _DISK_GAUGES.items():
+        yield GaugeMetricFamily(f"kvfold_tier_disk_{name}", text, getattr(status.disk, name))
+    for counters in (status.disk.counters, status.fetches):
+        for name, value in msgspec.structs.asdict(counters).items():
+            yield CounterMetricFamily(f"kvfold_tier_disk_{name}", _DISK_COUNTERS[name], value)

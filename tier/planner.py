@@ -4,6 +4,7 @@ A chunk is offered in the step that completes it. What the engine had cached alr
 too if the tier lacks it, since a chunk cannot be stored without the ones before it.
 """
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -11,7 +12,8 @@ from typing import NamedTuple, Protocol
 from ..cext.fold import unfold_range
 from .client import ChunkBlocks, Client
 from .pages import Blocks
-from .protocol import Content
+from .protocol import Content, Found, Wait
+from .rates import PrefillRate
 
 BlockIds = tuple[list[int], ...]  # a request's, one list for each group
 NULL_BLOCK = 0  # stands in the list for a block that the group does not need
@@ -51,16 +53,26 @@ class Progress:
     local: int = 0  # tokens that the engine had, at the last lookup
     offered: int = 0  # chunks
     has_failed: bool = False  # a load; asked to try again, the engine would spin
+    fetch: int | None = None  # the number of its fetch from disk; it gets only one
+    waits_until: float = 0.0  # for that fetch
 
 
 class Planner:
     def __init__(self, client: Client) -> None:
+        self.prefill_rate = PrefillRate()
         self._client = client
         self._namespace = client.namespace
         self._size = client.namespace.block_size
 
-    def match(self, progress: Progress, local: int) -> int:
-        """Return the number of tokens that the tier adds to the engine's own hit."""
+    def match(self, progress: Progress, local: int) -> int | None:
+        """Return the tokens that the tier adds to the engine's own hit, or None to be asked again.
+
+        The request then waits for a fetch from disk, and the engine goes on with others.
+        """
+        if progress.fetch is not None and time.monotonic() < progress.waits_until:
+            if self._client.is_fetching(progress.fetch):
+                return None
+            progress.waits_until = 0.0
         margin = max(1, self._namespace.layout.lookahead)
         hashes = progress.request.hashes(
             0, max(0, progress.request.num_tokens - margin) // self._size
@@ -68,7 +80,10 @@ class Planner:
         progress.local = local
         if not hashes:
             return 0
-        found = self._client.look_up(hashes)
+        found = self._look_up(progress, hashes)
+        if isinstance(found, Wait):
+            progress.fetch, progress.waits_until = found.number, time.monotonic() + found.seconds
+            return None
         hit = 0 if progress.has_failed else found.hit
         progress.offered = min(found.known, max(hit, local // self._size))
         return max(0, hit * self._size - local)
@@ -122,6 +137,12 @@ class Planner:
         progress.offered = max(fresh, numbers.stop)
         parent = request.hashes(start - 1, start)[0] if start else None
         return Store(parent, chunks, [request.content(chunk) for chunk in numbers])
+
+    def _look_up(self, progress: Progress, hashes: list[bytes]) -> Found | Wait:
+        if not self._client.has_disk or progress.has_failed or progress.fetch is not None:
+            return self._client.look_up(hashes)
+        rate = self.prefill_rate.tokens_per_s(progress.request.num_tokens - progress.local)
+        return self._client.fetch(hashes, progress.local, rate)
 
     def _by_position(self, block_ids: BlockIds, chunk: int) -> dict[int, Blocks]:
         """Return the chunk's blocks in each attention group that still has them."""

@@ -71,6 +71,20 @@ class Lookup(_Message):
     hashes: Annotated[list[Hash], Meta(max_length=MAX_CHUNKS)]  # from the prompt's start
 
 
+class Fetch(_Message):
+    """A lookup that may be answered with `Wait`, if the disk has a longer hit."""
+
+    hashes: Annotated[list[Hash], Meta(max_length=MAX_CHUNKS)]
+    own_tokens: Annotated[int, Meta(ge=0)]  # the engine's own hit
+    tokens_per_s: Annotated[float, Meta(ge=0)]  # at which it would compute the rest; 0 if unknown
+
+
+class Poll(_Message):
+    """Asks whether the fetch of a `Wait` has ended."""
+
+    number: int
+
+
 class PrepareStore(_Message):
     parent: Hash | None
     keys: Annotated[list[Key], Meta(max_length=MAX_CHUNKS)]  # of chunks that follow one another
@@ -107,6 +121,13 @@ class Found(_Message):
     known: int  # leading chunks that need not be stored again for later ones to count
 
 
+class Wait(_Message):
+    """A hit is on its way to the pool. Look it up again once it has come, or after `seconds`."""
+
+    number: int
+    seconds: float
+
+
 class Prepared(_Message):
     """A slot for each group of each key; None for a part that is not to be copied."""
 
@@ -114,7 +135,9 @@ class Prepared(_Message):
 
 
 class Done(_Message):
-    ok: bool = True  # False for a miss, or a lease that had run out
+    # False for a miss, a lease that had run out, or a fetch that goes on. After `Clear` and `Ping`,
+    # False while a crash could still undo a clear.
+    ok: bool = True
 
 
 class Refused(_Message):
@@ -161,8 +184,45 @@ class Status(_Message):
     counters: Counters
 
 
-Request = Register | Lookup | PrepareStore | PrepareRetrieve | Commit | Ping | Clear | GetStatus
-Reply = Registered | Found | Prepared | Done | Refused | Status
+class FetchCounters(Struct):
+    fetches: int = 0
+    declined_fetches: int = 0
+    late_reads: int = 0
+
+
+class DiskCounters(Struct):
+    read_bytes: int = 0
+    written_bytes: int = 0
+    evicted_files: int = 0
+    bad_files: int = 0
+    write_errors: int = 0
+    dropped_chunks: int = 0
+
+
+class DiskStatus(Struct):
+    size_bytes: int = 0
+    used_bytes: int = 0
+    files: int = 0
+    chunks: int = 0
+    unread_files: int = 0
+    read_bytes_per_second: int = 0
+    read_queue_bytes: int = 0
+    write_queue_chunks: int = 0
+    write_budget_bytes: int = 0
+    counters: DiskCounters = msgspec.field(default_factory=DiskCounters)
+
+
+class StatusWithDisk(Status):
+    disk: DiskStatus = msgspec.field(default_factory=DiskStatus)
+    fetches: FetchCounters = msgspec.field(default_factory=FetchCounters)
+
+
+Request = (
+    (Register | Ping | Clear | GetStatus)
+    | (Lookup | Fetch | Poll)
+    | (PrepareStore | PrepareRetrieve | Commit)
+)
+Reply = Registered | Found | Wait | Prepared | Done | Refused | Status | StatusWithDisk
 _ENVELOPES = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
 _REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
 _REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)

@@ -1,6 +1,7 @@
 """`kvfold tier`: the sockets and the loop around `Service`."""
 
 import contextlib
+import gc
 import logging
 import os
 import socket
@@ -24,10 +25,12 @@ from .pool import Pool, pool_socket_path
 from .protocol import MAX_INLINE_BYTES, Status, TierError
 from .publisher import BUFFER_STEPS, Publisher, bind
 from .service import Service
+from .source import OpenLevel
 
 log = logging.getLogger(__name__)
 
 TICK_S = 0.1
+FULL_COLLECTION_EVERY = 100_000  # middle ones; over a disk's chunks, each stalls for seconds
 REPLY_QUEUE = 16  # a client has one request under way; one that does not read gets no more
 
 
@@ -46,8 +49,8 @@ class ServerSettings:
 class Server:
     """The server. Entering it binds the addresses and fills the pool, or raises TierError."""
 
-    def __init__(self, settings: ServerSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: ServerSettings, open_disk: OpenLevel | None = None) -> None:
+        self._settings, self._open_disk = settings, open_disk
         self._lock = threading.Lock()  # the metrics have a thread of their own
         self._pool_clients: dict[int, tuple[socket.socket, bytes]] = {}  # by descriptor
         self._poller = zmq.Poller()
@@ -73,8 +76,12 @@ class Server:
             self._pool = Pool(settings.size)
             stack.callback(self._pool.close)
             self._announcer = Announcer(self._events.publish, BUFFER_STEPS // 2)
+            disk = self._open_disk(self._pool.memory, self._announcer) if self._open_disk else None
+            if disk:
+                self._poller.register(disk.descriptor, zmq.POLLIN)
+                gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_EVERY)
             self._service = Service(
-                self._pool.memory, self._announcer, settings.lease_s, self._events.open_for
+                self._pool.memory, self._announcer, settings.lease_s, self._events.open_for, disk
             )
             if settings.metrics:
                 self._serve_metrics(settings.metrics, stack)
@@ -98,12 +105,13 @@ class Server:
             ready = self._poller.poll(int(1000 * timeout_s))
             with self._lock:
                 now = time.monotonic()
+                self._service.advance(now)
                 for source, _ in ready:
                     if source is self._requests:
                         self._answer(now)
                     elif source in self._pool_clients:
                         self._drop_pool_client(source)
-                    else:
+                    elif self._pool_socket and source == self._pool_socket.fileno():
                         self._accept_pool_client()
                 if now >= next_tick:
                     next_tick = now + TICK_S

@@ -10,16 +10,17 @@ from ..config.addresses import Endpoints
 from . import protocol as p
 from .allocator import rounded
 from .announcer import Announcer
-from .catalog import Catalog, Chunk, NamespaceCache
+from .catalog import TOKEN_BYTES, Catalog, Chunk, NamespaceCache
+from .fetcher import Fetcher
 from .layout import Layout, Namespace
 from .leases import Lease
 from .protocol import TierError
+from .source import Level
 
 log = logging.getLogger(__name__)
 
 CLIENT_TIMEOUT_S = 10.0  # then a client that has not mapped the pool is taken for gone
 MAX_CLIENTS = 4096
-TOKEN_BYTES = 4
 
 
 @dataclass(eq=False)
@@ -47,12 +48,14 @@ class Service:
         announcer: Announcer,
         lease_s: float,
         events_for: Callable[[str | None], Endpoints | None] | None = None,
+        disk: Level | None = None,
     ) -> None:
         """With `events_for`, a namespace is announced only for clients that it gives sockets."""
         self._events_for = events_for
         self.mapping_ids: set[bytes] = set()  # of those who have the pool mapped
         self._pool, self._announcer, self._lease_s = pool, announcer, lease_s
-        self._catalog = Catalog(len(pool), announcer.removed)
+        self._catalog = Catalog(len(pool), self._on_removal if disk else announcer.removed)
+        self._disk, self._fetcher = disk, Fetcher(self._catalog, announcer, lease_s)
         self._caches: dict[str, NamespaceCache] = {}
         self._sessions: dict[bytes, Session] = {}  # by ZMQ peer
         self._counters = p.Counters()
@@ -83,6 +86,12 @@ class Service:
             peer for peer, each in self._sessions.items() if each.mapping_id == mapping_id
         ]:
             self._drop(peer)
+
+    def advance(self, now: float) -> None:
+        """Let the disk go on. Call it before answering, so that no late fetch blocks a store."""
+        if self._disk:
+            self._disk.advance(now)
+            self._fetcher.on_time(now)
 
     def on_time(self, now: float) -> None:
         for peer, session in list(self._sessions.items()):
@@ -119,9 +128,11 @@ class Service:
         ]
         leases = sum(bool(each.lease and not each.lease.has_expired) for each in sessions)
         counters = msgspec.structs.replace(self._counters, evicted_chunks=self._catalog.evictions)
-        return p.Status(
-            allocator.size, allocator.size - allocator.free_bytes, leases, namespaces, counters
-        )
+        pool = allocator.size, allocator.size - allocator.free_bytes, leases, namespaces, counters
+        if not self._disk:
+            return p.Status(*pool)
+        fetches = msgspec.structs.replace(self._fetcher.counters)
+        return p.StatusWithDisk(*pool, disk=self._disk.status(), fetches=fetches)
 
     def _serve(
         self, peer: bytes, request: p.Request, data: memoryview | None, now: float
@@ -135,19 +146,23 @@ class Service:
         session.last_seen = now
         lease, session.lease = session.lease, None
         if isinstance(request, p.Commit):
-            return self._commit(session, lease, data)
+            return self._commit(session, lease, data, now)
         if lease:
             lease.abandon()
         match request:
             case p.Lookup():
-                return self._look_up(session, request.hashes)
+                return self._count(session, request.hashes, self._look_up(session, request.hashes))
+            case p.Fetch():
+                return self._fetch(session, request, now)
+            case p.Poll():
+                return p.Done(self._fetcher.has_ended(request.number))
             case p.PrepareStore():
                 return self._prepare_store(session, request, now)
             case p.PrepareRetrieve():
                 return self._prepare_retrieve(session, request.keys, now)
             case p.Clear():
                 self._clear(session.cache)
-        return p.Done()
+        return p.Done(not (self._disk and self._disk.is_resetting(session.cache.namespace)))
 
     def _register(self, peer: bytes, request: p.Register, now: float) -> p.Registered:
         namespace = _namespace_of(request)
@@ -169,11 +184,19 @@ class Service:
         was_announced = self.announces(cache)
         session = self._sessions[peer] = Session(status, cache, request.mapping_id, now)
         if self.announces(cache) and not was_announced:
-            self._announcer.open(cache)
+            self._open(cache)
             self._announcer.stored(list(cache.chunks.values()))  # any that came unannounced
         joined = "%s: registered for %r in namespace %s; transport: %s"
         log.info(joined, _label(session), namespace.model, namespace.digest, status.transport)
         return p.Registered(namespace.digest, status.transport)
+
+    def _open(self, cache: NamespaceCache) -> None:
+        self._announcer.open(cache, *([self._disk.cache_of(cache.namespace)] if self._disk else []))
+
+    def _on_removal(self, chunk: Chunk) -> None:
+        assert self._disk
+        self._announcer.removed(chunk)
+        self._disk.on_evicted(chunk)
 
     def _drop(self, peer: bytes) -> None:
         session = self._sessions.pop(peer)
@@ -193,6 +216,16 @@ class Service:
         found = session.cache.fold(run)
         if run:
             self._catalog.touch(run[-1])
+        return found
+
+    def _fetch(self, session: Session, request: p.Fetch, now: float) -> p.Found | p.Wait:
+        found = self._look_up(session, request.hashes)
+        wait = self._disk and self._fetcher.start(
+            self._disk, session.cache, request, found.hit, now
+        )
+        return wait or self._count(session, request.hashes, found)
+
+    def _count(self, session: Session, hashes: list[bytes], found: p.Found) -> p.Found:
         tokens = session.cache.namespace.block_size
         self._counters.lookups += 1
         self._counters.lookup_tokens += len(hashes) * tokens
@@ -244,7 +277,9 @@ class Service:
         session.lease = lease
         return p.Prepared(list(lease.slots))
 
-    def _commit(self, session: Session, lease: Lease | None, data: memoryview | None) -> p.Done:
+    def _commit(
+        self, session: Session, lease: Lease | None, data: memoryview | None, now: float
+    ) -> p.Done:
         if lease is None:
             raise TierError("there is nothing to commit: no prepare came just before")
         size = lease.size
@@ -262,6 +297,8 @@ class Service:
         if lease.writes:
             self._counters.stored_bytes += size
             self._announcer.stored(lease.chunks)
+            if self._disk:
+                self._disk.on_stored(lease.chunks, now)
         else:
             self._counters.retrieved_bytes += size
         return p.Done()
@@ -270,8 +307,14 @@ class Service:
         for session in self._sessions.values():
             if session.cache is cache and session.lease:
                 session.lease.expire()
+        self._fetcher.clear(cache)
         for chunk in reversed(list(cache.chunks.values())):
             self._catalog.remove(chunk)
+        if self._disk:  # it may have too many chunks to announce each removal
+            self._disk.reset(cache.namespace)
+            self._announcer.close(cache)
+            if self.announces(cache):
+                self._open(cache)
 
 
 def _label(session: Session) -> str:
@@ -309,7 +352,7 @@ def _check_keys(session: Session, keys: list[p.Key]) -> None:
 def _check_contents(session: Session, request: p.PrepareStore) -> None:
     if len(request.contents) != len(request.keys):
         raise TierError(f"{len(request.keys)} keys came with {len(request.contents)} contents")
-    namespace = session.cache.namespace
-    tokens = namespace.block_size + namespace.layout.lookahead
-    if any(len(content.tokens) != tokens * TOKEN_BYTES for content in request.contents):
+    size = session.cache.token_bytes
+    if any(len(content.tokens) != size for content in request.contents):
+        tokens = size // TOKEN_BYTES
         raise TierError(f"each chunk needs {tokens} tokens, of {TOKEN_BYTES} bytes each")

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -13,10 +14,11 @@ from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from ..layout import Namespace
 from ..planner import MambaState, Planner, Progress, blocks_in
+from ..rates import Prefill
 from . import adapters, engine, identity
 from .adapters import Adapter
 from .faults import suppress_and_log
@@ -41,11 +43,12 @@ class SchedulerSide:
         self.pinned: dict[int, list[int]] = {}  # the blocks of each store that is under way
         self._planner = Planner(self.client)
         self._requests: dict[str, _Tracked] = {}
+        self._prefills: dict[str, Prefill] = {}  # of the requests that have no token yet
         self._plan = Plan()
         self._store_ids = itertools.count()
         self._reports: Counter[int] = Counter()
 
-    def match(self, request: Request, local: int) -> int:
+    def match(self, request: Request, local: int) -> int | None:
         with suppress_and_log("a lookup in the tier"):
             if tracked := self._requests.get(request.request_id) or self._track(request):
                 return self._planner.match(tracked.progress, local)
@@ -62,6 +65,8 @@ class SchedulerSide:
 
     def plan(self, step: SchedulerOutput) -> Plan:
         plan, self._plan = self._plan, Plan()
+        with suppress_and_log("timing prefills"):
+            self._time_prefills(step)
         with suppress_and_log("planning a step's stores"):
             if sum(map(len, self.pinned.values())) > MAX_PINNED * self._pool.num_gpu_blocks:
                 return plan
@@ -83,6 +88,10 @@ class SchedulerSide:
 
     def forget(self, request: Request) -> None:
         self._requests.pop(request.request_id, None)
+        if prefill := self._prefills.pop(request.request_id, None):
+            with suppress_and_log("timing prefills"):
+                if request.num_output_tokens or request.status == RequestStatus.FINISHED_STOPPED:
+                    self._planner.prefill_rate.add(prefill, time.monotonic())
 
     def _track(self, request: Request) -> _Tracked | None:
         """Start tracking a request, or return None if it cannot use the tier."""
@@ -95,7 +104,20 @@ class SchedulerSide:
             salt = hashlib.sha256(adapter.digest + self._adapter_settings).digest()
         chunks = engine.RequestChunks(request, self.namespace, self._pool.hash_block_size, salt)
         tracked = self._requests[request.request_id] = _Tracked(chunks, Progress(chunks), adapter)
+        self._prefills[request.request_id] = Prefill()
         return tracked
+
+    def _time_prefills(self, step: SchedulerOutput) -> None:
+        """Time each prefill from its first step to its first token, to compare the disk with."""
+        now = time.monotonic()
+        for name, prefill in list(self._prefills.items()):
+            request = self._requests[name].chunks.request
+            if request.num_output_tokens:
+                self._planner.prefill_rate.add(self._prefills.pop(name), now)
+            elif request.num_computed_tokens < request.num_prompt_tokens and (
+                tokens := step.num_scheduled_tokens.get(name)
+            ):
+                prefill.add_step(tokens, sum(step.num_scheduled_tokens.values()), now)
 
     def _add_store(self, plan: Plan, step: SchedulerOutput, name: str) -> None:
         chunks, progress, adapter = self._requests[name]

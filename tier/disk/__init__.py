@@ -1,0 +1,1 @@
+"""The disk level: a copy of the pool's chunks in plain files, which outlives the server."""

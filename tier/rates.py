@@ -1,0 +1,78 @@
+"""Measures the two ways to get KV: reading it, and computing it. No I/O and no clock."""
+
+import math
+from dataclasses import dataclass
+
+DECAY = 0.9  # of earlier reads' weight, at each new one
+LONG_PREFILL = 256  # tokens; the time of a shorter one is mostly a step's fixed cost
+
+
+class ReadRate:
+    """A source's queue, and its rate over the time in which it had reads to do."""
+
+    def __init__(self) -> None:
+        self.reads = self.queued_bytes = 0
+        self.changed_at = -math.inf  # when it last began to work, or finished a read
+        self._bytes = self._seconds = 0.0
+
+    @property
+    def bytes_per_s(self) -> float:
+        """Return the rate, or 0 if it is not known."""
+        return self._bytes / self._seconds if self._seconds else 0.0
+
+    def seconds_for(self, size: int, now: float) -> float:
+        """Return when a new read would end. A source that has stalled is taken to go on so."""
+        if not self.bytes_per_s:
+            return math.inf
+        stalled_s = now - self.changed_at if self.reads else 0.0
+        return stalled_s + (self.queued_bytes + size) / self.bytes_per_s
+
+    def begin(self, size: int, now: float) -> None:
+        if not self.reads:
+            self.changed_at = now
+        self.reads += 1
+        self.queued_bytes += size
+
+    def end(self, size: int, has_read: bool, now: float) -> None:
+        self.reads -= 1
+        self.queued_bytes -= size
+        if has_read:
+            self._bytes = DECAY * self._bytes + size
+            self._seconds = DECAY * self._seconds + now - self.changed_at
+            self.changed_at = now
+
+    def forget(self) -> None:
+        self._bytes = self._seconds = 0.0
+
+
+@dataclass
+class Prefill:
+    """The steps so far of one request's prefill."""
+
+    began: float = math.inf
+    own_tokens: int = 0
+    all_tokens: int = 0  # with those of the other requests in the same steps
+
+    def add_step(self, own_tokens: int, all_tokens: int, now: float) -> None:
+        self.began = min(self.began, now)
+        self.own_tokens += own_tokens
+        self.all_tokens += all_tokens
+
+
+class PrefillRate:
+    """An engine's best rates, by the prefill's length. So a doubt is settled for computing."""
+
+    def __init__(self) -> None:
+        self._best: dict[int, float] = {}  # by the length's number of bits
+
+    def add(self, prefill: Prefill, now: float) -> None:
+        if now > prefill.began:
+            bits, rate = prefill.own_tokens.bit_length(), prefill.all_tokens / (now - prefill.began)
+            self._best[bits] = max(rate, self._best.get(bits, 0.0))
+
+    def tokens_per_s(self, tokens: int) -> float:
+        """Return the rate for a prefill of that length, or 0 if none like it has been timed."""
+        for least in (tokens, min(tokens, LONG_PREFILL)):
+            if rates := [rate for bits, rate in self._best.items() if bits >= least.bit_length()]:
+                return max(rates)
+        return 0.0
