@@ -11,6 +11,7 @@ from kvfold.tier.pool import fetch_pool, pool_socket_path
 from tests.inference.conftest import BLOCKS
 from tests.inference.pods import BLOCK, answer_in, ask, complete, new_prompt, reset
 from tests.servers import KVFOLD, run_kvfold, wait_until
+from tests.tier.disk.rig import FOR_EVER, Delays
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -175,6 +176,38 @@ def test_freezing_the_server_fails_no_request(first, second, tier):
         run_traffic(first, second, lambda: tier.process.send_signal(signal.SIGSTOP))
     finally:
         tier.kill()
+
+
+@pytest.fixture
+def delays(tier, tmp_path, monkeypatch):
+    """Gives the tier a disk level, whose calls can be delayed."""
+    tier.kill()
+    delays, flags = Delays(tmp_path), ["--disk", str(tmp_path / "disk"), "--disk-size", "1GiB"]
+    monkeypatch.setattr(tier, "command", delays.around([*tier.command, *flags]))
+    wait_for_pods(tier.start())
+    yield delays
+    tier.kill()
+
+
+def test_a_prompt_comes_back_from_disk_after_the_tier_was_killed(
+    first, second, tier, delays, gateway
+):
+    prompts = [new_prompt(LENGTH) for _ in range(2)]
+    expected = [own_hit(first, prompt) for prompt in prompts]
+    wait_until(lambda: not tier.status().disk.write_queue_chunks)
+    tier.kill()
+    wait_for_pods(tier.start())
+    assert tier.status().used_bytes == 0
+    ask(second, new_prompt(LENGTH), max_tokens=1)  # so that it knows how fast it computes
+    wait_until(lambda: tier.status().disk.read_bytes_per_second)
+    delays.set(tokens_per_s=HIT / 3)
+    assert ask_as_predicted(gateway, prompts[0], loaded=HIT) == expected[0]
+    assert tier.status().fetches.fetches == 1
+
+    delays.set(tokens_per_s=HIT / 3, preadv=FOR_EVER)
+    computed = ask(second, prompts[1])
+    assert (computed.cached, tier.status().fetches.late_reads > 0) == (0, True)
+    assert gap(computed, expected[1]) < ROUNDING
 
 
 def test_a_load_that_fails_is_recomputed(first, second, tier, monkeypatch):
