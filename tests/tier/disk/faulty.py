@@ -1,5 +1,6 @@
-"""`kvfold`, with a disk that is as slow as a file says: `python -m MODULE FILE ARGUMENTS`."""
+"""`kvfold`, with a disk as slow or full as a file says: `python -m MODULE FILE ARGUMENTS`."""
 
+import errno
 import json
 import math
 import os
@@ -24,6 +25,19 @@ def slowed(name, call, delays):
     return slow
 
 
+def filling(write, delays):
+    """While `is_full` is set, a file gets its header, and then there is no more room."""
+
+    def full(file, buffers, offset):
+        if not json.loads(delays.read_text()).get("is_full"):
+            return write(file, buffers, offset)
+        if offset:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return write(file, buffers[:1], offset)
+
+    return full
+
+
 def with_slow_engines(decode, delays):
     """No engine seems quicker than `tokens_per_s`, so a busy machine cannot change a choice."""
 
@@ -40,5 +54,6 @@ if __name__ == "__main__":
     delays = Path(sys.argv.pop(1))
     for name in CALLS:
         setattr(os, name, slowed(name, getattr(os, name), delays))
+    os.pwritev = filling(os.pwritev, delays)
     protocol.decode_request = with_slow_engines(protocol.decode_request, delays)
     runpy.run_module("kvfold.cli", run_name="__main__")

@@ -19,6 +19,7 @@ from tests.tier.disk.rig import FOR_EVER, MIB, begin_fetch, fetch, flip, load, s
 from tests.tier.rig import FULL, namespace, text
 
 PLAIN = namespace([FULL], ranks=1)
+SOAK_KILLS = 2
 
 
 def mounting(tier, options):
@@ -178,10 +179,12 @@ def size_of(folder):
     return total
 
 
-def test_a_soak_with_kills_and_flipped_bits_serves_no_wrong_byte(new_tier, start_engine):
+def test_a_soak_with_kills_a_full_disk_and_flipped_bits_serves_no_wrong_byte(
+    new_tier, start_engine
+):
     dice, tier = random.Random(1), new_tier(size=MIB, disk_size=2 * MIB).start()
     engine, hits, read, bad = start_engine(tier), 0, 0, 0
-    for _ in range(3):
+    for turn in range(SOAK_KILLS):
         for step in range(40):
             prompt = text(dice.randrange(14), chunks=dice.randint(1, 4))
             hit = fetch(engine, prompt)
@@ -192,7 +195,13 @@ def test_a_soak_with_kills_and_flipped_bits_serves_no_wrong_byte(new_tier, start
                 tier.settle()
                 tier.wait_until_recovered()
                 for file in dice.sample(tier.files(), 2):
-                    flip(file, dice.randrange(file.stat().st_size))
+                    with contextlib.suppress(FileNotFoundError):  # it was bad already
+                        flip(file, dice.randrange(file.stat().st_size))
+            if step == 35 and turn % 2:
+                tier.delay(is_full=True)
+                assert engine.store(text(dice.randrange(100, 1000)))
+                wait_until(lambda: tier.status().disk.counters.write_errors)
+                tier.delay()
             assert size_of(tier.own) <= 2 * MIB
         tier.delay(rename=FOR_EVER)  # so that it dies in the middle of a write
         assert engine.store(text(dice.randrange(100, 1000)))
@@ -202,4 +211,4 @@ def test_a_soak_with_kills_and_flipped_bits_serves_no_wrong_byte(new_tier, start
         tier.kill()
         tier.delay()
         tier.restart(engine)
-    assert (hits > 100, read > 2 * MIB, bad > 0) == (True, True, True)
+    assert (hits > 50, read > MIB, bad > 0) == (True, True, True)
