@@ -18,7 +18,8 @@ from .leases import Lease
 from .protocol import Fetch, FetchCounters, Wait
 from .source import Cancel, Source, Wanted
 
-READ_BYTES = 4 << 20  # under one lease, unless a single chunk is larger
+READ_BYTES = 4 << 20  # the least under one lease, but for a fetch's last
+MAX_READS = 64  # for one fetch, since the server answers nobody while it starts them
 MARGIN = 0.8  # of the time to compute, since the engine must still load from the pool
 MAX_POOL_SHARE = 0.75  # for one prefix
 
@@ -62,7 +63,9 @@ class Fetcher:
         if not source.can_read(length, MARGIN * within_s, now):
             self.counters.declined_fetches += 1
             return None
-        for read in self._reserve(cache, needs, now + within_s):
+        for read in self._reserve(
+            cache, needs, max(READ_BYTES, length // MAX_READS), now + within_s
+        ):
             self._last += 1
             cancel = source.read(read.parts, partial(self._finish, self._last, read), now)
             self._reads[self._last] = read, cancel
@@ -91,7 +94,9 @@ class Fetcher:
             room, each = room - window * length, each + (0 if window else length)
         return max(0, int(room // max(1, each)))
 
-    def _reserve(self, cache: NamespaceCache, needs: _Needs, deadline: float) -> list[_Read]:
+    def _reserve(
+        self, cache: NamespaceCache, needs: _Needs, read_bytes: int, deadline: float
+    ) -> list[_Read]:
         """Lease slots for the parts, for as many chunks as fit."""
         catalog, reads, parent = self._catalog, list[_Read](), None
         present = Lease(catalog, deadline, writes=False)  # so that making room evicts none of these
@@ -104,7 +109,7 @@ class Fetcher:
             if theirs and (parts or not own):
                 if not (own := own or catalog.add(cache, hash, parent, theirs.content)):
                     break
-                if not reads or reads[-1].size >= READ_BYTES:
+                if not reads or reads[-1].size >= read_bytes:
                     reads.append(_Read(cache, Lease(catalog, deadline, writes=True)))
                 read = reads[-1]
                 read.lease.pin(own)

@@ -7,6 +7,7 @@ import threading
 
 import pytest
 
+from kvfold.tier import fetcher
 from kvfold.tier import protocol as p
 from kvfold.tier.allocator import ALIGNMENT
 from kvfold.tier.announcer import Announcer
@@ -148,6 +149,17 @@ def test_a_prefix_goes_from_its_end_and_the_index_is_bounded(tmp_path, monkeypat
         bench.settle()
     bench = bench.restarted()
     assert (bench.served(text(1, 6)), bench.served(text(2, 2))) == (4 * CHUNK, 2 * CHUNK)
+
+
+def test_a_long_fetch_is_cut_into_few_reads(tmp_path, monkeypatch):
+    monkeypatch.setattr(fetcher, "READ_BYTES", 1)
+    monkeypatch.setattr(fetcher, "MAX_READS", 4)
+    bench, prompt = DiskBench(space_of((FULL,)), tmp_path / "d"), text(1, 16)
+    bench.store(prompt)
+    bench.settle()
+    bench = bench.restarted()
+    assert bench.ask(0, p.Fetch(prompt.hashes(), 0, 0.001)).number == 4
+    assert bench.served(prompt) == 16 * CHUNK
 
 
 def test_a_reset_during_a_fetch_brings_nothing_back(tmp_path):
