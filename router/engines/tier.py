@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Collection
+from itertools import islice
 from urllib.parse import urlsplit
 
 from ...config import addresses
 from ...config.addresses import Endpoints
 
 _SAMPLE = re.compile(rb"\n%b\{(.*)\} (\d{1,5})(?:\.0)?(?!\S)" % addresses.TIER_PORT_METRIC.encode())
-_LABEL = re.compile(r'(\w+)="([\w.:*]{1,64})"', re.ASCII)
+_LABEL = re.compile(r'\b(socket|host)="([\w.:*]{1,64})"', re.ASCII)
+MAX_SAMPLES = 64  # a pod has two for each address that its tier has had
 
 
 class ForeignTier(Exception):
@@ -23,7 +25,8 @@ def reported_tier(
     Those are the hosts of its `url` and of its `own` events, and its `node`.
     """
     found: dict[str, str] = {}
-    for label_text, port in _SAMPLE.findall(b"\n" + page):
+    for sample in islice(_SAMPLE.finditer(b"\n" + page), MAX_SAMPLES):
+        label_text, port = sample.groups()
         labels = dict(_LABEL.findall(label_text.decode(errors="replace")))
         if {"socket", "host"} <= labels.keys() and 0 < int(port) <= addresses.MAX_PORT:
             host = _reachable(labels["host"], url, own, node)

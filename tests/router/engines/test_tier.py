@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from kvfold.config.addresses import Endpoints
@@ -44,3 +46,14 @@ def test_what_is_no_port_names_no_tier(port):
 def test_an_earlier_tier_s_samples_are_passed_over_and_replay_may_be_missing():
     both = page("10.0.0.5", replay="0.0") + page("10.0.0.6", "0.0", "0.0")
     assert reported_tier(both, "http://pod:8000", OWN) == ("tcp://10.0.0.5:5600", None)
+
+
+@pytest.mark.parametrize(
+    "huge",
+    [b"vllm:kvfold_tier_port{%b} 1\n" % (b"a" * 40_000), page("0.0.0.0", events="0.0") * 200_000],
+    ids=["a long label", "many samples"],
+)
+def test_a_huge_page_does_not_stall_the_gateway(huge):
+    start = time.thread_time()
+    assert reported_tier(huge, "http://pod:8000", OWN) is None
+    assert time.thread_time() - start < 0.2
