@@ -169,6 +169,8 @@ class _Probes:
             except Exception as error:  # an engine that slept is taken to sleep on
                 if not isinstance(error, PodError):
                     log.exception("pod %s: reading its load has failed", pod.name)
+                elif not isinstance(error, NoAnswer):  # a pod that is only slow keeps its tier
+                    pod.learn_tier(b"")
                 await asyncio.sleep(DESCRIBE_INTERVAL_S if pod.healthy else 0)
 
     def _take_loads(self, loads: dict[int, Load]) -> None:

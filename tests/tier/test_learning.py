@@ -27,6 +27,7 @@ HOST = "127.0.0.1"
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
     monkeypatch.setattr("kvfold.router.fleet.prober.PROBE_INTERVAL_S", 0.05)
+    monkeypatch.setattr("kvfold.router.fleet.prober.DESCRIBE_INTERVAL_S", 0.2)  # after a 404
     monkeypatch.setattr("kvfold.tier.ports_gauge.INTERVAL_S", 0.05)
 
 
@@ -115,6 +116,14 @@ def test_a_tier_is_dropped_once_no_pod_names_it(start_gateway, start_publisher, 
     assert connections_to(events) == 1
     assert gateway.delete("/kv/v1/pods/b").is_success
     wait_until(lambda: connections_to(events) == 0)
+
+
+def test_a_pod_whose_metrics_are_gone_loses_its_tier(start_gateway, start_publisher, a):
+    a.pages["/metrics"] = naming(HOST, start_publisher().events)
+    gateway = start_gateway(a.config)
+    wait_until(lambda: gateway.pod("a")["tier"])
+    del a.pages["/metrics"]
+    wait_until(lambda: gateway.pod("a")["tier"] is None)
 
 
 def connections_to(endpoint):
