@@ -10,7 +10,7 @@ from ..config import addresses
 def usual_addresses() -> list[str]:
     """Return the node's address, and then the user's own if the user has a runtime folder."""
     folder = Path(os.getenv("XDG_RUNTIME_DIR", ""))
-    own = [f"ipc://{folder / 'kvfold/tier'}"] if folder.is_absolute() else []
+    own = [f"ipc://{folder / 'kvfold/tier'}"] if _is_own(folder) else []
     return [addresses.DEFAULT_TIER, *own]
 
 
@@ -32,6 +32,15 @@ def is_listening(address: str) -> bool:
         except OSError:
             return False
     return True
+
+
+def _is_own(folder: Path) -> bool:
+    """Return whether only this user can put a socket there. A pod sends its tier every prompt."""
+    try:
+        found = folder.stat()
+    except OSError:
+        return False
+    return folder.is_absolute() and found.st_uid == os.geteuid() and not found.st_mode & 0o022
 
 
 def _may_create(address: str) -> bool:

@@ -27,3 +27,17 @@ def test_a_socket_that_a_killed_tier_has_left_is_no_tier(folder):
     with socket.create_server(str(folder / "kvfold/tier"), family=socket.AF_UNIX):
         assert location.running_tier() == f"ipc://{folder}/kvfold/tier"
     assert location.running_tier() is None
+
+
+@pytest.mark.parametrize(("mode", "other_user"), [(0o1777, 0), (0o770, 0), (0o700, 1)])
+def test_a_runtime_folder_that_others_can_write_to_is_not_used(
+    folder, monkeypatch, mode, other_user
+):
+    """As with XDG_RUNTIME_DIR=/tmp, or one that `su` has kept."""
+    (folder / "kvfold").mkdir()
+    (folder / "run").touch(0o400)
+    folder.chmod(mode)
+    monkeypatch.setattr("os.geteuid", lambda: folder.stat().st_uid + other_user)
+    with socket.create_server(str(folder / "kvfold/tier"), family=socket.AF_UNIX):
+        assert location.running_tier() is None
+    assert location.address_to_serve() == addresses.DEFAULT_TIER
