@@ -12,6 +12,7 @@ import msgspec
 from . import protocol as p
 from .access import SharedKey
 from .connection import TIMEOUT_S, Connection, Unreachable
+from .event_sockets import own_network
 from .layout import Namespace
 from .pages import Blocks, Pages, Transfer
 from .pool import pool_socket_path
@@ -69,7 +70,7 @@ class Client:
             namespace.block_size,
             namespace.mla,
             rank if pages else None,
-            events_host=events_host,
+            events_host=p.EventsHost(events_host, own_network()) if events_host else None,
         )
         self._link: _Link | None = None
         self._lock = threading.Lock()

@@ -4,10 +4,13 @@ import ipaddress
 import logging
 import re
 from collections.abc import Callable
+from pathlib import Path
+
+import zmq
 
 from ..config import addresses
 from ..config.addresses import Endpoints
-from .protocol import TierError
+from .protocol import EventsHost, TierError
 from .publisher import Publisher
 
 log = logging.getLogger(__name__)
@@ -24,14 +27,14 @@ class EventSockets:
         self._given = self._publisher = given
         self._host: str | None = None
 
-    def open_for(self, host: str | None) -> Endpoints | None:
+    def open_for(self, host: EventsHost | None) -> Endpoints | None:
         """Return where the events of a client that asks for `host` go, or None for nowhere."""
         if host and not self._given:
             try:
                 self._open(host)
-            except TierError as error:
-                fix = "give the tier --events and --replay"
-                log.warning("no events for a pod that publishes on %s: %s; %s", host, error, fix)
+            except (TierError, zmq.ZMQError) as error:  # the latter if descriptors run out
+                why = f"{error}; give the tier --events and --replay"
+                log.warning("no events for a pod that publishes on %s: %s", host.address, why)
                 return None
         if self._publisher and (host or self._given):
             return Endpoints(self._publisher.events, self._publisher.replay)
@@ -48,13 +51,15 @@ class EventSockets:
             self._publisher.close()
             self._publisher = self._host = None
 
-    def _open(self, host: str) -> None:
+    def _open(self, host: EventsHost) -> None:
+        if host.network != own_network():  # its * or 127.0.0.1 is not the tier's
+            raise TierError("it has a network of its own")
         if self._host is None:
-            address = f"tcp://{addresses.join(_checked(host), 0)}"
+            address = f"tcp://{addresses.join(_checked(host.address), 0)}"
             opened = Publisher(address, address)
-            self._publisher, self._host = opened, host
+            self._publisher, self._host = opened, host.address
             log.info("events on %s, replay on %s, as a pod asks", opened.events, opened.replay)
-        elif host != self._host:
+        elif host.address != self._host:
             raise TierError(f"other pods have them on {self._host}")
 
 
@@ -64,6 +69,14 @@ def host_bound_by(endpoint: str, node_ip: Callable[[], str]) -> str | None:
         return None if (host := node_ip()) in addresses.WILDCARDS else host
     found = re.fullmatch(r"tcp://(?:(\*)|\[::ffff:([\d.]+)\]):\d+", endpoint)
     return found[1] or found[2] if found else None
+
+
+def own_network() -> int:
+    """Return the number of this process's network namespace, or 0 without /proc."""
+    try:
+        return Path("/proc/self/ns/net").stat().st_ino
+    except OSError:
+        return 0
 
 
 def _checked(host: str) -> str:

@@ -51,6 +51,13 @@ class Content(Struct, frozen=True, array_like=True):
             raise ValueError(f"a chunk's keys are over {MAX_KEY_CHARS} characters")
 
 
+class EventsHost(Struct, frozen=True, array_like=True):
+    """Where a pod listens for subscribers to its own events."""
+
+    address: Name  # an IP address, or * for all
+    network: int  # the namespace in which that address has its meaning
+
+
 class _Message(Struct, tag=True, array_like=True, forbid_unknown_fields=True):
     pass
 
@@ -64,7 +71,7 @@ class Register(_Message, omit_defaults=True):
     mla: bool
     rank: Annotated[int, Meta(ge=0)] | None = None  # None for a client that only looks up
     mapping_id: bytes | None = None  # comes with the pool, if the client has mapped it
-    events_host: Name | None = None  # asks for events on the address that has the pod's own
+    events_host: EventsHost | None = None  # asks for the tier's events there too
 
 
 class Lookup(_Message):

@@ -47,7 +47,7 @@ class Service:
         pool: memoryview,
         announcer: Announcer,
         lease_s: float,
-        events_for: Callable[[str | None], Endpoints | None] | None = None,
+        events_for: Callable[[p.EventsHost | None], Endpoints | None] | None = None,
         disk: Level | None = None,
     ) -> None:
         """With `events_for`, a namespace is announced only for clients that it gives sockets."""

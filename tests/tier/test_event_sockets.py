@@ -1,11 +1,15 @@
 """A tier without --events publishes only while a pod asks, and only where it asks."""
 
 import contextlib
+import errno
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+import zmq
 
-from kvfold.tier.event_sockets import host_bound_by
+from kvfold.tier.event_sockets import EventSockets, host_bound_by, own_network
+from kvfold.tier.protocol import EventsHost
 from tests.servers import wait_until
 from tests.tier.plain import plain_tier
 from tests.tier.rig import namespace, text
@@ -65,6 +69,18 @@ def test_a_pod_that_asks_for_another_address_gets_chunks_but_no_events(tier, sta
     assert [bool(client.events) for client in tier.clients()] == [True, False]
     assert listening(tier) == ["0100007F"] * 2
     assert "other pods have them on 127.0.0.1; give the tier --events" in tier.log.read_text()
+
+
+def test_a_pod_in_a_container_does_not_open_the_node_s_ports(tier, start_engine, monkeypatch):
+    monkeypatch.setattr("kvfold.tier.client.own_network", lambda: own_network() + 1)
+    assert start_engine(tier, events_host="127.0.0.1").store(text(1))
+    assert listening(tier) == []
+    assert "a network of its own; give the tier --events" in tier.log.read_text()
+
+
+def test_a_tier_that_lacks_descriptors_for_events_goes_on(monkeypatch):
+    monkeypatch.setattr("zmq.Context.socket", Mock(side_effect=zmq.ZMQError(errno.EMFILE)))
+    assert EventSockets(None).open_for(EventsHost("127.0.0.1", own_network())) is None
 
 
 def test_a_name_is_no_address(tier, start_engine):
