@@ -1,4 +1,4 @@
-"""kvfold's policy against the best comparison policy, simulated on four traces and two cache sizes.
+"""kvfold's policy against the comparison policies, on four traces, with a tier and without.
 
 Prints Markdown. A missed target gives exit status 1. docs/routing.md describes the traces.
 """
@@ -10,90 +10,130 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
+from typing import NamedTuple
 from unittest.mock import patch
 
 from kvfold.replay.simulator.figures import Result
 from kvfold.replay.simulator.files import read_files
 from kvfold.replay.simulator.formats import Options
 from kvfold.replay.simulator.simulation import Setup, simulate
+from kvfold.replay.simulator.trace import Request
 from kvfold.router.scheduling import constants
 
-CACHES = {"tight": 460_800, "roomy": 1_843_200}
-SPEEDS = {  # for each cache: about 75% of what the best comparison policy can carry
-    "conversation": (2.6, 3.1),
-    "coding_agent": (0.74, 1.6),
-    "hot_prefix": (2.5, 2.6),
-    "hot_prefix_2": (3.1, 3.5),
-}
+TRACES = "conversation", "coding_agent", "hot_prefix", "hot_prefix_2"
+TIERED = Setup(tier_tokens=1_843_200, pods_per_tier=2)  # twice the two pods' own caches
 PEERS = "llm-d", "smg", "lmetric", "min-ttft"
 FIGURES = "ttft_mean", "ttft_p50", "ttft_p99", "ttft_max", "tpot_mean", "hit_ratio"
-MAX_MEAN, MAX_P99, MIN_HITS = 1.0, 1.1, 0.95
+OF_PRODUCTS = "ttft_mean / llm-d or smg"
+MIN_HITS = 0.95
+
+
+class Suite(NamedTuple):
+    setups: dict[str, tuple[Setup, Sequence[float]]]  # each with a speed for each trace
+    max_means: dict[str, float]  # of the ratios
+    max_cell: float  # any one cell's ratio for the mean time to first token
+
+
+SUITES = {
+    "plain": Suite(  # at about 75% of what the best comparison policy can carry
+        {
+            "tight": (Setup(), (2.6, 0.74, 2.5, 3.1)),
+            "roomy": (Setup(cache_tokens=1_843_200), (3.1, 1.6, 2.6, 3.5)),
+        },
+        {"ttft_mean": 0.95, "ttft_p99": 1.1},
+        1.1,
+    ),
+    "tier": Suite(
+        {"usual": (TIERED, (2.6, 0.74, 2.5, 3.1)), "busy": (TIERED, (3.23, 1.45, 3.3, 4.19))},
+        {OF_PRODUCTS: 0.75, "ttft_mean": 0.9, "ttft_p99": 1.0, "ttft_max": 1.25},
+        1.05,
+    ),
+}
 NEVER = 10**9
 ABLATIONS = {
     "holding": {"STEP_WORK": NEVER},
     "shortest first": {"AGEING": NEVER},
+    "bound on long prompts' wait": {"LONG_WORK": NEVER},
     "recompute": {"RECOMPUTE_WEIGHT": 0},
     "sharing": {"STALL_WEIGHT": 0, "DECODE_WEIGHT": 0},
-    "memory": {"MEMORY_WEIGHT": 0},
+    "wait on a full pod": {"FULL_WEIGHT": 0},
     "copies for busy prefixes": {"HOT_REQUESTS": NEVER},
     "copies for new conversations": {"BRANCHES_PER_COPY": NEVER},
 }
+Ratios = dict[str, float]
 
 
-def ratios(ours: Result, peers: Sequence[Result]) -> list[float]:
+def ratios(ours: Result, peers: Sequence[Result]) -> Ratios:
     """Each figure over the best that any peer has for it."""
-    return [
-        getattr(ours, name) / (max if name == "hit_ratio" else min)(getattr(p, name) for p in peers)
+    best = {
+        name: (max if name == "hit_ratio" else min)(getattr(peer, name) for peer in peers)
         for name in FIGURES
-    ]
+    }
+    products = min(peer.ttft_mean for peer in peers if peer.policy in ("llm-d", "smg"))
+    of_best = {name: getattr(ours, name) / figure for name, figure in best.items()}
+    return of_best | {OF_PRODUCTS: ours.ttft_mean / products}
 
 
 def row(label: str, cells: Iterable[object]) -> None:
     print("|", " | ".join(map(str, [label, *cells])), "|", flush=True)
 
 
-def summarize(label: str, table: Sequence[Sequence[float]]) -> list[float]:
-    means = [geometric_mean(column) for column in zip(*table, strict=True)]
-    row(label, (f"{mean:.2f}" for mean in means))
+def summarize(label: str, table: Sequence[Ratios]) -> Ratios:
+    means = {name: geometric_mean(each[name] for each in table) for name in table[0]}
+    row(label, (f"{mean:.2f}" for mean in means.values()))
     return means
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("traces", type=Path, help="the folder that has NAME_trace.jsonl.gz")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--load", type=float, default=1.0, help="multiplies every speed")
-    parser.add_argument("--ablate", action="store_true", help="also run without each term")
-    args = parser.parse_args()
-    paths = {name: args.traces / f"{name}_trace.jsonl.gz" for name in SPEEDS}
-    if missing := [str(path) for path in paths.values() if not path.is_file()]:
-        parser.error(f"not found: {', '.join(missing)}")
-
-    cells, table, base = [], {}, Setup(seed=args.seed)
+def run(suite: Suite, traces: Sequence[Sequence[Request]], args: argparse.Namespace) -> list[str]:
+    """Print the suite's tables, and return the targets that it misses."""
+    cells, table = [], {}
     row("Cell", ["Policy", *FIGURES, "CPU s"])
-    for name, speeds in SPEEDS.items():
-        trace = read_files([paths[name]], Options(seed=args.seed)).requests
-        for (size, tokens), speed in zip(CACHES.items(), speeds, strict=True):
-            setup, results = replace(base, cache_tokens=tokens, speed=speed * args.load), []
+    for label, (base, speeds) in suite.setups.items():
+        for name, trace, speed in zip(TRACES, traces, speeds, strict=True):
+            setup, results = replace(base, seed=args.seed, speed=speed * args.load), []
             for policy in "kvfold", *PEERS:
                 started = time.process_time()
                 results.append(simulate(trace, policy, setup))
                 figures = (f"{getattr(results[-1], figure):.3f}" for figure in FIGURES)
-                row(f"{name}, {size}", [policy, *figures, round(time.process_time() - started)])
+                row(f"{name}, {label}", [policy, *figures, round(time.process_time() - started)])
             cells.append((trace, setup, results[1:]))
-            table[f"{name}, {size}"] = ratios(results[0], results[1:])
+            table[f"{name}, {label}"] = ratios(results[0], results[1:])
 
     print()
-    row("kvfold / best", FIGURES)
-    for label, figures in table.items():
-        summarize(label, [figures])
-    mean, _, p99, _, _, hits = summarize("geometric mean", list(table.values()))
+    row("kvfold / best", [*FIGURES, OF_PRODUCTS])
+    for label, each in table.items():
+        summarize(label, [each])
+    means = summarize("geometric mean", list(table.values()))
     for term, values in ABLATIONS.items() if args.ablate else ():
         for name, value in values.items():
             patch.object(constants, name, value).start()
         summarize(f"no {term}", [ratios(simulate(t, "kvfold", s), peers) for t, s, peers in cells])
         patch.stopall()
-    return int(mean > MAX_MEAN or p99 > MAX_P99 or hits < MIN_HITS)
+    print()
+    return [
+        *(name for name, most in suite.max_means.items() if means[name] > most),
+        *(label for label, each in table.items() if each["ttft_mean"] > suite.max_cell),
+        *(["hit_ratio"] if means["hit_ratio"] < MIN_HITS else []),
+    ]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("traces", type=Path, help="the folder that has NAME_trace.jsonl.gz")
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--load", type=float, default=1.0, help="multiplies every speed")
+    parser.add_argument("--ablate", action="store_true", help="also run without each term")
+    args = parser.parse_args()
+    paths = [args.traces / f"{name}_trace.jsonl.gz" for name in TRACES]
+    if missing := [str(path) for path in paths if not path.is_file()]:
+        parser.error(f"not found: {', '.join(missing)}")
+
+    traces = [read_files([path], Options(seed=args.seed)).requests for path in paths]
+    missed = [f"{name}: {each}" for name in args.suites for each in run(SUITES[name], traces, args)]
+    for each in missed:
+        print("Missed:", each)
+    return int(bool(missed))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ def by_cache(hits: list[Any], add: Callable[[Any, Any], Any]) -> tuple[dict[Any,
 @final
 class Costs:
     targets: tuple[Any, ...]
-    min_prefill: float
     lacks_events: bool
     def __init__(
         self, targets: Iterable[TargetLoad], prefixes: Prefixes, hits: dict[Any, Any]
@@ -18,7 +17,14 @@ class Costs:
     def assume_cached(self, target: TargetLoad, tokens: float) -> None: ...
     def count_caching(self, hit: float) -> int: ...
     def compute(
-        self, constants: object, length: int, hot: float, off: float, typical: float, now: float, /
+        self,
+        constants: object,
+        length: int,
+        hot: float,
+        discount: float,
+        typical: float,
+        now: float,
+        memory: bool,
     ) -> None: ...
     def terms(self, place: int) -> tuple[float, ...]: ...
     def cheapest(self, planned: dict[Any, float]) -> int: ...

@@ -1,7 +1,4 @@
-"""One request's cost on each target, in units of prefill work. docs/routing.md explains each term.
-
-A cached token is free in proportion to its medium's weight.
-"""
+"""One request's cost on each target, in units of prefill work. docs/routing.md has the terms."""
 
 cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
@@ -12,7 +9,7 @@ from kvfold.cext.cost.prefixes cimport Prefixes
 
 
 cdef struct Terms:
-    double cached, backlog, prefill, recompute, sharing, memory, total
+    double cached, loading, backlog, prefill, recompute, sharing, memory, total
 
 
 def models_of(targets):
@@ -36,8 +33,8 @@ cdef class Costs:
     """Call `compute` before asking about cost. A place is an index into `targets`."""
 
     cdef readonly tuple targets
-    cdef readonly double min_prefill
     cdef readonly bint lacks_events  # some target does
+    cdef Prefixes _prefixes
     cdef Terms *_at
     cdef double _most_cached
 
@@ -45,7 +42,7 @@ cdef class Costs:
         """`hits` are by cache. What requests in flight are about to cache counts if it is more."""
         cdef TargetLoad target
         cdef Py_ssize_t i
-        self.targets = tuple(targets)
+        self.targets, self._prefixes = tuple(targets), prefixes
         self._at = <Terms *>PyMem_Calloc(len(self.targets) + 1, sizeof(Terms))
         if not self._at:
             raise MemoryError
@@ -53,7 +50,10 @@ cdef class Costs:
             target = <TargetLoad?>self.targets[i]
             self.lacks_events |= target.cache is None
             hit = hits.get(target.cache)
-            self._cache(i, prefixes.shared(target.prefixes, 1, 0 if hit is None else hit.score))
+            if hit is None or hit.score >= hit.hit_tokens:
+                self._cache(i, prefixes.shared(target.prefixes, 1, hit.hit_tokens if hit else 0))
+            else:
+                self._cache_with_load(i, target, hit)
 
     def __dealloc__(self):
         PyMem_Free(self._at)
@@ -61,6 +61,18 @@ cdef class Costs:
     cdef void _cache(self, Py_ssize_t place, double tokens) noexcept:
         self._at[place].cached = tokens
         self._most_cached = max(self._most_cached, tokens)
+
+    cdef _cache_with_load(self, Py_ssize_t place, TargetLoad target, hit):
+        """A token on a medium of weight w takes 1 - w work to load, wherever it is in the prompt.
+
+        Only as w nears 0 does it count as not cached, and so cost its attention too.
+        """
+        cdef double tokens = hit.hit_tokens, loss = tokens - hit.score
+        cdef double slower = max(loss, tokens - hit.by_medium.get("GPU", 0))
+        cdef double uncached = loss * (loss / slower) ** 3
+        cdef double coming = self._prefixes.shared(target.prefixes, 1, tokens - slower)
+        self._cache(place, max(coming, tokens - uncached))
+        self._at[place].loading = (loss - uncached) * max(0.0, tokens - coming) / slower
 
     def assume_cached(self, TargetLoad target, double tokens):
         self._cache(self.targets.index(target), tokens)
@@ -72,30 +84,34 @@ cdef class Costs:
             count += 2 * self._at[i].cached > hit
         return count
 
-    def compute(self, constants, double length, double hot, double discount, double typical, now):
+    def compute(
+        self, constants, long length, double hot, double discount, double typical, now, bint memory
+    ):
         """Fill in every term. Copying the first `hot` tokens to another pod gets the `discount`."""
         cdef double recompute_weight = constants.RECOMPUTE_WEIGHT, time = now
         cdef double min_loss = constants.MIN_LOSS * self._most_cached
         cdef double stall = constants.STALL_WEIGHT, decode = constants.DECODE_WEIGHT
-        cdef double memory = constants.MEMORY_WEIGHT, attention = constants.ATTENTION_TOKENS
-        cdef double beyond_hot = work_of(hot, length, attention), own, copying, lost
+        cdef double full = constants.FULL_WEIGHT, attention = constants.ATTENTION_TOKENS
+        cdef double beyond_hot = work_of(hot, length, attention), own, copying, lost, missing
+        cdef double least = work_of(self._most_cached, length, attention)
         cdef Py_ssize_t i
         cdef TargetLoad target
         cdef Totals load
         cdef Terms *at
-        self.min_prefill = work_of(self._most_cached, length, attention)
         for i in range(len(self.targets)):
             target, at = <TargetLoad>self.targets[i], &self._at[i]
             load = target.totals(time, typical)
             at.backlog, at.prefill = load.backlog, work_of(at.cached, length, attention)
             own = min(at.prefill, beyond_hot)
             copying = discount * (at.prefill - own)
-            lost = max(0.0, own - self.min_prefill)
+            lost = max(0.0, own - least)
             if lost and at.cached >= hot:
                 lost = max(lost, min_loss)
-            at.recompute = recompute_weight * lost - copying
+            at.prefill += at.loading
+            at.recompute = recompute_weight * (lost + at.loading) - copying
             at.sharing = stall * (at.prefill - copying) * load.requests + decode * load.context
-            at.memory = memory * max(0.0, length - at.cached - target.free_tokens(time))
+            missing = target.missing_tokens(self._prefixes, length, time) if memory else 0.0
+            at.memory = missing + full * target.work_since_end(time) if missing else 0.0
             at.total = at.backlog + at.prefill + at.recompute + at.sharing + at.memory
 
     def terms(self, size_t place):

@@ -1,3 +1,6 @@
+from kvfold.cext.cost.prefixes cimport Prefixes, Prompts
+
+
 cdef struct Totals:
     double backlog, requests, context
 
@@ -21,11 +24,16 @@ cdef class TargetLoad:
     cdef object _constants
     cdef double _shared_context, _shared_backlog
     cdef long _external, _external_waiting  # requests that no gateway of ours sent
-    cdef double _read_until, _capacity, _free_beside_ours
+    cdef double _read_until, _capacity
+    cdef readonly Prompts prompts  # of `in_flight`
+    cdef double _scale  # cache that a token of those takes; under 1 with a sliding window
+    cdef double _extra, _reserve  # cache that the rest takes, and what a new request adds to that
+    cdef double _ended_at  # of the last request, or the start of the first since it was idle
     cdef double _timed_s, _timed_at  # the busy time behind `speed`, and its end
     cdef double _backlog, _since
     cdef long _peak  # of `in_flight` and `shared_requests`, since the last reading
 
     cdef double backlog_at(self, double now) noexcept
     cdef Totals totals(self, double now, double typical_tokens) noexcept
-    cdef double free_tokens(self, double now) noexcept
+    cdef double missing_tokens(self, Prefixes prefixes, long length, double now) except -1
+    cdef double work_since_end(self, double now) noexcept

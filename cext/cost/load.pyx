@@ -4,7 +4,8 @@ Prefill is measured in *work*: tokens, each costing more the more tokens come be
 """
 
 cimport cython
-from libc.math cimport INFINITY
+
+from kvfold.cext.cost.prefixes cimport Prefixes, Prompts
 
 
 def work(cached, length, attention_tokens):
@@ -23,7 +24,7 @@ cdef class TargetLoad:
         self.name, self.dp_rank, self.model, self.cache = name, dp_rank, model, cache
         self.prefixes, self.prefills, self.last_assigned = {}, [], -1
         self.speed, self._timed_s = constants.FIRST_SPEED, constants.FIRST_TIMED_S
-        self._constants = constants
+        self._constants, self.prompts, self._scale = constants, Prompts(), 1.0
 
     def __repr__(self):
         return f"Target({self.name!r}, {self.dp_rank})"
@@ -54,15 +55,38 @@ cdef class TargetLoad:
             totals.context += self._external * typical_tokens
         return totals
 
-    cdef double free_tokens(self, double now) noexcept:
-        """The KV cache that running requests leave free, by the last reading and changes since."""
-        if not self._capacity or now >= self._read_until:
-            return INFINITY
-        if not (self.in_flight or self.shared_requests or self._external):
-            return self._capacity
-        return min(max(0.0, self._free_beside_ours - self.context_tokens), self._capacity)
+    cdef double missing_tokens(self, Prefixes prefixes, long length, double now) except -1:
+        """The KV cache that a prompt needs beyond what is free, by a reading and changes since.
 
-    def start(self, long tokens, double work, double now, *, is_watched):
+        A hit takes room too, unless a running request already has those blocks.
+        """
+        if not self._capacity or now >= self._read_until:
+            return 0.0
+        cdef double free = self._capacity
+        if self.in_flight or self.shared_requests or self._external:
+            free -= self._scale * self.prompts.tokens + self._extra + self._reserve
+        if self._scale * length <= free:
+            return 0.0
+        return max(0.0, self._scale * self.prompts.unshared(prefixes, length) - max(0.0, free))
+
+    cdef double work_since_end(self, double now) noexcept:
+        """The time for which none of our requests has made room, in work."""
+        return self.speed * max(0.0, now - self._ended_at) if self.in_flight else 0.0
+
+    def must_make_room(self, Prefixes prefixes not None, long length, double now):
+        """Whether a prompt has to wait for one of our requests to end.
+
+        Not if others send requests there too. They would take the room while it waits here.
+        """
+        if not self.in_flight or self.shared_requests or self._external:
+            return False
+        return self.missing_tokens(prefixes, length, now) > 0
+
+    def start(self, Prefixes prefixes, long tokens, double work, double now, *, is_watched):
+        if not self.in_flight:
+            self._ended_at = now
+        self.prompts.add(prefixes, tokens)
+        self._extra += self._reserve
         self.in_flight += 1
         self.context_tokens += tokens
         self._peak = max(self._peak, self.in_flight + self.shared_requests)
@@ -87,7 +111,10 @@ cdef class TargetLoad:
         cdef double rest = sum([other.work for other in self.prefills if other.overdue_at > now])
         self._backlog, self._since = rest if timed else min(rest, self.backlog_at(now)), now
 
-    def end(self, long tokens):
+    def end(self, Prefixes prefixes, long tokens, double now):
+        self.prompts.remove(prefixes, tokens)
+        self._extra -= self._extra / (self.in_flight + self.shared_requests + self._external)
+        self._ended_at = now
         self.in_flight -= 1
         self.context_tokens -= tokens
 
@@ -101,6 +128,12 @@ cdef class TargetLoad:
         self._external = max(0, load.requests - self._peak)
         self._external_waiting = min(self._external, load.waiting)
         self._read_until = good_until
-        self._capacity = load.capacity_tokens or 0
-        self._free_beside_ours = self._capacity * (1 - (load.used_share or 0)) + self.context_tokens
         self._peak = self.in_flight + self.shared_requests
+        self._capacity = 0 if load.used_share is None else load.capacity_tokens or 0
+        cdef double running = load.requests - load.waiting
+        cdef double used = self._capacity * (load.used_share or 0)
+        cdef double begun = self.prompts.tokens * running / max(self._peak, load.requests, 1)
+        if begun > 0:
+            self._scale = min(1.0, used / begun)
+        self._extra = max(0.0, used - begun)
+        self._reserve = min(self._extra / max(running, 1.0), self._constants.MAX_RESERVE)

@@ -9,3 +9,11 @@ cdef class Prefixes:
 
     cdef list _keys(self)
     cpdef double shared(self, dict counts, long least=*, double beyond=*) except -1
+
+
+@cython.final
+cdef class Prompts:
+    cdef readonly long tokens
+    cdef readonly dict counts  # of the prompts, by prefix
+
+    cpdef long unshared(self, Prefixes prefixes, long length) except -1

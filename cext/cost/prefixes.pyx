@@ -100,6 +100,26 @@ cdef class Prefixes:
 
 
 @cython.final
+cdef class Prompts:
+    """The tokens that some prompts take in a KV cache, where a shared prefix counts once."""
+
+    def __cinit__(self):
+        self.counts = {}
+
+    cpdef long unshared(self, Prefixes prefixes, long length) except -1:
+        """Return the tokens of a prompt that none of these has."""
+        return length - <long>prefixes.shared(self.counts)
+
+    def add(self, Prefixes prefixes not None, long length):
+        self.tokens += self.unshared(prefixes, length)
+        prefixes.add_to(self.counts)
+
+    def remove(self, Prefixes prefixes not None, long length):
+        prefixes.remove_from(self.counts)
+        self.tokens -= self.unshared(prefixes, length)
+
+
+@cython.final
 cdef class Branches:
     """Counts the recent prompts that branch off after each cached prefix, such as a system prompt.
 

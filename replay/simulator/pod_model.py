@@ -71,6 +71,7 @@ class AnnouncedHit(NamedTuple):
 
     pod: object
     hit_tokens: int
+    by_medium: dict[str, int]
     score: float
 
 
@@ -161,7 +162,7 @@ class TimedPod:
     def announced_hit(self, request: Request, key: object = None) -> AnnouncedHit:
         gpu = self._announced_on_gpu(request)
         cpu = max(0, hit_tokens(request, self.tier.announced) - gpu) if self.tier else 0
-        return AnnouncedHit(key, gpu + cpu, gpu + CPU_WEIGHT * cpu)
+        return AnnouncedHit(key, gpu + cpu, {"GPU": gpu, "CPU": cpu}, gpu + CPU_WEIGHT * cpu)
 
     def warm(self, blocks: Sequence[int]) -> None:
         """Cache the blocks before the first request."""

@@ -5,11 +5,11 @@ Work is measured in tokens of prefill.
 
 # The terms of a cost.
 ATTENTION_TOKENS = 50_000  # a whole prompt of this length costs twice as much a token
-RECOMPUTE_WEIGHT = 6.0  # a recomputed prefix also takes cache space, and delays later requests
+RECOMPUTE_WEIGHT = 5.0  # a recomputed or loaded prefix also takes cache space from others
 MIN_LOSS = 0.08  # of the hit; it keeps a short conversation on the pod that caches it
 STALL_WEIGHT = 0.05  # what a prefill costs each request that it stalls
 DECODE_WEIGHT = 0.04  # what a token of context costs the others in its batch
-MEMORY_WEIGHT = 1.0  # a token that does not fit waits for some reply to end
+FULL_WEIGHT = 8.0  # of the time since a reply ended on a full pod: those that are left are long
 
 # Hot prefixes, which are copied to more pods.
 HOT_REQUESTS = 8  # a prefix that so many other unfinished requests share is hot
@@ -30,16 +30,19 @@ MIN_TIMED_S = 0.05  # a quicker first token is mostly overhead, and says little 
 OVERDUE_FACTOR = 2.0  # a prefill that takes so many times its estimate is stuck, or ended unseen
 FIRST_TYPICAL_TOKENS = 1000.0  # the prompt of an external request, until ours have been seen
 TYPICAL_MEMORY = 0.99  # the weight that past prompts keep in that typical length
+MAX_RESERVE = 512.0  # tokens of cache for a new request's reply, until a reading shows them
 READING_TTL_S = 5.0  # several polls of /metrics; after that, a reading says nothing
 
 # The queue.
 STEP_WORK = 8192  # what an engine prefills in one step; within it, order makes no difference
 AGEING = 0.1  # seconds of prefill that a queued request is forgiven for each second it waits
+LONG_WORK = 4096  # beyond this, a prefill's place in the queue grows only with its logarithm
 TICK_S = 0.05  # between dispatches, while anything is queued
 MAX_RECOSTED = 32  # queued requests whose costs one dispatch computes again
 PLAN_TTL_S = 0.1  # after which a queued request's costs are computed again
 LONG_QUEUE = 32  # requests; beyond this, an arrival does not set off a dispatch
 GATHER_S = 0.005  # with a long queue, all that happens in this time shares one dispatch
+OVERLOAD_QUEUE = 4  # requests a target; from here on, the mean wait matters more than the longest
 DEEP_QUEUE = 8  # requests a target; from here on, full steps matter more than their order
 FIRST_RECHECK_S = 0.02  # before the index is asked how far an unstreamed prefill has got
 RECHECK_BACKOFF = 1.5  # so that a long reply costs only a few lookups

@@ -17,10 +17,10 @@ FindHits = Callable[[str, Prompt], Sequence[Hit]]  # by base model
 
 class Cost(NamedTuple):
     backlog: float = 0  # prefill that is ahead of this request
-    prefill: float = 0  # its own
-    recompute: float = 0  # of what another pod has cached; negative for copying a hot prefix
+    prefill: float = 0  # its own, with the loading of its hit
+    recompute: float = 0  # for a second copy of what is cached; negative for a hot prefix
     sharing: float = 0  # with the requests that run there
-    memory: float = 0  # that it needs beyond what they leave free
+    memory: float = 0  # the wait for room, if they leave too little free
 
     def rounded(self) -> dict[str, int]:
         return dict(zip(self._fields, map(round, self), strict=True))
@@ -69,6 +69,9 @@ class Lookup:
     def hit_tokens(self, target: Target) -> int:
         return self.hits.get(target.cache, NO_HIT).hit_tokens
 
+    def gpu_hit_tokens(self, target: Target) -> int:
+        return self.hits.get(target.cache, NO_HIT).by_medium.get("GPU", 0)
+
     def candidate(self, costs: Costs, place: int) -> Candidate:
         target = costs.targets[place]
         return Candidate(target, self.hit_tokens(target), Cost._make(costs.terms(place)))
@@ -90,13 +93,14 @@ class CostModel:
         excess = lookup.prompt_tokens - self._typical_tokens
         self._typical_tokens += (1 - constants.TYPICAL_MEMORY) * excess
 
-    def costs(self, lookup: Lookup, targets: Sequence[Target], now: float) -> Costs:
+    def costs(self, lookup: Lookup, targets: Sequence[Target], now: float, memory: bool) -> Costs:
+        """Without `memory`, that term is left out."""
         costs = Costs(targets, lookup.prefixes, lookup.hits)
         if sticky := self._sticky_target(lookup, costs):
             costs.assume_cached(sticky, constants.AFFINITY_SHARE * lookup.prompt_tokens)
         hot, discount = self._hot_prefix(lookup, costs)
         length = max(lookup.prompt_tokens, 1)
-        costs.compute(constants, length, hot, discount, self._typical_tokens, now)
+        costs.compute(constants, length, hot, discount, self._typical_tokens, now, memory)
         return costs
 
     def _sticky_target(self, lookup: Lookup, costs: Costs) -> Target | None:

@@ -7,6 +7,7 @@ a request wait when its KV cache is full, or when it runs as many sequences as i
 import math
 from typing import Protocol
 
+from ...cext.cost.prefixes import Prompts
 from . import constants
 from .claim import Claim
 
@@ -36,9 +37,8 @@ class Room:
         self._others = 0  # sequences that are not among them
         self._missing = 0  # of ours, at the last reading
         self._ended = 0  # missing at two readings: only their clients are yet to read them
-        self._prompt_tokens = 0  # in which a shared prefix counts once
+        self._prompts = Prompts()
         self._reply_tokens = 0
-        self._prefixes: dict[int, int] = {}
         self._starting: set[Claim] = set()  # streams with no token yet
         self._memory, self._limit = _Memory(), _SequenceLimit()
         self._read_until = -math.inf
@@ -55,8 +55,9 @@ class Room:
         spared = (1 - constants.OTHERS_WEIGHT) * self._others
         if sequences - spared > self._limit.allowed:
             return False
-        usual = (self._prompt_tokens + self._reply_tokens) / self._sequences
-        needed = self._own(claim) / claim.prompts + claim.reply_tokens / 2
+        usual = (self._prompts.tokens + self._reply_tokens) / self._sequences
+        own = self._prompts.unshared(claim.prefixes, claim.prompt_tokens)
+        needed = own / claim.prompts + claim.reply_tokens / 2
         if self._sequences == self._peak:  # none has made way, and replies may have filled a gap
             needed = max(needed, min(usual, needed + constants.GROWTH_TOKENS * ours))
         return self._memory.used_share(usual * ours + needed) * (1 - spared / sequences) <= 1
@@ -64,9 +65,8 @@ class Room:
     def add(self, claim: Claim, *, streams: bool) -> None:
         self._sequences += claim.sequences
         self._peak = max(self._peak, self._sequences)
-        self._prompt_tokens += self._own(claim)
+        self._prompts.add(claim.prefixes, claim.prompt_tokens)
         self._reply_tokens += _mean_reply(claim)
-        claim.prefixes.add_to(self._prefixes)
         if streams:
             self._starting.add(claim)
 
@@ -77,8 +77,7 @@ class Room:
         self._starting.discard(claim)
         self._sequences -= claim.sequences
         self._ended = min(self._ended, self._sequences)
-        claim.prefixes.remove_from(self._prefixes)
-        self._prompt_tokens -= self._own(claim)
+        self._prompts.remove(claim.prefixes, claim.prompt_tokens)
         self._reply_tokens -= _mean_reply(claim)
 
     def observe(self, load: Reading, good_until: float) -> None:
@@ -86,7 +85,7 @@ class Room:
         self.waiting, self._read_until = load.waiting, good_until
         self._others = max(0, min(load.requests - self._peak, running))
         begun = running / max(self._sequences + self._others, load.requests, 1)
-        self._memory.observe(load, begun * self._prompt_tokens, begun * self._reply_tokens)
+        self._memory.observe(load, begun * self._prompts.tokens, begun * self._reply_tokens)
         starting = sum(claim.sequences for claim in self._starting)
         missing = max(0, self._sequences - starting - load.requests)
         self._ended, self._missing = min(missing, self._missing), missing
@@ -96,10 +95,6 @@ class Room:
         is_at_limit = starting <= load.waiting > 0 and spare > constants.SPARE_MEMORY
         self._limit.observe(load, self._peak - self._ended + self._others, is_at_limit=is_at_limit)
         self._peak = self._sequences
-
-    def _own(self, claim: Claim) -> int:
-        """The tokens of its prompt that no other has."""
-        return claim.prompt_tokens - int(claim.prefixes.shared(self._prefixes))
 
     def _is_starting_many(self, claim: Claim, ours: int) -> bool:
         """As in slow start, a burst waits for tokens or readings to show that it runs."""

@@ -1,8 +1,8 @@
 """Which target gets each of one model's requests, and when. docs/routing.md has the reasons.
 
-A request goes to the target of least cost. While that target is busy with prefill the request is
-queued, so that a shorter one can pass it and the choice can still change. A submitted request is
-queued, assigned, or released with no target, and `finish` undoes whichever it is.
+A request goes to the target of least cost. While that target is busy with prefill or has no room,
+the request is queued, so that a shorter one can pass it and the choice can still change. A request
+is queued, assigned, or released with no target, and `finish` undoes whichever it is.
 
 A tenant's request has a `Claim`. It also waits for its tenant's turn, and for room on the target.
 """
@@ -25,7 +25,7 @@ from .target import Target
 
 _Planned = dict[Target, float]  # the work that is queued ahead, for each target
 _ASSIGNMENTS = itertools.count()  # of all models, as a request with no model may use any target
-_ORDER = attrgetter("_order")
+_ORDER, _OVERLOAD_ORDER = attrgetter("_order"), attrgetter("_overload_order")
 
 
 class QueueFull(Exception):
@@ -56,9 +56,11 @@ class QueuedRequest(Lookup):
         self.queued_s = 0.0  # kept by whoever waits for it
         self._is_open = False  # from `submit` to `finish`
         self._due_at = self._deadline = self._recost_at = 0.0
-        self._order = (priority, 0.0)
+        self._order = self._overload_order = (priority, 0.0)
         self._plan: tuple[Target, float] | None = None  # while queued: where, and with what work
         self._lead = 0  # work before its turn at which it is sent
+        self._minds_memory = False
+        self._gpu_hit = 0  # when it was assigned
         self._prefill: Prefill | None = None
 
     @property
@@ -68,13 +70,15 @@ class QueuedRequest(Lookup):
     def _may_go(self, planned: _Planned, now: float) -> bool:
         if self._plan is None or now >= self._deadline:
             return True
-        target, work = self._plan
+        (target, work), length = self._plan, self.prompt_tokens
         if target in planned:
             return False
         backlog = target.watched_backlog(now) - self._lead
         if backlog > 0 and backlog + work > constants.STEP_WORK:
             return False
-        return not self.claim or target.room.fits(self.claim, now)
+        if self.claim:
+            return target.room.fits(self.claim, now)
+        return not (self._minds_memory and target.must_make_room(self.prefixes, length, now))
 
     def _add_to(self, planned: _Planned) -> None:
         if self._plan:
@@ -98,6 +102,7 @@ class Scheduler:
         self.shares = FairShares()
         self._cost_model = CostModel()
         self._planned: _Planned = {}  # by the last dispatch, and by arrivals since
+        self._order = _ORDER  # for the queue's depth when a request was last planned
 
     def set_limits(self, max_wait_s: float, max_queued: int) -> None:
         self._max_wait_s, self._max_queued = max_wait_s, max_queued
@@ -105,7 +110,8 @@ class Scheduler:
     def score(self, lookup: Lookup, targets: Sequence[Target], now: float = 0.0) -> Costs:
         """The request's cost on each target. Nothing is assigned."""
         lookup.update(self._find_hits, targets)
-        return self._cost_model.costs(lookup, targets, now)
+        # In overload, all room will soon be taken, and a hit given up for it only adds work.
+        return self._cost_model.costs(lookup, targets, now, not self._is_overloaded(targets))
 
     def submit(self, request: QueuedRequest, now: float) -> list[QueuedRequest]:
         """Return the requests that are released, this one among them unless it is queued."""
@@ -135,7 +141,8 @@ class Scheduler:
         """Return the requests that leave the queue: assigned, or with no target left."""
         planned = self._planned = {}
         released: list[QueuedRequest] = []
-        order = self._in_turn(now) if self.shares.has_waiting else sorted(self.queue, key=_ORDER)
+        by_turns = self.shares.has_waiting
+        order = self._in_turn(now) if by_turns else sorted(self.queue, key=self._order)
         for place, request in enumerate(order):
             stale = now >= request._recost_at and place - len(released) < constants.MAX_RECOSTED
             if (stale or request._may_go(planned, now)) and self._try(request, planned, now):
@@ -180,17 +187,20 @@ class Scheduler:
         request.prefixes.remove_from(self._cost_model.unfinished)
         if chosen := request.assigned:
             request._advance(0.0, now, timed=False)
-            request.prefixes.remove_from(chosen.target.prefixes, chosen.hit_tokens)
-            chosen.target.end(request.prompt_tokens)
+            request.prefixes.remove_from(chosen.target.prefixes, request._gpu_hit)
+            chosen.target.end(request.prefixes, request.prompt_tokens, now)
         if request.claim:
             self.shares.remove(request.claim)
             if chosen:
                 chosen.target.room.remove(request.claim)
 
+    def _is_overloaded(self, targets: Sequence[Target]) -> bool:
+        return len(self.queue) >= constants.OVERLOAD_QUEUE * len(targets)
+
     def _in_turn(self, now: float) -> list[QueuedRequest]:
         """By priority, and then by tenants' turns. Those that are due lead their tenant's."""
         due = [request for request in self.queue if now >= request._due_at]
-        fresh = sorted([each for each in self.queue if now < each._due_at], key=_ORDER)
+        fresh = sorted([each for each in self.queue if now < each._due_at], key=self._order)
         best = min(map(attrgetter("priority"), self.queue))
         by_tenant: dict[str, list[QueuedRequest]] = defaultdict(list)
         for request in due + fresh:
@@ -238,9 +248,15 @@ class Scheduler:
                 waits = {target: planned.get(target, 0.0) + constants.FULL_WORK for target in full}
                 candidate = request.candidate(costs, costs.cheapest(planned | waits))
                 self.shares.estimate(claim, candidate.hit_tokens)
-        least_s = costs.min_prefill / candidate.target.speed
-        request._plan = candidate.target, candidate.cost.prefill
-        request._order = request.priority, least_s + constants.AGEING * request._due_at
+        target, size = request._plan = candidate.target, candidate.cost.prefill
+        is_overloaded = self._is_overloaded(targets)
+        request._minds_memory = not is_overloaded
+        self._order = _OVERLOAD_ORDER if is_overloaded else _ORDER
+        # With the logarithm, shorter requests pass even the longest one for only a few seconds.
+        damped = constants.LONG_WORK * math.log1p(size / constants.LONG_WORK)
+        due = constants.AGEING * request._due_at
+        request._order = request.priority, damped / target.speed + due
+        request._overload_order = request.priority, size / target.speed + due
         is_deep = len(self.queue) >= constants.DEEP_QUEUE * len(targets)
         # What an engine already has, another tenant's request cannot pass.
         request._lead = constants.STEP_WORK if is_deep and not claim else 0
@@ -249,8 +265,10 @@ class Scheduler:
     def _assign(self, request: QueuedRequest, candidate: Candidate, now: float) -> None:
         request.assigned, target, work = candidate, candidate.target, candidate.cost.prefill
         watched = request.streams or bool(request.prompts and target.cache)
-        request._prefill = target.start(request.prompt_tokens, work, now, is_watched=watched)
-        request.prefixes.add_to(target.prefixes, candidate.hit_tokens)
+        prefixes, length = request.prefixes, request.prompt_tokens
+        request._prefill = target.start(prefixes, length, work, now, is_watched=watched)
+        request._gpu_hit = request.gpu_hit_tokens(target)
+        prefixes.add_to(target.prefixes, request._gpu_hit)
         self._cost_model.note_assignment(request, target)
         target.last_assigned = next(_ASSIGNMENTS)
         if request.claim:

@@ -77,6 +77,15 @@ def test_one_saturated_pod_loses_no_throughput_by_holding(longest):
     assert held.ttft_mean < sent.ttft_mean
 
 
+def test_a_turn_is_loaded_on_another_pod_of_its_tier_while_its_own_is_full():
+    blocker = request(20, 150, output=2000)._replace(blocks=[*range(8), *range(500, 642)])
+    trace = [request(0, 100), blocker, request(30, 101)]
+    setup = Setup(2, 512 * 200, tier_tokens=512 * 800, pods_per_tier=2, warmup=0.7)
+    result = simulate(trace, "kvfold", setup)
+    assert round(result.hit_ratio * 101) == 100
+    assert result.ttft_max < 0.5
+
+
 def test_small_blocks_hit_what_large_ones_cannot():
     trace = [Request(t, 100, 1, range(6), "", 16) for t in (0, 1)]
     assert simulate(trace, "kvfold", ONE_POD).hit_ratio == 96 / 200

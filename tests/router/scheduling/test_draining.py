@@ -80,5 +80,6 @@ def test_everything_drains_and_leaves_nothing_behind(seed):
     for target in chaos.targets:
         assert not any([target.in_flight, target.context_tokens, target.prefixes, target.prefills])
         room = target.room
-        assert not any([room._sequences, room._ended, room._prompt_tokens, room._reply_tokens])
-        assert not any([room._prefixes, room._starting])
+        assert not any([room._sequences, room._ended, room._prompts.tokens, room._reply_tokens])
+        assert not any([room._prompts.counts, room._starting])
+        assert not any([target.prompts.tokens, target.prompts.counts])

@@ -214,8 +214,8 @@ def test_requests_that_leave_at_any_stage_leave_nothing_behind():
         fleet.scheduler.dispatch(0.0)
     assert not fleet.scheduler.shares.has_waiting
     for room in (target.room for target in fleet.targets):
-        assert (room._sequences, room._prompt_tokens, room._reply_tokens) == (0, 0, 0)
-        assert (room._prefixes, room._starting) == ({}, set())
+        assert (room._sequences, room._prompts.tokens, room._reply_tokens) == (0, 0, 0)
+        assert (room._prompts.counts, room._starting) == ({}, set())
 
 
 def test_a_deep_queue_sends_no_more_prefill_ahead_than_a_step():

@@ -5,7 +5,7 @@ import weakref
 import pytest
 
 from kvfold.indexer import PrefixIndex, Prompt
-from kvfold.router.scheduling.constants import MAX_RECOSTED, TICK_S
+from kvfold.router.scheduling.constants import MAX_RECOSTED, OVERLOAD_QUEUE, TICK_S
 from kvfold.router.scheduling.scheduler import QueuedRequest, QueueFull, Scheduler
 from kvfold.router.scheduling.target import Target
 from tests.wire import batch, prompt, stored, tokens
@@ -69,6 +69,17 @@ def test_a_long_wait_makes_up_for_length():
     running, old = fleet.submit(4 * LONG), fleet.submit(700)
     new = fleet.submit(600, now=3.0)
     assert fleet.order(running, 3.0) == [old, new]
+
+
+@pytest.mark.parametrize(("others", "is_passed"), [(0, False), (OVERLOAD_QUEUE, True)])
+def test_a_very_long_prompt_is_passed_for_a_few_seconds_except_in_overload(others, is_passed):
+    fleet = Fleet()
+    running, long = fleet.submit(8 * LONG), fleet.submit(4 * LONG)
+    for _ in range(others):
+        fleet.submit(LONG, priority=1)
+    short = fleet.submit(10, now=5.0)
+    order = fleet.order(running, 5.0)
+    assert (order.index(short) < order.index(long)) == is_passed
 
 
 def test_the_cap_ends_any_wait():

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from kvfold.config import MediumWeights
 from kvfold.indexer import PrefixIndex, Prompt
 from kvfold.router.engines.load import Load
 from kvfold.router.routing.scores import scores_of
@@ -63,6 +64,38 @@ def test_the_weighted_hit_decides_between_idle_pods(scheduler, targets):
         ("d", 112, 112),
     ]
     assert [costs.targets[place].name for place in costs.ranked()] == [*"cbda"]
+
+
+def prefill_of(scheduler, target, ids):
+    return candidates(scheduler, [target], [Prompt(ids)])[0].cost.prefill
+
+
+@pytest.mark.parametrize("blocks", [10, 5000])
+def test_loading_a_token_costs_the_same_in_a_prompt_of_any_length(scheduler, targets, blocks):
+    cache(targets[0], blocks)
+    cache(targets[1], blocks, medium="CPU")
+    on_gpu, on_cpu = (prefill_of(scheduler, each, prompt(blocks)) for each in targets[:2])
+    assert (on_cpu - on_gpu) / (16 * blocks) == pytest.approx(0.2, abs=0.01)
+
+
+def test_a_medium_costs_more_as_its_weight_falls_and_at_0_is_worth_nothing(
+    index, scheduler, targets
+):
+    cache(targets[0], 5000)
+    cache(targets[1], 5000, medium="CPU")
+    prefills = []
+    for tenths in range(10, -1, -1):
+        index.set_weights(MediumWeights(CPU=tenths / 10))
+        prefills.append(prefill_of(scheduler, targets[1], prompt(5000)))
+    assert prefills == sorted(set(prefills))
+    cached, cold = (prefill_of(scheduler, targets[n], prompt(5000)) for n in (0, 2))
+    assert [prefills[0], prefills[-1]] == pytest.approx([cached, cold])
+
+
+def test_what_a_request_in_flight_loads_is_not_loaded_again(scheduler, targets):
+    cache(targets[0], 5000, medium="CPU")
+    first = send(scheduler, targets, prompt(5000)).assigned.cost.prefill
+    assert prefill_of(scheduler, targets[0], prompt(5000)) < 0.05 * first
 
 
 def test_ties_rotate(scheduler, targets):
