@@ -122,7 +122,7 @@ PEERS := $(patsubst benchmarks/peers/%.txt,.peers/%/.installed,$(wildcard benchm
 bench: build $(PEERS)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-live: build .engine/.installed .peers/vllm-router/.installed
+bench-live: build .engine/.installed .peers/smg/.installed .peers/vllm-router/.installed
 	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine" $(BIN)/python -m benchmarks.live $(ARGS)
 
 bench-fairness: build .engine/.installed

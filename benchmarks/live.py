@@ -1,4 +1,4 @@
-"""The same chats through kvfold, round-robin and vllm-router, to real vLLM pods.
+"""The same chats through kvfold, round-robin, SMG and vllm-router, to real vLLM pods.
 
 The pods' worker is the tests' stand-in, which sleeps for each token that it would compute. Each
 round has its own seed and its own order of routers. Each run has a new router and empty caches.

@@ -17,6 +17,7 @@ from tests.servers import gateway_process, wait_until
 
 MODEL = "smol"
 START_TIMEOUT_S = 60
+SMG = "smg launch --backend vllm --disable-tokenizer-autoload"
 
 
 @contextlib.contextmanager
@@ -34,7 +35,7 @@ def round_robin(pods: Sequence[EnginePod], log: Path) -> Iterator[list[str]]:
 
 
 @contextlib.contextmanager
-def vllm_router(pods: Sequence[EnginePod], log: Path, policy: str) -> Iterator[list[str]]:
+def peer(pods: Sequence[EnginePod], log: Path, start: str, policy: str) -> Iterator[list[str]]:
     """At its defaults. `cache_aware` goes by the text that it has sent, `kv_aware` by KV events."""
     port, metrics_port = free_ports(2)
     url = f"http://127.0.0.1:{port}"
@@ -42,7 +43,8 @@ def vllm_router(pods: Sequence[EnginePod], log: Path, policy: str) -> Iterator[l
         f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 "
         f"--prometheus-port {metrics_port} --policy {policy} --log-level error --worker-urls"
     )
-    command = [PEERS / "vllm-router/bin/vllm-router", *flags.split(), *(pod.url for pod in pods)]
+    program, *words = f"{start} {flags}".split()
+    command = [PEERS / program / "bin" / program, *words, *(pod.url for pod in pods)]
     if policy == "kv_aware":
         command += ["--kv-event-model", MODEL]
         for pod in pods:
@@ -54,7 +56,7 @@ def vllm_router(pods: Sequence[EnginePod], log: Path, policy: str) -> Iterator[l
             process.wait(0.2)
             raise TrafficError(f"it has exited:\n{log.read_text()}")
         try:
-            return httpx.get(f"{url}/health", trust_env=False).is_success
+            return httpx.get(f"{url}/readiness", trust_env=False).is_success
         except httpx.TransportError:
             return False
 
@@ -71,6 +73,7 @@ def vllm_router(pods: Sequence[EnginePod], log: Path, policy: str) -> Iterator[l
 ROUTERS = {
     "kvfold": kvfold,
     "round-robin": round_robin,
-    "vllm-router": partial(vllm_router, policy="cache_aware"),
-    "vllm-router-kv": partial(vllm_router, policy="kv_aware"),
+    "smg": partial(peer, start=SMG, policy="cache_aware"),
+    "vllm-router": partial(peer, start="vllm-router", policy="cache_aware"),
+    "vllm-router-kv": partial(peer, start="vllm-router", policy="kv_aware"),
 }
