@@ -56,7 +56,7 @@ ABLATIONS = {
     "bound on long prompts' wait": {"LONG_WORK": NEVER},
     "recompute": {"RECOMPUTE_WEIGHT": 0},
     "sharing": {"STALL_WEIGHT": 0, "DECODE_WEIGHT": 0},
-    "second count of the backlog": {"BACKLOG_WEIGHT": 0},
+    "second count of the backlog": {"SHORT_BACKLOG": NEVER},
     "wait on a full pod": {"FULL_WEIGHT": 0},
     "copies for busy prefixes": {"HOT_REQUESTS": NEVER},
     "copies for new conversations": {"BRANCHES_PER_COPY": NEVER},

@@ -91,7 +91,7 @@ cdef class Costs:
         cdef double recompute_weight = constants.RECOMPUTE_WEIGHT, time = now
         cdef double min_loss = constants.MIN_LOSS * self._most_cached
         cdef double stall = constants.STALL_WEIGHT, decode = constants.DECODE_WEIGHT
-        cdef double backlog = constants.BACKLOG_WEIGHT
+        cdef double short_backlog = constants.SHORT_BACKLOG
         cdef double full = constants.FULL_WEIGHT, attention = constants.ATTENTION_TOKENS
         cdef double beyond_hot = work_of(hot, length, attention), own, copying, lost, missing
         cdef double least = work_of(self._most_cached, length, attention)
@@ -111,7 +111,7 @@ cdef class Costs:
             at.prefill += at.loading
             at.recompute = recompute_weight * (lost + at.loading) - copying
             at.sharing = stall * (at.prefill - copying) * load.requests + decode * load.context
-            at.sharing += backlog * load.backlog
+            at.sharing += max(0.0, load.backlog - short_backlog)
             missing = target.missing_tokens(self._prefixes, length, time) if memory else 0.0
             at.memory = missing + full * target.work_since_end(time) if missing else 0.0
             at.total = at.backlog + at.prefill + at.recompute + at.sharing + at.memory

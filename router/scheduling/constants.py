@@ -9,7 +9,7 @@ RECOMPUTE_WEIGHT = 6.0  # a recomputed or loaded prefix also takes cache space f
 MIN_LOSS = 0.08  # of the hit; it keeps a short conversation on the pod that caches it
 STALL_WEIGHT = 0.05  # what a prefill costs each request that it stalls
 DECODE_WEIGHT = 0.04  # what a token of context costs the others in its batch
-BACKLOG_WEIGHT = 1.0  # what a longer backlog costs those that come next
+SHORT_BACKLOG = 2048.0  # the rest of a backlog counts twice: adding to it delays those that follow
 FULL_WEIGHT = 8.0  # of the time since a reply ended on a full pod: those that are left are long
 
 # Hot prefixes, which are copied to more pods.
@@ -37,7 +37,7 @@ READING_TTL_S = 5.0  # several polls of /metrics; after that, a reading says not
 # The queue.
 STEP_WORK = 8192  # what an engine prefills in one step; within it, order makes no difference
 AGEING = 0.1  # seconds of prefill that a queued request is forgiven for each second it waits
-LONG_WORK = 2048  # beyond this, a prefill's place in the queue grows only with its logarithm
+LONG_WORK = 4096  # beyond this, a prefill's place in the queue grows only with its logarithm
 TICK_S = 0.05  # between dispatches, while anything is queued
 MAX_RECOSTED = 32  # queued requests whose costs one dispatch computes again
 PLAN_TTL_S = 0.1  # after which a queued request's costs are computed again

@@ -125,6 +125,14 @@ def test_a_hit_is_kept_under_some_load_and_given_up_behind_a_long_prefill(schedu
     assert send(scheduler, targets, prompt(16)).assigned.target.name == "a"
 
 
+@pytest.mark.parametrize(("blocks", "again"), [(100, 0), (500, 8001 * 1.16 - 2048)])
+def test_only_a_long_backlog_counts_twice(scheduler, targets, blocks, again):
+    send(scheduler, targets[:1], prompt(blocks))
+    (offer,) = candidates(scheduler, targets[:1], [Prompt([7])])
+    context = constants.DECODE_WEIGHT * 16 * blocks
+    assert offer.cost.sharing - context == pytest.approx(again, abs=2)
+
+
 def test_a_hot_prefix_is_copied_to_other_pods(scheduler, targets):
     cache(targets[0], 250)
     names = [send(scheduler, targets, [*tokens(250), i]).assigned.target.name for i in range(24)]
