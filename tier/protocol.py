@@ -13,7 +13,7 @@ from ..config.addresses import Endpoints
 from ..config.settings import MAX_GROUPS
 from .layout import BlockSize, Name, Ranks
 
-VERSION = 1
+VERSION = 2  # a message is an array, so even a new field with a default needs a new version
 MAX_MESSAGE_BYTES = 64 << 20  # without the KV bytes
 MAX_KEY_CHARS = 16_384
 MAX_INLINE_BYTES = 1 << 30
@@ -62,7 +62,7 @@ class _Message(Struct, tag=True, array_like=True, forbid_unknown_fields=True):
     pass
 
 
-class Register(_Message, omit_defaults=True):
+class Register(_Message):
     instance: Name
     model: Name
     world_size: Ranks
