@@ -7,11 +7,11 @@ The rules:
 - A prefix can stay in the pool for longer than its events stay in the replay buffer. So every so
   many batches each chunk is removed and stored again within one batch, which changes nothing for
   a reader who knew it.
-- A chunk may be both in the pool and on disk. It is announced as one copy, while either has it.
+- The pool and the disk are announced apart, each as its medium. A hidden one is announced as empty.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 import msgspec
 
@@ -21,7 +21,6 @@ from .layout import Namespace
 
 FLUSH_INTERVAL_S = 0.02  # so the replay buffer lasts for minutes, however many clients store
 BATCH_EVENTS = 4096
-MEDIUM = "CPU"
 
 
 class _Event(msgspec.Struct, tag=True, omit_defaults=True):
@@ -54,33 +53,27 @@ class AllBlocksCleared(_Event):
 
 
 class _Backlog:
-    """One namespace's events that are yet to be published."""
+    """One namespace's events on one medium that are yet to be published."""
 
-    def __init__(self, caches: tuple[NamespaceCache, ...]) -> None:
-        namespace = self._namespace = caches[0].namespace
+    def __init__(self, cache: NamespaceCache) -> None:
+        namespace = self._namespace = cache.namespace
         self._kinds = [(group.kind, group.window or None) for group in namespace.layout.groups]
         windows = _windows(namespace)
         self._kinds += [("full_attention", None)] * (len(windows) - len(self._kinds))
         sizes = namespace.block_size, namespace.layout.lookahead
         self.topic = bytes(TierTopic(namespace.digest, *sizes, windows, namespace.model))
-        self._caches, self.has_copies = caches, len(caches) > 1
+        self._cache, self.is_hidden = cache, False
         self.events: list[_Event] = []
         self.to_repeat: deque[Chunk] = deque()
         self.repeat()
 
     def repeat(self) -> None:
-        for cache in self._caches:
-            self.to_repeat.extend(cache.in_order())
+        self.to_repeat = deque(self._cache.in_order())
         self.is_due = True  # even with no events, so that readers learn of the namespace
 
-    def only_in(self, chunk: Chunk, groups: Sequence[int]) -> Sequence[int]:
-        """Return those of the groups that no other copy of the chunk has announced."""
-        for cache in self._caches:
-            if cache is not chunk.cache and (other := cache.chunks.get(chunk.hash)):
-                groups = [group for group in groups if group not in other.announced]
-        return groups
-
     def store(self, chunk: Chunk, groups: Iterable[int]) -> None:
+        if self.is_hidden:
+            return
         size, content = self._namespace.block_size, chunk.content
         tokens = memoryview(content.tokens).cast("I").tolist()
         self.events += [
@@ -90,7 +83,7 @@ class _Backlog:
                 token_ids=tokens[:size],
                 block_size=size,
                 lora_id=None,
-                medium=MEDIUM,
+                medium=self._cache.medium,
                 lora_name=content.lora_name,
                 extra_keys=(content.extra_keys,) if content.extra_keys else None,
                 group_idx=group,
@@ -102,7 +95,8 @@ class _Backlog:
         ]
 
     def remove(self, chunk: Chunk, groups: Iterable[int]) -> None:
-        self.events += [BlockRemoved((_event_hash(chunk),), MEDIUM, group) for group in groups]
+        medium = self._cache.medium
+        self.events += [BlockRemoved((_event_hash(chunk),), medium, group) for group in groups]
 
 
 class Announcer:
@@ -110,7 +104,7 @@ class Announcer:
         """Publish by calling `publish(payload, topic)`, or not at all if it is None."""
         self._publish = publish
         self._repeat_every = repeat_every
-        self._backlogs: dict[str, _Backlog] = {}  # by the namespace's digest
+        self._backlogs: dict[NamespaceCache, _Backlog] = {}
         self._batches = 0  # since the last repeat began
         self._flush_at = 0.0
         self._ended: list[bytes] = []  # topics
@@ -120,26 +114,32 @@ class Announcer:
         backlogs = self._backlogs.values()
         return bool(self._ended) or any(o.events or o.to_repeat or o.is_due for o in backlogs)
 
-    def open(self, cache: NamespaceCache, *others: NamespaceCache) -> None:
-        """Begin to announce a namespace: its chunks in the pool, and those in `others`."""
-        if self._publish and cache.namespace.digest not in self._backlogs:
-            self._backlogs[cache.namespace.digest] = _Backlog((cache, *others))
+    def open(self, cache: NamespaceCache) -> None:
+        if self._publish and cache not in self._backlogs:
+            self._backlogs[cache] = _Backlog(cache)
 
-    def close(self, cache: NamespaceCache) -> None:
-        if backlog := self._backlogs.pop(cache.namespace.digest, None):
-            self._ended.append(backlog.topic)
+    def close(self, namespace: Namespace) -> None:
+        """End a namespace, on all media."""
+        caches = [each for each in self._backlogs if each.namespace.digest == namespace.digest]
+        self._ended += {self._backlogs.pop(cache).topic for cache in caches}
+
+    def set_hidden(self, cache: NamespaceCache, is_hidden: bool) -> None:
+        """Withdraw the cache's chunks, or announce them again."""
+        if (backlog := self._backlogs.get(cache)) and backlog.is_hidden != is_hidden:
+            backlog.is_hidden = is_hidden
+            backlog.repeat()
 
     def stored(self, chunks: list[Chunk]) -> None:
         """Announce the groups that these chunks have completed. Parents come first."""
-        if chunks and chunks[0].cache.namespace.digest in self._backlogs:
+        if chunks and chunks[0].cache in self._backlogs:
             self.note(chunks)
 
     def note(self, chunks: list[Chunk]) -> None:
         """Like `stored`, but if the namespace is not open, the next `open` announces them."""
         if not chunks:
             return
-        namespace, waiting = chunks[0].cache.namespace, chunks[::-1]
-        backlog, windows = self._backlogs.get(namespace.digest), _windows(namespace)
+        cache, waiting = chunks[0].cache, chunks[::-1]
+        backlog, windows = self._backlogs.get(cache), _windows(cache.namespace)
         groups = range(len(windows))
         while waiting:
             chunk = waiting.pop()
@@ -152,14 +152,12 @@ class Announcer:
                 if backlog and backlog.to_repeat:  # a late reader may not know its parent yet
                     backlog.to_repeat.append(chunk)
             if backlog and whole != chunk.announced:
-                new = [group for group in whole if group not in chunk.announced]
-                backlog.store(chunk, backlog.only_in(chunk, new) if backlog.has_copies else new)
+                backlog.store(chunk, [group for group in whole if group not in chunk.announced])
             chunk.announced = whole
 
     def removed(self, chunk: Chunk) -> None:
-        if backlog := self._backlogs.get(chunk.cache.namespace.digest):
-            groups = chunk.announced
-            backlog.remove(chunk, backlog.only_in(chunk, groups) if backlog.has_copies else groups)
+        if backlog := self._backlogs.get(chunk.cache):
+            backlog.remove(chunk, chunk.announced)
         chunk.announced = ()
 
     def flush(self, now: float, wall_time: float) -> None:
@@ -173,7 +171,8 @@ class Announcer:
         if self._batches >= self._repeat_every and not any(o.to_repeat for o in backlogs):
             self._batches = 0
             for backlog in backlogs:
-                backlog.repeat()
+                if not backlog.is_hidden:
+                    backlog.repeat()
         for backlog in backlogs:
             self._send_events(backlog, wall_time)
             while backlog.to_repeat and len(backlog.events) < BATCH_EVENTS // 2:

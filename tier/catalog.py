@@ -46,6 +46,8 @@ class Chunk:
 class NamespaceCache:
     """One namespace's chunks."""
 
+    medium = "CPU"  # in its events
+
     def __init__(self, namespace: Namespace) -> None:
         self.namespace = namespace
         self.parts = len(namespace.windows) * namespace.copies

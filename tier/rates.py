@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 DECAY = 0.9  # of earlier reads' weight, at each new one
+HUNG_S = 2.0  # with no read ending
 LONG_PREFILL = 256  # tokens; the time of a shorter one is mostly a step's fixed cost
 
 
@@ -13,7 +14,7 @@ class ReadRate:
     def __init__(self) -> None:
         self.reads = self.queued_bytes = 0
         self.changed_at = -math.inf  # when it last began to work, or finished a read
-        self._bytes = self._seconds = 0.0
+        self._bytes = self._seconds = self._decay = 0.0
 
     @property
     def bytes_per_s(self) -> float:
@@ -24,8 +25,13 @@ class ReadRate:
         """Return when a new read would end. A source that has stalled is taken to go on so."""
         if not self.bytes_per_s:
             return math.inf
-        stalled_s = now - self.changed_at if self.reads else 0.0
-        return stalled_s + (self.queued_bytes + size) / self.bytes_per_s
+        return self._stalled_s(now) + (self.queued_bytes + size) / self.bytes_per_s
+
+    def falls_short_of(self, bytes_per_s: float, now: float) -> bool:
+        """Return whether it is hung, or was slower than that. Reads in flight count only later."""
+        if self.reads:
+            return self._stalled_s(now) > HUNG_S
+        return 0 < self.bytes_per_s < bytes_per_s
 
     def begin(self, size: int, now: float) -> None:
         if not self.reads:
@@ -37,12 +43,16 @@ class ReadRate:
         self.reads -= 1
         self.queued_bytes -= size
         if has_read:
-            self._bytes = DECAY * self._bytes + size
-            self._seconds = DECAY * self._seconds + now - self.changed_at
-            self.changed_at = now
+            self._bytes = self._decay * self._bytes + size
+            self._seconds = self._decay * self._seconds + now - self.changed_at
+            self.changed_at, self._decay = now, DECAY
 
-    def forget(self) -> None:
-        self._bytes = self._seconds = 0.0
+    def measure_afresh(self) -> None:
+        """Let the next read that ends replace all earlier ones."""
+        self._decay = 0.0
+
+    def _stalled_s(self, now: float) -> float:
+        return now - self.changed_at if self.reads else 0.0
 
 
 @dataclass

@@ -11,6 +11,7 @@ from . import protocol as p
 from .allocator import rounded
 from .announcer import Announcer
 from .catalog import TOKEN_BYTES, Catalog, Chunk, NamespaceCache
+from .disk_watch import DiskWatch
 from .fetcher import Fetcher
 from .layout import Layout, Namespace
 from .leases import Lease
@@ -56,6 +57,7 @@ class Service:
         self._pool, self._announcer, self._lease_s = pool, announcer, lease_s
         self._catalog = Catalog(len(pool), self._on_removal if disk else announcer.removed)
         self._disk, self._fetcher = disk, Fetcher(self._catalog, announcer, lease_s)
+        self._watch = DiskWatch(disk, announcer) if disk else None
         self._caches: dict[str, NamespaceCache] = {}
         self._sessions: dict[bytes, Session] = {}  # by ZMQ peer
         self._counters = p.Counters()
@@ -104,6 +106,8 @@ class Service:
                 self._drop(peer)
         used = {session.cache for session in self._sessions.values()}
         self._caches = {k: s for k, s in self._caches.items() if s.chunks or s in used}
+        if self._watch:
+            self._watch.on_time(used, now)
 
     def announces(self, cache: NamespaceCache | None = None) -> bool:
         """Return whether events are due for a client of that namespace, or of any."""
@@ -191,7 +195,9 @@ class Service:
         return p.Registered(namespace.digest, status.transport)
 
     def _open(self, cache: NamespaceCache) -> None:
-        self._announcer.open(cache, *([self._disk.cache_of(cache.namespace)] if self._disk else []))
+        self._announcer.open(cache)
+        if self._disk:
+            self._announcer.open(self._disk.cache_of(cache.namespace))
 
     def _on_removal(self, chunk: Chunk) -> None:
         assert self._disk
@@ -204,7 +210,7 @@ class Service:
         if session.lease:
             session.lease.abandon()
         if not self.announces(session.cache):
-            self._announcer.close(session.cache)
+            self._announcer.close(session.cache.namespace)
 
     def _look_up(self, session: Session, hashes: list[bytes]) -> p.Found:
         """Return the hit. It pins nothing: an engine may ask many times, and then never load."""
@@ -220,6 +226,8 @@ class Service:
 
     def _fetch(self, session: Session, request: p.Fetch, now: float) -> p.Found | p.Wait:
         found = self._look_up(session, request.hashes)
+        if self._watch:
+            self._watch.note(session.cache, request)
         wait = self._disk and self._fetcher.start(
             self._disk, session.cache, request, found.hit, now
         )
@@ -312,7 +320,7 @@ class Service:
             self._catalog.remove(chunk)
         if self._disk:  # it may have too many chunks to announce each removal
             self._disk.reset(cache.namespace)
-            self._announcer.close(cache)
+            self._announcer.close(cache.namespace)
             if self.announces(cache):
                 self._open(cache)
 

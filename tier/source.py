@@ -41,6 +41,9 @@ class Level(Source, Protocol):
 
     def cache_of(self, namespace: Namespace) -> NamespaceCache: ...
 
+    def falls_short_of(self, bytes_per_s: float, now: float) -> bool:
+        """Return whether it is hung, or is known to be slower than that."""
+
     def on_stored(self, chunks: list[Chunk], now: float) -> None: ...
 
     def on_evicted(self, chunk: Chunk) -> None:

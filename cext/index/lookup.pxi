@@ -44,17 +44,19 @@ cdef class Hit:
     def by_medium(self):
         return {MEDIUM_NAMES[i]: self.gains[i] for i in range(MEDIA) if self.gains[i]}
 
-    def credited_to(self, pod, Hit own, double weight):
-        """Return the pod's hit: its `own`, extended on the CPU by this hit on its shared tier."""
+    def credited_to(self, pod, Hit own, double cpu_weight, double storage_weight):
+        """Return the pod's hit: its `own`, extended by this hit on its shared tier."""
         if own is not None and own.hit_tokens >= self.hit_tokens:
             return own
         cdef Hit hit = Hit.__new__(Hit)
         if own is not None:
             hit.gains, hit.score, hit.hit_tokens = own.gains, own.score, own.hit_tokens
         cdef uint32_t gain = self.hit_tokens - hit.hit_tokens
+        cdef uint32_t on_disk = min(gain, self.gains[<int>STORAGE])  # the hit's last tokens
         hit.pod, hit.hit_tokens = pod, self.hit_tokens
-        hit.gains[<int>CPU] += gain
-        hit.score += gain * weight
+        hit.gains[<int>CPU] += gain - on_disk
+        hit.gains[<int>STORAGE] += on_disk
+        hit.score += (gain - on_disk) * cpu_weight + on_disk * storage_weight
         return hit
 
     def __repr__(self):

@@ -45,7 +45,9 @@ class Hit:
     hit_tokens: Final[int]
     score: Final[float]
     by_medium: Final[dict[str, int]]
-    def credited_to(self, pod: object, own: Hit | None, weight: float) -> Hit: ...
+    def credited_to(
+        self, pod: object, own: Hit | None, cpu_weight: float, storage_weight: float
+    ) -> Hit: ...
 
 @final
 class LayoutGroup:

@@ -16,7 +16,7 @@ from ...config import GroupConfig
 from ...decoder import DecodeError, Medium, decode_batch
 from .layout import GPU, Group, Layout, Pool
 from .recent_prompts import Prompt, RecentPrompts, SentPrompt
-from .rules import MatchPlan, MediumRules, match_plan, used_by_a_request
+from .rules import MatchPlan, MediumRules, match_plan, used_by_a_request, without_an_unused_disk
 from .snapshot import SavedBlocks
 
 log = logging.getLogger(__name__)
@@ -298,8 +298,9 @@ class PodCache:
 
     def _update_layout(self) -> None:
         self._layout_version = self._writer.layout_version
-        self._layout = Layout((Pool(**pool) for pool in self._writer.layout()), self.declared)
-        plan = self._tier_plan or match_plan(self._layout)
+        pools, tier = [Pool(**pool) for pool in self._writer.layout()], self._tier_plan
+        self._layout = Layout(pools, self.declared)
+        plan = without_an_unused_disk(tier, pools) if tier else match_plan(self._layout)
         if plan == self._plan:
             return
         self._plan = plan

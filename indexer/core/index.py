@@ -14,7 +14,7 @@ from ...config import GroupConfig, MediumWeights
 from ...config.settings import MAX_BLOCKS_PER_POD
 from ...decoder import Medium
 from .cache import CachedRanges, PodCache
-from .layout import CPU
+from .layout import CPU, STORAGE
 from .recent_prompts import Prompt
 from .rules import MatchPlan
 
@@ -142,7 +142,8 @@ class PrefixIndex:
 
     def _credit_tiers(self, hits: list[Hit], tiers: dict[PodCache, TierPods]) -> list[Hit]:
         by_pod = {hit.pod: hit for hit in hits if hit.pod._tier_plan is None}
+        weights = self._weights[CPU], self._weights[STORAGE]
         for hit in hits:
             for pod in tiers[hit.pod]() if hit.pod in tiers else ():
-                by_pod[pod] = hit.credited_to(pod, by_pod.get(pod), self._weights[CPU])
+                by_pod[pod] = hit.credited_to(pod, by_pod.get(pod), *weights)
         return list(by_pod.values())

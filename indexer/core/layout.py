@@ -8,7 +8,7 @@ import msgspec
 
 from ...config import GroupConfig
 
-GPU, CPU = 0, 1  # media are numbered in the order of decoder.Medium
+GPU, CPU, STORAGE = 0, 1, 2  # media are numbered in the order of decoder.Medium
 WINDOW_KINDS = ("sliding_window", "sliding_window_mla")
 SPARSE_KINDS = (*WINDOW_KINDS, "chunked_local_attention", "mamba")
 USUAL_RATIO = 8  # at most, between the block sizes of two groups

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...decoder.topic import TierTopic
-from .layout import CPU, GPU, Group, Layout, Pool
+from .layout import CPU, GPU, STORAGE, Group, Layout, Pool
 
 UNBOUNDED = 2**31  # tokens; more than a prompt has
 
@@ -192,7 +192,14 @@ def shared_tier_plan(about: TierTopic) -> MatchPlan:
     """Return the shared tier's plan: whole chunks, in every group, short of the prompt's end."""
     size, margin = about.chunk_tokens, max(1, about.lookahead)
     rules = _full_first(Rule(idx, size, reach) for idx, reach in enumerate(about.windows))
-    return MatchPlan(about.lookahead, (MediumRules(CPU, rules, size, 1, margin, margin),))
+    media = (MediumRules(medium, rules, size, 1, margin, margin) for medium in (CPU, STORAGE))
+    return MatchPlan(about.lookahead, tuple(media))
+
+
+def without_an_unused_disk(plan: MatchPlan, pools: Sequence[Pool]) -> MatchPlan:
+    """Return a shared tier's plan, less its disk if no event has shown one."""
+    used = {CPU, *(pool.medium for pool in pools)}
+    return plan._replace(media=tuple(rules for rules in plan.media if rules.medium in used))
 
 
 def _full_first(rules: Iterable[Rule]) -> tuple[Rule, ...]:

@@ -48,15 +48,17 @@ def gap(one, other):
     return max(abs(a - b) for a, b in zip(*ranked, strict=True))
 
 
-def ask_as_predicted(gateway, prompt, own=0, loaded=0, **fields):
+def ask_as_predicted(gateway, prompt, own=0, loaded=0, fetched=0, **fields):
     def predicted():
         return gateway.score(prompt, model="smol", **fields)["pods"][0]
 
-    by_medium = {medium: n for medium, n in {"GPU": own, "CPU": loaded}.items() if n}
+    gains = {"GPU": own, "CPU": loaded, "STORAGE": fetched}
+    by_medium = {medium: n for medium, n in gains.items() if n}
     wait_until(lambda: predicted()["by_medium"] == by_medium)
-    assert predicted()["score"] == pytest.approx(own + 0.8 * loaded)
+    assert predicted()["score"] == pytest.approx(own + 0.8 * loaded + 0.3 * fetched)
     reply = complete(gateway, prompt, **fields)
-    assert int(reply.headers["x-kvfold-hit-tokens"]) == answer_in(reply).cached == own + loaded
+    hit = int(reply.headers["x-kvfold-hit-tokens"])
+    assert hit == answer_in(reply).cached == sum(gains.values())
     return answer_in(reply)
 
 
@@ -192,22 +194,23 @@ def delays(tier, tmp_path, monkeypatch):
 def test_a_prompt_comes_back_from_disk_after_the_tier_was_killed(
     first, second, tier, delays, gateway
 ):
-    prompts = [new_prompt(LENGTH) for _ in range(2)]
+    prompts = [new_prompt(LENGTH) for _ in range(3)]
     expected = [own_hit(first, prompt) for prompt in prompts]
     wait_until(lambda: not tier.status().disk.write_queue_chunks)
     tier.kill()
     wait_for_pods(tier.start())
     assert tier.status().used_bytes == 0
+    delays.set(tokens_per_s=HIT / 3)
     ask(second, new_prompt(LENGTH), max_tokens=1)  # so that it knows how fast it computes
     wait_until(lambda: tier.status().disk.read_bytes_per_second)
-    delays.set(tokens_per_s=HIT / 3)
-    assert ask_as_predicted(gateway, prompts[0], loaded=HIT) == expected[0]
+    assert ask_as_predicted(gateway, prompts[0], fetched=HIT) == expected[0]
     assert tier.status().fetches.fetches == 1
 
     delays.set(tokens_per_s=HIT / 3, preadv=FOR_EVER)
     computed = ask(second, prompts[1])
     assert (computed.cached, tier.status().fetches.late_reads > 0) == (0, True)
     assert gap(computed, expected[1]) < ROUNDING
+    ask_as_predicted(gateway, prompts[2])  # the tier has withdrawn what its hung disk holds
 
 
 def test_a_load_that_fails_is_recomputed(first, second, tier, monkeypatch):

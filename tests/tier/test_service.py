@@ -47,17 +47,22 @@ class Bench:
 
 
 class Reader:
-    def __init__(self, first=0):
-        self.index, self.next = PrefixIndex(), first
+    def __init__(self, first=0, seed=None):
+        self.index, self.next = PrefixIndex(seed=seed), first
         self.tier = TierCache("tier", self.index)
         self.tier.users = (self.index.add_pod("a", "m"),)
 
-    def hit(self, batches, prompt):
+    def hits(self, batches, prompt):
         for payload, topic in batches[self.next :]:
             assert self.tier.try_apply(topic, payload)
         self.next = len(batches)
-        hits = self.index.score("m", Prompt(prompt.tokens, prompt.lora, prompt.salt))
-        return sum(hit.hit_tokens for hit in hits)
+        return self.index.score("m", Prompt(prompt.tokens, prompt.lora, prompt.salt))
+
+    def hit(self, batches, prompt):
+        return sum(hit.hit_tokens for hit in self.hits(batches, prompt))
+
+    def by_medium(self, batches, prompt):
+        return next((hit.by_medium for hit in self.hits(batches, prompt)), {})
 
 
 def draw(dice, lookahead):

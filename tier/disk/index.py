@@ -59,6 +59,8 @@ class DiskChunk(Chunk):
 class DiskCache(NamespaceCache):
     """One namespace's chunks on disk."""
 
+    medium = "STORAGE"
+
     def __init__(self, namespace: Namespace) -> None:
         super().__init__(namespace)
         self.chunks: dict[bytes, DiskChunk] = {}  # type: ignore[assignment]

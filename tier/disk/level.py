@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 READERS = 4
 PROBE_BYTES = 4 << 20  # for each reader
 PROBE_INTERVAL_S = 2.0
+SLOW_PROBE_INTERVAL_S = 30.0  # for a disk that is too slow to be announced
 
 
 @dataclass
@@ -63,6 +64,11 @@ class DiskLevel(Level):
         is_in_time = self._rate.seconds_for(size, now) < within_s
         self._is_probe_due |= not is_in_time  # or a disk that was slow once would never be read
         return is_in_time
+
+    def falls_short_of(self, bytes_per_s: float, now: float) -> bool:
+        is_slow = self._rate.falls_short_of(bytes_per_s, now)
+        self._is_probe_due |= is_slow and now >= self._rate.changed_at + SLOW_PROBE_INTERVAL_S
+        return is_slow
 
     def read(self, parts: Sequence[Wanted], done: Callable[[bool], None], now: float) -> Cancel:
         stretches = _stretches(parts)
@@ -136,7 +142,7 @@ class DiskLevel(Level):
                 self._is_probe_due = True
 
         self._is_probe_due = False
-        self._rate.forget()
+        self._rate.measure_afresh()
         for file in self._index.newest(READERS):
             size = min(file.size, PROBE_BYTES)
             self._rate.begin(size, now)

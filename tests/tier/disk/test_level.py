@@ -4,6 +4,7 @@ import gc
 import random
 import select
 import threading
+from collections import Counter
 
 import pytest
 
@@ -15,15 +16,17 @@ from kvfold.tier.catalog import Chunk
 from kvfold.tier.disk import format, keeper
 from kvfold.tier.disk.folder import Folder, Name
 from kvfold.tier.disk.index import DiskChunk, File
-from kvfold.tier.disk.level import DiskLevel
+from kvfold.tier.disk.level import SLOW_PROBE_INTERVAL_S, DiskLevel
+from kvfold.tier.disk_watch import HOLD_S
 from kvfold.tier.layout import Layout, Namespace
 from kvfold.tier.leases import Lease
 from kvfold.tier.pool import Pool
-from kvfold.tier.rates import Prefill, PrefillRate, ReadRate
+from kvfold.tier.rates import HUNG_S, Prefill, PrefillRate, ReadRate
 from kvfold.tier.service import Service
 from tests.tier.disk.rig import MIB, flip
 from tests.tier.rig import CHUNK, FULL, HYBRID, MAMBA, WINDOW, text
 from tests.tier.test_service import REPEAT_EVERY, Bench, Reader, draw
+from tests.wire import batch, stored
 
 
 def space_of(groups, page=5000):
@@ -45,13 +48,18 @@ class DiskBench(Bench):
             self.join(rank, rank)
         self.flush()
 
-    def settle(self, after_s=3):
+    def settle(self, after_s=3, step_s=0.001):
         self.now += after_s
         self.service.advance(self.now)
         while self.disk._keeper._is_busy or self.disk._keeper._unsafe or self.disk._rate.reads:
             assert select.select([self.disk.descriptor], [], [], 15)[0]
-            self.now += 0.001
+            self.now += step_s
             self.service.advance(self.now)
+        self.flush()
+
+    def tick(self, after_s=0):
+        self.now += after_s
+        self.service.on_time(self.now)
         self.flush()
 
     def _spans(self, rank, keys, reply):
@@ -112,8 +120,10 @@ def test_a_router_predicts_every_hit_across_both_levels_and_no_space_is_lost(gro
             readers.append(Reader(max(0, len(bench.batches) - 2 * REPEAT_EVERY)))
         bench.settle()
         prompt = draw(dice, 0)
-        predicted = [reader.hit(bench.batches, prompt) for reader in readers]
-        assert predicted == [bench.served(prompt)] * len(readers)
+        predicted = [Counter(reader.by_medium(bench.batches, prompt)) for reader in readers]
+        in_pool = bench.ask(0, p.Lookup(prompt.hashes())).hit * CHUNK
+        expected = Counter(CPU=in_pool, STORAGE=bench.served(prompt) - in_pool)
+        assert predicted == [expected] * len(readers)
         assert sum(file.stat().st_size for file in bench.files()) <= 3 * MIB // 2
     counters = bench.service.status().disk.counters
     read, evicted = counters.read_bytes, counters.evicted_files
@@ -123,6 +133,69 @@ def test_a_router_predicts_every_hit_across_both_levels_and_no_space_is_lost(gro
     status = bench.service.status()
     assert (status.used_bytes, status.disk.used_bytes, status.disk.chunks) == (0, 0, 0)
     assert not list(bench.folder.glob("*/*"))
+
+
+def partly_on_disk(folder):
+    """The pool has the first 2 chunks of `text(1, 6)`, and the disk has all."""
+    bench = DiskBench(space_of((FULL,)), folder)
+    bench.store(text(1, 6))
+    bench.settle()
+    bench = bench.restarted()
+    assert bench.served(text(1, 2)) == 2 * CHUNK
+    return bench
+
+
+@pytest.mark.parametrize(("own", "cpu", "storage"), [(0, 2, 4), (1, 1, 4), (3, 0, 3), (6, 0, 0)])
+def test_each_medium_adds_to_the_faster_ones_at_its_weight_also_from_a_snapshot(
+    own, cpu, storage, tmp_path
+):
+    bench, prompt, reader = partly_on_disk(tmp_path / "d"), text(1, 6), Reader()
+    reader.hits(bench.batches, prompt)
+    later = Reader(seed=reader.index.seed)
+    later.tier.load(reader.tier.save(0))
+    for each in (reader, later):
+        if own:
+            tokens = prompt.tokens[: own * CHUNK]
+            each.tier.users[0].apply(batch(stored(list(range(1, 2 * own + 1)), tokens)))
+        (hit,) = each.hits([], prompt)
+        gains = Counter(GPU=own * CHUNK, CPU=cpu * CHUNK, STORAGE=storage * CHUNK)
+        assert Counter(hit.by_medium) == gains
+        assert hit.score == pytest.approx((own + 0.8 * cpu + 0.3 * storage) * CHUNK)
+
+
+def test_a_disk_slower_than_computing_is_hidden_until_it_has_kept_up_for_a_while(tmp_path):
+    bench, reader, prompt = partly_on_disk(tmp_path / "d"), Reader(), text(1, 6)
+    both, quick = {"CPU": 2 * CHUNK, "STORAGE": 4 * CHUNK}, p.Fetch(prompt.hashes(), 0, 1e6)
+    bench.ask(0, p.Fetch(prompt.hashes(), 0, 0))  # an engine that does not know its rate
+    bench.ask(0, p.Fetch(text(2, 8).hashes(), 0, 1))
+    bench.ask(0, quick)  # it is slower on longer prompts, so the disk is of some use
+    bench.tick()
+    assert reader.by_medium(bench.batches, prompt) == both
+
+    bench.ask(0, p.Fetch(text(2, 8).hashes(), 0, quick.tokens_per_s))
+    bench.tick()
+    bench.store(text(3))
+    bench.settle()
+    for each in (reader, Reader()):
+        assert each.by_medium(bench.batches, prompt) == {"CPU": 2 * CHUNK}
+        assert each.tier.blocks("m") == 2 + 4
+
+    bench.tick(SLOW_PROBE_INTERVAL_S)
+    bench.settle(0, step_s=1e-6)  # it is measured again, though no request asked for it
+    bench.tick()
+    assert reader.by_medium(bench.batches, prompt) == {"CPU": 2 * CHUNK}
+    bench.tick(HOLD_S)
+    assert reader.by_medium(bench.batches, prompt) == both
+    assert reader.tier.blocks("m") == (2 + 4) + (6 + 4)
+
+
+def test_a_hung_disk_is_hidden(tmp_path):
+    bench, reader, prompt = partly_on_disk(tmp_path / "d"), Reader(), text(1, 6)
+    assert isinstance(bench.ask(0, p.Fetch(prompt.hashes(), 0, 0.001)), p.Wait)
+    bench.tick(HUNG_S / 2)  # and its read is never heard of
+    assert reader.hit(bench.batches, prompt) == 6 * CHUNK
+    bench.tick(HUNG_S)
+    assert reader.hit(bench.batches, prompt) == 2 * CHUNK
 
 
 def test_a_bad_file_costs_what_follows_it_only_until_it_is_computed_again(tmp_path):
