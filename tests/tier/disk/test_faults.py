@@ -12,9 +12,10 @@ import typer
 from kvfold import cli
 from kvfold.config import ConfigError
 from kvfold.tier import protocol as p
+from kvfold.tier.disk.folder import Folder
 from kvfold.tier.planner import Planner, Progress
 from kvfold.tier.rates import Prefill
-from tests.servers import run_kvfold, wait_until
+from tests.servers import wait_until
 from tests.tier.disk.rig import FOR_EVER, MIB, begin_fetch, fetch, flip, load, served
 from tests.tier.rig import FULL, namespace, text
 
@@ -95,7 +96,9 @@ def test_a_slow_disk_serves_only_a_slower_engine_until_it_is_quick_again(tier, s
     tier.restart(engine)
     quick = 128 / 0.25  # tokens a second
     assert begin_fetch(engine, text(1), quick) == p.Found(0, 0)
+    tier.delay(preadv=FOR_EVER)
     waits = [begin_fetch(engine, text(2)) for _ in range(2)]
+    tier.delay(preadv=0.6)
     assert (type(waits[0]), waits[0].number) == (p.Wait, waits[1].number)  # read once for both
     assert served(engine, text(2)) == 4
     assert tier.status().disk.counters.read_bytes == 4 * 16384
@@ -150,17 +153,16 @@ def test_writes_stop_at_the_budget_also_where_o_direct_is_refused(new_tier, star
     assert "refuses O_DIRECT" in tier.log.read_text()
 
 
-def test_a_folder_in_use_is_refused(tier):
-    flags = ["--listen", f"{tier.address}2", "--disk", tier.disk, "--disk-size", "1MiB"]
-    ran = run_kvfold("tier", "--size", "1MiB", *flags)
-    assert (ran.returncode, f"another tier is using {tier.disk}" in ran.stderr) == (2, True)
-
-
 def test_bad_flags_are_refused(tmp_path, tmp_path_factory):
     listen = f"--listen=ipc://{tmp_path_factory.mktemp('t')}/tier"
     (tmp_path / "linked").mkdir()
     (tmp_path / "linked" / "kvfold-tier").symlink_to(tmp_path)
+    Folder(tmp_path / "taken")
     for flags, complaint in [
+        (f"--disk {tmp_path}/taken --disk-size 1MiB", f"another tier is using {tmp_path}/taken"),
+        ("--disk= --disk-size 1MiB", "needs a folder's path"),
+        (f"--disk {__file__} --disk-size 1MiB", "cannot use"),
+        (f"--disk {tmp_path} --disk-size 1MiB --disk-writes-per-day 0", "'0' is not a size"),
         (f"--disk {tmp_path}", "--disk needs --disk-size"),
         ("--disk-size 1MiB", "need --disk"),
         (f"--disk {tmp_path} --disk-size lots", "'lots' is not a size"),

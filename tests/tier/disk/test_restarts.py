@@ -54,8 +54,7 @@ def test_evictions_keep_the_size_take_the_least_used_and_are_announced(
         tier.wait_until_recovered()
         fetch(engine, text(0), own=128)  # the engine has it, but it counts as a use
     assert MIB < sum(file.stat().st_size for file in tier.files()) <= 2 * MIB
-    wait_until(lambda: gateway.hits(text(1).tokens) == {})
-    assert gateway.hits(text(0).tokens) == {"a": 128}
+    wait_until(lambda: [gateway.hits(text(n).tokens) for n in (0, 1)] == [{"a": 128}, {}])
     assert engine.hit(text(0)) < 4
     assert (served(engine, text(0)), fetch(engine, text(1))) == (4, 0)
 
