@@ -83,6 +83,7 @@ class _RecordedFleet:
         self._numbers: dict[tuple[str | None, int | None], int] = {}  # of those that served
         self._sizes: Counter[int] = Counter()  # of the fleet, at each request
         self._tier_peaks: Counter[tuple[str, str]] = Counter()  # blocks, by tier and model
+        self._most_tiers = 0  # that pods named at once; a restarted one can have another address
         self._pools: dict[Rank, Observed] = defaultdict(Observed)
         self._payload = b""  # of the batch that is being applied
 
@@ -151,6 +152,7 @@ class _RecordedFleet:
         if not peaks:
             return 0, 1
         notes.append("A tier's size is taken as the most that it held of this model.")
+        peaks = sorted(peaks, reverse=True)[: self._most_tiers or None]
         groups = max([1, *(len(rank.sequencer.cache.groups) for rank in self._ranks())])
         return round(fmean(peaks) * self._block_size / groups), -(-self.pods() // len(peaks))
 
@@ -200,8 +202,9 @@ class _RecordedFleet:
                 self._models.add(record.model)
             if isinstance(record, QueryRecord) and wanted in (None, record.model):
                 self.is_routed |= record.routed is not None
-                pods = (pod for pod in publishers.pods.values() if pod.model == record.model)
+                pods = [pod for pod in publishers.pods.values() if pod.model == record.model]
                 self._sizes[sum(len(pod.ranks) for pod in pods)] += 1
+                self._most_tiers = max(self._most_tiers, len({pod.tier for pod in pods} - {None}))
             if isinstance(record, BatchRecord):
                 self._payload = record.payload
             yield place, record

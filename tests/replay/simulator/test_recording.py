@@ -136,6 +136,17 @@ def test_a_tier_is_as_large_as_it_has_been(read):
     assert (setup.tier_tokens, setup.pods_per_tier) == (48, 2)
 
 
+def test_a_tier_that_restarts_on_another_port_is_one_tier(read):
+    topic, records = base64.b64encode(bytes(TierTopic("ab", 16, 0, (0,), "m"))).decode(), []
+    for t, (tier, blocks) in enumerate([("tcp://n:1", 3), ("tcp://n:2", 1)], start=1):
+        store = stored(range(blocks), tokens(blocks, 9000), medium="CPU", **group(0))
+        records += [{"kind": "tier", "tier": tier}, pod("a", tier=tier), pod("b", tier=tier)]
+        records += [events("", 0, store) | {"kind": "tier_batch", "tier": tier, "topic": topic}]
+        records += served("a", t, prompt(2))
+    setup = read(START, *records).setup
+    assert (setup.tier_tokens, setup.pods_per_tier) == (48, 2)
+
+
 def test_one_model_is_chosen_of_several(read):
     both = *CHAT, pod("c", "other"), *served("c", 30, prompt(1), model="other")
     recording = read(*both, model="other")
