@@ -9,7 +9,8 @@ from kvfold.cext.cost.prefixes cimport Prefixes
 
 
 cdef struct Terms:
-    double cached, loading, backlog, prefill, recompute, sharing, memory, total
+    double cached, loading, load_start, load_end
+    double backlog, prefill, recompute, sharing, memory, total
 
 
 def models_of(targets):
@@ -72,6 +73,7 @@ cdef class Costs:
         cdef double uncached = loss * (loss / slower) ** 3
         cdef double coming = self._prefixes.shared(target.prefixes, 1, tokens - slower)
         self._cache(place, max(coming, tokens - uncached))
+        self._at[place].load_start, self._at[place].load_end = coming, tokens
         self._at[place].loading = (loss - uncached) * max(0.0, tokens - coming) / slower
 
     def assume_cached(self, TargetLoad target, double tokens):
@@ -84,17 +86,15 @@ cdef class Costs:
             count += 2 * self._at[i].cached > hit
         return count
 
-    def compute(
-        self, constants, long length, double hot, double discount, double typical, now, bint memory
-    ):
-        """Fill in every term. Copying the first `hot` tokens to another pod gets the `discount`."""
+    def compute(self, constants, double length, double hot, double discount, double typical, now):
+        """Fill in the terms. Copying the first `hot` tokens to another pod gets the `discount`."""
         cdef double recompute_weight = constants.RECOMPUTE_WEIGHT, time = now
         cdef double min_loss = constants.MIN_LOSS * self._most_cached
         cdef double stall = constants.STALL_WEIGHT, decode = constants.DECODE_WEIGHT
         cdef double short_backlog = constants.SHORT_BACKLOG
-        cdef double full = constants.FULL_WEIGHT, attention = constants.ATTENTION_TOKENS
-        cdef double beyond_hot = work_of(hot, length, attention), own, copying, lost, missing
-        cdef double least = work_of(self._most_cached, length, attention)
+        cdef double attention = constants.ATTENTION_TOKENS
+        cdef double beyond_hot = work_of(hot, length, attention), own, copying, lost
+        cdef double least = work_of(self._most_cached, length, attention), hot_share
         cdef Py_ssize_t i
         cdef TargetLoad target
         cdef Totals load
@@ -106,15 +106,35 @@ cdef class Costs:
             own = min(at.prefill, beyond_hot)
             copying = discount * (at.prefill - own)
             lost = max(0.0, own - least)
-            if lost and at.cached >= hot:
+            if lost and at.cached >= hot and at.load_end < self._most_cached:
                 lost = max(lost, min_loss)
-            at.prefill += at.loading
-            at.recompute = recompute_weight * (lost + at.loading) - copying
+            if at.loading:
+                hot_share = min(1.0, max(0.0, hot - at.load_start) / (at.load_end - at.load_start))
+                at.prefill += at.loading
+                copying += discount * hot_share * at.loading
+                lost += (1 - hot_share) * at.loading
+            at.recompute = recompute_weight * lost - copying
             at.sharing = stall * (at.prefill - copying) * load.requests + decode * load.context
             at.sharing += max(0.0, load.backlog - short_backlog)
-            missing = target.missing_tokens(self._prefixes, length, time) if memory else 0.0
-            at.memory = missing + full * target.work_since_end(time) if missing else 0.0
-            at.total = at.backlog + at.prefill + at.recompute + at.sharing + at.memory
+            at.total = at.backlog + at.prefill + at.recompute + at.sharing
+
+    def add_memory(self, constants, long length, double now):
+        """After `compute`, add the wait on each target that has no room for the prompt.
+
+        None waits less than the target that was the cheapest, so that is left only for room.
+        """
+        cdef Py_ssize_t i
+        cdef TargetLoad target
+        cdef double missing, wait, least_wait = -1
+        for i in range(len(self.targets)):
+            target = <TargetLoad>self.targets[i]
+            missing = target.missing_tokens(self._prefixes, length, now)
+            if missing:
+                if least_wait < 0:
+                    least_wait = (<TargetLoad>self.targets[self.cheapest({})]).work_since_end(now)
+                wait = constants.FULL_WEIGHT * max(least_wait, target.work_since_end(now))
+                self._at[i].memory = missing + wait
+                self._at[i].total += missing + wait
 
     def terms(self, size_t place):
         """The terms of one target's cost, in the order of the fields of `Cost`."""

@@ -37,3 +37,4 @@ cdef class TargetLoad:
     cdef Totals totals(self, double now, double typical_tokens) noexcept
     cdef double missing_tokens(self, Prefixes prefixes, long length, double now) except -1
     cdef double work_since_end(self, double now) noexcept
+    cdef bint _has_only_ours(self) noexcept

@@ -58,34 +58,40 @@ cdef class TargetLoad:
     cdef double missing_tokens(self, Prefixes prefixes, long length, double now) except -1:
         """The KV cache that a prompt needs beyond what is free, by a reading and changes since.
 
-        A hit takes room too, unless a running request already has those blocks.
+        A hit takes room too, unless a running request already has those blocks. Of several prompts
+        only the first counts, as the engine starts each by itself.
         """
+        length = prefixes.length or length
         if not self._capacity or now >= self._read_until:
             return 0.0
-        cdef double free = self._capacity
-        if self.in_flight or self.shared_requests or self._external:
-            free -= self._scale * self.prompts.tokens + self._extra + self._reserve
+        if not (self.in_flight or self.shared_requests or self._external):
+            return max(0.0, length - self._capacity)
+        cdef double taken = self._scale * self.prompts.tokens + self._extra + self._reserve
+        cdef double free = self._capacity - taken
         if self._scale * length <= free:
             return 0.0
         return max(0.0, self._scale * self.prompts.unshared(prefixes, length) - max(0.0, free))
 
     cdef double work_since_end(self, double now) noexcept:
-        """The time for which none of our requests has made room, in work."""
-        return self.speed * max(0.0, now - self._ended_at) if self.in_flight else 0.0
+        """The time for which no request has made room, in work; 0 if others' could have."""
+        return self.speed * max(0.0, now - self._ended_at) if self._has_only_ours() else 0.0
 
-    def must_make_room(self, Prefixes prefixes not None, long length, double now):
+    cdef bint _has_only_ours(self) noexcept:
+        return self.in_flight and not (self.shared_requests or self._external)
+
+    def must_make_room(self, Prefixes prefixes not None, double now):
         """Whether a prompt has to wait for one of our requests to end.
 
         Not if others send requests there too. They would take the room while it waits here.
         """
-        if not self.in_flight or self.shared_requests or self._external:
+        if not (prefixes.length and self._has_only_ours()):
             return False
-        return self.missing_tokens(prefixes, length, now) > 0
+        return self.missing_tokens(prefixes, prefixes.length, now) > 0
 
     def start(self, Prefixes prefixes, long tokens, double work, double now, *, is_watched):
         if not self.in_flight:
             self._ended_at = now
-        self.prompts.add(prefixes, tokens)
+        self.prompts.add(prefixes, prefixes.length or tokens)
         self._extra += self._reserve
         self.in_flight += 1
         self.context_tokens += tokens
@@ -112,7 +118,7 @@ cdef class TargetLoad:
         self._backlog, self._since = rest if timed else min(rest, self.backlog_at(now)), now
 
     def end(self, Prefixes prefixes, long tokens, double now):
-        self.prompts.remove(prefixes, tokens)
+        self.prompts.remove(prefixes, prefixes.length or tokens)
         self._extra -= self._extra / (self.in_flight + self.shared_requests + self._external)
         self._ended_at = now
         self.in_flight -= 1
@@ -132,8 +138,9 @@ cdef class TargetLoad:
         self._capacity = 0 if load.used_share is None else load.capacity_tokens or 0
         cdef double running = load.requests - load.waiting
         cdef double used = self._capacity * (load.used_share or 0)
-        cdef double begun = self.prompts.tokens * running / max(self._peak, load.requests, 1)
+        # Those of ours that it lacks, as when only a slow client keeps one open, lower the scale.
+        cdef double begun = self.prompts.tokens * (running / load.requests if load.requests else 1)
         if begun > 0:
             self._scale = min(1.0, used / begun)
-        self._extra = max(0.0, used - begun)
+        self._extra = max(0.0, used - self._scale * self.prompts.tokens)
         self._reserve = min(self._extra / max(running, 1.0), self._constants.MAX_RESERVE)

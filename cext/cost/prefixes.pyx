@@ -56,7 +56,7 @@ cdef class Prefixes:
             for image, offset in prompt.mm:
                 if offset < len(tokens):
                     tokens[offset] = _key_of(image)
-        self._tokens = tokens
+        self._tokens, self.length = tokens, len(tokens)
         self._root = _key_of(prompt.lora_name, prompt.cache_salt)
 
     cdef list _keys(self):

@@ -4,11 +4,13 @@ import time
 from collections.abc import Callable
 from typing import cast
 
+from ...cext.cost.load import work
 from ...indexer.service.accuracy import Prediction, Query
 from ...indexer.service.indexer import Indexer, Reply
 from ..engines.failures import Failure
 from ..fleet.pod import Engine
 from ..fleet.progress import NO_PROGRESS, UNKNOWN_WORK, UNLIMITED_REPLY_TOKENS
+from ..scheduling.constants import ATTENTION_TOKENS
 from ..scheduling.costs import Candidate
 from ..scheduling.scheduler import QueuedRequest
 from .attempts import Attempts
@@ -39,7 +41,8 @@ class InFlight:
 
         # What `Progress` reads.
         self.sent_at, self.has_token = time.monotonic(), False
-        self.work = UNKNOWN_WORK if request.may_be_longer else chosen.cost.prefill
+        if_load_fails = work(queued.gpu_hit_tokens(engine), chosen.hit_tokens, ATTENTION_TOKENS)
+        self.work = UNKNOWN_WORK if request.may_be_longer else chosen.cost.prefill + if_load_fails
         tokens = UNLIMITED_REPLY_TOKENS if request.reply_tokens is None else request.reply_tokens
         # A response's stream shows nothing of hidden reasoning, or of a tool call in the making.
         shows_tokens = request.streams and request.api not in (None, "responses")

@@ -93,14 +93,14 @@ class CostModel:
         excess = lookup.prompt_tokens - self._typical_tokens
         self._typical_tokens += (1 - constants.TYPICAL_MEMORY) * excess
 
-    def costs(self, lookup: Lookup, targets: Sequence[Target], now: float, memory: bool) -> Costs:
-        """Without `memory`, that term is left out."""
+    def costs(self, lookup: Lookup, targets: Sequence[Target], now: float) -> Costs:
+        """Return every term but `memory`."""
         costs = Costs(targets, lookup.prefixes, lookup.hits)
         if sticky := self._sticky_target(lookup, costs):
             costs.assume_cached(sticky, constants.AFFINITY_SHARE * lookup.prompt_tokens)
         hot, discount = self._hot_prefix(lookup, costs)
         length = max(lookup.prompt_tokens, 1)
-        costs.compute(constants, length, hot, discount, self._typical_tokens, now, memory)
+        costs.compute(constants, length, hot, discount, self._typical_tokens, now)
         return costs
 
     def _sticky_target(self, lookup: Lookup, costs: Costs) -> Target | None:

@@ -25,7 +25,6 @@ from .target import Target
 
 _Planned = dict[Target, float]  # the work that is queued ahead, for each target
 _ASSIGNMENTS = itertools.count()  # of all models, as a request with no model may use any target
-_ORDER, _OVERLOAD_ORDER = attrgetter("_order"), attrgetter("_overload_order")
 
 
 class QueueFull(Exception):
@@ -59,7 +58,7 @@ class QueuedRequest(Lookup):
         self._order = self._overload_order = (priority, 0.0)
         self._plan: tuple[Target, float] | None = None  # while queued: where, and with what work
         self._lead = 0  # work before its turn at which it is sent
-        self._minds_memory = False
+        self._minds_memory, self._target_count = False, 0
         self._gpu_hit = 0  # when it was assigned
         self._prefill: Prefill | None = None
 
@@ -70,7 +69,7 @@ class QueuedRequest(Lookup):
     def _may_go(self, planned: _Planned, now: float) -> bool:
         if self._plan is None or now >= self._deadline:
             return True
-        (target, work), length = self._plan, self.prompt_tokens
+        target, work = self._plan
         if target in planned:
             return False
         backlog = target.watched_backlog(now) - self._lead
@@ -78,7 +77,7 @@ class QueuedRequest(Lookup):
             return False
         if self.claim:
             return target.room.fits(self.claim, now)
-        return not (self._minds_memory and target.must_make_room(self.prefixes, length, now))
+        return not (self._minds_memory and target.must_make_room(self.prefixes, now))
 
     def _add_to(self, planned: _Planned) -> None:
         if self._plan:
@@ -102,7 +101,6 @@ class Scheduler:
         self.shares = FairShares()
         self._cost_model = CostModel()
         self._planned: _Planned = {}  # by the last dispatch, and by arrivals since
-        self._order = _ORDER  # for the queue's depth when a request was last planned
 
     def set_limits(self, max_wait_s: float, max_queued: int) -> None:
         self._max_wait_s, self._max_queued = max_wait_s, max_queued
@@ -110,8 +108,11 @@ class Scheduler:
     def score(self, lookup: Lookup, targets: Sequence[Target], now: float = 0.0) -> Costs:
         """The request's cost on each target. Nothing is assigned."""
         lookup.update(self._find_hits, targets)
+        costs = self._cost_model.costs(lookup, targets, now)
         # In overload, all room will soon be taken, and a hit given up for it only adds work.
-        return self._cost_model.costs(lookup, targets, now, not self._is_overloaded(targets))
+        if not self._is_overloaded(len(targets)):
+            costs.add_memory(constants, lookup.prompt_tokens, now)
+        return costs
 
     def submit(self, request: QueuedRequest, now: float) -> list[QueuedRequest]:
         """Return the requests that are released, this one among them unless it is queued."""
@@ -141,8 +142,7 @@ class Scheduler:
         """Return the requests that leave the queue: assigned, or with no target left."""
         planned = self._planned = {}
         released: list[QueuedRequest] = []
-        by_turns = self.shares.has_waiting
-        order = self._in_turn(now) if by_turns else sorted(self.queue, key=self._order)
+        order = self._in_turn(now) if self.shares.has_waiting else self._sorted(self.queue)
         for place, request in enumerate(order):
             stale = now >= request._recost_at and place - len(released) < constants.MAX_RECOSTED
             if (stale or request._may_go(planned, now)) and self._try(request, planned, now):
@@ -194,13 +194,18 @@ class Scheduler:
             if chosen:
                 chosen.target.room.remove(request.claim)
 
-    def _is_overloaded(self, targets: Sequence[Target]) -> bool:
-        return len(self.queue) >= constants.OVERLOAD_QUEUE * len(targets)
+    def _is_overloaded(self, target_count: int) -> bool:
+        return len(self.queue) >= constants.OVERLOAD_QUEUE * target_count
+
+    def _sorted(self, requests: Iterable[QueuedRequest]) -> list[QueuedRequest]:
+        target_count = max(map(attrgetter("_target_count"), self.queue), default=0)
+        order = "_overload_order" if self._is_overloaded(target_count) else "_order"
+        return sorted(requests, key=attrgetter(order))
 
     def _in_turn(self, now: float) -> list[QueuedRequest]:
         """By priority, and then by tenants' turns. Those that are due lead their tenant's."""
         due = [request for request in self.queue if now >= request._due_at]
-        fresh = sorted([each for each in self.queue if now < each._due_at], key=self._order)
+        fresh = self._sorted([each for each in self.queue if now < each._due_at])
         best = min(map(attrgetter("priority"), self.queue))
         by_tenant: dict[str, list[QueuedRequest]] = defaultdict(list)
         for request in due + fresh:
@@ -249,9 +254,8 @@ class Scheduler:
                 candidate = request.candidate(costs, costs.cheapest(planned | waits))
                 self.shares.estimate(claim, candidate.hit_tokens)
         target, size = request._plan = candidate.target, candidate.cost.prefill
-        is_overloaded = self._is_overloaded(targets)
-        request._minds_memory = not is_overloaded
-        self._order = _OVERLOAD_ORDER if is_overloaded else _ORDER
+        request._target_count = len(targets)
+        request._minds_memory = not self._is_overloaded(len(targets))
         # With the logarithm, shorter requests pass even the longest one for only a few seconds.
         damped = constants.LONG_WORK * math.log1p(size / constants.LONG_WORK)
         due = constants.AGEING * request._due_at

@@ -126,3 +126,49 @@ def test_a_prompt_larger_than_the_cache_does_not_wait_for_an_idle_pod():
     fleet = Fleet()
     fleet.scheduler.finish(fleet.running, 0.0)
     assert fleet.submit(prompt(1100)).assigned
+
+
+def test_of_several_prompts_only_the_first_must_fit():
+    fleet = Fleet()
+    request = QueuedRequest([Prompt(prompt(30, n)) for n in range(99)], lambda: fleet.targets)
+    assert fleet.scheduler.submit(request, 0.0) == [request]
+    fleet.scheduler.first_token(request, 0.0)
+    assert fleet.submit(prompt(30, 900_000)).assigned
+
+
+def test_a_guessed_length_does_not_wait():
+    fleet = Fleet()
+    request = QueuedRequest([], lambda: fleet.targets, guessed_tokens=8000)
+    assert fleet.scheduler.submit(request, 0.0) == [request]
+
+
+def test_a_prompt_that_is_being_loaded_counts_once():
+    fleet = Fleet()
+    fleet.a.observe(Load(1, 1, 0.6, CAPACITY), constants.READING_TTL_S)  # vLLM calls it waiting
+    assert (fleet.memory_cost(prompt(390)), fleet.memory_cost(prompt(410)) > 0) == (0, True)
+
+
+@pytest.mark.parametrize(("running", "used"), [(0, 0.0), (1, 0.3)])
+def test_a_reply_that_only_a_slow_client_keeps_open_takes_no_room(running, used):
+    fleet = Fleet()
+    fleet.submit(prompt(300, 900_000))
+    fleet.read(used, requests=running)
+    assert fleet.submit(prompt(500)).assigned
+
+
+def test_the_time_since_our_last_reply_says_nothing_of_a_pod_that_others_use():
+    fleet = Fleet()
+    fleet.read(0.6, now=9.0, requests=30)
+    assert fleet.memory_cost(prompt(500), 10.0) == pytest.approx(16 * 100, abs=3)
+
+
+def test_a_hit_is_not_given_up_for_a_pod_that_is_full_too():
+    fleet = Fleet("ab")
+    fleet.cache(500)
+    b = fleet.targets[1]
+    other = QueuedRequest([Prompt(prompt(900, 900_000))], lambda: [b])
+    fleet.scheduler.submit(other, 3.0)
+    fleet.scheduler.first_token(other, 3.0)
+    b.observe(Load(1, 0, 0.9, CAPACITY), constants.READING_TTL_S)
+    costs = fleet.scheduler.score(Lookup([Prompt(prompt(500))]), fleet.targets, 3.0)
+    assert costs.ranked() == [0, 1]

@@ -98,6 +98,13 @@ def test_what_a_request_in_flight_loads_is_not_loaded_again(scheduler, targets):
     assert prefill_of(scheduler, targets[0], prompt(5000)) < 0.05 * first
 
 
+def test_a_hot_prefix_is_loaded_from_a_tier_before_it_is_computed_again(scheduler, targets):
+    cache(targets[0], 250)
+    cache(targets[2], 250, medium="CPU")
+    names = [send(scheduler, targets, [*tokens(250), i]).assigned.target.name for i in range(10)]
+    assert names == ["a"] * HOT_REQUESTS + ["c"] * 2
+
+
 def test_ties_rotate(scheduler, targets):
     names = ""
     for _ in range(8):
