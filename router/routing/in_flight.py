@@ -41,7 +41,7 @@ class InFlight:
 
         # What `Progress` reads.
         self.sent_at, self.has_token = time.monotonic(), False
-        if_load_fails = work(queued.gpu_hit_tokens(engine), chosen.hit_tokens, ATTENTION_TOKENS)
+        if_load_fails = work(queued.gpu_hit, chosen.hit_tokens, ATTENTION_TOKENS)
         self.work = UNKNOWN_WORK if request.may_be_longer else chosen.cost.prefill + if_load_fails
         tokens = UNLIMITED_REPLY_TOKENS if request.reply_tokens is None else request.reply_tokens
         # A response's stream shows nothing of hidden reasoning, or of a tool call in the making.

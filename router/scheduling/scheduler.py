@@ -52,6 +52,7 @@ class QueuedRequest(Lookup):
         self.streams = streams
         self.may_wait = may_wait
         self.assigned: Candidate | None = None
+        self.gpu_hit = 0  # tokens, on that target when it was assigned
         self.queued_s = 0.0  # kept by whoever waits for it
         self._is_open = False  # from `submit` to `finish`
         self._due_at = self._deadline = self._recost_at = 0.0
@@ -59,7 +60,6 @@ class QueuedRequest(Lookup):
         self._plan: tuple[Target, float] | None = None  # while queued: where, and with what work
         self._lead = 0  # work before its turn at which it is sent
         self._minds_memory, self._target_count = False, 0
-        self._gpu_hit = 0  # when it was assigned
         self._prefill: Prefill | None = None
 
     @property
@@ -187,7 +187,7 @@ class Scheduler:
         request.prefixes.remove_from(self._cost_model.unfinished)
         if chosen := request.assigned:
             request._advance(0.0, now, timed=False)
-            request.prefixes.remove_from(chosen.target.prefixes, request._gpu_hit)
+            request.prefixes.remove_from(chosen.target.prefixes, request.gpu_hit)
             chosen.target.end(request.prefixes, request.prompt_tokens, now)
         if request.claim:
             self.shares.remove(request.claim)
@@ -271,8 +271,8 @@ class Scheduler:
         watched = request.streams or bool(request.prompts and target.cache)
         prefixes, length = request.prefixes, request.prompt_tokens
         request._prefill = target.start(prefixes, length, work, now, is_watched=watched)
-        request._gpu_hit = request.gpu_hit_tokens(target)
-        prefixes.add_to(target.prefixes, request._gpu_hit)
+        request.gpu_hit = request.gpu_hit_tokens(target)
+        prefixes.add_to(target.prefixes, request.gpu_hit)
         self._cost_model.note_assignment(request, target)
         target.last_assigned = next(_ASSIGNMENTS)
         if request.claim:

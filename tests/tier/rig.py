@@ -154,6 +154,8 @@ class Engine:
 class Tier:
     """`kvfold tier`, which can be started again at the same addresses."""
 
+    logs_when_up = "events on"
+
     def __init__(self, folder, transport="shm", size=4 << 20, flags=()):
         events, replay, listen = (f"tcp://127.0.0.1:{port}" for port in free_ports(3))
         self.address = f"ipc://{folder}/tier" if transport == "shm" else listen
@@ -170,7 +172,7 @@ class Tier:
     def start(self):
         with self.log.open("w") as stderr:
             self.process = subprocess.Popen(self.command, stderr=stderr)
-        wait_until(lambda: "events on" in self.log.read_text() or self.process.poll(), 60)
+        wait_until(lambda: self.logs_when_up in self.log.read_text() or self.process.poll(), 60)
         assert self.process.poll() is None, self.log.read_text()
         return self
 
