@@ -17,11 +17,11 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 
+from kvfold.tier.catalog import TOKEN_BYTES
 from kvfold.tier.client import ChunkBlocks, Client
 from kvfold.tier.layout import Group, Layout, Namespace
 from kvfold.tier.pages import HostPages, Region
 from kvfold.tier.protocol import Content
-from kvfold.tier.service import TOKEN_BYTES
 from tests.ports import free_ports
 from tests.servers import KVFOLD, run_kvfold
 from tests.tier.rig import SECRET, key_of

@@ -1,8 +1,7 @@
 """Answers the tier's clients. It is a state machine with no I/O and no clock of its own."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import msgspec
 
@@ -10,36 +9,19 @@ from ..config.addresses import Endpoints
 from . import protocol as p
 from .allocator import rounded
 from .announcer import Announcer
-from .catalog import TOKEN_BYTES, Catalog, Chunk, NamespaceCache
+from .catalog import Catalog, Chunk, NamespaceCache
 from .disk_watch import DiskWatch
 from .fetcher import Fetcher
 from .layout import Layout, Namespace
-from .leases import Lease
 from .protocol import TierError
+from .session import Session
 from .source import Level
+from .transfers import Transfers
 
 log = logging.getLogger(__name__)
 
 CLIENT_TIMEOUT_S = 10.0  # then a client that has not mapped the pool is taken for gone
 MAX_CLIENTS = 4096
-
-
-@dataclass(eq=False)
-class Session:
-    status: p.ClientStatus
-    cache: NamespaceCache
-    mapping_id: bytes | None
-    last_seen: float
-    lease: Lease | None = None
-
-    def __post_init__(self) -> None:
-        namespace, rank = self.cache.namespace, self.status.rank or 0
-        self.sizes = namespace.part_bytes(rank)
-        self.parts = range(namespace.copy_of(rank), self.cache.parts, namespace.copies)  # by group
-
-    def resolve(self, hashes: Iterable[bytes]) -> Iterator[Chunk | None]:
-        """Return each hash's chunk. All operations use this, so none can leave its namespace."""
-        return map(self.cache.chunks.get, hashes)
 
 
 class Service:
@@ -61,6 +43,7 @@ class Service:
         self._caches: dict[str, NamespaceCache] = {}
         self._sessions: dict[bytes, Session] = {}  # by ZMQ peer
         self._counters = p.Counters()
+        self._transfers = Transfers(pool, self._catalog, announcer, self._counters, lease_s, disk)
 
     def answer(self, peer: bytes, frames: list[memoryview], now: float) -> list[bytes]:
         try:
@@ -150,20 +133,21 @@ class Service:
         session.last_seen = now
         lease, session.lease = session.lease, None
         if isinstance(request, p.Commit):
-            return self._commit(session, lease, data, now)
+            return self._transfers.commit(session, lease, data, now)
         if lease:
             lease.abandon()
         match request:
             case p.Lookup():
-                return self._count(session, request.hashes, self._look_up(session, request.hashes))
+                found = self._transfers.look_up(session, request.hashes)
+                return self._count(session, request.hashes, found)
             case p.Fetch():
                 return self._fetch(session, request, now)
             case p.Poll():
                 return p.Done(self._fetcher.has_ended(request.number))
             case p.PrepareStore():
-                return self._prepare_store(session, request, now)
+                return self._transfers.prepare_store(session, request, now)
             case p.PrepareRetrieve():
-                return self._prepare_retrieve(session, request.keys, now)
+                return self._transfers.prepare_retrieve(session, request.keys, now)
             case p.Clear():
                 self._clear(session.cache)
         return p.Done(not (self._disk and self._disk.is_resetting(session.cache.namespace)))
@@ -212,20 +196,8 @@ class Service:
         if not self.announces(session.cache):
             self._announcer.close(session.cache.namespace)
 
-    def _look_up(self, session: Session, hashes: list[bytes]) -> p.Found:
-        """Return the hit. It pins nothing: an engine may ask many times, and then never load."""
-        run = []
-        for chunk in session.resolve(hashes):
-            if chunk is None:
-                break
-            run.append(chunk)
-        found = session.cache.fold(run)
-        if run:
-            self._catalog.touch(run[-1])
-        return found
-
     def _fetch(self, session: Session, request: p.Fetch, now: float) -> p.Found | p.Wait:
-        found = self._look_up(session, request.hashes)
+        found = self._transfers.look_up(session, request.hashes)
         if self._watch:
             self._watch.note(session.cache, request)
         wait = self._disk and self._fetcher.start(
@@ -239,77 +211,6 @@ class Service:
         self._counters.lookup_tokens += len(hashes) * tokens
         self._counters.hit_tokens += found.hit * tokens
         return found
-
-    def _prepare_store(self, session: Session, request: p.PrepareStore, now: float) -> p.Prepared:
-        """Return slots for the parts that nobody has or is writing, for as many chunks as fit."""
-        _check_keys(session, request.keys)
-        _check_contents(session, request)
-        lease = session.lease = Lease(self._catalog, now + self._lease_s, writes=True)
-        slots: list[p.Slot | None] = []
-        parent = next(session.resolve([request.parent])) if request.parent else None
-        if parent:
-            lease.pin(parent)
-        keys = request.keys if parent or not request.parent else []
-        chunks = session.resolve(key.hash for key in keys)  # lazy, as later ones may get evicted
-        for chunk, key, content in zip(chunks, keys, request.contents, strict=False):
-            missing = [g for g in key.groups if not chunk or chunk.slots[session.parts[g]] is None]
-            if chunk:
-                lease.pin(chunk)
-            if not self._catalog.ensure_free(sum([rounded(session.sizes[g]) for g in missing])):
-                break
-            if not chunk:
-                if not (chunk := self._catalog.add(session.cache, key.hash, parent, content)):
-                    break
-                lease.pin(chunk)
-            slots += [
-                lease.reserve(chunk, session.parts[g], session.sizes[g]) if g in missing else None
-                for g in key.groups
-            ]
-            parent = chunk
-        left_out = sum([len(key.groups) for key in request.keys]) - len(slots)
-        self._counters.short_stores += left_out > 0
-        return p.Prepared(slots + [None] * left_out)
-
-    def _prepare_retrieve(self, session: Session, keys: list[p.Key], now: float) -> p.Reply:
-        """Return the slots of all the parts, or a miss if any one is not ready."""
-        _check_keys(session, keys)
-        lease = Lease(self._catalog, now + self._lease_s, writes=False)
-        for chunk, key in zip(session.resolve(key.hash for key in keys), keys, strict=True):
-            parts = [session.parts[group] for group in key.groups]
-            if chunk is None or not all(chunk.ready[part] for part in parts):
-                lease.abandon()
-                self._counters.missed_retrieves += 1
-                return p.Done(False)
-            lease.pin(chunk)
-            lease.slots += [chunk.slots[part] or () for part in parts]
-        session.lease = lease
-        return p.Prepared(list(lease.slots))
-
-    def _commit(
-        self, session: Session, lease: Lease | None, data: memoryview | None, now: float
-    ) -> p.Done:
-        if lease is None:
-            raise TierError("there is nothing to commit: no prepare came just before")
-        size = lease.size
-        expected = size if lease.writes and session.mapping_id is None else 0
-        if (received := len(data or b"")) != expected:
-            lease.abandon()
-            raise TierError(f"the commit has {received} bytes of KV, and should have {expected}")
-        if lease.has_expired:
-            lease.abandon()
-            return p.Done(False)
-        if data is not None and expected:
-            for at, length in (span for slot in lease.slots for span in slot):
-                self._pool[at : at + length], data = data[:length], data[length:]
-        lease.commit()
-        if lease.writes:
-            self._counters.stored_bytes += size
-            self._announcer.stored(lease.chunks)
-            if self._disk:
-                self._disk.on_stored(lease.chunks, now)
-        else:
-            self._counters.retrieved_bytes += size
-        return p.Done()
 
     def _clear(self, cache: NamespaceCache) -> None:
         for session in self._sessions.values():
@@ -343,24 +244,3 @@ def _namespace_of(request: p.Register) -> Namespace:
         return Namespace(request.model, layout, request.block_size, request.world_size, request.mla)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise TierError(f"the layout is not understood: {str(error)[:200]}") from None
-
-
-def _check_keys(session: Session, keys: list[p.Key]) -> None:
-    if session.status.rank is None:
-        raise TierError("a client that registered without a rank can only look up")
-    for groups in {key.groups for key in keys}:
-        if max(groups, default=0) >= len(session.sizes) or len(set(groups)) < len(groups):
-            raise TierError(f"a key has the groups {groups}, of a layout with {len(session.sizes)}")
-    if session.mapping_id is None:
-        size = sum([session.sizes[group] for key in keys for group in key.groups])
-        if size > p.MAX_INLINE_BYTES:
-            raise TierError(f"{size} bytes cannot go inline; the limit is {p.MAX_INLINE_BYTES}")
-
-
-def _check_contents(session: Session, request: p.PrepareStore) -> None:
-    if len(request.contents) != len(request.keys):
-        raise TierError(f"{len(request.keys)} keys came with {len(request.contents)} contents")
-    size = session.cache.token_bytes
-    if any(len(content.tokens) != size for content in request.contents):
-        tokens = size // TOKEN_BYTES
-        raise TierError(f"each chunk needs {tokens} tokens, of {TOKEN_BYTES} bytes each")

@@ -1,0 +1,26 @@
+"""What the server knows of one registered client."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from . import protocol as p
+from .catalog import Chunk, NamespaceCache
+from .leases import Lease
+
+
+@dataclass(eq=False)
+class Session:
+    status: p.ClientStatus
+    cache: NamespaceCache
+    mapping_id: bytes | None
+    last_seen: float
+    lease: Lease | None = None
+
+    def __post_init__(self) -> None:
+        namespace, rank = self.cache.namespace, self.status.rank or 0
+        self.sizes = namespace.part_bytes(rank)
+        self.parts = range(namespace.copy_of(rank), self.cache.parts, namespace.copies)  # by group
+
+    def resolve(self, hashes: Iterable[bytes]) -> Iterator[Chunk | None]:
+        """Return each hash's chunk. All operations use this, so none can leave its namespace."""
+        return map(self.cache.chunks.get, hashes)
