@@ -13,7 +13,7 @@ from ..config.addresses import Endpoints
 from ..config.settings import MAX_GROUPS
 from .layout import BlockSize, Name, Ranks
 
-VERSION = 2  # a message is an array, so even a new field with a default needs a new version
+VERSION = 3  # a message is an array, so even a new field with a default needs a new version
 MAX_MESSAGE_BYTES = 64 << 20  # without the KV bytes
 MAX_KEY_CHARS = 16_384
 MAX_INLINE_BYTES = 1 << 30
@@ -79,11 +79,12 @@ class Lookup(_Message):
 
 
 class Fetch(_Message):
-    """A lookup that may be answered with `Wait`, if the disk has a longer hit."""
+    """A lookup that may be answered with `Wait`, if the disk or a peer has a longer hit."""
 
     hashes: Annotated[list[Hash], Meta(max_length=MAX_CHUNKS)]
     own_tokens: Annotated[int, Meta(ge=0)]  # the engine's own hit
     tokens_per_s: Annotated[float, Meta(ge=0)]  # at which it would compute the rest; 0 if unknown
+    pull_from: Name | None = None  # HOST:PORT of another tier that may have more
 
 
 class Poll(_Message):
@@ -183,18 +184,37 @@ class Counters(Struct):
     refused_messages: int = 0
 
 
+class FetchCounters(Struct):
+    fetches: int = 0
+    declined_fetches: int = 0
+    late_reads: int = 0
+
+
+class PullCounters(Struct):
+    read_bytes: int = 0
+    served_bytes: int = 0
+    failed_reads: int = 0
+    corrupt_reads: int = 0
+    refused_sources: int = 0
+
+
+class PullStatus(Struct):
+    host: str  # where it answers its peers, as bound; may be a wildcard
+    port: int
+    read_bytes_per_second: int = 0  # of its own pulls; 0 if unknown
+    read_queue_bytes: int = 0
+    peers: int = 0  # that it is connected to
+    counters: PullCounters = msgspec.field(default_factory=PullCounters)
+    fetches: FetchCounters = msgspec.field(default_factory=FetchCounters)
+
+
 class Status(_Message):
     size_bytes: int
     used_bytes: int
     leases: int
     namespaces: list[NamespaceStatus]
     counters: Counters
-
-
-class FetchCounters(Struct):
-    fetches: int = 0
-    declined_fetches: int = 0
-    late_reads: int = 0
+    pull: PullStatus | None = None
 
 
 class DiskCounters(Struct):

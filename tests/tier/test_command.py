@@ -123,10 +123,10 @@ def test_the_messages_change_only_with_the_version():
     kinds = *get_args(protocol.Request | protocol.Reply), protocol.Key, protocol.Content
     lengths = " ".join(sorted(f"{kind.__name__}:{len(kind.__struct_fields__)}" for kind in kinds))
     assert (protocol.VERSION, lengths) == (
-        2,
-        "Clear:0 Commit:0 Content:3 Done:1 Fetch:3 Found:2 GetStatus:0 Key:2 Lookup:1 Ping:0 "
+        3,
+        "Clear:0 Commit:0 Content:3 Done:1 Fetch:4 Found:2 GetStatus:0 Key:2 Lookup:1 Ping:0 "
         "Poll:1 PrepareRetrieve:1 PrepareStore:3 Prepared:1 Refused:1 Register:9 Registered:2 "
-        "Status:5 StatusWithDisk:7 Wait:2",
+        "Status:6 StatusWithDisk:8 Wait:2",
     )
 
 
@@ -138,12 +138,12 @@ def test_a_bad_message_gets_a_reason_and_the_server_goes_on(stack, start_tier, s
     for frames, complaint in [
         ([b""], "not a message of the tier's protocol"),
         ([b"\x80\x04pickle"], "not a message of the tier's protocol"),
-        ([b"\x92\x02" + b"\x91" * 100_000], "not a message of the tier's protocol"),
-        ([msgpack.packb([1, ["Ping"]])], "protocol version 1 came, where 2 is spoken"),
-        ([msgpack.packb([2, ["Explode"]])], "Explode"),
-        ([msgpack.packb([2, ["Lookup", ["text"]]])], "Expected `bytes`, got `str`"),
-        ([msgpack.packb([2, ["Lookup", []]])], "not registered"),
-        ([msgpack.packb([2, ["Ping"]]), b"more"], "Ping came with 2 frames"),
+        ([b"\x92\x03" + b"\x91" * 100_000], "not a message of the tier's protocol"),
+        ([msgpack.packb([1, ["Ping"]])], "protocol version 1 came, where 3 is spoken"),
+        ([msgpack.packb([3, ["Explode"]])], "Explode"),
+        ([msgpack.packb([3, ["Lookup", ["text"]]])], "Expected `bytes`, got `str`"),
+        ([msgpack.packb([3, ["Lookup", []]])], "not registered"),
+        ([msgpack.packb([3, ["Ping"]]), b"more"], "Ping came with 2 frames"),
     ]:
         dealer.send_multipart(frames)
         assert complaint in protocol.decode_reply(dealer.recv()).reason
