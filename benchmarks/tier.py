@@ -92,7 +92,7 @@ def _kvfold(memory: Memory, transport: str) -> Iterator[Callable[..., Kvfold]]:
 
         def engine(shape: Shape, chunk: int = CHUNK) -> Kvfold:
             made = Kvfold(memory, shape, address, chunk)
-            if stack.enter_context(made.client).transport != transport:
+            if stack.enter_context(contextlib.closing(made.client)).transport != transport:
                 raise WrongAnswer(f"{made} has the transport {made.client.transport}")
             return made
 

@@ -3,11 +3,49 @@
 cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy
+
+
+cdef extern from *:
+    """
+    #include <stdint.h>
+    #include <string.h>
+    #ifdef __SSE2__
+    #include <emmintrin.h>
+
+    /* Writes past the processor's caches, which spares reading the target first. Pages are too
+       short for the processor to read ahead in, so it is told of the one that comes next. */
+    static void stream(char *to, const char *from, size_t length, const char *next) {
+        size_t head = -(uintptr_t)to % 64, at;
+        if (length < 1024) {
+            memcpy(to, from, length);
+            return;
+        }
+        memcpy(to, from, head);
+        for (at = head; at + 64 <= length; at += 64) {
+            if (at < 8192) _mm_prefetch((const char *)((uintptr_t)next + at), _MM_HINT_T1);
+            for (size_t i = at; i < at + 64; i += 16)
+                _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((__m128i *)(from + i)));
+        }
+        memcpy(to + at, from + at, length - at);
+    }
+    #define end_streams() _mm_sfence()
+    #else
+    #define stream(to, from, length, next) memcpy(to, from, length)
+    #define end_streams()
+    #endif
+    """
+    void stream(char *to, const char *source, size_t length, const char *next) nogil
+    void end_streams() nogil  # then other processors see the bytes
 
 
 cdef struct Run:
     char *start
+    Py_ssize_t length
+
+
+cdef struct Move:
+    char *to
+    const char *source
     Py_ssize_t length
 
 
@@ -80,6 +118,7 @@ cdef class Pager:
         cdef Py_ssize_t i, j, done, step
         cdef const Region *region
         cdef char *page
+        cdef Move last = Move(NULL, NULL, 0), move  # each is made once the next one is known
         for i in range(count):
             for j in range(self.count):
                 region, done = &self.regions[j], 0
@@ -89,11 +128,16 @@ cdef class Pager:
                     step = min(region.length - done, run.length)
                     if blocks[i] >= 0:
                         page = region.start + blocks[i] * region.stride + done
-                        if to_pool:
-                            memcpy(run.start, page, step)
-                        else:
-                            memcpy(page, run.start, step)
+                        move = Move(run.start, page, step)
+                        if not to_pool:
+                            move = Move(page, run.start, step)
+                        if last.length:
+                            stream(last.to, last.source, last.length, move.source)
+                        last = move
                     run.start, run.length, done = run.start + step, run.length - step, done + step
+        if last.length:
+            stream(last.to, last.source, last.length, last.source)
+        end_streams()
 
 
 cdef object _lay_out(Run *runs, list spans, const Py_buffer *pool):

@@ -33,6 +33,19 @@ class Allocator:
             length -= taken
         return tuple(spans)
 
+    def take_whole(self, length: int, count: int) -> list[Slot]:
+        """Return what `count` calls of `take` would, but stop before a slot of several spans."""
+        if not length:
+            return [()] * count
+        slots: list[Slot] = []
+        step, spans = rounded(length), self._by_length
+        while len(slots) < count and (place := bisect_left(spans, (length, 0))) < len(spans):
+            start, end = self._remove(spans[place][1])
+            stop = min(end - (end - start) % step, start + (count - len(slots)) * step)
+            slots += [((at, length),) for at in range(start, stop, step)]
+            self._add(stop, end)
+        return slots
+
     def release(self, slot: Slot) -> None:
         for start, length in slot:
             end = start + rounded(length)

@@ -7,39 +7,41 @@ The rules:
 - A prefix can stay in the pool for longer than its events stay in the replay buffer. So every so
   many batches each chunk is removed and stored again within one batch, which changes nothing for
   a reader who knew it.
+- Consecutive chunks that gain the same groups share their events, as an engine's blocks do.
 - The pool and the disk are announced apart, each as its medium. A hidden one is announced as empty.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
 from ..decoder.topic import TierTopic
-from .catalog import Chunk, NamespaceCache
+from .catalog import TOKEN_BYTES, Chunk, NamespaceCache
 from .layout import Namespace
 
 FLUSH_INTERVAL_S = 0.02  # so the replay buffer lasts for minutes, however many clients store
-BATCH_EVENTS = 4096
+BATCH_BLOCKS = 4096
+EVENT_BLOCKS = 512
 
 
-class _Event(msgspec.Struct, tag=True, omit_defaults=True):
+class _Event(msgspec.Struct, tag=True, omit_defaults=True, gc=False):
     pass
 
 
 class BlockStored(_Event):
-    block_hashes: tuple[int]
+    block_hashes: list[int]
     parent_block_hash: int | None
     token_ids: list[int]
     block_size: int
     lora_id: None
     medium: str
     lora_name: str | None
-    extra_keys: tuple[object] | None
+    extra_keys: Sequence[object] | None
     group_idx: int
     kv_cache_spec_kind: str
     kv_cache_spec_sliding_window: int | None = None
-    lookahead_token_ids: tuple[list[int]] | None = None
+    lookahead_token_ids: list[list[int]] | None = None
 
 
 class BlockRemoved(_Event):
@@ -63,7 +65,7 @@ class _Backlog:
         sizes = namespace.block_size, namespace.layout.lookahead
         self.topic = bytes(TierTopic(namespace.digest, *sizes, windows, namespace.model))
         self._cache, self.is_hidden = cache, False
-        self.events: list[_Event] = []
+        self.events: list[BlockStored | BlockRemoved] = []
         self.to_repeat: deque[Chunk] = deque()
         self.repeat()
 
@@ -71,25 +73,32 @@ class _Backlog:
         self.to_repeat = deque(self._cache.in_order())
         self.is_due = True  # even with no events, so that readers learn of the namespace
 
-    def store(self, chunk: Chunk, groups: Iterable[int]) -> None:
+    def store(self, run: list[Chunk], groups: Iterable[int]) -> None:
+        """Announce the groups of chunks that follow one another, and have the same adapter."""
         if self.is_hidden:
             return
-        size, content = self._namespace.block_size, chunk.content
-        tokens = memoryview(content.tokens).cast("I").tolist()
+        size, parent = self._namespace.block_size, run[0].parent
+        contents = [chunk.content for chunk in run]
+        tokens, ahead = [content.tokens for content in contents], None
+        if self._namespace.layout.lookahead:
+            ahead = [_token_ids(each[size * TOKEN_BYTES :]) for each in tokens]
+            tokens = [each[: size * TOKEN_BYTES] for each in tokens]
+        hashes, token_ids = list(map(_event_hash, run)), _token_ids(b"".join(tokens))
+        keys = [content.extra_keys or None for content in contents]
         self.events += [
             BlockStored(
-                block_hashes=(_event_hash(chunk),),
-                parent_block_hash=_event_hash(chunk.parent) if chunk.parent else None,
-                token_ids=tokens[:size],
+                block_hashes=hashes,
+                parent_block_hash=_event_hash(parent) if parent else None,
+                token_ids=token_ids,
                 block_size=size,
                 lora_id=None,
                 medium=self._cache.medium,
-                lora_name=content.lora_name,
-                extra_keys=(content.extra_keys,) if content.extra_keys else None,
+                lora_name=contents[0].lora_name,
+                extra_keys=keys if any(keys) else None,
                 group_idx=group,
                 kv_cache_spec_kind=self._kinds[group][0],
                 kv_cache_spec_sliding_window=self._kinds[group][1],
-                lookahead_token_ids=(tokens[size:],) if len(tokens) > size else None,
+                lookahead_token_ids=ahead,
             )
             for group in groups
         ]
@@ -140,20 +149,29 @@ class Announcer:
             return
         cache, waiting = chunks[0].cache, chunks[::-1]
         backlog, windows = self._backlogs.get(cache), _windows(cache.namespace)
-        groups = range(len(windows))
+        every, full = tuple(range(len(windows))), {g for g, w in enumerate(windows) if not w}
+        runs: list[tuple[list[Chunk], tuple[int, ...]]] = []  # with the groups that are new
         while waiting:
-            chunk = waiting.pop()
-            whole = tuple([group for group in groups if chunk.has(group)])
-            lacks_a_full_group = any(not windows[g] and g not in whole for g in groups)
-            if lacks_a_full_group or (chunk.parent and not chunk.parent.announced):
+            chunk, whole = waiting.pop(), every
+            if (old := chunk.announced) == every or (chunk.parent and not chunk.parent.announced):
                 continue
-            if not chunk.announced:
+            if 0 in chunk.ready:
+                whole = tuple(filter(chunk.has, every))
+                if not full.issubset(whole):
+                    continue
+            if not old:
                 waiting += chunk.children
                 if backlog and backlog.to_repeat:  # a late reader may not know its parent yet
                     backlog.to_repeat.append(chunk)
-            if backlog and whole != chunk.announced:
-                backlog.store(chunk, [group for group in whole if group not in chunk.announced])
             chunk.announced = whole
+            if new := tuple([group for group in whole if group not in old]) if old else whole:
+                if runs and runs[-1][1] == new and _continues(runs[-1][0], chunk):
+                    runs[-1][0].append(chunk)
+                else:
+                    runs.append(([chunk], new))
+        if backlog:
+            for run, groups in runs:
+                backlog.store(run, groups)
 
     def removed(self, chunk: Chunk) -> None:
         if backlog := self._backlogs.get(chunk.cache):
@@ -175,18 +193,24 @@ class Announcer:
                     backlog.repeat()
         for backlog in backlogs:
             self._send_events(backlog, wall_time)
-            while backlog.to_repeat and len(backlog.events) < BATCH_EVENTS // 2:
+            while backlog.to_repeat and len(backlog.events) < BATCH_BLOCKS // 2:
                 chunk = backlog.to_repeat.popleft()
                 backlog.remove(chunk, chunk.announced)
-                backlog.store(chunk, chunk.announced)
+                backlog.store([chunk], chunk.announced)
             self._send_events(backlog, wall_time)
 
     def _send_events(self, backlog: _Backlog, wall_time: float) -> None:
-        for start in range(0, len(backlog.events) or backlog.is_due, BATCH_EVENTS):
-            self._send(backlog.topic, backlog.events[start : start + BATCH_EVENTS], wall_time)
+        start = blocks = 0
+        for number, event in enumerate(backlog.events):
+            blocks += len(event.block_hashes)
+            if blocks > BATCH_BLOCKS:
+                self._send(backlog.topic, backlog.events[start:number], wall_time)
+                start, blocks = number, len(event.block_hashes)
+        if blocks or backlog.is_due:
+            self._send(backlog.topic, backlog.events[start:], wall_time)
         backlog.events, backlog.is_due = [], False
 
-    def _send(self, topic: bytes, events: list[_Event], wall_time: float) -> None:
+    def _send(self, topic: bytes, events: Sequence[_Event], wall_time: float) -> None:
         assert self._publish
         self._publish(msgspec.msgpack.encode((wall_time, events, None)), topic)
         self._batches += 1
@@ -195,6 +219,17 @@ class Announcer:
 def _windows(namespace: Namespace) -> tuple[int, ...]:
     """Return the groups' windows. With no full group, an extra one with no bytes links chunks."""
     return (*namespace.windows, 0) if all(namespace.windows) else namespace.windows
+
+
+def _continues(run: list[Chunk], chunk: Chunk) -> bool:
+    """Return whether one event can announce both."""
+    last = run[-1]
+    is_next = chunk.parent is last and chunk.content.lora_name == last.content.lora_name
+    return is_next and len(run) < EVENT_BLOCKS
+
+
+def _token_ids(tokens: bytes) -> list[int]:
+    return memoryview(tokens).cast("I").tolist()
 
 
 def _event_hash(chunk: Chunk) -> int:

@@ -4,6 +4,8 @@ A lease that runs out lets go of its chunks, so that others may store or evict t
 can stop a slow writer, so its slots go to nobody else until it sends again or is known to be gone.
 """
 
+from collections import Counter
+
 from .catalog import Catalog, Chunk
 from .protocol import Slot
 
@@ -31,6 +33,24 @@ class Lease:
         self.slots.append(slot)
         return slot
 
+    def pin_all(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            chunk.pins += 1
+        self.chunks += chunks
+
+    def unpin_last(self) -> None:
+        self._catalog.unpin(self.chunks.pop())
+
+    def reserve_all(self, parts: list[tuple[Chunk, int]], lengths: list[int]) -> list[Slot]:
+        """Like `reserve` for each of the parts, but those of one length are allocated together."""
+        taken = {length: iter(self._take(length, n)) for length, n in Counter(lengths).items()}
+        slots = list(map(next, map(taken.__getitem__, lengths)))
+        for (chunk, part), slot in zip(parts, slots, strict=True):
+            chunk.slots[part] = slot
+        self._reserved += parts
+        self.slots += slots
+        return slots
+
     def commit(self) -> None:
         for chunk, part in self._reserved:
             chunk.ready[part] = True
@@ -54,3 +74,7 @@ class Lease:
         self.expire()
         while self.writes and self.slots:
             self._catalog.allocator.release(self.slots.pop())
+
+    def _take(self, length: int, count: int) -> list[Slot]:
+        slots = self._catalog.allocator.take_whole(length, count)
+        return slots + [self._catalog.take(length) for _ in range(count - len(slots))]

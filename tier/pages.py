@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from msgspec import Struct
+
 from ..cext.page_copy import Pager
 from .protocol import Slot
 
 Blocks = Sequence[int | None]  # one group's, of one chunk; None is one to leave alone
 
 
-class Transfer(NamedTuple):
+class Transfer(Struct, frozen=True, gc=False):
     group: int
     blocks: Blocks
     slot: Slot
@@ -44,5 +46,8 @@ class HostPages(Pages):
         self._pagers = [Pager(each, blocks) for each in regions]
 
     def copy(self, transfers: Sequence[Transfer], pool: memoryview, *, to_pool: bool) -> None:
-        for group, blocks, slot in transfers:
-            self._pagers[group].copy(blocks, pool, slot, to_pool)
+        for group in {each.group for each in transfers}:
+            own = [each for each in transfers if each.group == group]
+            blocks = [block for each in own for block in each.blocks]
+            spans = [span for each in own for span in each.slot]
+            self._pagers[group].copy(blocks, pool, spans, to_pool)

@@ -19,7 +19,8 @@ class Session:
     def __post_init__(self) -> None:
         namespace, rank = self.cache.namespace, self.status.rank or 0
         self.sizes = namespace.part_bytes(rank)
-        self.parts = range(namespace.copy_of(rank), self.cache.parts, namespace.copies)  # by group
+        first = namespace.copy_of(rank)
+        self.parts = list(range(first, self.cache.parts, namespace.copies))  # by group
 
     def resolve(self, hashes: Iterable[bytes]) -> Iterator[Chunk | None]:
         """Return each hash's chunk. All operations use this, so none can leave its namespace."""

@@ -1,9 +1,13 @@
 """Serves lookups, stores and retrieves from the pool. No I/O and no clock."""
 
+from itertools import accumulate, compress, takewhile
+from operator import truth
+from typing import cast
+
 from . import protocol as p
 from .allocator import rounded
 from .announcer import Announcer
-from .catalog import TOKEN_BYTES, Catalog
+from .catalog import TOKEN_BYTES, Catalog, Chunk
 from .leases import Lease
 from .protocol import TierError
 from .session import Session
@@ -25,11 +29,7 @@ class Transfers:
 
     def look_up(self, session: Session, hashes: list[bytes]) -> p.Found:
         """Return the hit. It pins nothing: an engine may ask many times, and then never load."""
-        run = []
-        for chunk in session.resolve(hashes):
-            if chunk is None:
-                break
-            run.append(chunk)
+        run = cast("list[Chunk]", list(takewhile(truth, session.resolve(hashes))))
         found = session.cache.fold(run)
         if run:
             self._catalog.touch(run[-1])
@@ -40,45 +40,37 @@ class Transfers:
         _check_keys(session, request.keys)
         _check_contents(session, request)
         lease = session.lease = Lease(self._catalog, now + self._lease_s, writes=True)
-        slots: list[p.Slot | None] = []
-        parent = next(session.resolve([request.parent])) if request.parent else None
-        if parent:
-            lease.pin(parent)
-        keys = request.keys if parent or not request.parent else []
-        chunks = session.resolve(key.hash for key in keys)  # lazy, as later ones may get evicted
-        for chunk, key, content in zip(chunks, keys, request.contents, strict=False):
-            missing = [g for g in key.groups if not chunk or chunk.slots[session.parts[g]] is None]
-            if chunk:
-                lease.pin(chunk)
-            if not self._catalog.ensure_free(sum([rounded(session.sizes[g]) for g in missing])):
-                break
-            if not chunk:
-                if not (chunk := self._catalog.add(session.cache, key.hash, parent, content)):
-                    break
-                lease.pin(chunk)
-            slots += [
-                lease.reserve(chunk, session.parts[g], session.sizes[g]) if g in missing else None
-                for g in key.groups
-            ]
-            parent = chunk
-        left_out = sum([len(key.groups) for key in request.keys]) - len(slots)
+        chunks = self._pin_or_add(session, request, lease)
+        parts, sizes = session.parts, session.cache.sizes
+        offered = [
+            (chunk, parts[group])
+            for chunk, key in zip(chunks, request.keys, strict=False)
+            for group in key.groups
+        ]
+        is_missing = [chunk.slots[part] is None for chunk, part in offered]
+        missing = list(compress(offered, is_missing))
+        taken = iter(lease.reserve_all(missing, [sizes[part] for _, part in missing]))
+        slots = [next(taken) if each else None for each in is_missing]
+        left_out = sum([len(key.groups) for key in request.keys[len(chunks) :]])
         self._counters.short_stores += left_out > 0
         return p.Prepared(slots + [None] * left_out)
 
     def prepare_retrieve(self, session: Session, keys: list[p.Key], now: float) -> p.Reply:
         """Return the slots of all the parts, or a miss if any one is not ready."""
         _check_keys(session, keys)
-        lease = Lease(self._catalog, now + self._lease_s, writes=False)
-        for chunk, key in zip(session.resolve(key.hash for key in keys), keys, strict=True):
-            parts = [session.parts[group] for group in key.groups]
-            if chunk is None or not all(chunk.ready[part] for part in parts):
-                lease.abandon()
-                self._counters.missed_retrieves += 1
-                return p.Done(False)
-            lease.pin(chunk)
-            lease.slots += [chunk.slots[part] or () for part in parts]
-        session.lease = lease
-        return p.Prepared(list(lease.slots))
+        found, parts = list(session.resolve([key.hash for key in keys])), session.parts
+        slots = [
+            chunk.slots[parts[group]] if chunk and chunk.ready[parts[group]] else None
+            for chunk, key in zip(found, keys, strict=True)
+            for group in key.groups
+        ]
+        if None in slots or not all(found):
+            self._counters.missed_retrieves += 1
+            return p.Done(False)
+        lease = session.lease = Lease(self._catalog, now + self._lease_s, writes=False)
+        lease.pin_all(cast("list[Chunk]", found))
+        lease.slots += cast("list[p.Slot]", slots)
+        return p.Prepared(slots)
 
     def commit(
         self, session: Session, lease: Lease | None, data: memoryview | None, now: float
@@ -106,6 +98,39 @@ class Transfers:
             self._counters.retrieved_bytes += size
         return p.Done()
 
+    def _pin_or_add(self, session: Session, request: p.PrepareStore, lease: Lease) -> list[Chunk]:
+        """Return the leading chunks, pinned, whose missing parts there now is free space for."""
+        catalog, cache, keys = self._catalog, session.cache, request.keys
+        parent = next(session.resolve([request.parent])) if request.parent else None
+        if request.parent and not parent:
+            return []
+        known = list(session.resolve([key.hash for key in keys]))
+        lease.pin_all(list(filter(None, [parent, *known])))  # making room must not evict them
+        totals = list(accumulate(_missing_bytes(session, known, keys), initial=0))
+        while not catalog.ensure_free(totals[len(known)]):
+            if known.pop():  # another rank may have filled the pool with its parts of the last ones
+                lease.unpin_last()
+        chunks = []
+        for chunk, key, content in zip(known, keys, request.contents, strict=False):
+            if not chunk:
+                if not (chunk := catalog.add(cache, key.hash, parent, content)):
+                    break
+                lease.pin(chunk)
+            chunks.append(parent := chunk)
+        return chunks
+
+
+def _missing_bytes(session: Session, chunks: list[Chunk | None], keys: list[p.Key]) -> list[int]:
+    """Return the space that each key needs for its parts that nobody has or is writing."""
+    sizes, parts = list(map(rounded, session.sizes)), session.parts
+    whole = {each: sum([sizes[g] for g in each]) for each in {key.groups for key in keys}}
+    return [
+        sum([sizes[g] for g in key.groups if chunk.slots[parts[g]] is None])
+        if chunk
+        else whole[key.groups]
+        for chunk, key in zip(chunks, keys, strict=True)
+    ]
+
 
 def _check_keys(session: Session, keys: list[p.Key]) -> None:
     if session.status.rank is None:
@@ -122,7 +147,9 @@ def _check_keys(session: Session, keys: list[p.Key]) -> None:
 def _check_contents(session: Session, request: p.PrepareStore) -> None:
     if len(request.contents) != len(request.keys):
         raise TierError(f"{len(request.keys)} keys came with {len(request.contents)} contents")
+    if len({key.hash for key in request.keys}) < len(request.keys):
+        raise TierError("a store names the same chunk twice")
     size = session.cache.token_bytes
-    if any(len(content.tokens) != size for content in request.contents):
+    if {len(content.tokens) for content in request.contents} - {size}:
         tokens = size // TOKEN_BYTES
         raise TierError(f"each chunk needs {tokens} tokens, of {TOKEN_BYTES} bytes each")

@@ -73,6 +73,6 @@ def _end_to_end(transfers: Sequence[Transfer]) -> tuple[list[Transfer], int]:
     packed, size = [], 0
     for transfer in transfers:
         length = sum([length for _, length in transfer.slot])
-        packed.append(transfer._replace(slot=((size, length),)))
+        packed.append(Transfer(transfer.group, transfer.blocks, ((size, length),)))
         size += length
     return packed, size

@@ -37,6 +37,17 @@ def test_a_copy_moves_the_bytes_that_plain_python_would(seed):
         assert (pool, [region[0] for region in regions]) == (wanted_pool, wanted)
 
 
+@pytest.mark.parametrize("length", [1023, 1024, 1087, 4096, 20_001])
+def test_long_runs_arrive_whole_at_any_alignment_and_nothing_beside_them_changes(length):
+    pages = bytearray(random.Random(length).randbytes(2 * length))
+    for shift in range(64):
+        pool, back = bytearray(2 * length + 128), bytearray(2 * length + 128)
+        Pager([(pages, 0, length, length)], 2).copy([1, 0], pool, [(shift, 2 * length)], True)
+        assert pool == bytes(shift) + pages[length:] + pages[:length] + bytes(128 - shift)
+        Pager([(back, 64, length, length)], 2).copy([1, 0], pool, [(shift, 2 * length)], False)
+        assert back == bytes(64) + pages + bytes(64)
+
+
 @pytest.mark.parametrize(
     ("blocks", "spans", "complaint"),
     [

@@ -13,7 +13,7 @@ from kvfold.indexer import PrefixIndex, Prompt
 from kvfold.indexer.core.shared_tier import TierCache
 from kvfold.tier import protocol as p
 from kvfold.tier.allocator import ALIGNMENT, Allocator
-from kvfold.tier.announcer import Announcer
+from kvfold.tier.announcer import BATCH_BLOCKS, EVENT_BLOCKS, Announcer
 from kvfold.tier.service import CLIENT_TIMEOUT_S, Service
 from tests.tier.rig import CHUNK, FULL, HYBRID, MAMBA, WINDOW, Text, namespace, registration, text
 
@@ -142,13 +142,13 @@ def test_events_are_in_vllms_format_and_wait_for_every_rank():
     assert topic == f"kvfold-tier@{bench.space.digest}@32@0@0,2@m".encode()
     first, second = (int.from_bytes(each[-8:]) for each in prompt.hashes())
     assert decode_batch(payload).events[-1] == BlockStored(
-        block_hashes=[second],
-        parent_block_hash=first,
-        token_ids=prompt.tokens[32:64],
+        block_hashes=[first, second],
+        parent_block_hash=None,
+        token_ids=prompt.tokens[:64],
         block_size=32,
         medium="CPU",
         lora_name="sql",
-        extra_keys=[["sql"]],
+        extra_keys=[["sql"], ["sql"]],
         group_idx=1,
         kv_cache_spec_kind="sliding_window",
         kv_cache_spec_sliding_window=64,
@@ -185,6 +185,15 @@ def test_chunks_without_bytes_are_bounded_too():
     assert bench.service.status().namespaces[0].chunks == 10
 
 
+def test_ranks_of_a_prompt_larger_than_the_pool_share_it_for_the_leading_chunks():
+    bench, prompt = Bench(namespace([FULL]), grains=10), text(1, chunks=12)
+    for rank in (0, 1):
+        bench.join(rank, rank)
+        bench.offer(rank, prompt, 0, lambda: (0,))
+        assert bench.ask(rank, p.Commit()).ok
+    assert bench.ask(0, p.Lookup(prompt.hashes())).hit == 5
+
+
 def test_requests_that_make_no_sense_are_refused_and_hold_nothing():
     bench, prompt = Bench(namespace()), text(1, chunks=1)
     (own,), content = prompt.hashes(), prompt.content(0)
@@ -196,6 +205,7 @@ def test_requests_that_make_no_sense_are_refused_and_hold_nothing():
         (0, p.PrepareStore(None, [p.Key(own, (1, 1))], [content]), "the groups (1, 1)"),
         (0, p.PrepareStore(None, [p.Key(own, (0,))], []), "1 keys came with 0 contents"),
         (0, p.PrepareStore(None, [p.Key(own, (0,))], [p.Content(b"1234")]), "needs 32 tokens"),
+        (0, p.PrepareStore(None, good.keys * 2, [content] * 2), "the same chunk twice"),
         (0, p.PrepareRetrieve([p.Key(own, (1,))] * 70_000), "cannot go inline"),
         (0, p.Commit(), "nothing to commit"),
         (0, registration(bench.space), "registered already"),
@@ -224,6 +234,35 @@ def test_any_free_byte_serves_any_part_and_all_come_back():
     for slot in taken:
         space.release(slot)
     assert space.take(space.size) == ((0, space.size),)
+
+
+def test_slots_taken_together_are_those_that_would_be_taken_one_by_one():
+    dice, taken = random.Random(1), []
+    together, singly = Allocator(200 * ALIGNMENT), Allocator(200 * ALIGNMENT)
+    for _ in range(1000):
+        length, count = dice.choice([0, dice.randrange(5 * ALIGNMENT)]), dice.randrange(9)
+        slots = together.take_whole(length, count)
+        assert slots == [singly.take(length) for _ in slots]
+        assert len(slots) == count or not singly.take_whole(length, 1)
+        taken += slots
+        while singly.free_bytes < 30 * ALIGNMENT:
+            together.release(slot := taken.pop(dice.randrange(len(taken))))
+            singly.release(slot)
+
+
+def test_a_long_store_is_announced_in_events_and_batches_of_bounded_size():
+    bench = Bench(namespace([MAMBA], ranks=1), grains=BATCH_BLOCKS + 9)
+    chunks, reader = range(BATCH_BLOCKS + 9), Reader()
+    bench.join(0, 0)
+    bench.flush()
+    keys = [p.Key((1 + each).to_bytes(8), (0,)) for each in chunks]
+    bench.ask(0, p.PrepareStore(None, keys, [p.Content(bytes(4 * CHUNK))] * len(keys)))
+    bench.ask(0, p.Commit())
+    bench.flush()
+    batches = [decode_batch(payload).events for payload, _ in bench.batches[1:]]
+    sizes = [[len(event.block_hashes) for event in events] for events in batches]
+    assert (max(map(max, sizes)), max(map(sum, sizes))) == (EVENT_BLOCKS, BATCH_BLOCKS)
+    assert reader.hit(bench.batches, Text([0] * (len(keys) * CHUNK + 1))) == len(keys) * CHUNK
 
 
 def test_parts_of_mixed_sizes_do_not_wear_the_pool_into_shreds():
