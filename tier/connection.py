@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import zmq
 
+from . import frames
 from . import protocol as p
 from .access import SharedKey
 from .protocol import TierError
@@ -25,6 +26,7 @@ class Connection:
         self, address: str, timeout_s: float = TIMEOUT_S, key: SharedKey | None = None
     ) -> None:
         self._address, self._timeout_s = address, timeout_s
+        self._last_timeout_s: float | None = None
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
         self._socket = context.socket(zmq.DEALER)
         # With IMMEDIATE a send fails when the server is gone, and is not queued for its successor.
@@ -52,16 +54,17 @@ class Connection:
     ) -> tuple[p.Reply, list[memoryview]]:
         """Return the reply and its KV frames. The timeout grows with the `inline_bytes` of KV."""
         timeout_s = self._timeout_s + inline_bytes / SLOWEST_INLINE
-        self._socket.rcvtimeo = int(1000 * timeout_s)
+        if timeout_s != self._last_timeout_s:  # pyzmq is slow to set an option
+            self._socket.rcvtimeo, self._last_timeout_s = int(1000 * timeout_s), timeout_s
         try:
-            self._socket.send_multipart([p.encode(request), *data], zmq.NOBLOCK, copy=False)
-            first, *rest = self._socket.recv_multipart(copy=False)
+            frames.send(self._socket, [p.encode(request), *data])
+            first, *rest = frames.receive(self._socket)
         except zmq.ZMQError:
             raise Unreachable(f"the tier at {self._address} has stopped answering") from None
-        reply = p.decode_reply(first.buffer)
+        reply = p.decode_reply(first)
         if isinstance(reply, p.Refused):
             raise TierError(f"the tier at {self._address} refuses: {reply.reason}")
-        return reply, [frame.buffer for frame in rest]
+        return reply, rest
 
     def close(self) -> None:
         self._socket.close()

@@ -17,6 +17,7 @@ import zmq
 from prometheus_client import CollectorRegistry, start_http_server
 
 from ..config import addresses
+from . import frames
 from .access import key_for
 from .announcer import FLUSH_INTERVAL_S, Announcer
 from .event_sockets import EventSockets
@@ -125,9 +126,8 @@ class Server:
             return self._service.status()
 
     def _answer(self, now: float) -> None:
-        peer, *frames = self._requests.recv_multipart(copy=False)
-        reply = self._service.answer(peer.bytes, [frame.buffer for frame in frames], now)
-        self._requests.send_multipart([peer, *reply], copy=False)
+        peer, *request = frames.receive(self._requests)
+        frames.send(self._requests, [peer, *self._service.answer(bytes(peer), request, now)])
 
     def _accept_pool_client(self) -> None:
         if self._pool_socket and (admitted := self._pool.admit(self._pool_socket)):
