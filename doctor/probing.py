@@ -24,7 +24,7 @@ from ..router.engines.client import (
     tier_endpoints,
 )
 from ..router.engines.models import ModelCard
-from ..router.engines.tier import ForeignTier, reported_tier
+from ..router.engines.tier import ForeignTier, reported_tier, tier_samples
 from ..router.net.upstream import ConnectionPool
 from ..router.rendering.errors import RenderError
 from ..router.rendering.prompt import Api, render
@@ -188,7 +188,9 @@ async def _describe_pod(client: EngineClient, evidence: Evidence) -> dict[int, E
 async def _ask_for_tier(client: EngineClient, evidence: Evidence) -> Endpoints | None:
     try:
         page = await client.metrics() if evidence.card else b""
-        return reported_tier(page, client.url, [rank.endpoints for rank in evidence.ranks])
+        return reported_tier(
+            tier_samples(page), client.url, [rank.endpoints for rank in evidence.ranks]
+        )
     except ForeignTier as error:
         evidence.tier_error = str(error)
     except PodError:

@@ -25,8 +25,8 @@ MAY_IMPORT = {
     "indexer": "cext.index indexer.core",
     "router": "",
     "router.net": "config cext.wire",
-    "router.engines": "config router.net",
-    "router.scheduling": "config cext.cost indexer",
+    "router.engines": "decoder config router.net",
+    "router.scheduling": "decoder config cext.cost indexer",
     "router.rendering": "config cext.wire indexer router.net router.engines",
     "router.telemetry": "config cext.index indexer router.engines router.scheduling",
     "router.fleet": "config indexer.service router.net router.engines router.scheduling",
@@ -38,8 +38,8 @@ MAY_IMPORT = {
         "router.scheduling router.telemetry router.fleet"
     ),
     "router.proxy": (
-        "config indexer router.net router.engines router.rendering router.telemetry router.fleet "
-        "router.auth router.tenants router.routing"
+        "config decoder indexer router.net router.engines router.rendering router.telemetry "
+        "router.fleet router.auth router.tenants router.routing"
     ),
     "router.api": (
         "config indexer indexer.events indexer.storage indexer.service router.net router.engines "

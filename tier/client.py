@@ -58,7 +58,6 @@ class Client:
     ) -> None:
         self.namespace = namespace
         self.transport: p.Transport | None = None  # None while there is no server
-        self.has_disk = False
         self._address, self._pages, self._timeout_s = address, pages, timeout_s
         self._key = key
         self._sizes = namespace.part_bytes(rank)
@@ -90,7 +89,7 @@ class Client:
         return self._use(lambda link: link.connection.ask(request, p.Found)) or p.Found(0, 0)
 
     def fetch(self, hashes: list[bytes], own_tokens: int, tokens_per_s: float) -> p.Found | p.Wait:
-        """Like `look_up`, but a longer hit on disk is fetched if that is sooner than computing."""
+        """Like `look_up`, but for what is sooner than computing, from the pool or beyond it."""
 
         def ask(link: _Link) -> p.Found | p.Wait:
             reply, _ = link.connection.exchange(request)
@@ -200,7 +199,7 @@ class Client:
             connection = Connection(self._address, self._timeout_s, self._key)
             on_failure.callback(connection.close)
             # A frozen server must not pass for a far one.
-            status = connection.ask(p.GetStatus(), p.Status)
+            connection.ask(p.GetStatus(), p.Status)
             transport, remark = self._open_transport()
             if transport:
                 on_failure.callback(transport.close)
@@ -210,7 +209,7 @@ class Client:
             on_failure.pop_all()
         with self._lock:
             self._link, self._problem = _Link(connection, transport), ""
-            self.transport, self.has_disk = reply.transport, isinstance(status, p.StatusWithDisk)
+            self.transport = reply.transport
         use = f"transport: {reply.transport}{remark}" if transport else "for lookups"
         log.info("using the tier at %s, namespace %s; %s", self._address, reply.namespace, use)
 

@@ -4,9 +4,9 @@ import logging
 import math
 from dataclasses import dataclass
 
+from ..decoder.tier_rates import FETCH_MARGIN
 from .announcer import Announcer
 from .catalog import NamespaceCache
-from .fetcher import MARGIN
 from .protocol import Fetch
 from .source import Level
 
@@ -33,7 +33,7 @@ class DiskWatch:
         if lookup.tokens_per_s and bits >= demand.length_bits:
             length = sum([cache.sizes[part] for part in cache.parts_of(cache.full_groups)])
             demand.length_bits = bits
-            demand.bytes_per_s = lookup.tokens_per_s * length / size / MARGIN
+            demand.bytes_per_s = lookup.tokens_per_s * length / size / FETCH_MARGIN
 
     def on_time(self, in_use: set[NamespaceCache], now: float) -> None:
         self._demands = {cache: self._demands.get(cache) or _Demand() for cache in in_use}

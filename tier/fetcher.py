@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ..cext.fold import unfold_range
+from ..decoder.tier_rates import FETCH_MARGIN
 from .allocator import rounded
 from .announcer import Announcer
 from .catalog import Catalog, Chunk, NamespaceCache
@@ -20,7 +21,6 @@ from .source import Cancel, Source, Wanted
 
 READ_BYTES = 4 << 20  # the least under one lease, but for a fetch's last
 MAX_READS = 64  # for one fetch, since the server answers nobody while it starts them
-MARGIN = 0.8  # of the time to compute, since the engine must still load from the pool
 MAX_POOL_SHARE = 0.75  # for one prefix
 
 _Needs = list[tuple[bytes, Chunk | None, list[int]]]  # each hash, the source's chunk, and its parts
@@ -60,7 +60,7 @@ class Fetcher:
         within_s = min((reach * size - have) / lookup.tokens_per_s, self._lease_s)
         needs = _needs(cache, hashes[:reach], found)
         length = sum([cache.sizes[part] for _, _, parts in needs for part in parts])
-        if not source.can_read(length, MARGIN * within_s, now):
+        if not source.can_read(length, FETCH_MARGIN * within_s, now):
             self.counters.declined_fetches += 1
             return None
         for read in self._reserve(

@@ -56,6 +56,12 @@ class Namespace:
     def copy_of(self, rank: int) -> int:
         return rank * self.copies // self.world_size
 
+    def bytes_per_token(self, rank: int) -> float:
+        """Return what a token adds to a rank's load. Windows count only if there is no more."""
+        sizes = self.part_bytes(rank)
+        full = [size for size, window in zip(sizes, self.windows, strict=True) if not window]
+        return max(1, sum(full or sizes)) / self.block_size
+
     def part_bytes(self, rank: int) -> list[int]:
         """Return, for each group, the bytes of one chunk that this rank stores."""
         stages = self.layout.page_bytes

@@ -21,6 +21,7 @@ _COUNTERS = {
     "missed_retrieves": "Retrieves of a chunk that had gone since its lookup",
     "expired_leases": "Leases that ran out before their commit",
     "refused_messages": "Messages answered with an error",
+    "declined_loads": "Hits in the pool that the engine could compute sooner than load",
 }
 _DISK_GAUGES = {
     "size_bytes": "The most that the disk level may hold",

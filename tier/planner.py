@@ -139,7 +139,7 @@ class Planner:
         return Store(parent, chunks, [request.content(chunk) for chunk in numbers])
 
     def _look_up(self, progress: Progress, hashes: list[bytes]) -> Found | Wait:
-        if not self._client.has_disk or progress.has_failed or progress.fetch is not None:
+        if progress.has_failed or progress.fetch is not None:
             return self._client.look_up(hashes)
         rate = self.prefill_rate.tokens_per_s(progress.request.num_tokens - progress.local)
         return self._client.fetch(hashes, progress.local, rate)

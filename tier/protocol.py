@@ -79,7 +79,7 @@ class Lookup(_Message):
 
 
 class Fetch(_Message):
-    """A lookup that may be answered with `Wait`, if the disk or a peer has a longer hit."""
+    """A lookup of what is sooner than computing. It gets `Wait` if a disk or a peer has more."""
 
     hashes: Annotated[list[Hash], Meta(max_length=MAX_CHUNKS)]
     own_tokens: Annotated[int, Meta(ge=0)]  # the engine's own hit
@@ -157,6 +157,7 @@ class ClientStatus(Struct):
     rank: int | None
     transport: Transport
     events: Endpoints | None = None  # where its namespace is published for it
+    load_tokens_per_second: int = 0  # of its engine, from the pool; 0 if unknown
 
 
 class NamespaceStatus(Struct):
@@ -167,6 +168,7 @@ class NamespaceStatus(Struct):
     clients: list[ClientStatus]
     tokens: int = 0
     capacity_tokens: int = 0  # if it had the pool to itself, and every part of each chunk
+    bytes_per_token: int = 0  # that a fetch must bring, for all ranks
 
 
 class Counters(Struct):
@@ -182,6 +184,7 @@ class Counters(Struct):
     missed_retrieves: int = 0
     expired_leases: int = 0
     refused_messages: int = 0
+    declined_loads: int = 0
 
 
 class FetchCounters(Struct):

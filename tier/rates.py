@@ -1,11 +1,14 @@
-"""Measures the two ways to get KV: reading it, and computing it. No I/O and no clock."""
+"""Measures the ways to get KV: reading, loading and computing it. No I/O and no clock."""
 
 import math
+from collections import deque
 from dataclasses import dataclass
 
 DECAY = 0.9  # of earlier reads' weight, at each new one
 HUNG_S = 2.0  # with no read ending
 LONG_PREFILL = 256  # tokens; the time of a shorter one is mostly a step's fixed cost
+RECENT_LOADS = 4
+LOAD_TTL_S = 30.0  # after which a hit is loaded whatever the rate, so as to measure it again
 
 
 class ReadRate:
@@ -53,6 +56,32 @@ class ReadRate:
 
     def _stalled_s(self, now: float) -> float:
         return now - self.changed_at if self.reads else 0.0
+
+
+class LoadRate:
+    """How fast one engine loads from the pool, at its recent best. One stall changes nothing."""
+
+    def __init__(self) -> None:
+        self._recent: deque[float] = deque(maxlen=RECENT_LOADS)
+        self._measured_at = -math.inf
+
+    @property
+    def tokens_per_s(self) -> float:
+        """Return the rate, or 0 if it is not known."""
+        return max(self._recent) if len(self._recent) > 1 else 0.0
+
+    def add(self, tokens: float, seconds: float, now: float) -> None:
+        if tokens >= LONG_PREFILL and seconds > 0:
+            self._recent.append(tokens / seconds)
+            self._measured_at = now
+
+    def is_slower_than(self, computing: float, now: float) -> bool:
+        return 0 < self.tokens_per_s <= computing and now < self._measured_at + LOAD_TTL_S
+
+    def rate_to_beat(self, computing: float) -> float:
+        """Return the rate at which a fetch and the load after it would be as fast as computing."""
+        loading = self.tokens_per_s
+        return computing * loading / (loading - computing) if loading > computing else computing
 
 
 @dataclass

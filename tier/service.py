@@ -13,6 +13,7 @@ from .catalog import Catalog, Chunk, NamespaceCache
 from .disk_watch import DiskWatch
 from .fetcher import Fetcher
 from .layout import Layout, Namespace
+from .leases import Lease
 from .protocol import TierError
 from .session import Session
 from .source import Level
@@ -99,6 +100,8 @@ class Service:
 
     def status(self) -> p.Status:
         allocator, sessions = self._catalog.allocator, self._sessions.values()
+        for session in sessions:
+            session.status.load_tokens_per_second = round(session.load_rate.tokens_per_s)
         namespaces = [
             p.NamespaceStatus(
                 digest,
@@ -110,6 +113,7 @@ class Service:
                 allocator.size
                 // max(1, _chunk_bytes(cache.namespace))
                 * cache.namespace.block_size,
+                round(sum(map(cache.namespace.bytes_per_token, _ranks(cache.namespace)))),
             )
             for digest, cache in self._caches.items()
         ]
@@ -130,10 +134,10 @@ class Service:
             return self._register(peer, request, now)
         if (session := self._sessions.get(peer)) is None:
             raise TierError("this client is not registered; the server may have restarted")
-        session.last_seen = now
+        since, session.last_seen = session.last_seen, now
         lease, session.lease = session.lease, None
         if isinstance(request, p.Commit):
-            return self._transfers.commit(session, lease, data, now)
+            return self._commit(session, lease, data, since, now)
         if lease:
             lease.abandon()
         match request:
@@ -170,7 +174,11 @@ class Service:
         cache = self._caches.setdefault(namespace.digest, NamespaceCache(namespace))
         status.events = self._events_for(request.events_host) if self._events_for else None
         was_announced = self.announces(cache)
-        session = self._sessions[peer] = Session(status, cache, request.mapping_id, now)
+        session = Session(status, cache, request.mapping_id, now)
+        for other in self._sessions.values():
+            if other.status.instance == request.instance and other.cache is cache:
+                session.load_rate = other.load_rate
+        self._sessions[peer] = session
         if self.announces(cache) and not was_announced:
             self._open(cache)
             self._announcer.stored(list(cache.chunks.values()))  # any that came unannounced
@@ -196,8 +204,29 @@ class Service:
         if not self.announces(session.cache):
             self._announcer.close(session.cache.namespace)
 
+    def _commit(
+        self,
+        session: Session,
+        lease: Lease | None,
+        data: memoryview | None,
+        since: float,
+        now: float,
+    ) -> p.Done:
+        """A retrieve has lasted `since` the client's last request, which prepared it."""
+        before = self._counters.retrieved_bytes
+        done = self._transfers.commit(session, lease, data, now)
+        if size := self._counters.retrieved_bytes - before:
+            each = session.cache.namespace.bytes_per_token(session.status.rank or 0)
+            session.load_rate.add(size / each, now - since, now)
+        return done
+
     def _fetch(self, session: Session, request: p.Fetch, now: float) -> p.Found | p.Wait:
         found = self._transfers.look_up(session, request.hashes)
+        if session.load_rate.is_slower_than(request.tokens_per_s, now):
+            hit_tokens = found.hit * session.cache.namespace.block_size
+            self._counters.declined_loads += hit_tokens > request.own_tokens
+            return self._count(session, request.hashes, p.Found(0, found.known))
+        request.tokens_per_s = session.load_rate.rate_to_beat(request.tokens_per_s)
         if self._watch:
             self._watch.note(session.cache, request)
         wait = self._disk and self._fetcher.start(
@@ -231,9 +260,13 @@ def _label(session: Session) -> str:
     return f"client {status.instance!r}" + ("" if status.rank is None else f" rank {status.rank}")
 
 
+def _ranks(namespace: Namespace) -> range:
+    """Those whose parts are stored."""
+    return range(0, namespace.world_size, namespace.world_size // namespace.copies)
+
+
 def _chunk_bytes(namespace: Namespace) -> int:
-    ranks = range(0, namespace.world_size, namespace.world_size // namespace.copies)
-    return sum(rounded(part) for rank in ranks for part in namespace.part_bytes(rank))
+    return sum(rounded(part) for rank in _ranks(namespace) for part in namespace.part_bytes(rank))
 
 
 def _namespace_of(request: p.Register) -> Namespace:

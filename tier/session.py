@@ -1,11 +1,12 @@
 """What the server knows of one registered client."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from . import protocol as p
 from .catalog import Chunk, NamespaceCache
 from .leases import Lease
+from .rates import LoadRate
 
 
 @dataclass(eq=False)
@@ -15,6 +16,7 @@ class Session:
     mapping_id: bytes | None
     last_seen: float
     lease: Lease | None = None
+    load_rate: LoadRate = field(default_factory=LoadRate)  # shared by all clients of an engine
 
     def __post_init__(self) -> None:
         namespace, rank = self.cache.namespace, self.status.rank or 0

@@ -1,10 +1,13 @@
 from collections.abc import Callable, Container, Iterable
-from typing import Any, final
+from typing import Any, TypeVar, final
 
 from .load import TargetLoad
 from .prefixes import Prefixes
 
+_Target = TypeVar("_Target", bound=TargetLoad)
+
 def models_of(targets: Iterable[TargetLoad]) -> set[str]: ...
+def with_tier(targets: Iterable[_Target]) -> list[_Target]: ...
 def by_cache(hits: list[Any], add: Callable[[Any, Any], Any]) -> tuple[dict[Any, Any], int]: ...
 
 @final
@@ -12,7 +15,11 @@ class Costs:
     targets: tuple[Any, ...]
     lacks_events: bool
     def __init__(
-        self, targets: Iterable[TargetLoad], prefixes: Prefixes, hits: dict[Any, Any]
+        self,
+        targets: Iterable[TargetLoad],
+        prefixes: Prefixes,
+        hits: dict[Any, Any],
+        timed: dict[Any, Any],
     ) -> None: ...
     def assume_cached(self, target: TargetLoad, tokens: float) -> None: ...
     def count_caching(self, hit: float) -> int: ...

@@ -10,12 +10,18 @@ from kvfold.cext.cost.prefixes cimport Prefixes
 
 cdef struct Terms:
     double cached, loading, load_start, load_end
+    bint is_timed  # the loading comes from measured rates
     double backlog, prefill, recompute, sharing, memory, total
 
 
 def models_of(targets):
     cdef TargetLoad target
     return {target.model for target in targets}
+
+
+def with_tier(targets):
+    cdef TargetLoad target
+    return [target for target in targets if target.tier is not None]
 
 
 def by_cache(list hits not None, add):
@@ -39,8 +45,11 @@ cdef class Costs:
     cdef Terms *_at
     cdef double _most_cached
 
-    def __cinit__(self, targets, Prefixes prefixes not None, dict hits not None):
-        """`hits` are by cache. What requests in flight are about to cache counts if it is more."""
+    def __cinit__(self, targets, Prefixes prefixes not None, dict hits not None, dict timed):
+        """`hits` are by cache, and a `TimedHit` in `timed`, by target, takes the place of one.
+
+        What requests in flight are about to cache counts if it is more.
+        """
         cdef TargetLoad target
         cdef Py_ssize_t i
         self.targets, self._prefixes = tuple(targets), prefixes
@@ -51,7 +60,9 @@ cdef class Costs:
             target = <TargetLoad?>self.targets[i]
             self.lacks_events |= target.cache is None
             hit = hits.get(target.cache)
-            if hit is None or hit.score >= hit.hit_tokens:
+            if timed and target in timed:
+                self._cache_with_timed_load(i, target, timed[target])
+            elif hit is None or hit.score >= hit.hit_tokens:
                 self._cache(i, prefixes.shared(target.prefixes, 1, hit.hit_tokens if hit else 0))
             else:
                 self._cache_with_load(i, target, hit)
@@ -76,6 +87,15 @@ cdef class Costs:
         self._at[place].load_start, self._at[place].load_end = coming, tokens
         self._at[place].loading = (loss - uncached) * max(0.0, tokens - coming) / slower
 
+    cdef _cache_with_timed_load(self, Py_ssize_t place, TargetLoad target, hit):
+        cdef double tokens = hit.hit_tokens, slower = tokens - hit.gpu_tokens
+        cdef double coming = self._prefixes.shared(target.prefixes, 1, hit.gpu_tokens)
+        self._cache(place, max(coming, tokens))
+        if tokens > coming:
+            self._at[place].load_start, self._at[place].load_end = coming, tokens
+            self._at[place].loading = hit.work * (tokens - coming) / slower
+            self._at[place].is_timed = True
+
     def assume_cached(self, TargetLoad target, double tokens):
         self._cache(self.targets.index(target), tokens)
 
@@ -91,9 +111,9 @@ cdef class Costs:
         cdef double recompute_weight = constants.RECOMPUTE_WEIGHT, time = now
         cdef double min_loss = constants.MIN_LOSS * self._most_cached
         cdef double stall = constants.STALL_WEIGHT, decode = constants.DECODE_WEIGHT
-        cdef double short_backlog = constants.SHORT_BACKLOG
+        cdef double short_backlog = constants.SHORT_BACKLOG, copy_work = constants.COPY_WORK
         cdef double attention = constants.ATTENTION_TOKENS
-        cdef double beyond_hot = work_of(hot, length, attention), own, copying, lost
+        cdef double beyond_hot = work_of(hot, length, attention), own, copying, lost, least_lost
         cdef double least = work_of(self._most_cached, length, attention), hot_share
         cdef Py_ssize_t i
         cdef TargetLoad target
@@ -108,11 +128,12 @@ cdef class Costs:
             lost = max(0.0, own - least)
             if lost and at.cached >= hot and at.load_end < self._most_cached:
                 lost = max(lost, min_loss)
-            if at.loading:
+            if at.loading or at.is_timed:
                 hot_share = min(1.0, max(0.0, hot - at.load_start) / (at.load_end - at.load_start))
                 at.prefill += at.loading
                 copying += discount * hot_share * at.loading
-                lost += (1 - hot_share) * at.loading
+                least_lost = at.is_timed * copy_work * (at.load_end - at.load_start)
+                lost += (1 - hot_share) * max(at.loading, least_lost)
             at.recompute = recompute_weight * lost - copying
             at.sharing = stall * (at.prefill - copying) * load.requests + decode * load.context
             at.sharing += max(0.0, load.backlog - short_backlog)

@@ -14,6 +14,7 @@ cdef class TargetLoad:
     cdef readonly long dp_rank
     cdef public str model
     cdef public object cache
+    cdef public object tier  # what it has measured of its cache tier, or None
     cdef readonly long in_flight
     cdef readonly long context_tokens  # in the prompts of those requests
     cdef readonly dict prefixes  # that they add to the cache, counted

@@ -14,6 +14,7 @@ class TargetLoad:
     dp_rank: int
     model: str
     cache: Any
+    tier: Any
     in_flight: int
     context_tokens: int
     shared_requests: int
@@ -21,6 +22,8 @@ class TargetLoad:
     prefills: list[Prefill]
     last_assigned: int
     speed: float
+    @property
+    def is_timed(self) -> bool: ...
     def __init__(
         self, name: str, dp_rank: int, model: str, cache: Any, constants: object
     ) -> None: ...

@@ -29,6 +29,11 @@ cdef class TargetLoad:
     def __repr__(self):
         return f"Target({self.name!r}, {self.dp_rank})"
 
+    @property
+    def is_timed(self):
+        """Whether `speed` has been measured."""
+        return self._timed_at != 0
+
     def backlog(self, double now):
         """The prefill work that is left. It drains with time, as some pods never show progress."""
         return self.backlog_at(now)

@@ -38,6 +38,7 @@ cdef class Hit:
     cdef readonly object pod
     cdef readonly uint32_t hit_tokens
     cdef readonly double score
+    cdef readonly uint32_t in_pool  # the hit in its shared tier's memory, which others can pull
     cdef uint32_t gains[MEDIA]
 
     @property
@@ -47,8 +48,10 @@ cdef class Hit:
     def credited_to(self, pod, Hit own, double cpu_weight, double storage_weight):
         """Return the pod's hit: its `own`, extended by this hit on its shared tier."""
         if own is not None and own.hit_tokens >= self.hit_tokens:
+            own.in_pool = self.gains[<int>CPU]
             return own
         cdef Hit hit = Hit.__new__(Hit)
+        hit.in_pool = self.gains[<int>CPU]
         if own is not None:
             hit.gains, hit.score, hit.hit_tokens = own.gains, own.score, own.hit_tokens
         cdef uint32_t gain = self.hit_tokens - hit.hit_tokens

@@ -44,6 +44,7 @@ class Hit:
     pod: Final[Any]
     hit_tokens: Final[int]
     score: Final[float]
+    in_pool: Final[int]
     by_medium: Final[dict[str, int]]
     def credited_to(
         self, pod: object, own: Hit | None, cpu_weight: float, storage_weight: float

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...config import PodConfig, Settings
+from ...decoder.tier_rates import POOL, Rate, TierRates
 from ...indexer import Prompt
 from ...indexer.service.indexer import Indexer
 from ...router.fleet.fleet import Fleet
 from ...router.routing.messages import Outcome, Route, RouteRequest
 from ...router.routing.router import Router
 from ...router.scheduling import constants
-from .pod_model import Job, TimedPod
+from .pod_model import TIER_LOAD_S, Job, TimedPod
 from .trace import Request
 
 MODEL = "simulated"
@@ -54,6 +55,7 @@ class Kvfold:
     def poll(self, now: float) -> None:
         for engine, pod in zip(self._engines, self._pods, strict=True):
             engine.observe(pod.load(), now + constants.READING_TTL_S)
+            engine.tier = TierRates({POOL: Rate(1 / TIER_LOAD_S)}) if pod.tier else None
 
     def _lookup(self, model: str, prompt: Prompt) -> list[Any]:
         request, pairs = self._requests[id(prompt)], zip(self._engines, self._pods, strict=True)

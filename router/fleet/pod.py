@@ -13,7 +13,7 @@ from ...indexer.service.indexer import Indexer
 from ..engines import client
 from ..engines.client import EngineClient, KeyRefused, LocalError, PodError
 from ..engines.models import ModelCard, PodAddress
-from ..engines.tier import ForeignTier, reported_tier
+from ..engines.tier import ForeignTier, reported_rates, reported_tier, tier_samples
 from ..scheduling.target import Target
 from .health import Health
 from .outliers import FailureStats
@@ -159,12 +159,16 @@ class Pod:
             self.report(None)
 
     def learn_tier(self, page: bytes) -> None:
-        """Follow the tier that this page of its /metrics names, unless the settings name one."""
+        """Read its tier from its /metrics, and follow that unless the settings name one."""
+        samples = tier_samples(page)
+        rates = reported_rates(samples, self.address.url, self.node)
+        for engine in self.engines.values():
+            engine.tier = rates
         if self.config.tier or self._is_closed:
             return
         own = [engine.followed.endpoints for engine in self.engines.values()]
         try:
-            tier, problem = reported_tier(page, self.address.url, own, self.node), None
+            tier, problem = reported_tier(samples, self.address.url, own, self.node), None
         except ForeignTier as error:
             tier, problem = None, f"{error}; set this pod's `tier`"
         if problem and problem != self._tier_problem:

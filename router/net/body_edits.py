@@ -29,6 +29,15 @@ def with_fields(raw: bytes, changes: Mapping[str, Any]) -> bytes:
         raise ApiError(400, "the body is nested too deeply") from None
 
 
+def with_transfer_params(body: bytes, params: bytes) -> bytes:
+    """Return a body that has no `kv_transfer_params` with those added. Its spelling is kept."""
+    if (encoding := json.detect_encoding(body)) != "utf-8":
+        body = body.decode(encoding, "surrogatepass").encode(errors="surrogatepass")
+    head = body[: body.rindex(b"}")]
+    comma = b"" if head.rstrip().endswith(b"{") else b","
+    return b'%b%b"kv_transfer_params":%b}' % (head, comma, params)
+
+
 def with_form_field(raw: bytes, content_type: str, name: str, value: str) -> bytes:
     """Return a multipart form with that field added last, where it overrules any earlier one."""
     found = _BOUNDARY.fullmatch(content_type)

@@ -9,6 +9,7 @@ import msgspec
 from ..engines.failures import Failure, failure_of
 from ..net import relay
 from ..net.bodies import INLINE_BYTES
+from ..net.body_edits import with_transfer_params
 from ..net.upstream import ConnectionPool, Headers, HttpError, OutOfResources, Unreachable
 from ..routing.messages import Route
 from .response_reader import ResponseReader
@@ -66,7 +67,7 @@ class PrefillCall(Transport):
         if not params.startswith(b"{"):
             lack = "it gave no kv_transfer_params; does it have a --kv-transfer-config?"
             return Head(0, Failure("handover", lack))
-        request.decode_body = _with_params(request.body, params)
+        request.decode_body = with_transfer_params(request.body, params)
         return Head(200)
 
     async def deliver(self, reader: ResponseReader, headers: Headers) -> None:
@@ -85,12 +86,3 @@ def _rewritten(request: ProxiedRequest) -> bytes:
     fields |= {"max_output_tokens": 1, "store": False} if is_response else {"max_tokens": 1}
     fields |= {"stream": False, "kv_transfer_params": {"do_remote_decode": True}}
     return json.dumps(fields).encode()
-
-
-def _with_params(body: bytes, params: bytes) -> bytes:
-    """The body with those parameters added. All else keeps its spelling."""
-    if (encoding := json.detect_encoding(body)) != "utf-8":
-        body = body.decode(encoding, "surrogatepass").encode(errors="surrogatepass")
-    head = body[: body.rindex(b"}")]
-    comma = b"" if head.rstrip().endswith(b"{") else b","
-    return b'%b%b"kv_transfer_params":%b}' % (head, comma, params)

@@ -60,7 +60,7 @@ class HttpRelay(Transport):
                 request.scope, route.rank_header, request.changed_headers
             )
             # No variable may keep the body alive while the pod works.
-            relay.send_request(pod, request.scope, headers, request.decode_body or request.body)
+            relay.send_request(pod, request.scope, headers, request.body_for(route))
             self._start = await self._start_of(pod)
         except HttpError as error:
             return self._head_after(pod, error)

@@ -141,6 +141,7 @@ class Intake:
             routing.choices = _choices_in(fields)
         routing.reports_hit = _reports_hit(fields)
         routing.skips_cache = not routing.reports_hit and _skips_cache(fields, api)
+        routing.may_pull = len(prompts) == 1 and not is_native
         routing.reply_tokens = reply_tokens_in(fields, api)
         routing.context = context_of(prompts, routing.reply_tokens)
         if routing.path == "/v1/completions" and "max_tokens" not in fields:

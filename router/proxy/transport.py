@@ -1,5 +1,6 @@
 """What `Proxy` hands to whoever carries a request's bytes, and what it needs from them."""
 
+import json
 import time
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -7,10 +8,12 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from starlette.types import Scope
 
+from ...decoder.tier_rates import PULL_FIELD
 from ..engines.failures import Failure
 from ..engines.models import PodAddress
 from ..engines.stream_usage import UsageRemover
 from ..net.bodies import header
+from ..net.body_edits import with_transfer_params
 from ..net.relay import Edit, HeaderChanges
 from ..net.upstream import Headers
 from ..rendering.prompt import Api
@@ -64,6 +67,13 @@ class ProxiedRequest:
 
     def take_body(self, body: bytes) -> None:
         self.body, self.received_at = body, time.monotonic()
+
+    def body_for(self, route: Route) -> bytes:
+        if route.pull_from:
+            return with_transfer_params(
+                self.body, json.dumps({PULL_FIELD: route.pull_from}).encode()
+            )
+        return self.decode_body or self.body
 
     def authorization_for(self, pod: PodAddress) -> str | None:
         """The header for a call about this request. Only a tenant's borrows kvfold's own key."""

@@ -39,6 +39,7 @@ class RouteRequest(msgspec.Struct):
     uses_engine: bool = True  # else the pod's HTTP server answers it alone
     reports_hit: bool = False  # its reply's `cached_tokens` can be compared with the prediction
     skips_cache: bool = False
+    may_pull: bool = False  # its route passes `kv_transfer_params` on to the engine
     owner: Owner | None = None  # of the stored response that it continues
     only_pods: frozenset[str] | None = None
     # Pods that refuse the client's key. None if it is the fleet's own, which none should refuse.
@@ -63,6 +64,7 @@ class Route(msgspec.Struct):
     cost: Cost
     queued_s: float
     hit_step: int  # the pod's hits are multiples of it; 0 if it is unknown
+    pull_from: str | None = None  # another node's tier, which has a longer hit
 
 
 class Outcome(msgspec.Struct):

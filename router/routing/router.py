@@ -47,11 +47,13 @@ class Router:
         self._settings = settings
         for queue in self._queues.values():
             queue.scheduler.set_limits(settings.max_hold_s, settings.max_held_requests)
+            queue.scheduler.set_weights(settings.medium_weights)
 
     async def acquire(self, request: RouteRequest) -> Route:
         """Wait for the cheapest pod, and count the request as its load. Raises `ApiError`."""
         attempts, queue = self._attempts_of(request), self._queue_for(request.model)
         queued = _queued(request, attempts)
+        queued.may_pull = request.may_pull and request.stage == "whole"
         if request.tenant and (request.uses_engine or request.api):
             add_claim(queued, request, is_retry=bool(attempts.tried))
         try:
@@ -191,6 +193,7 @@ class Router:
                     del self._queues[gone]
             limits = self._settings.max_hold_s, self._settings.max_held_requests
             self._queues[base] = Queue(Scheduler(self._indexer.lookup, *limits), self._now)
+            self._queues[base].scheduler.set_weights(self._settings.medium_weights)
         return self._queues[base]
 
 
@@ -222,7 +225,8 @@ def _route(flight: InFlight, chosen: Candidate) -> Route:
     hits = queued.prompt_tokens, chosen.hit_tokens, available, available_on
     reason = _reason(attempts, queued, chosen, available)
     rest = chosen.cost, queued.queued_s, engine.cache.hit_step if engine.cache else 0
-    return Route(attempts.request.number, *where, engine.model, reason, *hits, *rest)
+    number, source = attempts.request.number, queued.pull_from(engine)
+    return Route(number, *where, engine.model, reason, *hits, *rest, source)
 
 
 def _reason(

@@ -6,6 +6,7 @@ Work is measured in tokens of prefill.
 # The terms of a cost.
 ATTENTION_TOKENS = 50_000  # a whole prompt of this length costs twice as much a token
 RECOMPUTE_WEIGHT = 6.0  # a recomputed or loaded prefix also takes cache space from others
+COPY_WORK = 0.2  # the least that a loaded token counts there: a quick load takes as much space
 MIN_LOSS = 0.08  # of the hit; it keeps a short conversation on the pod that caches it
 STALL_WEIGHT = 0.05  # what a prefill costs each request that it stalls
 DECODE_WEIGHT = 0.04  # what a token of context costs the others in its batch
@@ -18,6 +19,9 @@ COPY_DISCOUNT = 0.5  # of the prefill that makes a copy of it
 RECENT_PROMPTS = 1024  # among which branches are counted
 BRANCHES_PER_COPY = 8  # so many new conversations on a prefix pay for one copy in full
 PAID_DISCOUNT = 1.01  # just over all of it, so that among idle pods the copy is made
+
+# Pulls between nodes.
+MIN_PULL_TOKENS = 256  # a shorter gain is not worth the round trips
 
 # Session affinity, where the index cannot tell.
 AFFINITY_SHARE = 0.5  # of a prompt, taken as cached on its conversation's pod

@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...cext.cost.costs import Costs, by_cache, models_of
+from ...cext.cost.costs import Costs, by_cache, models_of, with_tier
 from ...cext.cost.prefixes import Branches, Prefixes
+from ...config import MediumWeights
 from ...indexer import Hit, PodCache, Prompt
 from . import constants
 from .affinity import Affinity, hashed_target
+from .loading import Source, TimedHit, pull_sources, source_for, timed_hit
 from .target import Target
 
 FindHits = Callable[[str, Prompt], Sequence[Hit]]  # by base model
@@ -41,6 +43,7 @@ class _HitSum(NamedTuple):
     hit_tokens: int
     by_medium: dict[str, int]
     score: float
+    in_pool: int = 0
 
 
 NO_HIT = _HitSum(0, {}, 0.0)
@@ -48,6 +51,8 @@ NO_HIT = _HitSum(0, {}, 0.0)
 
 class Lookup:
     """A request's prompts, and the hits that the index last gave for them."""
+
+    may_pull: bool = False  # the request will name a source to its pod
 
     def __init__(
         self, prompts: Sequence[Prompt], guessed_tokens: int = 0, conversation: bytes | None = None
@@ -58,6 +63,8 @@ class Lookup:
         self.prefixes = Prefixes(prompts[0] if prompts else Prompt(()))
         self.hits: dict[PodCache | None, Hit | _HitSum] = {}
         self.longest_hit = 0
+        self.timed: dict[Target, TimedHit] = {}  # these take the place of some of `hits`
+        self._sources: dict[str, Source] = {}
 
     def update(self, find_hits: FindHits, targets: Sequence[Target]) -> None:
         found: list[Hit] = []
@@ -65,9 +72,31 @@ class Lookup:
             for prompt in self.prompts:
                 found += find_hits(model, prompt)
         self.hits, self.longest_hit = by_cache(found, _sum)
+        self.timed, self._sources = {}, {}
+
+    def time_loads(self, targets: Sequence[Target], weights: MediumWeights) -> None:
+        """After `update`, work out what each target would take from its tier, and how soon."""
+        if not (self.longest_hit and (tiered := with_tier(targets))):
+            return
+        hits = [self.hits.get(target.cache, NO_HIT) for target in tiered]
+        if self.may_pull:
+            self._sources = pull_sources(tiered, [hit.in_pool for hit in hits])
+        for target, hit in zip(tiered, hits, strict=True):
+            by_medium = hit.by_medium
+            source = source_for(target, self._sources, by_medium)
+            is_loaded = source or hit.hit_tokens > by_medium.get("GPU", 0)
+            if is_loaded and (timed := timed_hit(target, by_medium, source, weights)):
+                self.timed[target] = timed
+
+    def pull_from(self, target: Target) -> str | None:
+        """The tier to name to that target. Its own tier decides, and so can measure a new link."""
+        if not self._sources:
+            return None
+        source = source_for(target, self._sources, self.hits.get(target.cache, NO_HIT).by_medium)
+        return source and source.address
 
     def hit_tokens(self, target: Target) -> int:
-        return self.hits.get(target.cache, NO_HIT).hit_tokens
+        return (self.timed.get(target) or self.hits.get(target.cache, NO_HIT)).hit_tokens
 
     def gpu_hit_tokens(self, target: Target) -> int:
         return self.hits.get(target.cache, NO_HIT).by_medium.get("GPU", 0)
@@ -82,6 +111,7 @@ class CostModel:
 
     def __init__(self) -> None:
         self.unfinished: dict[int, int] = {}  # requests, queued ones too, by prefix
+        self.weights = MediumWeights()
         self._branches = Branches(constants.RECENT_PROMPTS)
         self._affinity = Affinity()
         self._typical_tokens = constants.FIRST_TYPICAL_TOKENS
@@ -95,7 +125,8 @@ class CostModel:
 
     def costs(self, lookup: Lookup, targets: Sequence[Target], now: float) -> Costs:
         """Return every term but `memory`."""
-        costs = Costs(targets, lookup.prefixes, lookup.hits)
+        lookup.time_loads(targets, self.weights)
+        costs = Costs(targets, lookup.prefixes, lookup.hits, lookup.timed)
         if sticky := self._sticky_target(lookup, costs):
             costs.assume_cached(sticky, constants.AFFINITY_SHARE * lookup.prompt_tokens)
         hot, discount = self._hot_prefix(lookup, costs)

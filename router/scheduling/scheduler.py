@@ -15,7 +15,7 @@ from operator import attrgetter
 
 from ...cext.cost.costs import Costs
 from ...cext.cost.load import Prefill, work
-from ...config.settings import MAX_HELD, MAX_HOLD_S
+from ...config.settings import MAX_HELD, MAX_HOLD_S, MediumWeights
 from ...indexer import Prompt
 from . import constants
 from .claim import Claim
@@ -104,6 +104,9 @@ class Scheduler:
 
     def set_limits(self, max_wait_s: float, max_queued: int) -> None:
         self._max_wait_s, self._max_queued = max_wait_s, max_queued
+
+    def set_weights(self, weights: MediumWeights) -> None:
+        self._cost_model.weights = weights
 
     def score(self, lookup: Lookup, targets: Sequence[Target], now: float = 0.0) -> Costs:
         """The request's cost on each target. Nothing is assigned."""

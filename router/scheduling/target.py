@@ -1,6 +1,7 @@
 """What the scheduler chooses among."""
 
 from ...cext.cost.load import TargetLoad
+from ...decoder.tier_rates import TierRates
 from . import constants
 from .claim import reply_work
 from .room import Reading, Room
@@ -8,6 +9,8 @@ from .room import Reading, Room
 
 class Target(TargetLoad):
     """A pod, or one of its data-parallel ranks, with its load. `cache` is None without events."""
+
+    tier: TierRates | None
 
     def __init__(self, name: str, dp_rank: int, model: str, cache: object = None) -> None:
         super().__init__(name, dp_rank, model, cache, constants)

@@ -34,7 +34,7 @@ def git_url(folder):
 def test_the_demo_runs(install, tmp_path):
     run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
     install(tmp_path)
-    run("venv/bin/python", "-c", "import kvfold.tier.copier, kvfold.tier.ports_gauge", cwd=tmp_path)
+    run("venv/bin/python", "-c", "import kvfold.tier.copier, kvfold.tier.pod_gauges", cwd=tmp_path)
     assert "KvfoldConnector" in run("venv/bin/kvfold", "pod-flags", "--tier=ipc://t", cwd=tmp_path)
     report = json.loads(run("venv/bin/kvfold", "demo", "--json", cwd=tmp_path))
     routed, round_robin = report["outcomes"]

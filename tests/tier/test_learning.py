@@ -5,14 +5,16 @@ import contextlib
 from functools import partial
 from pathlib import Path
 
+import httpx
 import pytest
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from kvfold.decoder.log import read_log
 from kvfold.replay.log.player import Player
+from kvfold.router.engines.tier import reported_rates, tier_samples
 from kvfold.tier.client import Client
-from kvfold.tier.ports_gauge import PortsGauge
+from kvfold.tier.pod_gauges import PodGauges
 from tests.field.test_discovery_and_replicas import described
 from tests.proxying import text_page
 from tests.scripted import port_of
@@ -28,7 +30,7 @@ HOST = "127.0.0.1"
 def _quick(monkeypatch):
     monkeypatch.setattr("kvfold.router.fleet.prober.PROBE_INTERVAL_S", 0.05)
     monkeypatch.setattr("kvfold.router.fleet.prober.DESCRIBE_INTERVAL_S", 0.2)  # after a 404
-    monkeypatch.setattr("kvfold.tier.ports_gauge.INTERVAL_S", 0.05)
+    monkeypatch.setattr("kvfold.tier.pod_gauges.INTERVAL_S", 0.05)
 
 
 @pytest.fixture
@@ -43,7 +45,7 @@ def connect(stack, tier, start_engine):
     def connect(pod, instance="engine", engines=1):
         workers, registry = start_engine(tier, events_host=HOST), CollectorRegistry()
         scheduler = Client(tier.address, "engine", namespace(), events_host=HOST)
-        gauge = PortsGauge(partial(Gauge, registry=registry), tier.address, instance, engines)
+        gauge = PodGauges(partial(Gauge, registry=registry), tier.address, instance, engines)
         for each in (scheduler, gauge):
             stack.enter_context(contextlib.closing(each))
 
@@ -73,6 +75,20 @@ def test_only_a_pod_that_uses_the_tier_gets_its_hits(connect, start_gateway, sta
     wait_until(lambda: gateway.hits(prompt.tokens) == {"a": 128, "mute": 128})
     assert gateway.score(prompt.tokens)["pods"][0]["by_medium"] == {"GPU": 16, "CPU": 112}
     assert [pod["name"] for pod in gateway.pods() if pod["tier"]] == ["a", "mute"]
+
+
+def test_a_pod_s_metrics_give_the_rate_at_which_it_loads(connect, a):
+    def rates():
+        samples = tier_samples(httpx.get(f"{a.url}/metrics", trust_env=False).content)
+        return reported_rates(samples, a.url)
+
+    workers, prompt = connect(a), text(1, chunks=10)
+    assert workers.store(prompt)
+    assert wait_until(rates) == ({}, namespace().digest, None)
+    assert workers.load(prompt)
+    assert list(wait_until(lambda: rates().by_medium)) == ["CPU"]
+    workers.close()
+    wait_until(lambda: not rates().by_medium)
 
 
 def test_a_pod_that_leaves_loses_its_credit_and_a_recording_agrees(

@@ -23,7 +23,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from ..planner import BlockIds
-from ..ports_gauge import PortsGauge
+from ..pod_gauges import PodGauges
 from ..weights import FilesChanged
 from . import engine, release
 from .faults import suppress_and_log
@@ -108,7 +108,7 @@ class KvfoldConnector(KVConnectorBase_V1, SupportsHMA):
                 given = vllm_config, metric_types, labelnames, per_engine_labelvalues
                 metrics, instance = _Metrics(*given), vllm_config.kv_transfer_config.engine_id
                 engines = len(per_engine_labelvalues)
-                gauge = PortsGauge(metric_types[Gauge], address, instance, engines)
+                gauge = PodGauges(metric_types[Gauge], address, instance, engines)
                 weakref.finalize(metrics, gauge.close)
                 return metrics
         return None

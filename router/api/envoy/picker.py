@@ -147,7 +147,7 @@ class _Envoy(Transport):
             raise ApiError(500, "the picker gives out a pod's key only with `picker_ca` set")
         if not (address := await self._addresses.of(route.url)):
             raise ApiError(503, f"pod {route.pod}: its host has no address")
-        await self._send_request(request, address.encode(), route.rank_header)
+        await self._send_request(request, address.encode(), route)
         request.drop_body()  # Envoy has it now
         request.scope[ALLOCATION].complete(0)
         if not (message := await self.read()):
@@ -192,9 +192,8 @@ class _Envoy(Transport):
         if not has_ended:
             raise ClientLeft
 
-    async def _send_request(
-        self, request: ProxiedRequest, address: bytes, rank: int | None
-    ) -> None:
+    async def _send_request(self, request: ProxiedRequest, address: bytes, route: Route) -> None:
+        rank = route.rank_header
         headers = [(DESTINATION, address)] + ([] if rank is None else [(RANK_HEADER, b"%d" % rank)])
         remove = [b"content-length"] * self._has_body + [RANK_HEADER] * (rank is None)
         remove += [name for name, _ in request.scope["headers"] if name.startswith(OVERRIDE_PREFIX)]
@@ -205,7 +204,7 @@ class _Envoy(Transport):
         metadata = extproc.struct({BALANCER: {DESTINATION: address}})
         await self._write(request_headers={"response": common}, dynamic_metadata=metadata)
         if self._has_body:
-            body = request.decode_body or request.body
+            body = request.body_for(route)
             await self._send_body("request_body", body, ends=not self._has_trailers)
         if self._has_trailers:
             await self._write(request_trailers={})
