@@ -1,18 +1,22 @@
 """Time to the first token of a prompt that the pod has lost, with and without the tier.
 
 Two vLLM pods run SmolLM2 on the CPU, one request at a time, and only one has the connector. In
-each round both get a new prompt three times: cold, cached, and once their own cache is emptied.
-A reply with other `cached_tokens` than expected gives exit status 1.
+each round both get the same new prompt, cold and then cached, and they take turns to go first. The
+last rounds' prompts come once more, after the pods' own caches are emptied. A reply with other
+`cached_tokens` than expected, or a missed "must", gives exit status 1.
 """
 
 import argparse
 import json
+import math
+import os
 import sys
 import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from unittest.mock import patch
 
 import httpx
 
@@ -24,12 +28,10 @@ from tests.tier.rig import running_tier
 TOKENS = 1500
 HIT = (TOKENS - 1) // BLOCK * BLOCK
 POOL_BYTES = 512 << 20  # a prompt takes 65 MiB
-
-
-class Times(NamedTuple):
-    cold: float
-    cached: float
-    evicted: float
+EVICTED_ROUNDS = 4  # the pool must hold their prompts
+# vLLM's CPU back end expects tcmalloc. With glibc's defaults, a pod spends 1 to 10% of a prefill on
+# faulting in again what it has just freed, and how much differs from one process to the next.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 
 
 def first_token_ms(pod: EnginePod, prompt: list[int], expected_hit: int) -> float:
@@ -47,42 +49,62 @@ def first_token_ms(pod: EnginePod, prompt: list[int], expected_hit: int) -> floa
     return 1000 * elapsed
 
 
-def measure(pod: EnginePod, hit_once_evicted: int) -> Times:
-    prompt = new_prompt(TOKENS)
-    cold, cached = first_token_ms(pod, prompt, 0), first_token_ms(pod, prompt, HIT)
+def cold_and_cached(pod: EnginePod, prompts: Iterator[list[int]]) -> tuple[float, float]:
+    prompt = next(prompts)
+    return first_token_ms(pod, prompt, 0), first_token_ms(pod, prompt, HIT)
+
+
+def evicted(pod: EnginePod, prompts: Iterator[list[int]], hit: int) -> float:
     reset(pod)
-    return Times(cold, cached, first_token_ms(pod, prompt, hit_once_evicted))
+    return first_token_ms(pod, next(prompts), hit)
 
 
-def run(rounds: int, folder: Path) -> list[Row]:
-    with (
-        running_tier(folder, size=POOL_BYTES) as tier,
-        cpu_pods("smollm2", 2, folder, 128, 2048, first_flags=connector_flags(tier)) as pods,
-    ):
-        for pod in pods:
-            first_token_ms(pod, new_prompt(2 * BLOCK), 0)  # a pod's first request is slower
-        runs = {"with": partial(measure, pods[0], HIT), "without": partial(measure, pods[1], 0)}
-        times = interleaved(rounds, runs)
-    ours, theirs = (Times(*zip(*times[name], strict=True)) for name in runs)
+def run(rounds: int, folder: Path, *, is_control: bool) -> list[Row]:
+    prompts = [new_prompt(TOKENS) for _ in range(1 + rounds)]  # the first faults a pod's memory in
+    last = prompts[-min(rounds, EVICTED_ROUNDS) :]
+    with running_tier(folder, size=POOL_BYTES) as tier, patch.dict(os.environ, KEEP_FREED_MEMORY):
+        flags, hit = ([], 0) if is_control else (connector_flags(tier), HIT)
+        with cpu_pods("smollm2", 2, folder, 128, 2048, first_flags=flags) as both:
+            pods, hits = {"with": both[0], "without": both[1]}, {"with": hit, "without": 0}
+            runs = {name: partial(cold_and_cached, pods[name], iter(prompts)) for name in pods}
+            times = interleaved(1 + rounds, runs)
+            again = {name: partial(evicted, pods[name], iter(last), hits[name]) for name in pods}
+            lost = interleaved(len(last), again)
+    ours, theirs = (list(zip(*times[name][1:], strict=True)) for name in pods)
     return [
-        Row("evicted from the pod", ours.evicted, theirs.evicted),
-        Row("cold (the cost of writing through)", ours.cold, theirs.cold),
-        Row("in the pod's own cache", ours.cached, theirs.cached),
+        Row("cold (the cost of writing through)", ours[0], theirs[0], must=1.03),
+        Row("in the pod's own cache", ours[1], theirs[1]),
+        Row("evicted from the pod", lost["with"], lost["without"]),
     ]
+
+
+def interval_of_median(values: list[float]) -> tuple[float, float] | None:
+    """It holds the true median with a chance of 95% or more. That takes six values."""
+    count, ordered = len(values), sorted(values)
+    for skipped in reversed(range(count // 2)):
+        if sum(math.comb(count, below) for below in range(skipped + 1)) <= 0.025 * 2**count:
+            return ordered[skipped], ordered[-1 - skipped]
+    return None
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=4)
-    rounds = parser.parse_args().rounds
-    if rounds < 1:
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--control", action="store_true", help="give neither pod the connector")
+    options = parser.parse_args()
+    if options.rounds < 1:
         parser.error("--rounds must be 1 or more")
-    print(f"TTFT of {TOKENS:,} tokens in ms, with the tier against without: median (range)")
+    sides = "one pod against its like" if options.control else "with the tier against without"
+    print(f"TTFT of {TOKENS:,} tokens in ms, {sides}: median (range)")
     with TemporaryDirectory() as folder:
         try:
-            print(*run(rounds, Path(folder)), sep="\n")
+            rows = run(options.rounds, Path(folder), is_control=options.control)
         except WrongAnswer as error:
             sys.exit(str(error))
+    print(*rows, sep="\n")
+    if interval := interval_of_median(list(rows[0].judged)):
+        print("The cold ratio's median is {:.3f} to {:.3f}, with 95% confidence".format(*interval))
+    sys.exit(0 if all(row.reaches(row.must) for row in rows) else 1)
 
 
 if __name__ == "__main__":
