@@ -45,7 +45,7 @@ class BlockStored(_Event):
 
 
 class BlockRemoved(_Event):
-    block_hashes: tuple[int]
+    block_hashes: list[int]
     medium: str
     group_idx: int
 
@@ -83,12 +83,12 @@ class _Backlog:
         if self._namespace.layout.lookahead:
             ahead = [_token_ids(each[size * TOKEN_BYTES :]) for each in tokens]
             tokens = [each[: size * TOKEN_BYTES] for each in tokens]
-        hashes, token_ids = list(map(_event_hash, run)), _token_ids(b"".join(tokens))
+        hashes, token_ids = _event_hashes(run), _token_ids(b"".join(tokens))
         keys = [content.extra_keys or None for content in contents]
         self.events += [
             BlockStored(
                 block_hashes=hashes,
-                parent_block_hash=_event_hash(parent) if parent else None,
+                parent_block_hash=_event_hashes([parent])[0] if parent else None,
                 token_ids=token_ids,
                 block_size=size,
                 lora_id=None,
@@ -104,8 +104,8 @@ class _Backlog:
         ]
 
     def remove(self, chunk: Chunk, groups: Iterable[int]) -> None:
-        medium = self._cache.medium
-        self.events += [BlockRemoved((_event_hash(chunk),), medium, group) for group in groups]
+        hashes, medium = _event_hashes([chunk]), self._cache.medium
+        self.events += [BlockRemoved(hashes, medium, group) for group in groups]
 
 
 class Announcer:
@@ -151,6 +151,7 @@ class Announcer:
         backlog, windows = self._backlogs.get(cache), _windows(cache.namespace)
         every, full = tuple(range(len(windows))), {g for g, w in enumerate(windows) if not w}
         runs: list[tuple[list[Chunk], tuple[int, ...]]] = []  # with the groups that are new
+        run, last, last_new = list[Chunk](), None, every
         while waiting:
             chunk, whole = waiting.pop(), every
             if (old := chunk.announced) == every or (chunk.parent and not chunk.parent.announced):
@@ -165,10 +166,16 @@ class Announcer:
                     backlog.to_repeat.append(chunk)
             chunk.announced = whole
             if new := tuple([group for group in whole if group not in old]) if old else whole:
-                if runs and runs[-1][1] == new and _continues(runs[-1][0], chunk):
-                    runs[-1][0].append(chunk)
-                else:
-                    runs.append(([chunk], new))
+                if not (
+                    last is not None
+                    and chunk.parent is last
+                    and new == last_new
+                    and chunk.content.lora_name == last.content.lora_name
+                    and len(run) < EVENT_BLOCKS
+                ):
+                    runs.append((run := [], new))
+                run.append(chunk)
+                last, last_new = chunk, new
         if backlog:
             for run, groups in runs:
                 backlog.store(run, groups)
@@ -221,17 +228,10 @@ def _windows(namespace: Namespace) -> tuple[int, ...]:
     return (*namespace.windows, 0) if all(namespace.windows) else namespace.windows
 
 
-def _continues(run: list[Chunk], chunk: Chunk) -> bool:
-    """Return whether one event can announce both."""
-    last = run[-1]
-    is_next = chunk.parent is last and chunk.content.lora_name == last.content.lora_name
-    return is_next and len(run) < EVENT_BLOCKS
-
-
 def _token_ids(tokens: bytes) -> list[int]:
     return memoryview(tokens).cast("I").tolist()
 
 
-def _event_hash(chunk: Chunk) -> int:
-    """Return the chunk's hash as an integer, as the engine's own events have it."""
-    return int.from_bytes(chunk.hash[-8:])
+def _event_hashes(chunks: list[Chunk]) -> list[int]:
+    """Return the chunks' hashes as integers, as the engine's own events have them."""
+    return list(map(int.from_bytes, [chunk.hash[-8:] for chunk in chunks]))

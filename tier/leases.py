@@ -5,6 +5,7 @@ can stop a slow writer, so its slots go to nobody else until it sends again or i
 """
 
 from collections import Counter
+from itertools import zip_longest
 
 from .catalog import Catalog, Chunk
 from .protocol import Slot
@@ -54,8 +55,11 @@ class Lease:
     def commit(self) -> None:
         for chunk, part in self._reserved:
             chunk.ready[part] = True
-        for chunk in self.chunks:
-            self._catalog.unpin(chunk)
+        for chunk, after in zip_longest(self.chunks, self.chunks[1:]):
+            if after is not None and after.parent is chunk:
+                chunk.pins -= 1  # using a prefix need only touch its last chunk
+            else:
+                self._catalog.unpin(chunk)
 
     def expire(self) -> None:
         if self.has_expired:

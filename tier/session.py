@@ -1,5 +1,6 @@
 """What the server knows of one registered client."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -25,5 +26,18 @@ class Session:
         self.parts = list(range(first, self.cache.parts, namespace.copies))  # by group
 
     def resolve(self, hashes: Iterable[bytes]) -> Iterator[Chunk | None]:
-        """Return each hash's chunk. All operations use this, so none can leave its namespace."""
+        """Return each hash's chunk. Only a session finds chunks, so none leaves its namespace."""
         return map(self.cache.chunks.get, hashes)
+
+    def leading(self, hashes: list[bytes]) -> list[Chunk]:
+        """Return the chunks that the pool has of a prompt, from its start.
+
+        A hash covers its prefix, and a chunk needs its parent, so it is enough to find the last.
+        """
+        chunks, run = self.cache.chunks, []
+        count = bisect_left(hashes, True, key=lambda hash: hash not in chunks)
+        chunk = chunks.get(hashes[count - 1]) if count else None
+        while chunk is not None:
+            run.append(chunk)
+            chunk = chunk.parent
+        return run[::-1] if len(run) == count else []

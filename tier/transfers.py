@@ -1,7 +1,6 @@
 """Serves lookups, stores and retrieves from the pool. No I/O and no clock."""
 
-from itertools import accumulate, compress, takewhile
-from operator import truth
+from itertools import accumulate, compress
 from typing import cast
 
 from . import protocol as p
@@ -29,7 +28,7 @@ class Transfers:
 
     def look_up(self, session: Session, hashes: list[bytes]) -> p.Found:
         """Return the hit. It pins nothing: an engine may ask many times, and then never load."""
-        run = cast("list[Chunk]", list(takewhile(truth, session.resolve(hashes))))
+        run = session.leading(hashes)
         found = session.cache.fold(run)
         if run:
             self._catalog.touch(run[-1])
@@ -110,13 +109,14 @@ class Transfers:
         while not catalog.ensure_free(totals[len(known)]):
             if known.pop():  # another rank may have filled the pool with its parts of the last ones
                 lease.unpin_last()
-        chunks = []
+        chunks, added = [], []
         for chunk, key, content in zip(known, keys, request.contents, strict=False):
-            if not chunk:
-                if not (chunk := catalog.add(cache, key.hash, parent, content)):
+            if chunk is None:
+                if (chunk := catalog.add(cache, key.hash, parent, content)) is None:
                     break
-                lease.pin(chunk)
+                added.append(chunk)  # until it is first used, nothing can evict it
             chunks.append(parent := chunk)
+        lease.pin_all(added)
         return chunks
 
 

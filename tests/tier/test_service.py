@@ -194,6 +194,17 @@ def test_ranks_of_a_prompt_larger_than_the_pool_share_it_for_the_leading_chunks(
     assert bench.ask(0, p.Lookup(prompt.hashes())).hit == 5
 
 
+def test_a_lookup_finds_what_is_stored_of_a_prompt_and_only_from_its_start():
+    bench, prompt = Bench(namespace([FULL], ranks=1)), text(1, chunks=9)
+    bench.join(0, 0)
+    for stored in range(1, 10):
+        bench.offer(0, text(1, chunks=stored), 0, lambda: (0,))
+        bench.ask(0, p.Commit())
+        hits = [bench.ask(0, p.Lookup(prompt.hashes(0, asked))).hit for asked in range(10)]
+        assert hits == [min(asked, stored) for asked in range(10)]
+    assert bench.ask(0, p.Lookup(prompt.hashes(1))) == p.Found(0, 0)
+
+
 def test_requests_that_make_no_sense_are_refused_and_hold_nothing():
     bench, prompt = Bench(namespace()), text(1, chunks=1)
     (own,), content = prompt.hashes(), prompt.content(0)
