@@ -74,7 +74,11 @@ test-engine: build .engine/.installed
 	PYTHON=$(PYTHON) tests/inference/setup .engine-cpu
 	touch $@
 
-test-tier: build .engine-cpu/.installed
+.venv/.installed-for-pulls: .venv/.installed
+	$(BIN)/python -m pip install --quiet -c constraints.txt mooncake-transfer-engine-non-cuda
+	touch $@
+
+test-tier: build .engine-cpu/.installed .venv/.installed-for-pulls
 	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine-cpu" $(BIN)/pytest tests/inference -o addopts= $(ARGS)
 
 .cluster/.installed: tests/cluster/setup
@@ -128,7 +132,7 @@ bench-live: build .engine/.installed .peers/smg/.installed .peers/vllm-router/.i
 bench-fairness: build .engine/.installed
 	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine" $(BIN)/python -m benchmarks.fairness $(ARGS)
 
-bench-tier: build .engine-cpu/.installed
+bench-tier: build .engine-cpu/.installed .venv/.installed-for-pulls
 	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine-cpu" $(BIN)/python -m benchmarks.evicted $(ARGS)
 
 bench-cluster: build .cluster/.installed

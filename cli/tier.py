@@ -13,6 +13,7 @@ from ..config import ConfigError, addresses
 from ..config.fields import Size
 from .process import allow_many_files
 from .tier_disk import Disk, DiskSize, DiskWrites, describe_disk, open_disk
+from .tier_pull import PullKeyFile, PullListen, PullPeers, describe_pulls, open_peers
 
 if TYPE_CHECKING:
     from ..tier.protocol import Status
@@ -44,6 +45,9 @@ def serve_tier(
     disk: Disk = None,
     disk_size: DiskSize = None,
     disk_writes_per_day: DiskWrites = None,
+    pull_listen: PullListen = None,
+    pull_peers: PullPeers = None,
+    pull_key_file: PullKeyFile = None,
 ) -> None:
     """Run the CPU cache that a node's pods share."""
     if context.invoked_subcommand:
@@ -70,7 +74,8 @@ def serve_tier(
     others = {"key_file": key_file, "socket_mode": int(socket_mode, 8), "lease_s": lease_seconds}
     settings = ServerSettings(_size(size), **named, **others)  # type: ignore[arg-type]
     allow_many_files()
-    server = Server(settings, open_disk(disk, disk_size, disk_writes_per_day, _size))
+    peers = open_peers(pull_listen, pull_peers, pull_key_file)
+    server = Server(settings, open_disk(disk, disk_size, disk_writes_per_day, _size), peers)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
             signal.signal(number, lambda *_: server.stop())
@@ -138,6 +143,8 @@ def _describe(found: "Status") -> str:
     ]
     if isinstance(found, StatusWithDisk):
         lines += describe_disk(found)
+    if found.pull:
+        lines += describe_pulls(found.pull)
     for each in found.namespaces:
         chunks = f"{each.chunks:,} chunks of {each.chunk_tokens} tokens"
         lines.append(f"\n{each.model!r}, namespace {each.namespace}: {chunks}")

@@ -61,6 +61,7 @@ MAY_IMPORT = {
     ),
     "tier": "config decoder cext",
     "tier.disk": "tier",
+    "tier.pull": "config tier",
     "tier.vllm": "config decoder cext tier",
     "replay": "",
     "replay.log": (

@@ -53,6 +53,10 @@ def key_for(address: str, file: str | None, option: str) -> SharedKey | None:
     if file is None:
         risk = f"whoever reaches {address} could read and overwrite all KV"
         raise TierError(f"a tier on tcp:// needs {option}, or {risk}; {HOW_TO_MAKE}")
+    return read_key(file, option)
+
+
+def read_key(file: str, option: str) -> SharedKey:
     try:
         text = Path(file).read_text("utf-8-sig", "replace")
     except OSError as error:

@@ -88,7 +88,13 @@ class Client:
         request = p.Lookup(hashes[: p.MAX_CHUNKS])
         return self._use(lambda link: link.connection.ask(request, p.Found)) or p.Found(0, 0)
 
-    def fetch(self, hashes: list[bytes], own_tokens: int, tokens_per_s: float) -> p.Found | p.Wait:
+    def fetch(
+        self,
+        hashes: list[bytes],
+        own_tokens: int,
+        tokens_per_s: float,
+        pull_from: str | None = None,
+    ) -> p.Found | p.Wait:
         """Like `look_up`, but for what is sooner than computing, from the pool or beyond it."""
 
         def ask(link: _Link) -> p.Found | p.Wait:
@@ -97,7 +103,7 @@ class Client:
                 raise TierError(f"{type(reply).__name__} is no answer to Fetch")
             return reply
 
-        request = p.Fetch(hashes[: p.MAX_CHUNKS], own_tokens, tokens_per_s)
+        request = p.Fetch(hashes[: p.MAX_CHUNKS], own_tokens, tokens_per_s, pull_from)
         return self._use(ask) or p.Found(0, 0)
 
     def is_fetching(self, number: int) -> bool:

@@ -43,14 +43,17 @@ class Connection:
             self.close()
             raise Unreachable(str(error)) from None
 
-    def ask(self, request: p.Request, expected: type[_Reply]) -> _Reply:
+    def ask(self, request: p.Request | p.PeerRequest, expected: type[_Reply]) -> _Reply:
         reply, _ = self.exchange(request)
         if not isinstance(reply, expected):
             raise TierError(f"{type(reply).__name__} is no answer to {type(request).__name__}")
         return reply
 
     def exchange(
-        self, request: p.Request, data: Sequence[memoryview] = (), inline_bytes: int = 0
+        self,
+        request: p.Request | p.PeerRequest,
+        data: Sequence[memoryview] = (),
+        inline_bytes: int = 0,
     ) -> tuple[p.Reply, list[memoryview]]:
         """Return the reply and its KV frames. The timeout grows with the `inline_bytes` of KV."""
         timeout_s = self._timeout_s + inline_bytes / SLOWEST_INLINE

@@ -8,7 +8,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from .protocol import Status, StatusWithDisk
+from .protocol import PullStatus, Status, StatusWithDisk
 
 _COUNTERS = {
     "lookups": "Lookups",
@@ -45,6 +45,21 @@ _DISK_COUNTERS = {
     "declined_fetches": "Hits on disk that the engine could compute sooner",
     "late_reads": "Reads given up, as computing would have ended",
 }
+_PULL_GAUGES = {
+    "read_bytes_per_second": "The measured rate of pulls, or 0 if it is not known",
+    "read_queue_bytes": "Bytes that are being pulled, or wait to be",
+    "peers": "Peers that requests have lately named as their source",
+}
+_PULL_COUNTERS = {
+    "read_bytes": "Bytes pulled into the pool",
+    "served_bytes": "Bytes that peers have pulled from the pool",
+    "failed_reads": "Lookups, reads and measurements that a peer did not answer",
+    "corrupt_reads": "Reads that came with the wrong checksum",
+    "refused_sources": "Requests whose source was not among the peers",
+    "fetches": "Hits on a peer that were pulled",
+    "declined_fetches": "Requests with a source that were left to the engine",
+    "late_reads": "Reads given up, as computing would have ended",
+}
 
 
 class TierCollector(Collector):
@@ -70,6 +85,16 @@ class TierCollector(Collector):
             yield CounterMetricFamily(f"kvfold_tier_{name}", _COUNTERS[name], value)
         if isinstance(status, StatusWithDisk):
             yield from _of_disk(status)
+        if status.pull:
+            yield from _of_pulls(status.pull)
+
+
+def _of_pulls(pull: PullStatus) -> Iterator[Metric]:
+    for name, text in _PULL_GAUGES.items():
+        yield GaugeMetricFamily(f"kvfold_tier_pull_{name}", text, getattr(pull, name))
+    for counters in (pull.counters, pull.fetches):
+        for name, value in msgspec.structs.asdict(counters).items():
+            yield CounterMetricFamily(f"kvfold_tier_pull_{name}", _PULL_COUNTERS[name], value)
 
 
 def _of_disk(status: StatusWithDisk) -> Iterator[Metric]:

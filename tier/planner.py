@@ -50,10 +50,11 @@ class Progress:
     """How far one request is loaded and stored. The connector keeps it until the request ends."""
 
     request: ChunkedRequest
+    pull_from: str | None = None  # another tier, as the request names it
     local: int = 0  # tokens that the engine had, at the last lookup
     offered: int = 0  # chunks
     has_failed: bool = False  # a load; asked to try again, the engine would spin
-    fetch: int | None = None  # the number of its fetch from disk; it gets only one
+    fetch: int | None = None  # the number of its fetch from disk or a peer; it gets only one
     waits_until: float = 0.0  # for that fetch
 
 
@@ -67,7 +68,7 @@ class Planner:
     def match(self, progress: Progress, local: int) -> int | None:
         """Return the tokens that the tier adds to the engine's own hit, or None to be asked again.
 
-        The request then waits for a fetch from disk, and the engine goes on with others.
+        The request then waits for a fetch, and the engine goes on with others.
         """
         if progress.fetch is not None and time.monotonic() < progress.waits_until:
             if self._client.is_fetching(progress.fetch):
@@ -142,7 +143,7 @@ class Planner:
         if progress.has_failed or progress.fetch is not None:
             return self._client.look_up(hashes)
         rate = self.prefill_rate.tokens_per_s(progress.request.num_tokens - progress.local)
-        return self._client.fetch(hashes, progress.local, rate)
+        return self._client.fetch(hashes, progress.local, rate, progress.pull_from)
 
     def _by_position(self, block_ids: BlockIds, chunk: int) -> dict[int, Blocks]:
         """Return the chunk's blocks in each attention group that still has them."""

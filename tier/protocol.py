@@ -119,6 +119,37 @@ class GetStatus(_Message):
     pass
 
 
+class PeerLookup(_Message):
+    """From another tier, which does not register. It can send this, `PeerRetrieve` and `Commit`."""
+
+    namespace: str
+    hashes: Annotated[list[Hash], Meta(max_length=MAX_CHUNKS)]
+
+
+class PeerRetrieve(_Message):
+    namespace: str
+    parts: list[tuple[Hash, Annotated[int, Meta(ge=0)]]]  # of any group and rank, by number
+
+
+class PeerFound(_Message):
+    chunks: list[tuple[bytes, Content]]  # the leading ones, with a byte for each part: 1 if ready
+
+
+class Lent(_Message):
+    """Where a peer's Transfer Engine can read the parts."""
+
+    port: int
+    pool: Annotated[int, Meta(ge=0)]  # its address in the source's memory
+    pool_bytes: int
+    slots: list[Slot]
+
+
+class Checksum(_Message):
+    """Answers a peer's commit: the XXH3 of all that it had leased."""
+
+    digest: bytes
+
+
 class Registered(_Message):
     namespace: str
     transport: Transport
@@ -202,11 +233,11 @@ class PullCounters(Struct):
 
 
 class PullStatus(Struct):
-    host: str  # where it answers its peers, as bound; may be a wildcard
+    host: str  # the IP address at which it answers its peers
     port: int
     read_bytes_per_second: int = 0  # of its own pulls; 0 if unknown
     read_queue_bytes: int = 0
-    peers: int = 0  # that it is connected to
+    peers: int = 0  # that requests have lately named
     counters: PullCounters = msgspec.field(default_factory=PullCounters)
     fetches: FetchCounters = msgspec.field(default_factory=FetchCounters)
 
@@ -252,18 +283,26 @@ Request = (
     | (Lookup | Fetch | Poll)
     | (PrepareStore | PrepareRetrieve | Commit)
 )
-Reply = Registered | Found | Wait | Prepared | Done | Refused | Status | StatusWithDisk
+PeerRequest = PeerLookup | PeerRetrieve | Commit
+Reply = (Registered | Found | Wait | Prepared | Done | Refused | Status | StatusWithDisk) | (
+    PeerFound | Lent | Checksum
+)
 _ENVELOPES = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
 _REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
+_PEER_REQUESTS: msgspec.msgpack.Decoder[PeerRequest] = msgspec.msgpack.Decoder(PeerRequest)
 _REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
 
 
-def encode(message: Request | Reply) -> bytes:
+def encode(message: Request | PeerRequest | Reply) -> bytes:
     return msgspec.msgpack.encode((VERSION, message))
 
 
 def decode_request(frame: bytes | memoryview) -> Request:
     return _decode(frame, _REQUESTS)
+
+
+def decode_peer_request(frame: bytes | memoryview) -> PeerRequest:
+    return _decode(frame, _PEER_REQUESTS)
 
 
 def decode_reply(frame: bytes | memoryview) -> Reply:

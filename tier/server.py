@@ -26,7 +26,7 @@ from .pool import Pool, pool_socket_path
 from .protocol import MAX_INLINE_BYTES, Status, TierError
 from .publisher import BUFFER_STEPS, Publisher, bind
 from .service import Service
-from .source import OpenLevel
+from .source import OpenLevel, OpenPeers
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +50,13 @@ class ServerSettings:
 class Server:
     """The server. Entering it binds the addresses and fills the pool, or raises TierError."""
 
-    def __init__(self, settings: ServerSettings, open_disk: OpenLevel | None = None) -> None:
-        self._settings, self._open_disk = settings, open_disk
+    def __init__(
+        self,
+        settings: ServerSettings,
+        open_disk: OpenLevel | None = None,
+        open_peers: OpenPeers | None = None,
+    ) -> None:
+        self._settings, self._open_disk, self._open_peers = settings, open_disk, open_peers
         self._lock = threading.Lock()  # the metrics have a thread of their own
         self._pool_clients: dict[int, tuple[socket.socket, bytes]] = {}  # by descriptor
         self._poller = zmq.Poller()
@@ -82,8 +87,17 @@ class Server:
                 self._poller.register(disk.descriptor, zmq.POLLIN)
                 gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_EVERY)
             self._service = Service(
-                self._pool.memory, self._announcer, settings.lease_s, self._events.open_for, disk
+                self._pool.memory,
+                self._announcer,
+                settings.lease_s,
+                self._events.open_for,
+                disk,
+                self._open_peers,
             )
+            if peers := self._service.peers:
+                stack.callback(peers.close)
+                for each in peers.to_poll:
+                    self._poller.register(each, zmq.POLLIN)
             if settings.metrics:
                 self._serve_metrics(settings.metrics, stack)
             self._stack = stack.pop_all()

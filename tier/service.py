@@ -16,7 +16,7 @@ from .layout import Layout, Namespace
 from .leases import Lease
 from .protocol import TierError
 from .session import Session
-from .source import Level
+from .source import Level, OpenPeers
 from .transfers import Transfers
 
 log = logging.getLogger(__name__)
@@ -33,13 +33,16 @@ class Service:
         lease_s: float,
         events_for: Callable[[p.EventsHost | None], Endpoints | None] | None = None,
         disk: Level | None = None,
+        open_peers: OpenPeers | None = None,
     ) -> None:
         """With `events_for`, a namespace is announced only for clients that it gives sockets."""
         self._events_for = events_for
         self.mapping_ids: set[bytes] = set()  # of those who have the pool mapped
         self._pool, self._announcer, self._lease_s = pool, announcer, lease_s
         self._catalog = Catalog(len(pool), self._on_removal if disk else announcer.removed)
-        self._disk, self._fetcher = disk, Fetcher(self._catalog, announcer, lease_s)
+        self._disk = disk
+        self.peers = open_peers(pool, self._catalog, self._named, lease_s) if open_peers else None
+        self._fetcher = Fetcher(self._catalog, announcer, lease_s, disk, self.peers)
         self._watch = DiskWatch(disk, announcer) if disk else None
         self._caches: dict[str, NamespaceCache] = {}
         self._sessions: dict[bytes, Session] = {}  # by ZMQ peer
@@ -74,10 +77,12 @@ class Service:
             self._drop(peer)
 
     def advance(self, now: float) -> None:
-        """Let the disk go on. Call it before answering, so that no late fetch blocks a store."""
+        """Let fetches go on. Call it before answering, so that no late one blocks a store."""
         if self._disk:
             self._disk.advance(now)
-            self._fetcher.on_time(now)
+        if self.peers:
+            self.peers.advance(now)
+        self._fetcher.on_time(now)
 
     def on_time(self, now: float) -> None:
         for peer, session in list(self._sessions.items()):
@@ -120,10 +125,15 @@ class Service:
         leases = sum(bool(each.lease and not each.lease.has_expired) for each in sessions)
         counters = msgspec.structs.replace(self._counters, evicted_chunks=self._catalog.evictions)
         pool = allocator.size, allocator.size - allocator.free_bytes, leases, namespaces, counters
+        if pull := self.peers.status() if self.peers else None:
+            pull.fetches = msgspec.structs.replace(self._fetcher.pull_counters)
         if not self._disk:
-            return p.Status(*pool)
-        fetches = msgspec.structs.replace(self._fetcher.counters)
-        return p.StatusWithDisk(*pool, disk=self._disk.status(), fetches=fetches)
+            return p.Status(*pool, pull)
+        fetches = msgspec.structs.replace(self._fetcher.disk_counters)
+        return p.StatusWithDisk(*pool, pull, self._disk.status(), fetches)
+
+    def _named(self, namespace: str) -> NamespaceCache | None:
+        return self._caches.get(namespace)
 
     def _serve(
         self, peer: bytes, request: p.Request, data: memoryview | None, now: float
@@ -229,9 +239,7 @@ class Service:
         request.tokens_per_s = session.load_rate.rate_to_beat(request.tokens_per_s)
         if self._watch:
             self._watch.note(session.cache, request)
-        wait = self._disk and self._fetcher.start(
-            self._disk, session.cache, request, found.hit, now
-        )
+        wait = self._fetcher.start(session.cache, request, found.hit, now)
         return wait or self._count(session, request.hashes, found)
 
     def _count(self, session: Session, hashes: list[bytes], found: p.Found) -> p.Found:
@@ -246,6 +254,8 @@ class Service:
             if session.cache is cache and session.lease:
                 session.lease.expire()
         self._fetcher.clear(cache)
+        if self.peers:
+            self.peers.clear(cache)
         for chunk in reversed(list(cache.chunks.values())):
             self._catalog.remove(chunk)
         if self._disk:  # it may have too many chunks to announce each removal

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from .announcer import Announcer
-from .catalog import Chunk, NamespaceCache
+from .catalog import Catalog, Chunk, NamespaceCache
 from .layout import Namespace
-from .protocol import DiskStatus, Slot
+from .protocol import DiskStatus, Fetch, PullStatus, Slot
 
 Cancel = Callable[[], object]
+CacheNamed = Callable[[str], NamespaceCache | None]  # given a namespace's digest
 
 
 class Wanted(NamedTuple):
@@ -60,4 +61,39 @@ class Level(Source, Protocol):
     def status(self) -> DiskStatus: ...
 
 
+class Asked(NamedTuple):
+    seconds: float  # for which the answer is worth waiting
+    cancel: Cancel
+
+
+class Peers(Protocol):
+    """The tiers of other nodes. They pull from this one too."""
+
+    to_poll: tuple[object, ...]  # sockets and descriptors, readable when `advance` has work
+
+    def ask(
+        self,
+        cache: NamespaceCache,
+        lookup: Fetch,
+        size: int,
+        within_s: float,
+        answer: Callable[[Source, float], None],
+        now: float,
+    ) -> Asked | None:
+        """Ask the lookup's peer what it has, unless `size` bytes would not come in time anyway.
+
+        `answer(source, now)` is called later.
+        """
+
+    def clear(self, cache: NamespaceCache) -> None:
+        """End the leases that peers hold in the namespace."""
+
+    def advance(self, now: float) -> None: ...
+
+    def status(self) -> PullStatus: ...
+
+    def close(self) -> None: ...
+
+
+OpenPeers = Callable[[memoryview, Catalog, CacheNamed, float], Peers]  # with a lease's seconds
 OpenLevel = Callable[[memoryview, Announcer], Level]  # given the pool

@@ -62,3 +62,13 @@ tier:
   runAsUser: 0  # that owns the folder; the engines must run as the same
   nodeSelector: {}
   tolerations: []
+  disk:
+    hostPath: ""  # a folder on each node's drive, which turns the disk level on
+    size: ""  # such as 500Gi
+    writesPerDay: ""  # three times the size
+  # Pulls between nodes. The image needs --build-arg PULL=1, and docs/pulls.md has the risks.
+  pull:
+    enabled: false
+    peers: []  # the networks of the cluster's pods, such as 10.244.0.0/16
+    existingSecret: ""  # with the key `key`; if empty, the chart makes one
+    env: []  # for Mooncake's MC_* variables

@@ -19,6 +19,10 @@ pytestmark = pytest.mark.timeout(400)
 
 NUMBERS = itertools.count()
 CHART = DEPLOY / "chart"
+DISK_AND_PULLS = (
+    "tier.enabled=true,tier.disk.hostPath=/mnt/kv,tier.disk.size=1Gi,tier.disk.writesPerDay=2Gi,"
+    "tier.pull.enabled=true,tier.pull.peers={192.0.2.0/24,2001:db8::/64}"
+)
 
 
 @pytest.fixture(scope="module")
@@ -223,6 +227,7 @@ def test_a_replaced_token_is_read(space, discover, a, tmp_path, monkeypatch):
         ("adminKey.existingSecret=mine,env[0].name=A,env[0].value=b,settings.drain_s=99", True),
         ("picker.enabled=true,secrets={keys,picker.tls},settings.picker_tls_cert=/secrets/x", True),
         ("tier.enabled=true,serviceMonitor.enabled=true", False),
+        (DISK_AND_PULLS, False),
     ],
 )
 def test_the_chart_passes_a_server_side_dry_run(space, values, is_restricted):
@@ -234,6 +239,32 @@ def test_the_chart_passes_a_server_side_dry_run(space, values, is_restricted):
     assert (space.run(*apply, "--warnings-as-errors", input=made).returncode == 0) == is_restricted
     (config,) = (each for each in yaml.safe_load_all(made) if each and each["kind"] == "ConfigMap")
     assert Settings(**yaml.safe_load(config["data"]["kvfold.yaml"])).k8s_namespace == space.name
+
+
+def test_the_chart_lets_only_the_tiers_reach_the_ports_of_pulls(space):
+    def made(values):
+        text = space.succeed("helm", "template", "kvfold", CHART, "--set", values)
+        return {each["kind"]: each for each in yaml.safe_load_all(text) if each}
+
+    assert "NetworkPolicy" not in made("tier.enabled=true")
+    objects = made(DISK_AND_PULLS)
+    policy, pod = objects["NetworkPolicy"]["spec"], objects["DaemonSet"]["spec"]["template"]
+    (container,), tiers = pod["spec"]["containers"], {"matchLabels": pod["metadata"]["labels"]}
+    assert "hostNetwork" not in pod["spec"]
+    assert [port["hostPort"] for port in container["ports"] if "hostPort" in port] == [5600, 5601]
+    assert policy == {
+        "podSelector": tiers,
+        "policyTypes": ["Ingress", "Egress"],
+        "ingress": [
+            {"from": [{"podSelector": tiers}]},
+            {"ports": [{"port": port} for port in (5600, 5601, 5602)]},
+        ],
+        "egress": [{"to": [{"podSelector": tiers}]}],
+    }
+    assert {"--disk-size=1Gi", "--pull-peers=192.0.2.0/24,2001:db8::/64"} < set(container["args"])
+    for values in ("tier.pull.enabled=true", "tier.disk.hostPath=/mnt"):
+        refused = space.run("helm", "template", CHART, "--set", f"tier.enabled=true,{values}")
+        assert "is needed" in refused.stderr
 
 
 def test_the_chart_scales_the_pods_by_their_backlog_only_if_asked(space):

@@ -17,12 +17,12 @@ from typing import TypeVar
 
 from ..catalog import Chunk
 from ..protocol import DiskCounters
+from ..threads import Results, Threads
 from . import format
 from .budget import WriteBudget
 from .folder import Folder, Name
 from .format import BLOCK, BadFile, Header, Record, padded
 from .index import File, Index
-from .threads import Results, Threads
 from .write_queue import Batch, WriteQueue
 
 log = logging.getLogger(__name__)

@@ -15,11 +15,11 @@ from ..layout import Namespace
 from ..protocol import DiskStatus, Slot
 from ..rates import ReadRate
 from ..source import Cancel, Level, Wanted
+from ..threads import Results, Threads
 from .folder import Folder
 from .format import BadFile, padded
 from .index import DiskChunk, File, Index
 from .keeper import Keeper
-from .threads import Results, Threads
 
 log = logging.getLogger(__name__)
 

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -25,6 +26,8 @@ from .faults import suppress_and_log
 from .messages import Plan
 
 MAX_PINNED = 0.5  # of the engine's blocks; past it stores wait, so that a slow tier stalls nothing
+PULL_FROM = "kvfold_pull_from"  # in a request's kv_transfer_params
+_ADDRESS = re.compile(r"[0-9A-Fa-f.:\[\]]{1,47}:[0-9]{1,5}")
 
 
 class _Tracked(NamedTuple):
@@ -103,7 +106,8 @@ class SchedulerSide:
                 return None
             salt = hashlib.sha256(adapter.digest + self._adapter_settings).digest()
         chunks = engine.RequestChunks(request, self.namespace, self._pool.hash_block_size, salt)
-        tracked = self._requests[request.request_id] = _Tracked(chunks, Progress(chunks), adapter)
+        progress = Progress(chunks, pull_from=_source_of(request))
+        tracked = self._requests[request.request_id] = _Tracked(chunks, progress, adapter)
         self._prefills[request.request_id] = Prefill()
         return tracked
 
@@ -157,3 +161,10 @@ class SchedulerSide:
                 own = request.block_hashes(chunks - 1, chunks)
                 if own == [kv_cache_utils.get_block_hash(cached_as)]:
                     yield state
+
+
+def _source_of(request: Request) -> str | None:
+    """Return the IP:PORT that the request names. Any client can, so the tier checks it too."""
+    params = request.kv_transfer_params
+    source = params.get(PULL_FROM) if isinstance(params, dict) else None
+    return source if isinstance(source, str) and _ADDRESS.fullmatch(source) else None

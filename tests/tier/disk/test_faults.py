@@ -99,7 +99,7 @@ def test_a_slow_disk_serves_only_a_slower_engine_until_it_is_quick_again(tier, s
     tier.delay(preadv=FOR_EVER)
     waits = [begin_fetch(engine, text(2)) for _ in range(2)]
     tier.delay(preadv=0.6)
-    assert (type(waits[0]), waits[0].number) == (p.Wait, waits[1].number)  # read once for both
+    assert ([type(each) for each in waits], tier.status().fetches.fetches) == ([p.Wait] * 2, 1)
     assert served(engine, text(2)) == 4
     assert tier.status().disk.counters.read_bytes == 4 * 16384
     tier.delay()

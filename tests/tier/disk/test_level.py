@@ -231,7 +231,8 @@ def test_a_long_fetch_is_cut_into_few_reads(tmp_path, monkeypatch):
     bench.store(prompt)
     bench.settle()
     bench = bench.restarted()
-    assert bench.ask(0, p.Fetch(prompt.hashes(), 0, 0.001)).number == 4
+    assert isinstance(bench.ask(0, p.Fetch(prompt.hashes(), 0, 0.001)), p.Wait)
+    assert bench.disk._rate.reads == 4
     assert bench.served(prompt) == 16 * CHUNK
 
 

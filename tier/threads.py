@@ -1,6 +1,6 @@
 """Runs blocking calls in threads, and hands their results to the server's loop.
 
-`ThreadPoolExecutor` will not do: the interpreter joins its threads, so a hung disk would keep the
+`ThreadPoolExecutor` will not do: the interpreter joins its threads, so a hung read would keep the
 server from stopping.
 """
 

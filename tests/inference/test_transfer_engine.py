@@ -1,0 +1,49 @@
+"""Pulls through Mooncake itself, between two network namespaces."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.tier.pull.fixtures import pair, start_pair  # noqa: F401
+from tests.tier.pull.networks import namespaces
+from tests.tier.pull.test_faults import *  # noqa: F403
+from tests.tier.rig import text
+
+WITH_NO_KEY = """
+import sys
+from mooncake.engine import TransferEngine
+own, peer, size = sys.argv[1], sys.argv[2], int(sys.argv[3])
+engine = TransferEngine()
+engine.initialize(own, "P2PHANDSHAKE", "tcp", "")
+buffer, pool = engine.allocate_managed_buffer(size), engine.get_first_buffer_address(peer)
+assert engine.transfer_sync_read(peer, buffer, pool, size) == 0
+sys.stdout.buffer.write(engine.read_bytes_from_buffer(buffer, size))
+engine.write_bytes_to_buffer(buffer, bytes(size), size)
+assert engine.transfer_sync_write(peer, buffer, pool, size) == 0
+"""
+
+
+@pytest.fixture
+def network(stack):
+    return stack.enter_context(namespaces())
+
+
+def test_its_ports_and_the_pool_are_as_open_as_the_docs_say(pair, network):  # noqa: F811
+    writer = pair.writer
+    listing = subprocess.check_output([*network.inside(0), "ss", "-Hltn"], text=True)
+    sockets = dict(line.split()[3].rsplit(":", 1) for line in listing.splitlines())
+    assert sockets.pop(network.hosts[0]) == str(network.port)
+    assert set(sockets) == {"0.0.0.0", "*"}
+    assert all(15000 <= int(port) <= 17000 for port in sockets.values())
+
+    assert writer.load(text(99))
+    peer = f"{network.hosts[0]}:{sockets['0.0.0.0']}"
+    command = [sys.executable, "-c", WITH_NO_KEY, network.hosts[1], peer, str(1 << 20)]
+    quiet = os.environ | {"MC_LOG_LEVEL": "ERROR"}
+    seen = subprocess.check_output([*network.inside(1), *command], env=quiet, timeout=60)
+    memory = writer.ranks[0].memory
+    assert any(any(memory[block]) and memory[block] in seen for block in range(memory.blocks))
+    with pytest.raises(AssertionError):
+        writer.load(text(99))  # which checks the bytes

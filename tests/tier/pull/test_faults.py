@@ -1,0 +1,143 @@
+"""Pulls that work, and pulls that go wrong. tests/inference runs these on Mooncake itself too."""
+
+import signal
+
+from kvfold.tier import protocol as p
+from tests.servers import wait_until
+from tests.tier.disk.rig import MIB, load
+from tests.tier.pull.rig import begin_pull, finish_pull, pull, pull_at_last
+from tests.tier.rig import CHUNK, PAGE, text
+
+PART = 2 * PAGE  # of full attention and of the window; the mamba state has half
+
+
+def bytes_of(chunks):
+    """Of a hit in the usual namespace: two ranks, and a window of two chunks."""
+    return 2 * (chunks * PART + 2 * PART + PAGE)
+
+
+def test_a_hybrid_prompt_comes_with_only_the_parts_that_its_hit_needs(pair):
+    source, writer, puller, reader = pair
+    before, prompt = puller.pulls().counters.read_bytes, text(1, 50)
+    assert writer.store(prompt)
+    assert pull(reader, source, prompt) == 50
+    read = puller.pulls().counters.read_bytes
+    assert (read - before, source.pulls().counters.served_bytes) == (bytes_of(50), read)
+    assert reader.store(text(2))
+    pull_at_last(writer, puller, text(2))
+
+
+def test_a_corrupt_pull_is_a_miss(pair):
+    source, writer, puller, reader = pair
+    used = puller.status().used_bytes
+    assert writer.store(text(1))
+    puller.set(flip=True)
+    assert pull(reader, source, text(1)) == 0
+    assert (puller.pulls().counters.corrupt_reads, puller.status().used_bytes) == (1, used)
+    puller.set()
+    pull_at_last(reader, source, text(1))
+
+
+def test_a_frozen_source_is_given_up_and_its_late_bytes_land_on_nothing(start_pair):
+    source, writer, puller, reader = start_pair(size=2 * MIB)
+    prompt = text(1, 8)
+    assert writer.store(prompt)
+    puller.set(hold=True)
+    reply = begin_pull(reader, source, prompt, tokens_per_s=8 * CHUNK / 2)
+    puller.wait_until_held()
+    source.process.send_signal(signal.SIGSTOP)
+    puller.set()
+    assert finish_pull(reader, prompt, reply) == 0
+    assert puller.pulls().fetches.late_reads == 1
+    assert reader.store(filling := text(2, 30))  # more than fits
+    source.process.send_signal(signal.SIGCONT)
+    wait_until(lambda: not puller.pulls().read_queue_bytes, 30)
+    assert reader.hit(prompt) == 0
+    assert 0 < reader.hit(filling) < 30
+    assert reader.load(filling, stop=reader.hit(filling))
+    assert reader.clients[0].clear()
+    assert puller.status().used_bytes == 0
+    pull_at_last(reader, source, prompt)
+
+
+def test_a_source_that_stays_frozen_frees_the_slots_and_delays_nobody_again(pair):
+    source, writer, puller, reader = pair
+    used = puller.status().used_bytes
+    assert writer.store(text(1))
+    puller.set(hold=True)
+    reply = begin_pull(reader, source, text(1))
+    puller.wait_until_held()
+    source.process.send_signal(signal.SIGSTOP)
+    puller.set()
+    assert finish_pull(reader, text(1), reply) == 0
+    assert (puller.pulls().counters.failed_reads, puller.status().used_bytes) == (1, used)
+    assert begin_pull(reader, source, text(1)) == p.Found(0, 0)
+    puller.process.terminate()
+    assert puller.process.wait(30) == 0
+    source.process.send_signal(signal.SIGCONT)
+
+
+def test_a_source_that_is_killed_is_a_miss_and_serves_again_after_a_restart(pair):
+    source, writer, puller, reader = pair
+    assert writer.store(text(1))
+    puller.set(hold=True)
+    reply = begin_pull(reader, source, text(1))
+    puller.wait_until_held()
+    source.kill()
+    puller.set()
+    assert finish_pull(reader, text(1), reply) == 0
+    source.start()
+    wait_until(lambda: writer.store(text(2)) and writer.hit(text(2)), 30)
+    pull_at_last(reader, source, text(2))
+    assert pull(reader, source, text(1)) == 0
+
+
+def test_a_slow_link_is_measured_and_then_used_only_where_it_is_sooner(start_pair, network):
+    source, writer, puller, reader = start_pair(is_measured=False)
+    network.limit(puller, MIB)
+    prompt = text(1, 32)
+    assert writer.store(prompt)
+    quick = 32 * CHUNK / 0.5  # tokens a second; the link needs over a second
+    assert pull(reader, source, prompt, tokens_per_s=quick) == 0
+    assert 0 < wait_until(lambda: puller.pulls().read_bytes_per_second, 30) < 1.5 * MIB
+    assert begin_pull(reader, source, prompt, tokens_per_s=quick) == p.Found(0, 0)
+    assert puller.pulls().fetches == p.FetchCounters(declined_fetches=2)
+    assert source.pulls().counters.served_bytes == 0
+    assert pull(reader, source, prompt) == 32
+
+    network.limit(puller, None)
+    later = text(2, 32)
+    assert writer.store(later)
+    wait_until(lambda: pull(reader, source, later, tokens_per_s=quick) == 32, 60)
+
+
+def test_a_reset_at_either_end_voids_a_pull_under_way(pair):
+    source, writer, puller, reader = pair
+    for seed, engine in enumerate((writer, reader)):
+        assert writer.store(text(seed + 10))
+        pull_at_last(reader, source, text(seed + 10))
+        prompt = text(seed)
+        assert writer.store(prompt)
+        puller.set(hold=True)
+        reply = begin_pull(reader, source, prompt)
+        puller.wait_until_held()
+        assert engine.clients[0].clear()
+        puller.set()
+        wait_until(lambda: not puller.pulls().read_queue_bytes)
+        assert finish_pull(reader, prompt, reply) == 0
+    assert puller.status().used_bytes == 0
+
+
+def test_the_source_keeps_what_is_being_read_however_much_it_stores(pair):
+    source, writer, puller, reader = pair
+    prompt = text(1, 8)
+    assert writer.store(prompt)
+    puller.set(hold=True)
+    reply = begin_pull(reader, source, prompt)
+    puller.wait_until_held()
+    for seed in range(2, 10):
+        assert writer.store(text(2 * seed, 40))
+    assert source.status().counters.evicted_chunks
+    puller.set()
+    assert finish_pull(reader, prompt, reply) == 8
+    assert load(writer, prompt, 8)

@@ -1,0 +1,1 @@
+"""Pulls of KV from the tiers of other nodes."""
