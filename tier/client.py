@@ -4,7 +4,10 @@ import contextlib
 import logging
 import threading
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -27,7 +30,7 @@ BATCH_BYTES = 128 << 20  # under one lease, unless a single chunk is larger
 _T = TypeVar("_T")
 
 
-class ChunkBlocks(NamedTuple):
+class ChunkBlocks(msgspec.Struct, frozen=True, gc=False):
     """One chunk, and for some of its groups the engine's blocks: `Namespace.pages` of them."""
 
     hash: bytes
@@ -113,18 +116,21 @@ class Client:
         self, parent: bytes | None, chunks: Sequence[ChunkBlocks], contents: Sequence[p.Content]
     ) -> bool:
         """Store the chunks after `parent` that the tier lacks and can fit. False on a failure."""
-        for start, stop in self._batches(chunks):
-            before = chunks[start - 1].hash if start else parent
-            batch = chunks[start:stop]
-            request = p.PrepareStore(before, _keys(batch), list(contents[start:stop]))
+        keys = _keys(chunks)
+        for part in self._batches(keys):
+            before, batch = keys[part.start - 1].hash if part.start else parent, chunks[part]
+            request = p.PrepareStore(before, keys[part], list(contents[part]))
             if not self._use(lambda link: self._store(link, request, batch)):  # noqa: B023
                 return False
         return True
 
     def retrieve(self, chunks: Sequence[ChunkBlocks]) -> bool:
         """Load the chunks, and return whether it worked. If not, the blocks may hold anything."""
-        batches = (chunks[start:stop] for start, stop in self._batches(chunks))
-        return all(self._use(lambda link: self._retrieve(link, each)) for each in batches)  # noqa: B023
+        keys = _keys(chunks)
+        return all(
+            self._use(partial(self._retrieve, keys=keys[part], chunks=chunks[part]))
+            for part in self._batches(keys)
+        )
 
     def clear(self) -> bool:
         """Empty the namespace, for all who share it: now, or else before its next use from here."""
@@ -147,10 +153,10 @@ class Client:
         data = link.transport.put(_transfers(chunks, link.connection.ask(request, p.Prepared)))
         return link.connection.exchange(p.Commit(), data, sum(map(len, data)))[0] == p.Done()
 
-    def _retrieve(self, link: _Link, chunks: Sequence[ChunkBlocks]) -> bool:
+    def _retrieve(self, link: _Link, keys: list[p.Key], chunks: Sequence[ChunkBlocks]) -> bool:
         assert link.transport
-        size = 0 if link.transport.mapping_id else sum(map(self._size_of, chunks))
-        reply, data = link.connection.exchange(p.PrepareRetrieve(_keys(chunks)), (), size)
+        size = 0 if link.transport.mapping_id else sum(self._sizes_of(keys))
+        reply, data = link.connection.exchange(p.PrepareRetrieve(keys), (), size)
         if not isinstance(reply, p.Prepared) or None in reply.slots:
             return False
         link.transport.get(_transfers(chunks, reply), data)
@@ -160,18 +166,17 @@ class Client:
         self._is_clear_unsafe &= not link.connection.ask(p.Ping(), p.Done).ok
         return True
 
-    def _size_of(self, chunk: ChunkBlocks) -> int:
-        return sum([self._sizes[group] for group in chunk.blocks])
+    def _sizes_of(self, keys: list[p.Key]) -> Iterator[int]:
+        groups = [key.groups for key in keys]
+        sizes = {each: sum([self._sizes[group] for group in each]) for each in set(groups)}
+        return map(sizes.__getitem__, groups)
 
-    def _batches(self, chunks: Sequence[ChunkBlocks]) -> Iterator[tuple[int, int]]:
-        start = total = 0
-        for number, size in enumerate(map(self._size_of, chunks)):
-            if total and total + size > BATCH_BYTES:
-                yield start, number
-                start, total = number, 0
-            total += size
-        if chunks:
-            yield start, len(chunks)
+    def _batches(self, keys: list[p.Key]) -> Iterator[slice]:
+        start, totals = 0, list(accumulate(self._sizes_of(keys), initial=0))
+        while start < len(keys):
+            stop = max(start + 1, bisect_right(totals, totals[start] + BATCH_BYTES) - 1)
+            yield slice(start, stop)
+            start = stop
 
     def _use(self, work: Callable[[_Link], _T]) -> _T | None:
         with self._lock:
@@ -251,7 +256,9 @@ def _keys(chunks: Sequence[ChunkBlocks]) -> list[p.Key]:
 
 
 def _transfers(chunks: Sequence[ChunkBlocks], prepared: p.Prepared) -> list[Transfer]:
-    parts = [part for chunk in chunks for part in chunk.blocks.items()]
-    if len(parts) != len(prepared.slots):
-        raise TierError(f"{len(prepared.slots)} slots came for {len(parts)} parts")
-    return [Transfer(*part, slot) for part, slot in zip(parts, prepared.slots, strict=True) if slot]
+    groups = [group for chunk in chunks for group in chunk.blocks]
+    if len(groups) != len(prepared.slots):
+        raise TierError(f"{len(prepared.slots)} slots came for {len(groups)} parts")
+    blocks = [each for chunk in chunks for each in chunk.blocks.values()]
+    parts = zip(groups, blocks, prepared.slots, strict=True)
+    return [Transfer(group, ids, slot) for group, ids, slot in parts if slot]

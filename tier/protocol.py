@@ -30,14 +30,14 @@ class TierError(Exception):
     """The tier cannot be reached, or has refused."""
 
 
-class Key(Struct, frozen=True, array_like=True):
+class Key(Struct, frozen=True, array_like=True, gc=False):
     """Names parts of one chunk, in the namespace and for the rank that the client registered."""
 
     hash: Hash
     groups: Annotated[tuple[Annotated[int, Meta(ge=0)], ...], Meta(max_length=MAX_GROUPS)]
 
 
-class Content(Struct, frozen=True, array_like=True):
+class Content(Struct, frozen=True, array_like=True, gc=False):
     """The tokens and keys that a chunk's KV events carry."""
 
     tokens: bytes  # with the lookahead; 32 bits each, in this machine's order
@@ -46,8 +46,8 @@ class Content(Struct, frozen=True, array_like=True):
 
     def __post_init__(self) -> None:
         """Limit the keys, which lie outside the pool. msgspec crashes on `max_length` here."""
-        keys = self.lora_name, self.extra_keys
-        if any(keys) and len(repr(keys)) > MAX_KEY_CHARS:
+        has_keys = self.lora_name or self.extra_keys
+        if has_keys and len(repr((self.lora_name, self.extra_keys))) > MAX_KEY_CHARS:
             raise ValueError(f"a chunk's keys are over {MAX_KEY_CHARS} characters")
 
 

@@ -31,7 +31,7 @@ from .source import OpenLevel, OpenPeers
 log = logging.getLogger(__name__)
 
 TICK_S = 0.1
-FULL_COLLECTION_EVERY = 100_000  # middle ones; over a disk's chunks, each stalls for seconds
+FULL_COLLECTION_EVERY = 100_000  # middle ones; over a million chunks, each stalls for seconds
 REPLY_QUEUE = 16  # a client has one request under way; one that does not read gets no more
 
 
@@ -85,7 +85,7 @@ class Server:
             disk = self._open_disk(self._pool.memory, self._announcer) if self._open_disk else None
             if disk:
                 self._poller.register(disk.descriptor, zmq.POLLIN)
-                gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_EVERY)
+            gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_EVERY)
             self._service = Service(
                 self._pool.memory,
                 self._announcer,
