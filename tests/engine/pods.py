@@ -120,12 +120,19 @@ class EnginePod:
         finally:
             os.kill(target, signal.SIGCONT)
 
-    def _engine_pid(self):
+    def pids(self):
+        found = []
         for process in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
-                is_own = os.getpgid(int(process.name)) == self._process.pid
-                if is_own and b"EngineCore" in (process / "cmdline").read_bytes():
-                    return int(process.name)
+                if os.getpgid(int(process.name)) == self._process.pid:
+                    found.append(int(process.name))
+        return found
+
+    def _engine_pid(self):
+        for pid in self.pids():
+            with contextlib.suppress(OSError):
+                if b"EngineCore" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    return pid
         raise AssertionError("the pod has no engine process")
 
     def kill(self):
