@@ -162,7 +162,8 @@ def rows(rounds: int) -> Iterator[Row]:
                 if shape is LARGE:
                     yield rate(f"memcpy: {what}", got["ours"], got["memcpy"], must=0.7)
                 yield rate(f"LMCache: {what}", got["ours"], got["theirs"], must=must)
-                yield rate(f"LMCache: {what}, ours block by block", got["by blocks"], got["theirs"])
+                by_blocks = f"LMCache: {what}, ours block by block"
+                yield rate(by_blocks, got["by blocks"], got["theirs"], must=2)
         runs = {
             "ours": kvfold(MANY).lookups,
             "theirs": partial(lmcache, "lookups", MANY),
@@ -175,6 +176,6 @@ def rows(rounds: int) -> Iterator[Row]:
     yield Row(label, asked["ours"], asked["theirs"], must=0.2)
     yield Row(f"{label}, with our hashing", hashed["ours"], hashed["theirs"])
     yield Row(f"{label}, ours over TCP too", asked["tcp"], asked["theirs"])
-    yield Row(f"{label}, ours block by block", asked["by blocks"], asked["theirs"])
+    yield Row(f"{label}, ours block by block", asked["by blocks"], asked["theirs"], must=0.2)
     for verb, got in zip(("stored", "retrieved"), inline, strict=True):
         yield rate(f"inline, over TCP: GB/s {verb}, {MANY}", got["ours"])
