@@ -30,4 +30,5 @@ models:
   smol:
     tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct
 
-medium_weights: {GPU: 1.0, CPU: 0.8, STORAGE: 0.3, UNKNOWN: 0.3}
+# Set a weight only to overrule what a cache tier measures.
+# medium_weights: {GPU: 1.0, CPU: 0.8, STORAGE: 0.3, UNKNOWN: 0.3}

@@ -10,6 +10,7 @@ from kvfold.cext.cost.prefixes cimport Prefixes
 
 cdef struct Terms:
     double cached, loading, load_start, load_end
+    long turnover  # in steps
     bint is_timed  # the loading comes from measured rates
     double backlog, prefill, recompute, sharing, memory, total
 
@@ -106,12 +107,26 @@ cdef class Costs:
             count += 2 * self._at[i].cached > hit
         return count
 
+    def turnover_gap(self, double hit, double now):
+        """By how much the turnover of all those exceeds another's, even with a copy of the hit."""
+        cdef Py_ssize_t i
+        cdef TargetLoad target
+        cdef double caching = INFINITY, other = INFINITY
+        for i in range(len(self.targets)):
+            target = <TargetLoad>self.targets[i]
+            if 2 * self._at[i].cached > hit:
+                caching = min(caching, target.turnover(now, 0))
+            elif target._capacity:
+                other = min(other, target.turnover(now, hit))
+        return caching - other if max(caching, other) < INFINITY else 0.0
+
     def compute(self, constants, double length, double hot, double discount, double typical, now):
         """Fill in the terms. Copying the first `hot` tokens to another pod gets the `discount`."""
         cdef double recompute_weight = constants.RECOMPUTE_WEIGHT, time = now
         cdef double min_loss = constants.MIN_LOSS * self._most_cached
         cdef double stall = constants.STALL_WEIGHT, decode = constants.DECODE_WEIGHT
         cdef double short_backlog = constants.SHORT_BACKLOG, copy_work = constants.COPY_WORK
+        cdef double turnover_step = constants.TURNOVER_STEP
         cdef double attention = constants.ATTENTION_TOKENS
         cdef double beyond_hot = work_of(hot, length, attention), own, copying, lost, least_lost
         cdef double least = work_of(self._most_cached, length, attention), hot_share
@@ -122,6 +137,7 @@ cdef class Costs:
         for i in range(len(self.targets)):
             target, at = <TargetLoad>self.targets[i], &self._at[i]
             load = target.totals(time, typical)
+            at.turnover = <long>(target.turnover(time, 0) / turnover_step)
             at.backlog, at.prefill = load.backlog, work_of(at.cached, length, attention)
             own = min(at.prefill, beyond_hot)
             copying = discount * (at.prefill - own)
@@ -165,15 +181,23 @@ cdef class Costs:
         return at.backlog, at.prefill, at.recompute, at.sharing, at.memory
 
     def cheapest(self, dict planned not None):
-        """The cheapest place, counting `planned` work. Ties go to the least recently used."""
+        """The cheapest place, counting `planned` work.
+
+        Ties go to the lowest turnover, and then to the least recently used.
+        """
         cdef Py_ssize_t i, best = 0
         cdef double total, least = INFINITY
         cdef long turn, first_turn = 0
+        cdef bint is_better
         for i in range(len(self.targets)):
             total, turn = self._at[i].total, (<TargetLoad>self.targets[i]).last_assigned
             if planned:
                 total += planned.get(self.targets[i], 0.0)
-            if total < least or (total == least and turn < first_turn):
+            if total == least and self._at[i].turnover != self._at[best].turnover:
+                is_better = self._at[i].turnover < self._at[best].turnover
+            else:
+                is_better = total < least or (total == least and turn < first_turn)
+            if is_better:
                 best, least, first_turn = i, total, turn
         return best
 

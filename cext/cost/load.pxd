@@ -32,10 +32,12 @@ cdef class TargetLoad:
     cdef double _ended_at  # of the last request, or the start of the first since it was idle
     cdef double _timed_s, _timed_at  # the busy time behind `speed`, and its end
     cdef double _backlog, _since
+    cdef double _new_tokens, _new_at, _turnover_s  # that recent requests added to its cache
     cdef long _peak  # of `in_flight` and `shared_requests`, since the last reading
 
     cdef double backlog_at(self, double now) noexcept
     cdef Totals totals(self, double now, double typical_tokens) noexcept
     cdef double missing_tokens(self, Prefixes prefixes, long length, double now) except -1
+    cdef double turnover(self, double now, double more) noexcept
     cdef double work_since_end(self, double now) noexcept
     cdef bint _has_only_ours(self) noexcept

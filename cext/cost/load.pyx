@@ -4,6 +4,7 @@ Prefill is measured in *work*: tokens, each costing more the more tokens come be
 """
 
 cimport cython
+from libc.math cimport exp
 
 from kvfold.cext.cost.prefixes cimport Prefixes, Prompts
 
@@ -25,6 +26,7 @@ cdef class TargetLoad:
         self.prefixes, self.prefills, self.last_assigned = {}, [], -1
         self.speed, self._timed_s = constants.FIRST_SPEED, constants.FIRST_TIMED_S
         self._constants, self.prompts, self._scale = constants, Prompts(), 1.0
+        self._turnover_s = constants.TURNOVER_S
 
     def __repr__(self):
         return f"Target({self.name!r}, {self.dp_rank})"
@@ -76,6 +78,17 @@ cdef class TargetLoad:
         if self._scale * length <= free:
             return 0.0
         return max(0.0, self._scale * self.prompts.unshared(prefixes, length) - max(0.0, free))
+
+    def add_to_cache(self, double tokens, double now):
+        self._new_tokens *= exp(min(0.0, self._new_at - now) / self._turnover_s)
+        self._new_tokens, self._new_at = self._new_tokens + tokens, now
+
+    cdef double turnover(self, double now, double more) noexcept:
+        """The share of its cache that recent requests, and `more` tokens, replace; 0 if unknown."""
+        if not self._capacity:
+            return 0.0
+        cdef double recent = self._new_tokens * exp(min(0.0, self._new_at - now) / self._turnover_s)
+        return (recent + more) / self._capacity
 
     cdef double work_since_end(self, double now) noexcept:
         """The time for which no request has made room, in work; 0 if others' could have."""

@@ -50,7 +50,7 @@ def reported_tier(
     return Endpoints(found["events"], found.get("replay")) if "events" in found else None
 
 
-def reported_rates(samples: list[Sample], url: str, node: str | None = None) -> TierRates | None:
+def reported_rates(samples: list[Sample]) -> TierRates | None:
     """The rates of the pod's tier, and where other tiers pull from it.
 
     That may be any host: the gateway never connects to it, and a tier does so only if its own
@@ -65,11 +65,8 @@ def reported_rates(samples: list[Sample], url: str, node: str | None = None) -> 
         for each in of_rates
         if each.value >= 1 and (medium := each.labels.get("medium"))
     }
-    address = None
-    for socket, host, port in _ports(samples):
-        if socket == "pull":
-            is_any = host in addresses.WILDCARDS
-            address = addresses.join(node or urlsplit(url).hostname or "" if is_any else host, port)
+    pulls = (addresses.join(host, at) for socket, host, at in _ports(samples) if socket == "pull")
+    address = next(pulls, None)
     return TierRates(rates, of_rates[0].labels.get("tier_namespace", ""), address)
 
 

@@ -161,7 +161,7 @@ class Pod:
     def learn_tier(self, page: bytes) -> None:
         """Read its tier from its /metrics, and follow that unless the settings name one."""
         samples = tier_samples(page)
-        rates = reported_rates(samples, self.address.url, self.node)
+        rates = reported_rates(samples)
         for engine in self.engines.values():
             engine.tier = rates
         if self.config.tier or self._is_closed:

@@ -20,6 +20,12 @@ RECENT_PROMPTS = 1024  # among which branches are counted
 BRANCHES_PER_COPY = 8  # so many new conversations on a prefix pay for one copy in full
 PAID_DISCOUNT = 1.01  # just over all of it, so that among idle pods the copy is made
 
+# Turnover: the share of a cache that recent requests have replaced.
+TURNOVER_S = 3.0  # in which a request's part in it falls to 1/e
+TURNOVER_STEP = 0.02  # a smaller difference breaks no tie
+TURNOVER_GAP = 0.1  # from here on, new conversations take a copy of their prefix elsewhere
+MIN_BRANCHES = 2  # that show a prefix to be one on which conversations start
+
 # Pulls between nodes.
 MIN_PULL_TOKENS = 256  # a shorter gain is not worth the round trips
 

@@ -129,7 +129,7 @@ class CostModel:
         costs = Costs(targets, lookup.prefixes, lookup.hits, lookup.timed)
         if sticky := self._sticky_target(lookup, costs):
             costs.assume_cached(sticky, constants.AFFINITY_SHARE * lookup.prompt_tokens)
-        hot, discount = self._hot_prefix(lookup, costs)
+        hot, discount = self._hot_prefix(lookup, costs, now)
         length = max(lookup.prompt_tokens, 1)
         costs.compute(constants, length, hot, discount, self._typical_tokens, now)
         return costs
@@ -144,11 +144,14 @@ class CostModel:
         sticky = hashed_target(name, targets) if costs.lacks_events else None
         return sticky if sticky and sticky.cache is None else None
 
-    def _hot_prefix(self, lookup: Lookup, costs: Costs) -> tuple[float, float]:
+    def _hot_prefix(self, lookup: Lookup, costs: Costs, now: float) -> tuple[float, float]:
         """How much of the prompt is worth copying to another pod, and at what discount."""
         hit = lookup.longest_hit
-        paid_for = self._branches.count(lookup.prefixes, hit) // constants.BRANCHES_PER_COPY
-        if paid_for and paid_for >= costs.count_caching(hit):
+        branches = self._branches.count(lookup.prefixes, hit)
+        if branches >= constants.MIN_BRANCHES and (
+            branches // constants.BRANCHES_PER_COPY >= max(1, costs.count_caching(hit))
+            or costs.turnover_gap(hit, now) > constants.TURNOVER_GAP
+        ):
             return hit, constants.PAID_DISCOUNT
         shared = lookup.prefixes.shared(self.unfinished, constants.HOT_REQUESTS + 1)
         return shared, constants.COPY_DISCOUNT

@@ -276,6 +276,7 @@ class Scheduler:
         request._prefill = target.start(prefixes, length, work, now, is_watched=watched)
         request.gpu_hit = request.gpu_hit_tokens(target)
         prefixes.add_to(target.prefixes, request.gpu_hit)
+        target.add_to_cache(length - request.gpu_hit, now)
         self._cost_model.note_assignment(request, target)
         target.last_assigned = next(_ASSIGNMENTS)
         if request.claim:

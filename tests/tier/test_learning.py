@@ -80,7 +80,7 @@ def test_only_a_pod_that_uses_the_tier_gets_its_hits(connect, start_gateway, sta
 def test_a_pod_s_metrics_give_the_rate_at_which_it_loads(connect, a):
     def rates():
         samples = tier_samples(httpx.get(f"{a.url}/metrics", trust_env=False).content)
-        return reported_rates(samples, a.url)
+        return reported_rates(samples)
 
     workers, prompt = connect(a), text(1, chunks=10)
     assert workers.store(prompt)

@@ -72,17 +72,14 @@ def rates_page(host="10.1.2.3", rate="2.5e+06"):
     return tier_samples(page("0.0.0.0") + "\n".join(lines).encode())
 
 
-@pytest.mark.parametrize(
-    ("host", "node", "address"),
-    [("10.1.2.3", None, "10.1.2.3"), ("*", None, "pod"), ("::", "fd00::9", "[fd00::9]")],
-)
-def test_rates_and_a_port_for_pulls_on_any_host(host, node, address):
+@pytest.mark.parametrize(("host", "address"), [("10.1.2.3", "10.1.2.3"), ("fd00::9", "[fd00::9]")])
+def test_rates_and_a_port_for_pulls_on_any_host(host, address):
     rates = {"CPU": (2.5e6, 0.0), "STORAGE": (900.5, 1e-5)}
     samples, url = rates_page(host), "http://pod:8000"
-    assert reported_rates(samples, url, node) == (rates, "ab", f"{address}:5700")
+    assert reported_rates(samples) == (rates, "ab", f"{address}:5700")
     assert reported_tier(samples, url, OWN) == ("tcp://pod:5600", "tcp://pod:5601")
 
 
 @pytest.mark.parametrize("rate", ["0.0", "1e-320", "1e+999", "NaN", "+Inf", "-5.0"])
 def test_what_is_no_rate_counts_as_not_measured(rate):
-    assert list(reported_rates(rates_page(rate=rate), "http://pod:8000").by_medium) == ["STORAGE"]
+    assert list(reported_rates(rates_page(rate=rate)).by_medium) == ["STORAGE"]

@@ -211,6 +211,43 @@ def test_chats_on_one_system_prompt_share_the_pods_and_later_turns_stay_put(
     assert min(Counter(homes.values())[target] for target in targets) >= 40
 
 
+@pytest.mark.parametrize(
+    ("capacity", "other_tokens", "pause_s", "chats", "moves"),
+    [
+        (50_000, 10_000, 0, 3, True),
+        (50_000, 0, 0, 3, False),  # the prefix itself is no reason
+        (50_000, 10_000, 0, 2, False),
+        (50_000, 10_000, 4, 3, False),
+        (500_000, 10_000, 0, 3, False),
+        (None, 10_000, 0, 3, False),
+    ],
+)
+def test_a_new_chat_leaves_a_pod_whose_cache_turns_over_faster(
+    scheduler, targets, capacity, other_tokens, pause_s, chats, moves
+):
+    for target in targets:
+        observe(target, Load(0, 0, 0.0, capacity), 0.0)
+    for number in range(chats):
+        scheduler.finish(first := serve(send(scheduler, targets, chat(number, 0)), scheduler), 0.0)
+    (home := first.assigned.target).add_to_cache(other_tokens, 0.0)
+    new, old = (
+        candidates(scheduler, targets, [Prompt(each)], pause_s)[0].target
+        for each in (chat(chats, 0), chat(0, 1))
+    )
+    assert (new is not home, old is home) == (moves, True)
+
+
+def test_a_tie_goes_to_the_pod_whose_cache_turns_over_least(scheduler, targets):
+    for target, recent in zip(targets, (9000, 3000, 900, 0), strict=True):
+        observe(target, Load(0, 0, 0.0, 100_000), 0.0)
+        target.add_to_cache(recent, 0.0)
+    names = []
+    for number in range(4):
+        scheduler.finish(request := send(scheduler, targets, [number] * 20), 0.0)
+        names.append(request.assigned.target.name)
+    assert names == list("cdcd")
+
+
 def test_two_chats_on_one_system_prompt_each_go_home(scheduler, targets):
     for turn in range(20):
         for number, home in enumerate(targets[:2]):
