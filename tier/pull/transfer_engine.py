@@ -12,7 +12,7 @@ from ...config import addresses
 from ..protocol import TierError
 from .settings import Host
 
-MAX_IN_FLIGHT = 64  # copies of one read; over TCP, it fails those past 1,024 for one peer
+MAX_IN_FLIGHT = 16  # copies of one read; over TCP, those to a frozen peer time out four at a time
 MIN_POLL_S, MAX_POLL_S = 0.0001, 0.01
 DEFAULTS = {
     "MC_LOG_LEVEL": "ERROR",

@@ -17,6 +17,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
+from ...decoder.tier_rates import PULL_FIELD
 from ..layout import Namespace
 from ..planner import MambaState, Planner, Progress, blocks_in
 from ..rates import Prefill
@@ -26,7 +27,6 @@ from .faults import suppress_and_log
 from .messages import Plan
 
 MAX_PINNED = 0.5  # of the engine's blocks; past it stores wait, so that a slow tier stalls nothing
-PULL_FROM = "kvfold_pull_from"  # in a request's kv_transfer_params
 _ADDRESS = re.compile(r"[0-9A-Fa-f.:\[\]]{1,47}:[0-9]{1,5}")
 
 
@@ -166,5 +166,5 @@ class SchedulerSide:
 def _source_of(request: Request) -> str | None:
     """Return the IP:PORT that the request names. Any client can, so the tier checks it too."""
     params = request.kv_transfer_params
-    source = params.get(PULL_FROM) if isinstance(params, dict) else None
+    source = params.get(PULL_FIELD) if isinstance(params, dict) else None
     return source if isinstance(source, str) and _ADDRESS.fullmatch(source) else None

@@ -72,6 +72,7 @@ def test_a_source_that_stays_frozen_frees_the_slots_and_delays_nobody_again(pair
     assert finish_pull(reader, text(1), reply) == 0
     assert (puller.pulls().counters.failed_reads, puller.status().used_bytes) == (1, used)
     assert begin_pull(reader, source, text(1)) == p.Found(0, 0)
+    reader.close()
     puller.process.terminate()
     assert puller.process.wait(30) == 0
     source.process.send_signal(signal.SIGCONT)
