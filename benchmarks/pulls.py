@@ -20,20 +20,21 @@ from benchmarks.evicted import KEEP_FREED_MEMORY, interval_of_median
 from benchmarks.measure import Row, WrongAnswer, interleaved
 from tests.inference.nodes import Node, pulling_from, two_nodes
 from tests.inference.pods import BLOCK, ask, new_prompt
+from tests.servers import wait_until
 
 TOKENS = 1000
 HIT = (TOKENS - 1) // BLOCK * BLOCK
 FAST_ROUNDS = 4
 
 
-def first_token_ms(source: Node, puller: Node, hit: int | None, *, is_named: bool) -> float:
+def first_token_ms(source: Node, puller: Node, hit: int, *, is_named: bool) -> float:
     """Both kinds of prompt are computed by the source first, so that all else is equal."""
     prompt, fields = new_prompt(TOKENS), pulling_from(source.tier.name) if is_named else {}
     ask(source.pod, prompt, max_tokens=1)
     start = time.perf_counter()
     cached = ask(puller.pod, prompt, max_tokens=1, **fields).cached
     elapsed = time.perf_counter() - start
-    if hit not in (None, cached):
+    if cached != hit:
         raise WrongAnswer(f"the pod had {cached} tokens cached, and should have had {hit}")
     return 1000 * elapsed
 
@@ -49,11 +50,15 @@ def run(rounds: int, link_bytes_per_s: float, folder: Path) -> list[Row]:
             named, alone = partial(measure, hit, is_named=True), partial(measure, 0, is_named=False)
             return list(interleaved(rounds, {"named": named, "alone": alone}).values())
 
+        def is_measured_again(least: float) -> bool:
+            ask(puller.pod, new_prompt(2 * BLOCK), max_tokens=1, **pulling_from(source.tier.name))
+            return puller.tier.pulls().read_bytes_per_second > least
+
         measure(0, is_named=False)  # a pod's first request is slower
         puller.tier.network.limit(puller.tier, link_bytes_per_s)
         slow = compare(rounds, 0)  # its first round meets a link of unknown speed
         puller.tier.network.limit(puller.tier, None)
-        measure(None, is_named=True)  # which has the link measured again
+        wait_until(partial(is_measured_again, 2 * link_bytes_per_s), 120)
         fast = compare(FAST_ROUNDS, HIT)
     return [
         Row(f"a link of {link_bytes_per_s / 1e6:g} MB/s", *slow, must=1.05),

@@ -71,4 +71,4 @@ tier:
     enabled: false
     peers: []  # the networks of the cluster's pods, such as 10.244.0.0/16
     existingSecret: ""  # with the key `key`; if empty, the chart makes one
-    env: []  # for Mooncake's MC_* variables
+    env: [{name: MC_FORCE_TCP, value: "1"}]  # Mooncake's variables

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import time
 from http.client import HTTPConnection
 
 import pytest
@@ -72,13 +71,13 @@ def test_a_prompt_comes_from_another_node_as_the_gateway_predicts(model, nodes, 
         assert reply.headers["x-kvfold-pod"] == puller.pod.name
         assert reply.json()["kv_transfer_params"] is None
         assert answer == expected if answer.cached == hit else gap(answer, expected) < ROUNDING
-        print(predicted, answer.cached, puller.tier.pulls(), time.time())
         return predicted == answer.cached == hit
 
     assert any(is_pulled_as_predicted() for _ in range(10))
     assert source.tier.pulls().counters.served_bytes >= puller.tier.pulls().counters.read_bytes > 0
 
 
+@pytest.mark.parametrize("model", ["tiny-hybrid"], indirect=True)
 def test_a_bad_source_or_a_corrupt_pull_changes_no_answer(nodes):
     source, puller = nodes
     puller.tier.set(tokens_per_s=1, flip=True)

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 READS_AT_ONCE = 2  # so that a frozen peer holds only some of the threads
 MAX_LOOKUPS = 64  # that wait
-MIN_PAUSE_S, MAX_PAUSE_S = 2.0, 60.0  # between probes; it doubles with each fault
+MIN_PAUSE_S, MAX_PAUSE_S = 2.0, 60.0  # between probes; it doubles until a pull comes in time
 
 
 class Shared(NamedTuple):
@@ -87,8 +87,7 @@ class Peer:
         self.used_at = -math.inf
         self._name, self._link, self._shared = name, link, shared
         self._asks, self._reads = _Queue(shared.askers, 1), _Queue(shared.readers, READS_AT_ONCE)
-        self._probe_at = self._paused_until = -math.inf
-        self._pause_s = MIN_PAUSE_S
+        self._probe_at, self._pause_s = -math.inf, MIN_PAUSE_S
 
     @property
     def is_idle(self) -> bool:
@@ -98,7 +97,8 @@ class Peer:
         """Measure the link afresh, unless it is in use, or was measured or failed only just now."""
 
         def finish(future: Future[tuple[int, float]] | None, now: float) -> None:
-            self.probing_since, self._probe_at = None, now + MIN_PAUSE_S
+            self.probing_since = None
+            self._pause(now)
             if future and self._has_worked(future, now):
                 size, seconds = future.result()
                 self.is_measured = True
@@ -180,6 +180,6 @@ class Peer:
         return False
 
     def _pause(self, now: float) -> None:
-        if now >= self._paused_until:  # faults that come together count once
-            self._probe_at = self._paused_until = now + self._pause_s
+        if now >= self._probe_at:  # faults that come together count once
+            self._probe_at = now + self._pause_s
             self._pause_s = min(2 * self._pause_s, MAX_PAUSE_S)

@@ -74,16 +74,19 @@ class TransferEngine:
         Mooncake's blocking calls will not do: they spin, and go on writing after their timeout.
         """
         in_flight, is_good = deque[int](), True
-        for local, remote, length in copies:
-            if len(in_flight) == MAX_IN_FLIGHT and not (is_good := self._wait(in_flight.popleft())):
-                break
-            # One copy to a batch, since only a batch's first can be polled.
-            batch = self._engine.batch_transfer_async_read(peer, [local], [remote], [length])
-            if not (is_good := bool(batch)):
-                break
-            in_flight.append(batch)
-        for batch in in_flight:
-            is_good &= self._wait(batch)
+        try:
+            for local, remote, length in copies:
+                if len(in_flight) == MAX_IN_FLIGHT:
+                    is_good = self._wait(in_flight.popleft())
+                # One copy to a batch, since only a batch's first can be polled.
+                start = self._engine.batch_transfer_async_read
+                if not (is_good and (batch := start(peer, [local], [remote], [length]))):
+                    is_good = False
+                    break
+                in_flight.append(batch)
+        finally:
+            for batch in in_flight:
+                is_good &= self._wait(batch)
         if not is_good:
             raise TierError(f"a read from its Transfer Engine at {peer} failed")
 
