@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build proto demo lint test test-dashboard test-engine test-tier test-cluster test-install
 .PHONY: test-sanitized fuzz fuzz-api soak limits bench bench-live bench-tier bench-cluster bench-routing
-.PHONY: bench-fairness wheel clean
+.PHONY: bench-fairness bench-pulls wheel clean
 
 build: .venv/.built .venv/.built-for-tests
 
@@ -132,8 +132,11 @@ bench-live: build .engine/.installed .peers/smg/.installed .peers/vllm-router/.i
 bench-fairness: build .engine/.installed
 	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine" $(BIN)/python -m benchmarks.fairness $(ARGS)
 
-bench-tier: build .engine-cpu/.installed .venv/.installed-for-pulls
+bench-tier: build .engine-cpu/.installed
 	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine-cpu" $(BIN)/python -m benchmarks.evicted $(ARGS)
+
+bench-pulls: build .engine-cpu/.installed .venv/.installed-for-pulls
+	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine-cpu" $(BIN)/python -m benchmarks.pulls $(ARGS)
 
 bench-cluster: build .cluster/.installed
 	KVFOLD_TEST_CLUSTER="$(CURDIR)/.cluster" $(BIN)/python -m benchmarks.cluster $(ARGS)

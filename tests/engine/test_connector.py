@@ -260,6 +260,12 @@ def test_the_scheduler_reads_an_adapter_once_and_not_while_it_is_new(with_tier, 
     assert with_tier("adapter_written", folder=str(tmp_path)) == [(NO_LOAD, 0), (LOADED, 1)]
 
 
+def test_a_request_names_its_source_and_a_malformed_one_is_ignored(with_tier):
+    good, bad = ["192.0.2.1:5603", "[2001:db8::1]:5603"], [7, None, [], "", "node:1", "1" * 5000]
+    given = [*({"kvfold_pull_from": each} for each in good + bad), {}]
+    assert with_tier("sources_named", given=given) == good + [None] * (len(bad) + 1)
+
+
 def test_an_image_may_have_a_name_of_any_length(with_tier):
     assert with_tier("image_named", uuid="u" * 17_000) == [NO_LOAD, LOADED, NO_LOAD]
 

@@ -8,17 +8,21 @@ import random
 import sys
 import threading
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import vllm
+from vllm import SamplingParams
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.lora.request import LoRARequest
 
 import kvfold.tier.vllm
 from kvfold.tier import weights
+from kvfold.tier.client import Client
 from kvfold.tier.vllm import adapters, watch
 
+from ..truth import pod as truth_pod
 from ..truth.layouts import Layout, full, mamba
 from ..truth.traffic import Prompt
 from .engine import paged_cache, running_engine, sent, settings_of
@@ -60,6 +64,17 @@ def image_named(tier, uuid):
         prompt = new_prompt([(uuid, 20, 30)])
         other = Prompt(prompt.tokens, images=((uuid + "!", 20, 30),))
         return [loads(pod, each) for each in (prompt, prompt, other)]
+
+
+def sources_named(tier, given):
+    """For each `kv_transfer_params` of a request, the source that the tier is asked to use."""
+    fetch = mock.patch.object(Client, "fetch", autospec=True, side_effect=Client.fetch)
+    with running_pod(tier) as pod, fetch as spy:
+        for params in given:
+            sampling = partial(SamplingParams, extra_args={"kv_transfer_params": params})
+            with mock.patch.object(truth_pod, "SamplingParams", sampling):
+                loads(pod, new_prompt())
+        return [call.args[-1] for call in spy.call_args_list]
 
 
 def broken(tier, path):

@@ -11,6 +11,7 @@ from .faults import (
     image_named,
     newer_release,
     rolled_back,
+    sources_named,
     wake_ups,
     worker_called,
 )
@@ -24,6 +25,7 @@ CALLABLE = (
     image_named,
     newer_release,
     rolled_back,
+    sources_named,
     wake_ups,
     worker_called,
 )
