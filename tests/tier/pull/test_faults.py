@@ -1,12 +1,15 @@
 """Pulls that work, and pulls that go wrong. tests/inference runs these on Mooncake itself too."""
 
+import contextlib
+import random
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 from kvfold.tier import protocol as p
 from tests.servers import wait_until
 from tests.tier.disk.rig import MIB, load
 from tests.tier.pull.rig import begin_pull, finish_pull, pull, pull_at_last
-from tests.tier.rig import CHUNK, PAGE, text
+from tests.tier.rig import CHUNK, PAGE, Engine, namespace, text
 
 PART = 2 * PAGE  # of full attention and of the window; the mamba state has half
 
@@ -142,3 +145,33 @@ def test_the_source_keeps_what_is_being_read_however_much_it_stores(pair):
     puller.set()
     assert finish_pull(reader, prompt, reply) == 8
     assert load(writer, prompt, 8)
+
+
+def test_both_ways_at_once_with_evictions_and_resets_no_wrong_byte_is_served(start_pair):
+    pair = start_pair(size=4 * MIB)
+    assert pair.reader.store(text(98))
+    pull_at_last(pair.writer, pair.puller, text(98))
+
+    def work(seed, own, other):
+        r = random.Random(seed)
+        with contextlib.closing(Engine(own.address, namespace(), timeout_s=15)) as engine:
+            for _ in range(25):
+                prompt = text(2 * r.randrange(8), r.randint(1, 30))
+                if r.random() < 0.4:
+                    engine.store(prompt)
+                elif r.random() < 0.05:
+                    engine.clients[0].clear()
+                elif isinstance(reply := begin_pull(engine, other, prompt), p.Wait):
+                    wait_until(lambda: not engine.clients[0].is_fetching(reply.number))
+                    load(engine, prompt, engine.hit(prompt))  # which checks what it gets
+
+    tiers = pair.source, pair.puller
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4), tiers * 2, tiers[::-1] * 2))
+    for tier, engine in zip(tiers, (pair.writer, pair.reader), strict=True):
+        wait_until(lambda tier=tier: not tier.pulls().read_queue_bytes)
+        counters = tier.pulls().counters
+        assert (counters.failed_reads, counters.corrupt_reads) == (0, 0)
+        assert counters.read_bytes > bytes_of(4)
+        assert engine.clients[0].clear()
+        assert tier.status().used_bytes == 0
