@@ -80,7 +80,8 @@ def test_the_disk_gives_its_share_and_keeps_what_was_pulled(start_pair, tmp_path
 
 
 def test_the_first_request_waits_only_briefly_for_a_source_that_does_not_answer(start_pair):
-    source, _, puller, reader = start_pair(is_measured=False)
+    source, writer, puller, reader = start_pair(is_measured=False)
+    writer.close()
     source.kill()
     assert pull(reader, source, text(1), tokens_per_s=4 * CHUNK / 10) == 0
     assert puller.pulls().fetches == p.FetchCounters(declined_fetches=1)  # given up, unanswered
