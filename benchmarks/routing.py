@@ -59,8 +59,8 @@ ABLATIONS = {
     "second count of the backlog": {"SHORT_BACKLOG": NEVER},
     "wait on a full pod": {"FULL_WEIGHT": 0},
     "copies for busy prefixes": {"HOT_REQUESTS": NEVER},
-    "copies for new conversations": {"MIN_BRANCHES": NEVER},
-    "turnover": {"TURNOVER_GAP": NEVER, "TURNOVER_STEP": NEVER},
+    "copies for new conversations": {"BRANCHES_PER_COPY": NEVER},
+    "turnover": {"SHORT_PROMPT": 0},
 }
 Ratios = dict[str, float]
 

@@ -17,7 +17,7 @@ from kvfold.indexer import PrefixIndex
 from kvfold.router.app.app import create_app
 from kvfold.router.app.server import serving
 from kvfold.tier.metrics import TierCollector
-from kvfold.tier.protocol import Counters, StatusWithDisk
+from kvfold.tier.protocol import Counters, PullStatus, StatusWithDisk
 
 MODULES = ("decoder", "indexer", "config", "cext.fold")
 SETTINGS = (Settings, PodConfig, GroupConfig, ModelConfig, MediumWeights, TenantConfig)
@@ -76,7 +76,8 @@ async def metrics():
         httpx.AsyncClient(trust_env=False) as http,
     ):
         page = (await http.get(f"{url}/metrics")).text
-    page += generate_latest(TierCollector(lambda: StatusWithDisk(0, 0, 0, [], Counters()))).decode()
+    status = StatusWithDisk(0, 0, 0, [], Counters(), PullStatus("", 0))
+    page += generate_latest(TierCollector(lambda: status)).decode()
     return re.findall(r"^# TYPE (.*)", page, re.MULTILINE)
 
 

@@ -127,6 +127,7 @@ cdef class Costs:
         cdef double stall = constants.STALL_WEIGHT, decode = constants.DECODE_WEIGHT
         cdef double short_backlog = constants.SHORT_BACKLOG, copy_work = constants.COPY_WORK
         cdef double turnover_step = constants.TURNOVER_STEP
+        cdef bint is_short = length <= constants.SHORT_PROMPT
         cdef double attention = constants.ATTENTION_TOKENS
         cdef double beyond_hot = work_of(hot, length, attention), own, copying, lost, least_lost
         cdef double least = work_of(self._most_cached, length, attention), hot_share
@@ -137,7 +138,7 @@ cdef class Costs:
         for i in range(len(self.targets)):
             target, at = <TargetLoad>self.targets[i], &self._at[i]
             load = target.totals(time, typical)
-            at.turnover = <long>(target.turnover(time, 0) / turnover_step)
+            at.turnover = <long>(target.turnover(time, 0) / turnover_step) if is_short else 0
             at.backlog, at.prefill = load.backlog, work_of(at.cached, length, attention)
             own = min(at.prefill, beyond_hot)
             copying = discount * (at.prefill - own)

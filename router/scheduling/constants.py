@@ -24,6 +24,7 @@ PAID_DISCOUNT = 1.01  # just over all of it, so that among idle pods the copy is
 TURNOVER_S = 3.0  # in which a request's part in it falls to 1/e
 TURNOVER_STEP = 0.02  # a smaller difference breaks no tie
 TURNOVER_GAP = 0.1  # from here on, new conversations take a copy of their prefix elsewhere
+SHORT_PROMPT = 4096  # tokens; for longer prompts, turnover gained nothing on any trace
 MIN_BRANCHES = 2  # that show a prefix to be one on which conversations start
 
 # Pulls between nodes.

@@ -148,10 +148,12 @@ class CostModel:
         """How much of the prompt is worth copying to another pod, and at what discount."""
         hit = lookup.longest_hit
         branches = self._branches.count(lookup.prefixes, hit)
-        if branches >= constants.MIN_BRANCHES and (
-            branches // constants.BRANCHES_PER_COPY >= max(1, costs.count_caching(hit))
-            or costs.turnover_gap(hit, now) > constants.TURNOVER_GAP
-        ):
+        paid_for = branches // constants.BRANCHES_PER_COPY
+        if paid_for and paid_for >= costs.count_caching(hit):
+            return hit, constants.PAID_DISCOUNT
+        is_short = lookup.prompt_tokens <= constants.SHORT_PROMPT
+        may_move = is_short and branches >= constants.MIN_BRANCHES
+        if may_move and costs.turnover_gap(hit, now) > constants.TURNOVER_GAP:
             return hit, constants.PAID_DISCOUNT
         shared = lookup.prefixes.shared(self.unfinished, constants.HOT_REQUESTS + 1)
         return shared, constants.COPY_DISCOUNT

@@ -237,6 +237,13 @@ def test_a_new_chat_leaves_a_pod_whose_cache_turns_over_faster(
     assert (new is not home, old is home) == (moves, True)
 
 
+def test_turnover_does_not_move_a_long_prompt(scheduler, targets, monkeypatch):
+    monkeypatch.setattr(constants, "SHORT_PROMPT", 4000)
+    test_a_new_chat_leaves_a_pod_whose_cache_turns_over_faster(
+        scheduler, targets, 50_000, 10_000, 0, 3, moves=False
+    )
+
+
 def test_a_tie_goes_to_the_pod_whose_cache_turns_over_least(scheduler, targets):
     for target, recent in zip(targets, (9000, 3000, 900, 0), strict=True):
         observe(target, Load(0, 0, 0.0, 100_000), 0.0)
