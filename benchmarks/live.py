@@ -2,7 +2,7 @@
 
 The pods' worker is the tests' stand-in, which sleeps for each token that it would compute. Each
 round has its own seed and its own order of routers. Each run has a new router and empty caches.
-A failed request gives exit status 1.
+The exit status is 1 if a request fails, or if kvfold is not the fastest over all rounds.
 """
 
 import argparse
@@ -110,6 +110,18 @@ def _report(runs: dict[str, list[Run]]) -> None:
         _print_row(name, (_spread([run[name] for run in each]) for each in figures.values()))
 
 
+def _compare(runs: dict[str, list[Run]]) -> bool:
+    """Print kvfold's mean time to first token over each other's. Return whether it leads them."""
+    means = []
+    for name in [name for name in runs if name != "kvfold"]:
+        pairs = zip(runs["kvfold"], runs[name], strict=True)
+        ratios = [ours.client.ttft_mean / theirs.client.ttft_mean for ours, theirs in pairs]
+        means.append(statistics.geometric_mean(ratios))
+        by_round = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+        print(f"kvfold / {name}: {means[-1]:.2f} as a geometric mean; by round {by_round}")
+    return all(mean < 1 for mean in means)
+
+
 def _spread(values: list[float]) -> str:
     return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
 
@@ -120,7 +132,7 @@ def _print_row(label: str, cells: Iterable[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--chats", type=int, default=36, help="in each run")
     parser.add_argument("--routers", nargs="+", choices=ROUTERS, default=list(ROUTERS))
     options = parser.parse_args()
@@ -145,6 +157,8 @@ def main() -> None:
         f"on {os.cpu_count()} cores; {options.chats} chats; median (range) of {options.rounds}"
     )
     _report(runs)
+    if "kvfold" in runs and not _compare(runs):
+        sys.exit(1)
 
 
 if __name__ == "__main__":
