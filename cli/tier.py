@@ -74,7 +74,7 @@ def serve_tier(
     others = {"key_file": key_file, "socket_mode": int(socket_mode, 8), "lease_s": lease_seconds}
     settings = ServerSettings(_size(size), **named, **others)  # type: ignore[arg-type]
     allow_many_files()
-    peers = open_peers(pull_listen, pull_peers, pull_key_file)
+    peers = open_peers(pull_listen, pull_peers, pull_key_file, key_file)
     server = Server(settings, open_disk(disk, disk_size, disk_writes_per_day, _size), peers)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup

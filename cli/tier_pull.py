@@ -18,15 +18,18 @@ PullListen = Annotated[
     Option(help="Turn pulls between nodes on, and answer peers at this IP:PORT. All use one port."),
 ]
 PullPeers = Annotated[
-    str | None, Option(help="The addresses or networks to pull from, such as 10.0.0.0/24,10.0.1.7.")
+    list[str] | None,
+    Option(help="The addresses or networks to pull from, such as 10.0.0.0/24,10.0.1.7."),
 ]
 PullKeyFile = Annotated[str | None, Option(help="Holds the key that all peers share.")]
 
 
-def open_peers(listen: str | None, peers: str | None, key_file: str | None) -> "OpenPeers | None":
+def open_peers(
+    listen: str | None, peers: list[str] | None, key_file: str | None, engines_key_file: str | None
+) -> "OpenPeers | None":
     """Check the flags, and that Mooncake can be loaded."""
     if listen is None:
-        if peers is not None or key_file is not None:
+        if peers or key_file is not None:
             raise ConfigError("--pull-peers and --pull-key-file need --pull-listen")
         return None
     from ..tier.access import HOW_TO_MAKE, read_key
@@ -36,20 +39,22 @@ def open_peers(listen: str | None, peers: str | None, key_file: str | None) -> "
     from ..tier.pull.settings import PullSettings, parse_address
 
     try:
-        host, port = parse_address(listen)
+        host, port = parse_address(listen.removeprefix("tcp://"))
     except ValueError:
         why = f"{listen!r} is not IP:PORT, with the address at which peers reach this tier"
         raise BadParameter(why, param_hint="'--pull-listen'") from None
-    if peers is None:
+    if not peers:
         raise ConfigError("--pull-listen needs --pull-peers, such as --pull-peers 10.0.0.0/24")
     try:
-        networks = tuple(ipaddress.ip_network(each.strip()) for each in peers.split(","))
+        networks = tuple(ipaddress.ip_network(each.strip()) for each in ",".join(peers).split(","))
     except ValueError as error:
         raise BadParameter(str(error), param_hint="'--pull-peers'") from None
     if key_file is None:
         raise ConfigError(f"--pull-listen needs --pull-key-file; {HOW_TO_MAKE}")
     try:
         key = read_key(key_file, "--pull-key-file")
+        if engines_key_file and key.is_same_as(read_key(engines_key_file, "--key-file")):
+            raise TierError("--pull-key-file needs a key of its own, or every peer could store")
         transfer_engine.load()
     except TierError as error:
         raise ConfigError(str(error)) from None

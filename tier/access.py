@@ -21,6 +21,9 @@ class SharedKey:
     def __init__(self, secret: bytes) -> None:
         self._server, self._client = (_pair(role + secret) for role in (b"server", b"client"))
 
+    def is_same_as(self, other: "SharedKey") -> bool:
+        return self._client == other._client
+
     def present(self, socket: "zmq.Socket[bytes]") -> None:
         """Set the keys on a client's socket. Call it before the socket connects."""
         socket.curve_publickey, socket.curve_secretkey = self._client

@@ -135,7 +135,7 @@ class PeerFound(_Message):
     chunks: list[tuple[bytes, Content]]  # the leading ones, with a byte for each part: 1 if ready
 
 
-class Lent(_Message):
+class Leased(_Message):
     """Where a peer's Transfer Engine can read the parts."""
 
     port: int
@@ -285,7 +285,7 @@ Request = (
 )
 PeerRequest = PeerLookup | PeerRetrieve | Commit
 Reply = (Registered | Found | Wait | Prepared | Done | Refused | Status | StatusWithDisk) | (
-    PeerFound | Lent | Checksum
+    PeerFound | Leased | Checksum
 )
 _ENVELOPES = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
 _REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)

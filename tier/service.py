@@ -94,7 +94,10 @@ class Service:
             if session.mapping_id is None and now >= session.last_seen + CLIENT_TIMEOUT_S:
                 self._drop(peer)
         used = {session.cache for session in self._sessions.values()}
-        self._caches = {k: s for k, s in self._caches.items() if s.chunks or s in used}
+        for digest, cache in list(self._caches.items()):
+            if not (cache.chunks or cache in used):
+                self._fetcher.clear(cache)  # or a peer could fill it, out of any reset's reach
+                del self._caches[digest]
         if self._watch:
             self._watch.on_time(used, now)
 

@@ -71,4 +71,5 @@ tier:
     enabled: false
     peers: []  # the networks of the cluster's pods, such as 10.244.0.0/16
     existingSecret: ""  # with the key `key`; if empty, the chart makes one
+    ingressFrom: []  # who may reach the events and metrics, as a NetworkPolicy's `from`; all if empty
     env: [{name: MC_FORCE_TCP, value: "1"}]  # Mooncake's variables

@@ -262,6 +262,9 @@ def test_the_chart_lets_only_the_tiers_reach_the_ports_of_pulls(space):
         "egress": [{"to": [{"podSelector": tiers}]}],
     }
     assert {"--disk-size=1Gi", "--pull-peers=192.0.2.0/24,2001:db8::/64"} < set(container["args"])
+    narrowed = made(f"{DISK_AND_PULLS},tier.pull.ingressFrom[0].ipBlock.cidr=192.0.2.0/28")
+    only = policy["ingress"][1] | {"from": [{"ipBlock": {"cidr": "192.0.2.0/28"}}]}
+    assert narrowed["NetworkPolicy"]["spec"]["ingress"] == [policy["ingress"][0], only]
     for values in ("tier.pull.enabled=true", "tier.disk.hostPath=/mnt"):
         refused = space.run("helm", "template", CHART, "--set", f"tier.enabled=true,{values}")
         assert "is needed" in refused.stderr

@@ -6,8 +6,10 @@ import sys
 
 import pytest
 
+from tests.servers import wait_until
 from tests.tier.pull.fixtures import pair, start_pair  # noqa: F401
 from tests.tier.pull.networks import namespaces
+from tests.tier.pull.rig import pull, pull_at_last
 from tests.tier.pull.test_faults import *  # noqa: F403
 from tests.tier.rig import text
 
@@ -28,6 +30,19 @@ assert engine.transfer_sync_write(peer, buffer, pool, size) == 0
 @pytest.fixture
 def network(stack):
     return stack.enter_context(namespaces())
+
+
+def test_a_firewall_before_its_ports_costs_only_the_pulls(start_pair, network):  # noqa: F811
+    source, writer, puller, reader = start_pair(is_measured=False)
+    rule = "ipproto tcp sport 15000-17000 blackhole"
+    network.run(0, f"ip rule add {rule}")
+    assert writer.store(text(1))
+    assert pull(reader, source, text(1)) == 0
+    assert reader.store(text(2))
+    assert reader.load(text(2))
+    wait_until(lambda: puller.pulls().counters.failed_reads, 30)
+    network.run(0, f"ip rule delete {rule}")
+    pull_at_last(reader, source, text(1))
 
 
 def test_its_ports_and_the_pool_are_as_open_as_the_docs_say(pair, network):  # noqa: F811

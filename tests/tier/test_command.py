@@ -125,7 +125,7 @@ def test_the_messages_change_only_with_the_version():
     lengths = " ".join(sorted(f"{kind.__name__}:{len(kind.__struct_fields__)}" for kind in kinds))
     assert (protocol.VERSION, lengths) == (
         3,
-        "Checksum:1 Clear:0 Commit:0 Content:3 Done:1 Fetch:4 Found:2 GetStatus:0 Key:2 Lent:4 "
+        "Checksum:1 Clear:0 Commit:0 Content:3 Done:1 Fetch:4 Found:2 GetStatus:0 Key:2 Leased:4 "
         "Lookup:1 PeerFound:1 PeerLookup:2 PeerRetrieve:2 Ping:0 "
         "Poll:1 PrepareRetrieve:1 PrepareStore:3 Prepared:1 Refused:1 Register:9 Registered:2 "
         "Status:6 StatusWithDisk:8 Wait:2",

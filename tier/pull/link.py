@@ -58,30 +58,30 @@ class Link:
         if not slots:
             return True
         with self._connection() as connection:
-            lent, _ = connection.exchange(request)
-            if not isinstance(lent, p.Lent):
+            leased, _ = connection.exchange(request)
+            if not isinstance(leased, p.Leased):
                 return False
             try:
-                plan = copies(slots, local.pool_address, lent.slots, lent.pool)
-                local.engine.read(self._engine_of(lent), plan)
+                plan = copies(slots, local.pool_address, leased.slots, leased.pool)
+                local.engine.read(self._engine_of(leased), plan)
             except TierError:
                 connection.exchange(p.PeerRetrieve("", []))  # ends the lease
                 raise
-            vouched, _ = connection.exchange(p.Commit())
-        if not isinstance(vouched, p.Checksum):
+            committed, _ = connection.exchange(p.Commit())
+        if not isinstance(committed, p.Checksum):
             return False
-        if checksum(local.pool, slots) != vouched.digest:
+        if checksum(local.pool, slots) != committed.digest:
             raise Corrupt("the bytes that came have the wrong checksum")
         return True
 
     def probe(self) -> tuple[int, float]:
         """Read bytes that nobody needs, and return how many the last read had, and its seconds."""
         with self._connection() as connection:
-            lent = connection.ask(p.PeerRetrieve("", []), p.Lent)
-        self._time(lent, WARM_UP_BYTES)
+            leased = connection.ask(p.PeerRetrieve("", []), p.Leased)
+        self._time(leased, WARM_UP_BYTES)
         for most in PROBE_SIZES:
-            size = min(most, lent.pool_bytes)
-            if (seconds := self._time(lent, size)) > LONG_PROBE_S or size < most:
+            size = min(most, leased.pool_bytes)
+            if (seconds := self._time(leased, size)) > LONG_PROBE_S or size < most:
                 break
         return size, seconds
 
@@ -90,14 +90,14 @@ class Link:
         while self._idle:
             self._idle.pop().close()
 
-    def _time(self, lent: p.Lent, size: int) -> float:
-        name, began = self._engine_of(lent), time.monotonic()
-        self._local.engine.read(name, [Copy(self._local.scratch_address, lent.pool, size)])
+    def _time(self, leased: p.Leased, size: int) -> float:
+        name, began = self._engine_of(leased), time.monotonic()
+        self._local.engine.read(name, [Copy(self._local.scratch_address, leased.pool, size)])
         return time.monotonic() - began
 
-    def _engine_of(self, lent: p.Lent) -> str:
-        if (name := addresses.join(str(self._host), lent.port)) != self._engine_name:
-            self._local.engine.greet(name)
+    def _engine_of(self, leased: p.Leased) -> str:
+        if (name := addresses.join(str(self._host), leased.port)) != self._engine_name:
+            self._local.engine.ping(name)
             self._engine_name = name
         return name
 

@@ -26,8 +26,8 @@ MIN_PAUSE_S, MAX_PAUSE_S = 2.0, 60.0  # between probes; it doubles until a pull 
 class Shared(NamedTuple):
     """What all peers share."""
 
-    askers: Threads
-    readers: Threads
+    lookup_threads: Threads
+    read_threads: Threads
     rate: ReadRate  # of all pulls
     counters: p.PullCounters
 
@@ -86,12 +86,13 @@ class Peer:
         self.probing_since: float | None = None
         self.used_at = -math.inf
         self._name, self._link, self._shared = name, link, shared
-        self._asks, self._reads = _Queue(shared.askers, 1), _Queue(shared.readers, READS_AT_ONCE)
+        self._lookups = _Queue(shared.lookup_threads, 1)  # and probes
+        self._reads = _Queue(shared.read_threads, READS_AT_ONCE)
         self._probe_at, self._pause_s = -math.inf, MIN_PAUSE_S
 
     @property
     def is_idle(self) -> bool:
-        return not (self._asks or self._reads)
+        return not (self._lookups or self._reads)
 
     def probe(self, now: float) -> None:
         """Measure the link afresh, unless it is in use, or was measured or failed only just now."""
@@ -110,7 +111,7 @@ class Peer:
 
         if self.is_idle and now >= self._probe_at:
             self.probing_since = now
-            self._asks.add(_Job(self._link.probe, finish), now)
+            self._lookups.add(_Job(self._link.probe, finish), now)
 
     def look_up(
         self,
@@ -124,9 +125,9 @@ class Peer:
         def finish(future: Future[list[Chunk | None]] | None, now: float) -> None:
             answer(future.result() if future and self._has_worked(future, now) else [], now)
 
-        if len(self._asks) >= MAX_LOOKUPS:
+        if len(self._lookups) >= MAX_LOOKUPS:
             return None
-        self._asks.add(job := _Job(partial(self._link.look_up, cache, hashes), finish), now)
+        self._lookups.add(job := _Job(partial(self._link.look_up, cache, hashes), finish), now)
         return job.cancel
 
     def read(
@@ -174,7 +175,7 @@ class Peer:
         else:
             self._shared.counters.failed_reads += 1
         self.is_measured = False
-        self._asks.cancel_waiting()
+        self._lookups.cancel_waiting()
         self._reads.cancel_waiting()
         self._pause(now)
         return False

@@ -17,16 +17,17 @@ from ..publisher import bind
 from ..rates import ReadRate
 from ..source import Asked, CacheNamed, Cancel, Peers, Source, Wanted
 from ..threads import Results, Threads
-from .lender import Lender
 from .link import PROBE_SIZES, Link, Local
 from .peer import Peer, Shared
+from .service import PeerService
 from .settings import Host, PullSettings
 from .transfer_engine import TransferEngine
 
 log = logging.getLogger(__name__)
 
-ASKERS, READERS, CHECKSUMMERS = 4, 8, 2  # threads
+LOOKUP_THREADS, READ_THREADS, CHECKSUM_THREADS = 4, 8, 2
 MAX_PEERS = 128  # at a time, with up to three connections each
+MAX_PROBES = 2  # at a time, so that sources that never answer leave threads for lookups
 IDLE_S = 600.0  # then a peer's connections and rate are dropped
 REPLY_QUEUE = 16
 # The shares of the time to compute for which a request waits for a peer's answer.
@@ -77,14 +78,16 @@ class Pulls(Peers):
         self.to_poll = self._socket, self._results.descriptor
         threads = partial(Threads, results=self._results)
         self._shared = Shared(
-            threads("kvfold-pull-asker", ASKERS),
-            threads("kvfold-pull-reader", READERS),
+            threads("kvfold-pull-lookup", LOOKUP_THREADS),
+            threads("kvfold-pull-read", READ_THREADS),
             ReadRate(),
             p.PullCounters(),
         )
-        where = p.Lent(engine.port, self._local.pool_address, len(pool), [])
-        checksummers = threads("kvfold-pull-checksum", CHECKSUMMERS)
-        self._lender = Lender(pool, where, catalog, cache_named, lease_s, checksummers, self._send)
+        where = p.Leased(engine.port, self._local.pool_address, len(pool), [])
+        checksums = threads("kvfold-pull-checksum", CHECKSUM_THREADS)
+        self._service = PeerService(
+            pool, where, catalog, cache_named, lease_s, checksums, self._send
+        )
         self._peers: dict[Host, Peer] = {}  # the least recently used first
         self._busy: set[Peer] = set()
         log.info("answering peers on %s", settings.endpoint_of(settings.host))
@@ -116,14 +119,14 @@ class Pulls(Peers):
         return Asked(seconds, cancel) if cancel else None
 
     def clear(self, cache: NamespaceCache) -> None:
-        self._lender.clear(cache)
+        self._service.clear(cache)
 
     def advance(self, now: float) -> None:
         self._results.deliver(now)
-        self._lender.on_time(now)
+        self._service.on_time(now)
         if self._socket.poll(0):
             peer, frame, *_ = self._socket.recv_multipart()
-            self._lender.answer(peer, frame, now)
+            self._service.answer(peer, frame, now)
         for each in list(self._busy):
             each.advance(now)
             if each.is_idle:
@@ -140,7 +143,7 @@ class Pulls(Peers):
             read_queue_bytes=shared.rate.queued_bytes,
             peers=len(self._peers),
             counters=msgspec.structs.replace(
-                shared.counters, served_bytes=self._lender.served_bytes
+                shared.counters, served_bytes=self._service.served_bytes
             ),
         )
 
@@ -154,11 +157,14 @@ class Pulls(Peers):
                 log.warning("a request names the source %.100r, which is not a peer", address)
             return None
         is_full = host not in self._peers and len(self._peers) >= MAX_PEERS
-        if is_full and not any(map(self._drop, list(self._peers))):
+        if is_full and not any(map(self._drop, sorted(self._peers, key=self._is_measured))):
             return None
         peer = self._peers.pop(host, None) or Peer(str(host), Link(self._local, host), self._shared)
         self._peers[host], peer.used_at = peer, now
         return peer
+
+    def _is_measured(self, host: Host) -> bool:
+        return self._peers[host].is_measured
 
     def _drop(self, host: Host) -> bool:
         if is_idle := self._peers[host].is_idle:
@@ -171,7 +177,8 @@ class Pulls(Peers):
         size += sum([rate.queued_bytes for rate in others if not rate.falls_short_of(0, now)])
         if peer.is_measured and peer.rate.seconds_for(size, now) < within_s:
             return True
-        peer.probe(now)  # or a link that was slow once would never be used
+        if sum([each.probing_since is not None for each in self._peers.values()]) < MAX_PROBES:
+            peer.probe(now)  # or a link that was slow once would never be used
         return False
 
     def _send(self, peer: bytes, reply: p.Reply) -> None:

@@ -63,7 +63,7 @@ class TransferEngine:
             raise TierError(f"Mooncake cannot register {len(memory)} bytes; {hint}")
         return address
 
-    def greet(self, peer: str) -> None:
+    def ping(self, peer: str) -> None:
         """Check that the peer answers. A first read waits for it under a lock that all share."""
         if self._engine.send_probe(peer):
             raise TierError(f"its Transfer Engine does not answer at {peer}")

@@ -85,6 +85,9 @@ spec:
   ingress:
     - from: [{podSelector: {matchLabels: {{ $labels }}}}]
     - ports: [{port: 5600}, {port: 5601}, {port: 5602}]
+      {{- with $pull.ingressFrom }}
+      from: {{ toJson . }}
+      {{- end }}
   egress:
     - to: [{podSelector: {matchLabels: {{ $labels }}}}]
 {{- if not $pull.existingSecret }}

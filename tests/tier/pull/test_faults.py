@@ -81,6 +81,37 @@ def test_a_source_that_stays_frozen_frees_the_slots_and_delays_nobody_again(pair
     source.process.send_signal(signal.SIGCONT)
 
 
+def test_a_read_that_has_failed_writes_nothing_when_its_source_wakes(start_pair):
+    source, writer, puller, reader = start_pair(size=2 * MIB)
+    prompt = text(1, 8)
+    assert writer.store(prompt)
+    puller.set(hold=True)
+    reply = begin_pull(reader, source, prompt)
+    puller.wait_until_held()
+    source.process.send_signal(signal.SIGSTOP)
+    puller.set()
+    assert finish_pull(reader, prompt, reply) == 0
+    wait_until(lambda: not puller.pulls().read_queue_bytes, 60)
+    assert reader.store(filling := text(2, 30))  # more than fits, so into the read's slots too
+    source.process.send_signal(signal.SIGCONT)
+    assert reader.store(text(3, 1))
+    pull_at_last(writer, puller, text(3, 1))  # by which time the source has sent what it will
+    assert reader.hit(filling) > 8
+    assert reader.load(filling, stop=reader.hit(filling))
+
+
+def test_the_tier_stops_cleanly_in_the_middle_of_a_pull(pair, network):
+    source, writer, puller, reader = pair
+    assert writer.store(text(1, 50))
+    network.limit(puller, MIB / 4)
+    begin_pull(reader, source, text(1, 50))
+    wait_until(lambda: puller.pulls().read_queue_bytes)
+    for engine, tier in (reader, puller), (writer, source):
+        engine.close()
+        tier.process.terminate()
+        assert tier.process.wait(30) == 0
+
+
 def test_a_source_that_is_killed_is_a_miss_and_serves_again_after_a_restart(pair):
     source, writer, puller, reader = pair
     assert writer.store(text(1))

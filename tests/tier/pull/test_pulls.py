@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 from ipaddress import ip_address, ip_network
 
@@ -14,12 +15,13 @@ from kvfold.tier import protocol as p
 from kvfold.tier.access import SharedKey
 from kvfold.tier.connection import Connection
 from kvfold.tier.metrics import TierCollector
+from kvfold.tier.pull.pulls import MAX_PEERS
 from kvfold.tier.pull.settings import PullSettings
 from kvfold.tier.pull.slots import copies
 from tests.servers import run_kvfold, wait_until
 from tests.tier.pull.rig import begin_pull, finish_pull, pull, pull_at_last
 from tests.tier.pull.test_faults import PART, bytes_of
-from tests.tier.rig import CHUNK, FULL, SECRET, WINDOW, namespace, registration, text
+from tests.tier.rig import CHUNK, FULL, SECRET, WINDOW, Engine, namespace, registration, text
 
 
 @pytest.mark.parametrize(
@@ -87,6 +89,38 @@ def test_the_first_request_waits_only_briefly_for_a_source_that_does_not_answer(
     assert puller.pulls().fetches == p.FetchCounters(declined_fetches=1)  # given up, unanswered
 
 
+def test_nothing_is_pulled_into_a_namespace_that_has_ended_meanwhile(pair):
+    source, writer, puller, reader = pair
+    assert writer.store(text(1))
+    assert reader.clients[0].clear()
+    before = puller.pulls().fetches.fetches
+    source.process.send_signal(signal.SIGSTOP)
+    assert isinstance(begin_pull(reader, source, text(1)), p.Wait)
+    reader.close()
+    wait_until(lambda: not puller.status().namespaces)
+    source.process.send_signal(signal.SIGCONT)
+    with contextlib.closing(Engine(puller.address, namespace(), timeout_s=15)) as later:
+        pull_at_last(later, source, text(99))  # whose lookup follows the first
+        assert later.clients[0].clear()
+    assert (puller.pulls().fetches.fetches - before, puller.status().used_bytes) == (1, 0)
+
+
+def test_peers_can_be_named_by_several_flags(start_pair):
+    source, writer, _, reader = start_pair(is_measured=False, flags=["--pull-peers", "127.0.0.9"])
+    assert writer.store(text(1))
+    pull_at_last(reader, source, text(1))
+
+
+def test_sources_that_never_answer_do_not_stop_pulls_from_one_that_does(start_pair, network, stack):
+    source, writer, puller, reader = start_pair(flags=["--pull-peers", "127.0.1.0/24"])
+    assert writer.store(text(1, 30))
+    for host in (f"127.0.1.{number + 1}" for number in range(MAX_PEERS + 8)):
+        stack.enter_context(socket.create_server((host, network.port)))
+        begin_pull(reader, f"{host}:{network.port}", text(2))
+    assert puller.pulls().peers == MAX_PEERS
+    assert pull(reader, source, text(1, 30)) == 30
+
+
 def test_a_source_that_is_no_peer_is_never_contacted(pair, network, stack):
     _, _, puller, reader = pair
     places = ("127.0.0.4", network.port), (network.hosts[0], 0)
@@ -143,6 +177,7 @@ def test_status_and_metrics_show_the_pulls(pair, network):
         ("--pull-peers 127.0.0.2", "need --pull-listen"),
         ("--pull-listen 0.0.0.0:5603", "is not IP:PORT"),
         ("--pull-listen 127.0.0.2:5603", "needs --pull-peers"),
+        ("--pull-listen tcp://127.0.0.2:5603", "needs --pull-peers"),
         ("--pull-listen 127.0.0.2:5603 --pull-peers node-2", "'node-2' does not appear"),
         ("--pull-listen 127.0.0.2:5603 --pull-peers 127.0.0.3", "needs --pull-key-file"),
     ],
@@ -150,6 +185,16 @@ def test_status_and_metrics_show_the_pulls(pair, network):
 def test_bad_flags_get_a_reason(tmp_path, flags, complaint):
     done = run_kvfold("tier", "--size=1MiB", f"--listen=ipc://{tmp_path}/t", *flags.split())
     assert (done.returncode, complaint in done.stderr) == (2, True), done.stderr
+
+
+def test_the_engines_key_is_refused_as_the_peers(tmp_path):
+    (tmp_path / "mooncake.py").write_text("raise ImportError")  # so that it never starts here
+    (tmp_path / "key").write_bytes(SECRET)
+    (tmp_path / "copy").write_bytes(SECRET + b"\n")
+    flags = f"--pull-listen=127.0.0.2:5603 --pull-peers=127.0.0.3 --pull-key-file={tmp_path}/key"
+    flags += f" --size=1MiB --listen=tcp://127.0.0.2:5604 --key-file={tmp_path}/copy"
+    done = run_kvfold("tier", *flags.split(), env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert (done.returncode, "needs a key of its own" in done.stderr) == (2, True), done.stderr
 
 
 @pytest.mark.parametrize(

@@ -16,14 +16,14 @@ from ..source import CacheNamed
 from ..threads import Threads
 from .slots import checksum
 
-MAX_LOANS = 256
+MAX_LEASES = 256
 MAX_POOL_SHARE = 0.5  # that peers may pin before the next is refused
 
 Send = Callable[[bytes, p.Reply], None]  # to a ZMQ peer
 
 
 @dataclass
-class _Loan:
+class _Read:
     cache: NamespaceCache
     lease: Lease
     size: int
@@ -31,11 +31,11 @@ class _Loan:
     is_committed: bool = False  # and waits for the checksum
 
 
-class Lender:
+class PeerService:
     def __init__(
         self,
         pool: memoryview,
-        where: p.Lent,
+        where: p.Leased,
         catalog: Catalog,
         cache_named: CacheNamed,
         lease_s: float,
@@ -47,8 +47,8 @@ class Lender:
         self._pool, self._where, self._catalog = pool, where, catalog
         self._cache_named, self._lease_s = cache_named, lease_s
         self._threads, self._send = threads, send
-        self._loans: dict[bytes, _Loan] = {}  # by ZMQ peer, oldest first
-        self._summing = 0  # checksums, with those of loans that have ended
+        self._reads: dict[bytes, _Read] = {}  # by ZMQ peer, oldest first
+        self._checksums_due = 0  # with those of leases that have ended
 
     def answer(self, peer: bytes, frame: bytes, now: float) -> None:
         try:
@@ -68,25 +68,25 @@ class Lender:
         elif not request.parts:
             self._send(peer, self._where)
         else:
-            lent = cache and self._has_room() and self._lend(peer, cache, request, now)
-            self._send(peer, lent or p.Done(False))
+            leased = cache and self._has_room() and self._lease(peer, cache, request, now)
+            self._send(peer, leased or p.Done(False))
 
     def on_time(self, now: float) -> None:
-        while self._loans and now >= self._loans[peer := next(iter(self._loans))].lease.deadline:
+        while self._reads and now >= self._reads[peer := next(iter(self._reads))].lease.deadline:
             self._end(peer)
 
     def clear(self, cache: NamespaceCache) -> None:
-        for peer in [peer for peer, loan in self._loans.items() if loan.cache is cache]:
+        for peer in [peer for peer, read in self._reads.items() if read.cache is cache]:
             self._end(peer)
 
     def _has_room(self) -> bool:
-        pinned = sum([loan.size for loan in self._loans.values()])
-        is_few = max(len(self._loans), self._summing) < MAX_LOANS
+        pinned = sum([read.size for read in self._reads.values()])
+        is_few = max(len(self._reads), self._checksums_due) < MAX_LEASES
         return is_few and pinned <= MAX_POOL_SHARE * len(self._pool)
 
-    def _lend(
+    def _lease(
         self, peer: bytes, cache: NamespaceCache, request: p.PeerRetrieve, now: float
-    ) -> p.Lent | None:
+    ) -> p.Leased | None:
         lease, slots = Lease(self._catalog, now + self._lease_s, writes=False), list[p.Slot]()
         for hash, part in request.parts:
             chunk = cache.chunks.get(hash)
@@ -99,32 +99,32 @@ class Lender:
         if size > len(self._pool):  # it names parts twice
             lease.abandon()
             return None
-        loan = self._loans[peer] = _Loan(cache, lease, size)
-        self._summing += 1
+        read = self._reads[peer] = _Read(cache, lease, size)
+        self._checksums_due += 1
         self._threads.submit(
-            partial(checksum, self._pool, slots), partial(self._on_checksum, peer, loan)
+            partial(checksum, self._pool, slots), partial(self._on_checksum, peer, read)
         )
-        return p.Lent(self._where.port, self._where.pool, self._where.pool_bytes, slots)
+        return p.Leased(self._where.port, self._where.pool, self._where.pool_bytes, slots)
 
-    def _on_checksum(self, peer: bytes, loan: _Loan, future: Future[bytes], now: float) -> None:
-        self._summing -= 1
-        loan.checksum = future.result()
-        if loan.is_committed and self._loans.get(peer) is loan:
+    def _on_checksum(self, peer: bytes, read: _Read, future: Future[bytes], now: float) -> None:
+        self._checksums_due -= 1
+        read.checksum = future.result()
+        if read.is_committed and self._reads.get(peer) is read:
             self._commit(peer)
 
     def _commit(self, peer: bytes) -> None:
-        """Vouch for the bytes, if they were pinned all along."""
-        if (loan := self._loans.get(peer)) is None:
+        """Send the checksum, if the bytes were pinned all along."""
+        if (read := self._reads.get(peer)) is None:
             self._send(peer, p.Done(False))
-        elif loan.checksum is None:
-            loan.is_committed = True
+        elif read.checksum is None:
+            read.is_committed = True
         else:
-            self._loans.pop(peer).lease.commit()
-            self.served_bytes += loan.size
-            self._send(peer, p.Checksum(loan.checksum))
+            self._reads.pop(peer).lease.commit()
+            self.served_bytes += read.size
+            self._send(peer, p.Checksum(read.checksum))
 
     def _end(self, peer: bytes) -> None:
-        if loan := self._loans.pop(peer, None):
-            loan.lease.abandon()
-            if loan.is_committed:
+        if read := self._reads.pop(peer, None):
+            read.lease.abandon()
+            if read.is_committed:
                 self._send(peer, p.Done(False))
