@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build proto demo lint test test-dashboard test-engine test-tier test-cluster test-install
 .PHONY: test-sanitized fuzz fuzz-api soak limits bench bench-live bench-tier bench-cluster bench-routing
-.PHONY: bench-fairness bench-pulls wheel clean
+.PHONY: bench-fairness bench-disk bench-pulls wheel clean
 
 build: .venv/.built .venv/.built-for-tests
 
@@ -134,6 +134,9 @@ bench-fairness: build .engine/.installed
 
 bench-tier: build .engine-cpu/.installed
 	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine-cpu" $(BIN)/python -m benchmarks.evicted $(ARGS)
+
+bench-disk: build .engine-cpu/.installed
+	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine-cpu" $(BIN)/python -m benchmarks.slow_disk $(ARGS)
 
 bench-pulls: build .engine-cpu/.installed .venv/.installed-for-pulls
 	KVFOLD_TEST_ENGINE="$(CURDIR)/.engine-cpu" $(BIN)/python -m benchmarks.pulls $(ARGS)
