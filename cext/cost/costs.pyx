@@ -125,11 +125,11 @@ cdef class Costs:
         cdef double recompute_weight = constants.RECOMPUTE_WEIGHT, time = now
         cdef double min_loss = constants.MIN_LOSS * self._most_cached
         cdef double stall = constants.STALL_WEIGHT, decode = constants.DECODE_WEIGHT
-        cdef double short_backlog = constants.SHORT_BACKLOG, copy_work = constants.COPY_WORK
+        cdef double short_backlog = constants.SHORT_BACKLOG, least_load = constants.MIN_LOAD_WORK
         cdef double turnover_step = constants.TURNOVER_STEP
         cdef bint is_short = length <= constants.SHORT_PROMPT
         cdef double attention = constants.ATTENTION_TOKENS
-        cdef double beyond_hot = work_of(hot, length, attention), own, copying, lost, least_lost
+        cdef double beyond_hot = work_of(hot, length, attention), own, copying, lost
         cdef double least = work_of(self._most_cached, length, attention), hot_share
         cdef Py_ssize_t i
         cdef TargetLoad target
@@ -147,10 +147,11 @@ cdef class Costs:
                 lost = max(lost, min_loss)
             if at.loading or at.is_timed:
                 hot_share = min(1.0, max(0.0, hot - at.load_start) / (at.load_end - at.load_start))
+                if at.is_timed:
+                    at.loading = max(at.loading, least_load * (at.load_end - at.load_start))
                 at.prefill += at.loading
                 copying += discount * hot_share * at.loading
-                least_lost = at.is_timed * copy_work * (at.load_end - at.load_start)
-                lost += (1 - hot_share) * max(at.loading, least_lost)
+                lost += (1 - hot_share) * at.loading
             at.recompute = recompute_weight * lost - copying
             at.sharing = stall * (at.prefill - copying) * load.requests + decode * load.context
             at.sharing += max(0.0, load.backlog - short_backlog)

@@ -6,7 +6,7 @@ Work is measured in tokens of prefill.
 # The terms of a cost.
 ATTENTION_TOKENS = 50_000  # a whole prompt of this length costs twice as much a token
 RECOMPUTE_WEIGHT = 6.0  # a recomputed or loaded prefix also takes cache space from others
-COPY_WORK = 0.2  # the least that a loaded token counts there: a quick load takes as much space
+MIN_LOAD_WORK = 0.2  # of a token with a measured rate: a quick load takes as much cache space
 MIN_LOSS = 0.08  # of the hit; it keeps a short conversation on the pod that caches it
 STALL_WEIGHT = 0.05  # what a prefill costs each request that it stalls
 DECODE_WEIGHT = 0.04  # what a token of context costs the others in its batch

@@ -55,6 +55,11 @@ class Fleet:
         return self.lookup.candidate(self.costs, self.targets.index(target))
 
 
+@pytest.fixture(autouse=True)
+def _times_alone(monkeypatch):
+    monkeypatch.setattr(constants, "MIN_LOAD_WORK", 0.0)
+
+
 def rest(hit):
     return work(hit, LENGTH, constants.ATTENTION_TOKENS)
 
@@ -92,11 +97,12 @@ def test_no_hit_is_left_on_a_guess_at_the_pod_s_speed():
     assert fleet.price(fleet.add({"CPU": 4000}, {"CPU": SLOW}, is_timed=False)).hit_tokens == 4000
 
 
-def test_a_quick_load_still_pays_for_a_second_copy():
+def test_a_quick_load_still_pays_for_a_second_copy(monkeypatch):
+    monkeypatch.undo()
     fleet = Fleet()
     cost = fleet.price(fleet.add({"CPU": 4000}, {"CPU": Rate(1e12)})).cost
-    assert cost.prefill == pytest.approx(rest(4000), abs=0.01)
-    assert cost.recompute == pytest.approx(constants.RECOMPUTE_WEIGHT * constants.COPY_WORK * 4000)
+    assert cost.prefill == pytest.approx(rest(4000) + 0.2 * 4000)
+    assert cost.recompute == pytest.approx(constants.RECOMPUTE_WEIGHT * 0.2 * 4000)
 
 
 @pytest.mark.parametrize(
