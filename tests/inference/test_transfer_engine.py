@@ -9,7 +9,7 @@ import pytest
 from tests.servers import wait_until
 from tests.tier.pull.fixtures import pair, start_pair  # noqa: F401
 from tests.tier.pull.networks import namespaces
-from tests.tier.pull.rig import pull, pull_at_last
+from tests.tier.pull.rig import begin_pull, pull, pull_at_last
 from tests.tier.pull.test_faults import *  # noqa: F403
 from tests.tier.rig import text
 
@@ -43,6 +43,23 @@ def test_a_firewall_before_its_ports_costs_only_the_pulls(start_pair, network): 
     wait_until(lambda: puller.pulls().counters.failed_reads, 30)
     network.run(0, f"ip rule delete {rule}")
     pull_at_last(reader, source, text(1))
+
+
+def test_a_node_that_vanishes_frees_the_slots_once_connecting_has_timed_out(pair, network):  # noqa: F811
+    source, writer, puller, reader = pair
+    sooner = "echo 1 > /proc/sys/net/ipv4/tcp_syn_retries"  # of this namespace alone
+    subprocess.run([*network.inside(1), "sh", "-c", sooner], check=True)
+    used, rule = puller.status().used_bytes, f"to {network.hosts[1]} blackhole"
+    assert writer.store(text(1, 50))
+    puller.set(hold=True)
+    begin_pull(reader, source, text(1, 50))
+    puller.wait_until_held()
+    network.run(0, f"ip rule add {rule}")
+    puller.set()
+    wait_until(lambda: not puller.pulls().read_queue_bytes, 100)
+    assert (reader.hit(text(1, 50)), puller.status().used_bytes) == (0, used)
+    network.run(0, f"ip rule delete {rule}")
+    pull_at_last(reader, source, text(1, 50))
 
 
 def test_its_ports_and_the_pool_are_as_open_as_the_docs_say(pair, network):  # noqa: F811
