@@ -37,6 +37,7 @@ class PodGauges:
         }
         self._address, self._instance, self._engines = address, instance, engines
         self._shown: dict[tuple[str, str, str], float] = {}
+        self._pulled_bytes = self._pull_faults = 0  # when those bytes were first seen
         self._closing = threading.Event()
         threading.Thread(target=self._run, name="kvfold-tier-gauges", daemon=True).start()
 
@@ -69,7 +70,20 @@ class PodGauges:
             yield from _event_ports(announced[0])
         if status.pull:
             yield (TIER_PORT_METRIC, "pull", status.pull.host), status.pull.port
-        yield from _rates(status, own[0][0], max(c.load_tokens_per_second for c in clients))
+        namespace = own[0][0]
+        loading = max(client.load_tokens_per_second for client in clients)
+        yield (RATE_METRIC, POOL, namespace.namespace), loading
+        if isinstance(status, p.StatusWithDisk):
+            yield from _reading(DISK, status.disk, namespace)
+        if status.pull and self._can_pull(status.pull):
+            yield from _reading(REMOTE, status.pull, namespace)
+
+    def _can_pull(self, pull: p.PullStatus) -> bool:
+        """The rate outlasts a broken link and a dropped peer, and would draw requests to a miss."""
+        faults = pull.counters.failed_reads + pull.counters.corrupt_reads
+        if pull.counters.read_bytes != self._pulled_bytes:
+            self._pulled_bytes, self._pull_faults = pull.counters.read_bytes, faults
+        return pull.peers > 0 and faults <= self._pull_faults
 
     def _has_all_engines(self, clients: list[p.ClientStatus]) -> bool:
         schedulers = {client.instance for client in clients if client.rank is None}
@@ -94,11 +108,9 @@ def _event_ports(client: p.ClientStatus) -> Iterator[_Sample]:
             yield (TIER_PORT_METRIC, socket, parts.hostname), parts.port
 
 
-def _rates(status: p.Status, namespace: p.NamespaceStatus, loading: int) -> Iterator[_Sample]:
-    yield (RATE_METRIC, POOL, namespace.namespace), loading
-    disk = status.disk if isinstance(status, p.StatusWithDisk) else None
-    for medium, source in (DISK, disk), (REMOTE, status.pull):
-        if source and (rate := source.read_bytes_per_second):
-            labels = medium, namespace.namespace
-            yield (RATE_METRIC, *labels), rate / max(1, namespace.bytes_per_token)
-            yield (QUEUE_METRIC, *labels), source.read_queue_bytes / rate
+def _reading(
+    medium: str, source: p.DiskStatus | p.PullStatus, namespace: p.NamespaceStatus
+) -> Iterator[_Sample]:
+    if rate := source.read_bytes_per_second:
+        yield (RATE_METRIC, medium, namespace.namespace), rate / max(1, namespace.bytes_per_token)
+        yield (QUEUE_METRIC, medium, namespace.namespace), source.read_queue_bytes / rate

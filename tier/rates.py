@@ -7,7 +7,8 @@ from dataclasses import dataclass
 DECAY = 0.9  # of earlier reads' weight, at each new one
 HUNG_S = 2.0  # with no read ending
 LONG_PREFILL = 256  # tokens; the time of a shorter one is mostly a step's fixed cost
-RECENT_LOADS = 4
+RECENT_LOADS = 4  # of each rank
+QUICK_LOAD_S = 0.02  # a shorter time may be mostly round trips and waits for the engine's GIL
 LOAD_TTL_S = 30.0  # after which a hit is loaded whatever the rate, so as to measure it again
 
 
@@ -61,17 +62,23 @@ class ReadRate:
 class LoadRate:
     """How fast one engine loads from the pool, at its recent best. One stall changes nothing."""
 
-    def __init__(self) -> None:
-        self._recent: deque[float] = deque(maxlen=RECENT_LOADS)
+    def __init__(self, ranks: int = 1) -> None:
+        self._ranks = ranks  # each reports every load
+        self._recent: deque[float] = deque(maxlen=RECENT_LOADS * ranks)
         self._measured_at = -math.inf
 
     @property
     def tokens_per_s(self) -> float:
         """Return the rate, or 0 if it is not known."""
-        return max(self._recent) if len(self._recent) > 1 else 0.0
+        return max(self._recent) if len(self._recent) > self._ranks else 0.0
 
     def add(self, tokens: float, seconds: float, now: float) -> None:
-        if tokens >= LONG_PREFILL and seconds > 0:
+        """A quick load says too little of longer ones to lower the rate, or to decline them."""
+        if tokens < LONG_PREFILL or seconds <= 0:
+            return
+        if seconds < QUICK_LOAD_S:
+            self._recent.append(max(tokens / seconds, self.tokens_per_s))
+        else:
             self._recent.append(tokens / seconds)
             self._measured_at = now
 

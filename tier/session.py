@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from . import protocol as p
 from .catalog import Chunk, NamespaceCache
@@ -17,10 +17,10 @@ class Session:
     mapping_id: bytes | None
     last_seen: float
     lease: Lease | None = None
-    load_rate: LoadRate = field(default_factory=LoadRate)  # shared by all clients of an engine
 
     def __post_init__(self) -> None:
         namespace, rank = self.cache.namespace, self.status.rank or 0
+        self.load_rate = LoadRate(namespace.world_size)  # shared by all clients of an engine
         self.sizes = namespace.part_bytes(rank)
         first = namespace.copy_of(rank)
         self.parts = list(range(first, self.cache.parts, namespace.copies))  # by group

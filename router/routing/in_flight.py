@@ -59,8 +59,7 @@ class InFlight:
     def prefill_has_advanced(self) -> bool:
         before = self._cached
         if self.engine.cache and self.queued.prompts:
-            self.queued.update(self._indexer.lookup, [self.engine])
-            self._cached = max(before, self.queued.hit_tokens(self.engine))
+            self._cached = max(before, self.queued.cached_so_far(self._indexer.lookup))
         return self._cached > before
 
     def move(self, failure: Failure, *, may_fail: bool = True) -> None:

@@ -69,14 +69,15 @@ def timed_hit(
     def saving(start: int, stop: int) -> float:
         return work(start, stop, ATTENTION_TOKENS) - load_work(stop - start)
 
-    have = gpu + in_pool
+    have, wait = gpu + in_pool, 0.0
     # For each hit that could be used: the work that it saves, its tokens, and its own work.
     options = [(0.0, gpu, 0.0), (saving(gpu, have), have, load_work(in_pool))]
     for medium, end in (DISK, have + on_disk), (REMOTE, source.hit_tokens if source else 0):
         if end > have and medium in rates:
             fetch = target.speed * rates[medium].seconds_for(end - have)
             if fetch < FETCH_MARGIN * saving(have, end):
-                options.append((saving(gpu, end) - fetch, end, load_work(end - gpu) + fetch))
+                have, wait = end, max(wait, fetch)  # a pull adds to the disk's share, and overlaps
+                options.append((saving(gpu, end) - wait, end, load_work(end - gpu) + wait))
         elif end > have and medium == DISK:
             total = load_work(in_pool) + (1 - weights.STORAGE) * on_disk
             options.append((work(gpu, end, ATTENTION_TOKENS) - total, end, total))

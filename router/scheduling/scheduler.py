@@ -19,7 +19,7 @@ from ...config.settings import MAX_HELD, MAX_HOLD_S, MediumWeights
 from ...indexer import Prompt
 from . import constants
 from .claim import Claim
-from .costs import Candidate, CostModel, FindHits, Lookup
+from .costs import NO_HIT, Candidate, CostModel, FindHits, Lookup
 from .fair_shares import FairShares
 from .target import Target
 
@@ -61,10 +61,20 @@ class QueuedRequest(Lookup):
         self._lead = 0  # work before its turn at which it is sent
         self._minds_memory, self._target_count = False, 0
         self._prefill: Prefill | None = None
+        self._declines_hit = False  # its target has tokens in a tier, and will compute them
 
     @property
     def is_prefilling(self) -> bool:
         return self._prefill is not None
+
+    def cached_so_far(self, find_hits: FindHits) -> int:
+        """The tokens that its target has by now. A hit that it declines is no sign of progress."""
+        assert self.assigned
+        target = self.assigned.target
+        self.update(find_hits, [target])
+        if self._declines_hit:
+            return max(self.assigned.hit_tokens, self.gpu_hit_tokens(target))
+        return self.hit_tokens(target)
 
     def _may_go(self, planned: _Planned, now: float) -> bool:
         if self._plan is None or now >= self._deadline:
@@ -172,9 +182,7 @@ class Scheduler:
         chosen = request.assigned
         if request.streams or not (request._prefill and chosen and chosen.target.cache):
             return
-        target, cache = chosen.target, chosen.target.cache
-        request.update(self._find_hits, [target])
-        cached = request.hit_tokens(target)
+        cache, cached = chosen.target.cache, request.cached_so_far(self._find_hits)
         unannounced = cache.block_size * len(request.prompts)  # each prompt's last block
         done = request.prompt_tokens - cached <= unannounced
         left = 0.0 if done else work(cached, request.prompt_tokens, constants.ATTENTION_TOKENS)
@@ -275,6 +283,8 @@ class Scheduler:
         prefixes, length = request.prefixes, request.prompt_tokens
         request._prefill = target.start(prefixes, length, work, now, is_watched=watched)
         request.gpu_hit = request.gpu_hit_tokens(target)
+        indexed = request.hits.get(target.cache, NO_HIT)
+        request._declines_hit = indexed.hit_tokens > candidate.hit_tokens
         prefixes.add_to(target.prefixes, request.gpu_hit)
         target.add_to_cache(length - request.gpu_hit, now)
         self._cost_model.note_assignment(request, target)

@@ -85,7 +85,7 @@ def test_a_pod_s_metrics_give_the_rate_at_which_it_loads(connect, a):
     workers, prompt = connect(a), text(1, chunks=10)
     assert workers.store(prompt)
     assert wait_until(rates) == ({}, namespace().digest, None)
-    assert workers.load(prompt)
+    assert all(workers.load(prompt) for _ in range(2))  # as one could be a stall
     assert list(wait_until(lambda: rates().by_medium)) == ["CPU"]
     workers.close()
     wait_until(lambda: not rates().by_medium)

@@ -65,3 +65,27 @@ def test_a_fetch_must_leave_time_for_the_load():
     rate.add(4000, 1.0, 0.0)
     rate.add(4000, 1.0, 0.0)
     assert 1 / rate.rate_to_beat(1000) + 1 / 4000 == pytest.approx(1 / 1000)
+
+
+def test_quick_loads_neither_lose_a_hit_nor_lower_the_rate(bench):
+    load(bench, *[0.005] * 4)
+    assert hit(bench, TOKENS / 0.004) == 10
+    load(bench, 0.001, *[0.005] * 4)
+    (worker, _) = bench.service.status().namespaces[0].clients
+    assert worker.load_tokens_per_second == TOKENS * 1000
+
+
+def test_a_stall_that_all_ranks_report_counts_once():
+    ranks = range(10, 14)
+    bench = Bench(namespace([FULL], ranks=len(ranks)), grains=200)
+    bench.ask(SCHEDULER, registration(bench.space, None))
+    for rank, peer in enumerate(ranks):
+        bench.join(peer, rank)
+        bench.offer(peer, PROMPT, 0, lambda: (0,))
+        bench.ask(peer, p.Commit())
+    for then in 10, 0:
+        for peer in ranks:
+            bench.ask(peer, p.PrepareRetrieve([p.Key(h, (0,)) for h in PROMPT.hashes()]))
+        bench.now += 1.0
+        assert all(bench.ask(peer, p.Commit()).ok for peer in ranks)
+        assert hit(bench, 1000) == then

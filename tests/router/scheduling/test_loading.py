@@ -11,7 +11,7 @@ from kvfold.indexer import Prompt
 from kvfold.router.routing.scores import scores_of
 from kvfold.router.scheduling import constants
 from kvfold.router.scheduling.costs import Lookup
-from kvfold.router.scheduling.scheduler import Scheduler
+from kvfold.router.scheduling.scheduler import QueuedRequest, Scheduler
 from kvfold.router.scheduling.target import Target
 
 SPEED, LENGTH = 10_000, 4001  # work a second, and tokens
@@ -27,6 +27,11 @@ class Hit(NamedTuple):
     in_pool: int
 
 
+class Cache(NamedTuple):
+    name: str
+    block_size: int = 16
+
+
 class Fleet:
     def __init__(self, **weights):
         self.hits, self.targets, self.weights = [], [], MediumWeights(**weights)
@@ -34,7 +39,7 @@ class Fleet:
         self.scheduler.set_weights(self.weights)
 
     def add(self, held, rates, address=None, namespace="n", in_pool=None, is_timed=True):
-        target = Target(name := f"pod{len(self.targets)}", 0, "m", name)
+        target = Target(name := f"pod{len(self.targets)}", 0, "m", cache := Cache(name))
         if is_timed:
             prefixes = Lookup([]).prefixes
             prefill = target.start(prefixes, 1, NOW * SPEED, 0.0, is_watched=True)
@@ -44,7 +49,7 @@ class Fleet:
         if held:
             score = sum(n * getattr(self.weights, medium) for medium, n in held.items())
             in_pool = held.get("CPU", 0) if in_pool is None else in_pool
-            self.hits.append(Hit(name, sum(held.values()), held, score, in_pool))
+            self.hits.append(Hit(cache, sum(held.values()), held, score, in_pool))
         self.targets.append(target)
         return target
 
@@ -138,9 +143,27 @@ def test_no_pull_is_for_a_small_gain_or_from_itself_or_by_a_tier_without_pulls(h
     assert fleet.lookup.pull_from(target) is None
 
 
-@pytest.mark.parametrize(("disk", "link", "hit"), [(10, 2, 3000), (2, 10, 3500), (10, 10, 3500)])
-def test_of_a_disk_and_a_pull_the_one_that_saves_more_counts(disk, link, hit):
+@pytest.mark.parametrize(
+    ("disk", "link", "hit", "wait"),
+    [(10, 2, 3500, 300), (2, 10, 3500, 1500), (10, 1, 3000, 300), (0.5, 10, 3500, 350)],
+)
+def test_as_in_the_tier_a_pull_brings_what_lies_beyond_the_disk_s_share(disk, link, hit, wait):
     fleet, rates = Fleet(), {"STORAGE": Rate(disk * SPEED), "REMOTE": Rate(link * SPEED)}
     target = fleet.add({"STORAGE": 3000}, rates, "own:1")
     fleet.add({"CPU": 3500}, {}, "source:1")
-    assert fleet.price(target).hit_tokens == hit
+    chosen = fleet.price(target)
+    assert chosen.hit_tokens == hit
+    assert chosen.cost.prefill == pytest.approx(rest(hit) + 0.2 * hit + wait)
+
+
+def test_a_hit_that_is_declined_does_not_pass_for_a_finished_prefill():
+    fleet = Fleet()
+    target = fleet.add({"STORAGE": 4000}, {"STORAGE": SLOW})
+    request = QueuedRequest([Prompt(range(LENGTH))], lambda: [target])
+    assert fleet.scheduler.submit(request, NOW) == [request]
+    fleet.scheduler.recheck(request, NOW + 0.05)
+    assert request.is_prefilling
+    assert target.backlog(NOW + 0.05) == pytest.approx(rest(0) - 0.05 * SPEED)
+    fleet.hits[:] = [Hit(target.cache, 4000, {"GPU": 4000}, 4000.0, 0)]
+    fleet.scheduler.recheck(request, NOW + 0.4)
+    assert not request.is_prefilling
