@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from kvfold.config import Settings
 from kvfold.router.app.server import serving
 from kvfold.router.fleet import fleet
-from kvfold.router.rendering import loader
+from kvfold.router.rendering import loader, remote
 from tests.ports import free_ports
 from tests.publishing import ScriptedPublisher
 from tests.scripted import ScriptedPod
@@ -65,6 +65,7 @@ def run_gateway(portal, monkeypatch, key_file):
     """A gateway for the length of a `with` block."""
     monkeypatch.setattr(fleet, "FIRST_PROBE_WAIT_S", 15)  # however busy the machine is
     monkeypatch.setattr(loader, "BUDGET_S", loader.MAX_BUDGET_S)  # likewise
+    monkeypatch.setattr(remote, "BUDGET_S", max(remote.BUDGET_S, loader.MAX_BUDGET_S))
     monkeypatch.setenv("SSL_CERT_FILE", os.devnull)  # loading the system's outlasts many a test
 
     @contextlib.contextmanager

@@ -273,7 +273,7 @@ def test_an_image_may_have_a_name_of_any_length(with_tier):
 @pytest.mark.parametrize(
     ("path", "load"),
     [
-        ("client.Client.look_up", NO_LOAD),
+        ("client.Client.fetch", NO_LOAD),
         ("planner.Planner.load", FAILED),
         ("client.Client.retrieve", FAILED),
         ("planner.Planner.is_due", LOADED),
