@@ -13,20 +13,17 @@ A reply with other `cached_tokens` than expected, or a missed "must", gives exit
 import argparse
 import itertools
 import json
-import math
 import os
-import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import httpx
 
-from benchmarks.measure import Row, WrongAnswer, cpu_seconds, interleaved
+from benchmarks.measure import Row, WrongAnswer, cpu_seconds, interleaved, run_and_judge
 from tests.engine.pods import EnginePod
 from tests.inference.pods import BLOCK, connector_flags, cpu_pods, new_prompt, reset
 from tests.tier.rig import running_tier
@@ -101,15 +98,6 @@ def run(rounds: int, folder: Path, *, is_control: bool) -> list[Row]:
     ]
 
 
-def interval_of_median(values: list[float]) -> tuple[float, float] | None:
-    """It holds the true median with a chance of 95% or more. That takes six values."""
-    count, ordered = len(values), sorted(values)
-    for skipped in reversed(range(count // 2)):
-        if sum(math.comb(count, below) for below in range(skipped + 1)) <= 0.025 * 2**count:
-            return ordered[skipped], ordered[-1 - skipped]
-    return None
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=14)
@@ -119,15 +107,7 @@ def main() -> None:
         parser.error("--rounds must be 1 or more")
     sides = "one pod against its like" if options.control else "with the tier against without"
     print(f"TTFT of {TOKENS:,} tokens in ms, {sides}: median (range)")
-    with TemporaryDirectory() as folder:
-        try:
-            rows = run(options.rounds, Path(folder), is_control=options.control)
-        except WrongAnswer as error:
-            sys.exit(str(error))
-    print(*rows, sep="\n")
-    if interval := interval_of_median(list(rows[0].judged)):
-        print("The cold ratio's median is {:.3f} to {:.3f}, with 95% confidence".format(*interval))
-    sys.exit(0 if all(row.reaches(row.must) for row in rows) else 1)
+    run_and_judge(partial(run, options.rounds, is_control=options.control))
 
 
 if __name__ == "__main__":

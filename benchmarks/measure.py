@@ -1,9 +1,11 @@
 """What the parts of `make bench` share: their rows, their rounds, and the processes measured."""
 
 import contextlib
+import math
 import os
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -66,6 +68,28 @@ def interleaved(rounds: int, runs: Mapping[str, Callable[[], T]]) -> dict[str, l
         for name in names[first:] + names[:first]:
             results[name].append(runs[name]())
     return results
+
+
+def interval_of_median(values: list[float]) -> tuple[float, float] | None:
+    """It holds the true median with a chance of 95% or more. That takes six values."""
+    count, ordered = len(values), sorted(values)
+    for skipped in reversed(range(count // 2)):
+        if sum(math.comb(count, below) for below in range(skipped + 1)) <= 0.025 * 2**count:
+            return ordered[skipped], ordered[-1 - skipped]
+    return None
+
+
+def run_and_judge(run: Callable[[Path], list[Row]]) -> None:
+    """Run it in a temporary folder and print its rows. Exit with 1 if it fails or misses a must."""
+    with TemporaryDirectory() as folder:
+        try:
+            rows = run(Path(folder))
+        except WrongAnswer as error:
+            sys.exit(str(error))
+    print(*rows, sep="\n")
+    if interval := interval_of_median(list(rows[0].judged)):
+        print("The first row's ratio is {:.3f} to {:.3f}, with 95% confidence".format(*interval))
+    sys.exit(0 if all(row.reaches(row.must) for row in rows) else 1)
 
 
 def cpu_seconds(pid: int) -> float:

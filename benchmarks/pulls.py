@@ -9,15 +9,13 @@ give exit status 1.
 
 import argparse
 import os
-import sys
 import time
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
-from benchmarks.evicted import KEEP_FREED_MEMORY, interval_of_median
-from benchmarks.measure import Row, WrongAnswer, interleaved
+from benchmarks.evicted import KEEP_FREED_MEMORY
+from benchmarks.measure import Row, WrongAnswer, interleaved, run_and_judge
 from tests.inference.nodes import Node, pulling_from, two_nodes
 from tests.inference.pods import BLOCK, ask, new_prompt
 from tests.servers import wait_until
@@ -75,15 +73,7 @@ def main() -> None:
     if options.rounds < 1 or not options.link > 0:
         parser.error("--rounds and --link must be above 0")
     print(f"TTFT of {TOKENS:,} tokens in ms, with a source against without: median (range)")
-    with TemporaryDirectory() as folder:
-        try:
-            rows = run(options.rounds, 1e6 * options.link, Path(folder))
-        except WrongAnswer as error:
-            sys.exit(str(error))
-    print(*rows, sep="\n")
-    if interval := interval_of_median(list(rows[0].judged)):
-        print("The slow link's ratio is {:.3f} to {:.3f}, with 95% confidence".format(*interval))
-    sys.exit(0 if all(row.reaches(row.must) for row in rows) else 1)
+    run_and_judge(partial(run, options.rounds, 1e6 * options.link))
 
 
 if __name__ == "__main__":

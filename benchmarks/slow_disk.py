@@ -9,14 +9,12 @@ A reply with any `cached_tokens`, or a missed "must", gives exit status 1.
 
 import argparse
 import os
-import sys
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
-from benchmarks.evicted import KEEP_FREED_MEMORY, evicted, interval_of_median
-from benchmarks.measure import Row, WrongAnswer, interleaved
+from benchmarks.evicted import KEEP_FREED_MEMORY, evicted
+from benchmarks.measure import Row, WrongAnswer, interleaved, run_and_judge
 from tests.inference.pods import connector_flags, cpu_pods, new_prompt
 from tests.tier.disk.rig import MIB, DiskTier
 
@@ -55,15 +53,8 @@ def main() -> None:
     if (rounds := parser.parse_args().rounds) < 1:
         parser.error("--rounds must be 1 or more")
     print(f"TTFT of {TOKENS:,} tokens in ms, with the tier against without: median (range)")
-    with TemporaryDirectory() as folder, patch.dict(os.environ, KEEP_FREED_MEMORY):
-        try:
-            rows = run(rounds, Path(folder))
-        except WrongAnswer as error:
-            sys.exit(str(error))
-    print(*rows, sep="\n")
-    if interval := interval_of_median(list(rows[0].judged)):
-        print("The slow disk's ratio is {:.3f} to {:.3f}, with 95% confidence".format(*interval))
-    sys.exit(0 if all(row.reaches(row.must) for row in rows) else 1)
+    with patch.dict(os.environ, KEEP_FREED_MEMORY):
+        run_and_judge(partial(run, rounds))
 
 
 if __name__ == "__main__":
