@@ -196,6 +196,10 @@ class Settings(Section):
         """Return `max_buffered_bytes`, raised if need be so that the largest body fits."""
         return max(self.max_buffered_bytes, self.max_body_bytes)
 
+    def counts_usage(self) -> bool:
+        """Return whether the tokens that each request uses are counted."""
+        return self.log_requests or bool(self.tenants)
+
     def picker_is_open(self) -> bool:
         """Return whether any machine that reaches the picker's port may call it."""
         return not (self.picker_port is None or self.picker_ca or addresses.is_loopback(self.host))

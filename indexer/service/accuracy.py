@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 LONG_PROMPT = 64  # uncached tokens, and two blocks at least: such a prompt must cause a store
 SILENT_AFTER = 10  # different long prompts in a row without an event
+_NEVER_ZERO = {True}
 
 TokenCounts = tuple[int | None, int | None]  # a reply's `prompt_tokens` and `cached_tokens`
 
@@ -97,17 +98,21 @@ class AccuracyCheck:
         self._expect_events(prediction, (length or query.prompt_tokens) - hit)
         return cached if query.reports_hit else None
 
+    def omits_zero_hit(self, path: str) -> bool:
+        """SGLang, and vLLM up to 0.23, leave out a zero. If they report at all, none means zero."""
+        restarts = self._sequencer.restarts if self._sequencer else 0
+        return restarts == self._reported_in and self._reported.get(path) == _NEVER_ZERO
+
     def _arrivals(self) -> int:
         return self._sequencer.arrivals if self._sequencer else 0
 
     def _cached_tokens(self, length: int | None, cached: int | None, path: str) -> int | None:
-        """SGLang, and vLLM up to 0.23, leave out a zero. If they report at all, none means zero."""
         restarts = self._sequencer.restarts if self._sequencer else 0
         if restarts != self._reported_in:  # it may have come back with other flags
             self._reported, self._reported_in = defaultdict(set), restarts
         if cached is not None:
             self._reported[path].add(cached > 0)
-        elif length and self._reported[path] == {True}:
+        elif length and self.omits_zero_hit(path):
             return 0
         return cached
 

@@ -10,8 +10,8 @@ from ...indexer.service.indexer import Indexer
 from ..fleet.fleet import Fleet
 from ..net.errors import ApiError
 from ..routing.scores import RequestBlocks, blocks_of_request
+from ..telemetry.counts import Counts
 from ..telemetry.decisions import KEPT_DECISIONS, Decision, DecisionLog
-from ..telemetry.telemetry import Telemetry
 from .rest import GUARDED, Json, part
 
 routes = APIRouter(prefix="/kv/v1", dependencies=GUARDED)
@@ -32,8 +32,8 @@ class Traffic(Protocol):
 class LiveTraffic:
     """It looks a prompt up only when asked, so it shows what the pods have by then."""
 
-    def __init__(self, telemetry: Telemetry, fleet: Fleet, indexer: Indexer) -> None:
-        self.log, self._prompts = telemetry.log, telemetry.prompts
+    def __init__(self, counts: Counts, fleet: Fleet, indexer: Indexer) -> None:
+        self.log, self._prompts = counts.log, counts.prompts
         self._fleet, self._indexer = fleet, indexer
 
     @property

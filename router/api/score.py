@@ -19,7 +19,7 @@ from ..proxy.editing import cache_salt_for, edited
 from ..proxy.intake import context_of, reply_tokens_in
 from ..rendering.prompt import Api
 from ..rendering.renderer import Renderer
-from ..routing.router import Router
+from ..routing.interface import Routing
 from ..tenants.aliases import Aliases
 from ..tenants.tenants import Tenants
 from .rest import GUARDED, Json, TheFleet, json_body, part, read_json, validated
@@ -61,7 +61,7 @@ async def score(
     request: Request,
     fleet: TheFleet,
     renderer: Annotated[Renderer, part("renderer")],
-    router: Annotated[Router, part("router")],
+    router: Annotated[Routing, part("router")],
     api: Api | None = None,
     tenant: str | None = None,
     explain: bool = False,
@@ -82,7 +82,7 @@ async def score(
         if error and error.reason == "invalid":
             raise ApiError(400, str(error))
     context = context_of(prompts, reply_tokens_in(body.fields, api))
-    scores = router.score(model.name, prompts, context, explain=explain, blocks=blocks)
+    scores = await router.score(model.name, prompts, context, explain=explain, blocks=blocks)
     if error:
         scores.unscored = str(error)
     return Json(scores)

@@ -35,6 +35,7 @@ from ..proxy.intake import Intake
 from ..proxy.proxy import Proxy
 from ..rendering.renderer import Renderer
 from ..routing.router import Router
+from ..telemetry.counts import Counts
 from ..telemetry.telemetry import Telemetry
 from ..tenants.aliases import Aliases
 from ..tenants.quotas import Quotas
@@ -72,10 +73,11 @@ async def running_parts(
         renderer = stack.enter_context(closing(Renderer(settings, pool)))
         stack.push_async_callback((prober := Prober(pool, renderer.prepare)).close)
         fleet = Fleet(indexer, prober, settings.pod_api_key)
-        router, owners = Router(settings, fleet, indexer), ResponseOwners(fleet.pods, pool)
+        counts, owners = Counts(settings), ResponseOwners(fleet.pods, pool)
+        router = Router(settings, fleet, indexer, counts=counts)
         keys, cors = stack.enter_context(closing(ClientKeys(fleet, pool))), Cors(fleet, pool)
         guard = Guard(settings, admin_key, fleet.has_keys)
-        telemetry = Telemetry(settings, await stack.enter_async_context(tracing()))
+        telemetry = Telemetry(settings, counts, await stack.enter_async_context(tracing()))
         tenants, aliases, quotas = Tenants(settings, admin_key), Aliases(settings), Quotas()
         admission = Admission(tenants, aliases, quotas, SaltSupport(pool), owners)
         editor = Editor(aliases, fleet, owners)
@@ -89,14 +91,14 @@ async def running_parts(
         state.guard, state.cors = guard, cors
         state.tenants, state.aliases, state.quotas = tenants, aliases, quotas
         state.models = ModelList(fleet, keys, guard, cors, tenants, aliases)
-        state.traffic, state.metrics = LiveTraffic(telemetry, fleet, indexer), telemetry.metrics
+        state.traffic, state.metrics = LiveTraffic(counts, fleet, indexer), counts.metrics
         state.snapshot = indexer.snapshot
         state.reporter = StatusReporter(router, renderer, indexer)
         state.pool = pool
         state.buffers = Buffers(settings.room_for_bodies(), settings.client_timeout_s)
         state.max_body_bytes = settings.max_body_bytes
         state.reply_timeout_s = settings.reply_timeout_s
-        reloaded: list[Configurable] = [router, intake, guard, telemetry, tenants, aliases]
+        reloaded: list[Configurable] = [router, counts, intake, guard, telemetry, tenants, aliases]
         state.reloader = Reloader(settings, state, reloaded)
 
         await await_first_probes([fleet.add(pod) for pod in settings.pods])

@@ -13,8 +13,8 @@ from ..net.errors import ApiError
 from ..net.relay import quoted
 from ..net.upstream import Headers, HttpError, OutOfResources
 from ..rendering.renderer import Renderer
+from ..routing.interface import Routing
 from ..routing.messages import Abort, Outcome, Route, RouteRequest
-from ..routing.router import Router
 from ..telemetry.decisions import CLIENT_LEFT
 from ..telemetry.telemetry import Telemetry, warn
 from .accounting import note_usage, tokens_used
@@ -35,7 +35,7 @@ class Proxy:
     def __init__(
         self,
         intake: Intake,
-        router: Router,
+        router: Routing,
         renderer: Renderer,
         owners: ResponseOwners,
         prefill_call: Callable[[bytes], Transport],
@@ -49,16 +49,16 @@ class Proxy:
     async def handle(self, http: Request, accepted: Accepted, transport: Transport) -> None:
         """Serve one request. Raises `ApiError` if kvfold itself has to answer it."""
         decision = self._telemetry.begin(http.scope)
-        request = ProxiedRequest(
-            http.scope, decision, RouteRequest(decision.id), transport.sees_reply
-        )
+        routing = RouteRequest(decision.id, decision.number)
+        request = ProxiedRequest(http.scope, decision, routing, transport.sees_reply)
         request.counts_usage = self._telemetry.counts_usage
         if tracer := self._telemetry.tracer:
             request.trace = tracer.begin(decision, http.scope["headers"], accepted.path)
+        routing.trace_id = decision.trace_id
         try:
             await self._intake.read(http, accepted, request)
             with await transport.open(request):
-                if request.may_disaggregate and self._router.needs_prefill_pod(request.routing):
+                if request.may_disaggregate and await self._router.needs_prefill_pod(routing):
                     await self._prefill_elsewhere(request)
                 await self._serve(request, transport)
         except ApiError as error:
@@ -74,7 +74,7 @@ class Proxy:
         finally:
             was_answered = bool(decision.status)
             decision.status = decision.status or CLIENT_LEFT
-            decision.hold_s = self._router.close(request.routing, was_answered=was_answered)
+            self._router.close(routing, was_answered=was_answered)
             if request.received_at:
                 decision.duration_s = time.monotonic() - request.received_at
             if request.reservation:
@@ -98,8 +98,8 @@ class Proxy:
         except (_NoResponse, OutOfResources) as error:
             cause = error.failure.cause if isinstance(error, _NoResponse) else error
             decision.error = "prefill_failed"
-            warn(
-                decision,
+            _warn(
+                request,
                 f"pod {decision.prefill_pod}: no prefill, so a decode pod does it: {cause}",
             )
         finally:
@@ -112,14 +112,14 @@ class Proxy:
                 if pause_s:
                     await asyncio.sleep(pause_s)
         except OutOfResources as error:
-            warn(request.decision, str(error))
+            _warn(request, str(error))
             raise ApiError(503, str(error), "overloaded") from None
         except _NoResponse as error:
             kind, said = error.failure.kind, f"pod {error.pod}: {error.failure.cause}"
             if kind == "unreachable":
                 raise no_healthy_pod() from None
             if kind not in ("timeout", "broke_off"):  # which have been logged
-                warn(request.decision, said)
+                _warn(request, said)
             said = "no pod answered" if request.is_preflight else said
             raise ApiError(504 if kind == "timeout" else 502, said) from None
 
@@ -127,7 +127,14 @@ class Proxy:
         """Try one pod. Return the pause before the next attempt, or None if this was the last."""
         if request.trace:
             request.trace.enter("queue")
-        route = await self._router.acquire(request.routing)
+        asked_at = time.monotonic()
+        try:
+            route = await self._router.acquire(request.routing)
+        except BaseException as error:
+            if not (isinstance(error, ApiError) and error.code == "queue_full"):
+                request.decision.hold_s += time.monotonic() - asked_at
+            raise
+        request.decision.hold_s += route.queued_s
         reader, was_abandoned = ResponseReader(request.routing, route, self._router), False
         try:
             self._transports[route.number] = transport
@@ -138,10 +145,10 @@ class Proxy:
                 request.trace.note_head(head.status, head.failure and head.failure.kind)
             if head.failure and head.is_final:
                 self._fail(request, reader, head.failure)
-            elif (
-                head.failure and (pause_s := self._retry(request, route, head.failure)) is not None
-            ):
-                return pause_s
+            elif head.failure:
+                pause_s = await self._retry(request, route, head.failure)
+                if pause_s is not None:
+                    return pause_s
             if head.failure and not head.status:
                 raise _NoResponse(route.pod, head.failure)
             self._begin(request, reader, head)
@@ -159,19 +166,18 @@ class Proxy:
             transport.end_attempt()
             self._release(request, reader, was_abandoned)
 
-    def _retry(self, request: ProxiedRequest, route: Route, failure: Failure) -> float | None:
+    async def _retry(self, request: ProxiedRequest, route: Route, failure: Failure) -> float | None:
         """Count a failure that the client has not seen. Return the pause before any retry."""
         routing = request.routing
         if failure.kind in ("error", "aborted") and routing.stage == "decode":
             failure = Failure("handover", f"after a prefill elsewhere, {failure.cause}")
         can_resend = not request.is_body_dropped and routing.stage != "prefill"
-        if (pause_s := self._router.retry(route, failure, can_resend=can_resend)) is None:
+        if (pause_s := await self._router.retry(route, failure, can_resend=can_resend)) is None:
             return None
-        self._telemetry.count_retry(failure.kind)
         if failure.kind == "key":
             request.key_refused_by.append(route.pod)
         if failure.kind in ("no_reply", "stalled"):  # these leave no line in the pod's own log
-            warn(request.decision, f"pod {route.pod}: {failure.cause}; trying again")
+            _warn(request, f"pod {route.pod}: {failure.cause}; trying again")
         if failure.kind not in ("unreachable", "busy"):  # that pod may have taken the blocks
             request.decode_body, routing.stage = None, "whole"
         return pause_s
@@ -180,7 +186,7 @@ class Proxy:
         """Count a failure after which no other pod can be tried, once for each attempt."""
         if not reader.has_failed:
             reader.has_failed = True
-            warn(request.decision, f"pod {reader.route.pod}: {failure.cause}")
+            _warn(request, f"pod {reader.route.pod}: {failure.cause}")
             self._router.fail(reader.route, failure)
             if failure.kind == "key" and request.refusing_pods is not None:
                 request.refusing_pods.add(reader.route.pod)
@@ -212,15 +218,19 @@ class Proxy:
             decision.ttft_s = reader.first_token_at - request.received_at
         usage = None if reader.has_failed else reader.usage.usage()
         outcome = Outcome(reader.is_sound, reader.has_token, was_abandoned, usage, decision.ttft_s)
-        released = self._router.release(route, outcome)
+        self._router.release(route, outcome)
         decision.status = reader.status or None
-        if released.failure:
-            warn(decision, f"pod {route.pod}: {released.failure.cause}")
-        elif reader.stage != "decode":  # whose `cached_tokens` counts what was transferred
-            decision.delivered_tokens = released.cached_tokens
-            if usage and usage.prompt_tokens and request.routing.reports_hit:
-                decision.prompt_tokens = usage.prompt_tokens
-                self._renderer.confirm(request.rendering, usage.prompt_tokens)
+        if reader.stage != "decode":  # whose `cached_tokens` counts what was transferred
+            decision.delivered_tokens = None
+            if usage and request.routing.reports_hit:
+                is_zero = (
+                    usage.cached_tokens is None and usage.prompt_tokens and route.omits_zero_hit
+                )
+                if len(request.routing.prompts) < 2:  # else it is the hit of only one
+                    decision.delivered_tokens = 0 if is_zero else usage.cached_tokens
+                if usage.prompt_tokens:
+                    decision.prompt_tokens = usage.prompt_tokens
+                    self._renderer.confirm(request.rendering, usage.prompt_tokens)
         if request.counts_usage:
             note_usage(request, reader, was_abandoned=was_abandoned)
         if request.trace:
@@ -239,11 +249,7 @@ class Proxy:
             decision.prefill_pod = route.pod
         if decision.routing_s is None:
             decision.routing_s = time.monotonic() - request.received_at - route.queued_s
-            if prompts := request.routing.prompts:
-                decision.seen_tokens = self._telemetry.seen.note(
-                    route.model, prompts, route.hit_step
-                )
-                self._telemetry.prompts.add(decision.number, prompts[0])
+            decision.seen_tokens = route.seen_tokens
         decision.reason, decision.cost = route.reason, route.cost
         decision.prompt_tokens, decision.predicted_tokens = route.prompt_tokens, route.hit_tokens
         decision.available_tokens, decision.available_on = (
@@ -283,3 +289,7 @@ def _headers_for_client(request: ProxiedRequest, reader: ResponseReader) -> Head
 
 def _error_in_stream(failure: Failure) -> str:
     return "refused_in_stream" if failure.kind in MAYBE_THE_CLIENTS else "failed_in_stream"
+
+
+def _warn(request: ProxiedRequest, message: str) -> None:
+    warn(request.decision.id, request.decision.trace_id, message)

@@ -6,15 +6,15 @@ from collections.abc import Callable
 
 from ..engines.failures import Failure, failure_in
 from ..engines.usage import UsageReader, shows_a_token
+from ..routing.interface import Routing
 from ..routing.messages import Route, RouteRequest
-from ..routing.router import Router
 
 LAST_CHUNKS = 4  # only a usage and [DONE] follow the error that ends a stream
 COMMENT = ord(":")  # starts a stream's keep-alive, which is no sign of progress
 
 
 class ResponseReader:
-    def __init__(self, request: RouteRequest, route: Route, router: Router) -> None:
+    def __init__(self, request: RouteRequest, route: Route, router: Routing) -> None:
         self.route, self.stage = route, request.stage
         self.status = 0  # until the response begins for the client
         self.has_failed = self.has_body = self.has_token = False

@@ -11,7 +11,9 @@ from ..engines.failures import ENGINE_WIDE, MAYBE_THE_CLIENTS, NOT_A_FAULT, REFU
 from ..fleet.eligibility import eligible
 from ..fleet.fleet import Fleet
 from ..fleet.pod import Engine
+from ..scheduling.scheduler import QueuedRequest
 from .messages import RouteRequest
+from .queue import Queue
 
 MAX_ATTEMPTS = 3  # that reach a pod
 MAX_HARMFUL = 2  # of those, that a pod worked on: it may be the request that brings pods down
@@ -28,7 +30,8 @@ class Attempts:
         self.tried: _Failed = []  # those that were followed by another
         self.failed: _Failed = []  # all whose fault is still open
         self.prefilled_on: Engine | None = None
-        self.queued_s = 0.0
+        self.waiting: tuple[Queue, QueuedRequest] | None = None  # from `submit` until a route
+        self.was_routed = False
         self._moved_at = float("-inf")
 
     def engines(self) -> list[Engine]:

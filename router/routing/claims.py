@@ -3,7 +3,7 @@
 from ..engines.usage import Usage
 from ..scheduling.claim import Claim, Used
 from ..scheduling.scheduler import QueuedRequest
-from .messages import Outcome, Released, RouteRequest
+from .messages import Outcome, RouteRequest
 
 
 def add_claim(queued: QueuedRequest, request: RouteRequest, *, is_retry: bool) -> None:
@@ -24,9 +24,9 @@ def add_claim(queued: QueuedRequest, request: RouteRequest, *, is_retry: bool) -
         queued.streams = True  # as a first token would, an embedding marks the prefill's end
 
 
-def used_by(outcome: Outcome, released: Released) -> Used:
+def used_by(outcome: Outcome, hit: int | None) -> Used:
     """A refused attempt has no usage, and so pays its estimate: room was kept free for it."""
     usage = outcome.usage or Usage()
-    cached = usage.cached_tokens if released.cached_tokens is None else released.cached_tokens
+    cached = usage.cached_tokens if hit is None else hit
     output = (usage.stream_events or None) if usage.output_tokens is None else usage.output_tokens
     return Used(usage.prompt_tokens, cached, output)

@@ -13,8 +13,9 @@ from ..fleet.progress import NO_PROGRESS, UNKNOWN_WORK, UNLIMITED_REPLY_TOKENS
 from ..scheduling.constants import ATTENTION_TOKENS
 from ..scheduling.costs import Candidate
 from ..scheduling.scheduler import QueuedRequest
+from ..telemetry.telemetry import warn
 from .attempts import Attempts
-from .messages import Abort, Outcome, Released
+from .messages import Abort, Outcome
 from .queue import Queue
 
 FROZEN = Failure("stalled", "it is frozen")
@@ -72,22 +73,23 @@ class InFlight:
         self.engine.failure_stats.failed()
         self.attempts.blame(self.engine, failure, is_proven=False)
 
-    def close(self, outcome: Outcome) -> Released:
-        released, now = Released(), time.monotonic()
+    def close(self, outcome: Outcome) -> int | None:
+        """Return the engine's hit, if it is known."""
+        request, usage, now = self.attempts.request, outcome.usage, time.monotonic()
         self.health.aborts.discard(self._abort_as_frozen)
         self.progress.open.discard(self)
-        if outcome.is_sound and self.attempts.request.uses_engine:
+        if outcome.is_sound and request.uses_engine:
             if outcome.has_token:
                 self.engine.failure_stats.served()
             elif outcome.was_abandoned and self.progress.abandon(self, now):
-                released.failure = NO_PROGRESS
+                said, usage = f"pod {self.engine.name}: {NO_PROGRESS.cause}", None
+                warn(request.request_id, request.trace_id, said)
                 self.fail(NO_PROGRESS)
-        if self._prediction:
-            usage = None if released.failure else outcome.usage
-            counts, output = (usage[:2], usage[2:]) if usage else (None, (None, 0))
-            result = counts, now, Reply(self.queued.queued_s, outcome.ttft_s, *output)
-            released.cached_tokens = self._indexer.report(self._followed, self._prediction, *result)
-        return released
+        if not self._prediction:
+            return None
+        counts, output = (usage[:2], usage[2:]) if usage else (None, (None, 0))
+        result = counts, now, Reply(self.queued.queued_s, outcome.ttft_s, *output)
+        return self._indexer.report(self._followed, self._prediction, *result)
 
     def _query(self) -> Query:
         request = self.attempts.request

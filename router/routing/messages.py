@@ -21,6 +21,7 @@ class RouteRequest(msgspec.Struct):
 
     request_id: str = ""  # as in the log
     number: int = msgspec.field(default_factory=itertools.count().__next__)  # which is unique
+    trace_id: str | None = None
     model: str | None = None  # None if any pod will do
     api: str | None = None  # None if it goes by load alone
     path: str = ""
@@ -63,8 +64,9 @@ class Route(msgspec.Struct):
     available_on: str | None  # if that is another pod
     cost: Cost
     queued_s: float
-    hit_step: int  # the pod's hits are multiples of it; 0 if it is unknown
+    omits_zero_hit: bool  # the pod's replies state `cached_tokens` only if there are some
     pull_from: str | None = None  # another node's tier, which has a longer hit
+    seen_tokens: int | None = None  # that an earlier prompt had; only a first attempt is told
 
 
 class Outcome(msgspec.Struct):
@@ -75,13 +77,6 @@ class Outcome(msgspec.Struct):
     was_abandoned: bool = False  # by its client
     usage: Usage | None = None  # None unless the pod served it
     ttft_s: float | None = None
-
-
-class Released(msgspec.Struct):
-    """What the router has concluded from an `Outcome`."""
-
-    cached_tokens: int | None = None  # the engine's hit, if it is known
-    failure: Failure | None = None  # if the client left because of the pod
 
 
 class Abort(msgspec.Struct):

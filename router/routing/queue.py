@@ -17,21 +17,26 @@ class Queue:
         self._tick: asyncio.TimerHandle | None = None
         self._gathering: asyncio.TimerHandle | None = None
 
-    async def wait_for_turn(self, request: QueuedRequest) -> None:
-        """Return once it is assigned, or has no target. However this ends, `finish` must follow."""
+    def submit(self, request: QueuedRequest) -> bool:
+        """Return whether it must wait for its turn. However this ends, `finish` must follow."""
         try:
             self._wake(self.scheduler.submit(request, self._now()))
         except QueueFull:
             message = "every pod is busy, and the queue is full; see `max_held_requests`"
             raise ApiError(429, message, "queue_full") from None
-        if request in self.scheduler.queue:
-            self._waiting[request] = turn = asyncio.Event()
-            since = self._now()
-            try:
-                await turn.wait()
-            finally:
-                request.queued_s = self._now() - since
-        if request.assigned and request.prompts and not request.streams:
+        if must_wait := request in self.scheduler.queue:
+            self._waiting[request] = asyncio.Event()
+        return must_wait
+
+    async def wait_for_turn(self, request: QueuedRequest) -> None:
+        """Return once it is assigned, or has no target."""
+        since = self._now()
+        await self._waiting[request].wait()
+        request.queued_s = self._now() - since
+
+    def watch_prefill(self, request: QueuedRequest) -> None:
+        """Follow an assigned request's prefill in the index, if no stream will show its end."""
+        if request.prompts and not request.streams:
             self._recheck_after(constants.FIRST_RECHECK_S, request)
 
     def first_token(self, request: QueuedRequest) -> None:

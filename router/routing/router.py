@@ -1,6 +1,6 @@
 """`Router`: chooses a pod for each attempt at a request, and counts its load and its outcome.
 
-A request calls `acquire` and `release` once for each attempt, and `close` at its end.
+interface.py describes the calls that a request makes.
 """
 
 import time
@@ -14,11 +14,12 @@ from ..fleet.eligibility import engines_of, scorable
 from ..fleet.fleet import Fleet, no_healthy_pod
 from ..scheduling.costs import Candidate, Lookup
 from ..scheduling.scheduler import QueuedRequest, Scheduler
+from ..telemetry.counts import Counts
 from ..telemetry.decisions import Reason, reason_by_hits
 from .attempts import Attempts
 from .claims import add_claim, used_by
 from .in_flight import InFlight
-from .messages import Abort, Outcome, Released, Route, RouteRequest
+from .messages import Abort, Outcome, Route, RouteRequest
 from .queue import Queue
 from .scores import Scores, blocks_by_pod, scores_of
 
@@ -34,10 +35,12 @@ class Router:
         fleet: Fleet,
         indexer: Indexer,
         now: Callable[[], float] = time.monotonic,
+        counts: Counts | None = None,
     ) -> None:
         """`now` is the event loop's clock."""
         self.on_abort: Callable[[Abort], None] = lambda _: None
         self._settings, self._fleet, self._indexer, self._now = settings, fleet, indexer, now
+        self._counts = counts
         self._queues: dict[str | None, Queue] = {}  # by base model
         self._attempts: dict[int, Attempts] = {}  # these two, by the request's number
         self._in_flight: dict[int, InFlight] = {}
@@ -50,29 +53,31 @@ class Router:
             queue.scheduler.set_weights(settings.medium_weights)
 
     async def acquire(self, request: RouteRequest) -> Route:
-        """Wait for the cheapest pod, and count the request as its load. Raises `ApiError`."""
+        try:
+            return self.submit(request) or await self.wait_for_route(request)
+        except BaseException:
+            self._withdraw(self._attempts[request.number])
+            raise
+
+    def submit(self, request: RouteRequest) -> Route | None:
+        """The start of `acquire`, which needs no task. After None, call `wait_for_route`."""
         attempts, queue = self._attempts_of(request), self._queue_for(request.model)
+        self._withdraw(attempts)
         queued = _queued(request, attempts)
         queued.may_pull = request.may_pull and request.stage == "whole"
         if request.tenant and (request.uses_engine or request.api):
             add_claim(queued, request, is_retry=bool(attempts.tried))
-        try:
-            await queue.wait_for_turn(queued)
-            if not (chosen := queued.assigned):
-                raise no_healthy_pod()
-            flight = InFlight(attempts, queue, queued, chosen, self._indexer, self.on_abort)
-        except BaseException:
-            queue.finish(queued)
-            raise
-        finally:
-            attempts.queued_s += queued.queued_s
-        self._in_flight[request.number] = flight
-        if request.stage == "decode":
-            queue.first_token(queued)  # it has no prefill to do
-        return _route(flight, chosen)
+        attempts.waiting = queue, queued
+        return None if queue.submit(queued) else self._send_off(attempts, queue, queued)
+
+    async def wait_for_route(self, request: RouteRequest) -> Route:
+        attempts = self._attempts[request.number]
+        assert attempts.waiting
+        queue, queued = attempts.waiting
+        await queue.wait_for_turn(queued)
+        return self._send_off(attempts, queue, queued)
 
     def begin(self, route: Route, status: int, *, is_success: bool) -> None:
-        """This attempt's response is the one that the client gets."""
         flight = self._in_flight[route.number]
         if status == 404:  # perhaps for an adapter that the pod has unloaded
             flight.engine.pod.describe_again()
@@ -82,7 +87,6 @@ class Router:
             flight.attempts.served_by(flight.engine)
 
     def note_output(self, route: Route, is_progress: bool) -> None:
-        """The pod has sent part of the response, and so is not frozen."""
         flight = self._in_flight[route.number]
         flight.health.was_heard = True
         if is_progress:
@@ -95,52 +99,47 @@ class Router:
             flight.queue.first_token(flight.queued)
 
     def lose_sight(self, route: Route) -> None:
-        """Nothing more of the response will be seen, so its silence says nothing of the pod."""
         flight = self._in_flight[route.number]
         flight.has_token = True
         if claim := flight.queued.claim:
             flight.engine.room.first_token(claim)
 
-    def retry(self, route: Route, failure: Failure, *, can_resend: bool) -> float | None:
-        """Count a failure that the client has not seen. Return the pause before any retry."""
+    async def retry(self, route: Route, failure: Failure, *, can_resend: bool) -> float | None:
         flight = self._in_flight[route.number]
         attempts, engine = flight.attempts, flight.engine
         if failure.kind == "unreachable":
             engine.pod.mark_down(failure.cause)
         is_retried = can_resend and attempts.may_retry(engine, failure)
         attempts.add(engine, failure, is_retried=is_retried)
-        if not is_retried:
-            is_full = can_resend and failure.kind == "busy"
-            return attempts.pause_for_room(self._settings.max_hold_s) if is_full else None
-        if failure.kind == "not_found":
-            engine.pod.describe_again()
-        leaving = engine.progress.open - {flight} if failure.kind in ("stalled", "asleep") else ()
-        return MOVE_GAP_S * sum(not other.has_token for other in leaving)
+        pause_s = None
+        if is_retried:
+            if failure.kind == "not_found":
+                engine.pod.describe_again()
+            moves_all = failure.kind in ("stalled", "asleep")
+            leaving = engine.progress.open - {flight} if moves_all else ()
+            pause_s = MOVE_GAP_S * sum(not other.has_token for other in leaving)
+        elif can_resend and failure.kind == "busy":
+            pause_s = attempts.pause_for_room(self._settings.max_hold_s)
+        if self._counts and pause_s is not None:
+            self._counts.count_retry(failure.kind)
+        return pause_s
 
     def fail(self, route: Route, failure: Failure) -> None:
-        """Count a failure after which no other pod can be tried."""
         self._in_flight[route.number].fail(failure)
 
-    def release(self, route: Route, outcome: Outcome) -> Released:
-        """Update the pod's health, check the prediction, and free the attempt's load."""
-        flight = self._in_flight.pop(route.number)
-        try:
-            released = flight.close(outcome)
-            if claim := flight.queued.claim:
-                flight.queue.scheduler.shares.settle(claim, used_by(outcome, released), self._now())
-            return released
-        finally:
-            flight.queue.finish(flight.queued)
+    def release(self, route: Route, outcome: Outcome) -> None:
+        self._release(self._in_flight.pop(route.number), outcome)
 
-    def close(self, request: RouteRequest, *, was_answered: bool = True) -> float:
-        """Forget the request. Return the seconds that it spent in the queue."""
-        attempts = self._attempts.pop(request.number, None)
-        if attempts and attempts.failed and was_answered:
+    def close(self, request: RouteRequest, *, was_answered: bool = True) -> None:
+        if not (attempts := self._attempts.pop(request.number, None)):
+            return
+        self._withdraw(attempts)
+        if flight := self._in_flight.pop(request.number, None):  # whose route came too late
+            self._release(flight, Outcome())
+        if attempts.failed and was_answered:
             attempts.none_served()
-        return attempts.queued_s if attempts else 0.0
 
-    def needs_prefill_pod(self, request: RouteRequest) -> bool:
-        """Whether the pod that would serve the request whole has much to compute."""
+    async def needs_prefill_pod(self, request: RouteRequest) -> bool:
         if request.owner or not (engines := self._attempts_of(request).engines()):
             return False
         lookup = Lookup(request.prompts, request.guessed_tokens)
@@ -148,10 +147,9 @@ class Router:
         cached = lookup.hit_tokens(costs.targets[costs.cheapest({})])
         return lookup.prompt_tokens - cached > self._settings.local_prefill_tokens
 
-    def score(
+    async def score(
         self, model: str, prompts: Sequence[Prompt], context: int, *, explain: bool, blocks: bool
     ) -> Scores:
-        """Rank the model's pods for a request that takes `context` tokens. No load is counted."""
         serving, lookup, now = self._fleet.serving(model), Lookup(prompts), self._now()
         costs = self._queue_for(model).scheduler.score(lookup, serving.engines, now)
         fits_all = context <= serving.min_context
@@ -177,6 +175,35 @@ class Router:
             pod_speed = engine.speed * len(engine.pod.engines)
             seconds[engine.model] = seconds.get(engine.model, 0.0) + work / pod_speed
         return seconds
+
+    def _send_off(self, attempts: Attempts, queue: Queue, queued: QueuedRequest) -> Route:
+        if not (chosen := queued.assigned):
+            raise no_healthy_pod()
+        request = attempts.request
+        flight = InFlight(attempts, queue, queued, chosen, self._indexer, self.on_abort)
+        self._in_flight[request.number], attempts.waiting = flight, None
+        queue.watch_prefill(queued)
+        if request.stage == "decode":
+            queue.first_token(queued)  # it has no prefill to do
+        route = _route(flight, chosen)
+        if self._counts and request.prompts and not attempts.was_routed:
+            step = cache.hit_step if (cache := flight.engine.cache) else 0
+            seen = self._counts.note_prompts(request.number, route.model, request.prompts, step)
+            route.seen_tokens, attempts.was_routed = seen, True
+        return route
+
+    def _withdraw(self, attempts: Attempts) -> None:
+        if attempts.waiting:
+            (queue, queued), attempts.waiting = attempts.waiting, None
+            queue.finish(queued)
+
+    def _release(self, flight: InFlight, outcome: Outcome) -> None:
+        try:
+            hit = flight.close(outcome)
+            if claim := flight.queued.claim:
+                flight.queue.scheduler.shares.settle(claim, used_by(outcome, hit), self._now())
+        finally:
+            flight.queue.finish(flight.queued)
 
     def _attempts_of(self, request: RouteRequest) -> Attempts:
         if not (attempts := self._attempts.get(request.number)):
@@ -224,7 +251,11 @@ def _route(flight: InFlight, chosen: Candidate) -> Route:
     where = engine.name, engine.dp_rank, flight.rank_header, address.url, address.authorization
     hits = queued.prompt_tokens, chosen.hit_tokens, available, available_on
     reason = _reason(attempts, queued, chosen, available)
-    rest = chosen.cost, queued.queued_s, engine.cache.hit_step if engine.cache else 0
+    rest = (
+        chosen.cost,
+        queued.queued_s,
+        engine.followed.accuracy.omits_zero_hit(attempts.request.path),
+    )
     number, source = attempts.request.number, queued.pull_from(engine)
     return Route(number, *where, engine.model, reason, *hits, *rest, source)
 

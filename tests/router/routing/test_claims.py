@@ -7,7 +7,7 @@ import pytest
 from kvfold.router.engines.load import Load
 from kvfold.router.engines.usage import Usage
 from kvfold.router.routing.claims import used_by
-from kvfold.router.routing.messages import Outcome, Released, RouteRequest
+from kvfold.router.routing.messages import Outcome, RouteRequest
 from kvfold.router.scheduling.claim import Used
 from tests.router.routing.test_backlog import router_for
 
@@ -68,7 +68,7 @@ def test_embeddings_take_turns_as_each_is_answered():
     ],
 )
 def test_what_an_attempt_used(outcome, used):
-    assert used_by(outcome, Released()) == used
+    assert used_by(outcome, None) == used
 
 
 def test_streams_that_pass_unseen_hold_up_no_others():
