@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import resource
@@ -16,6 +17,8 @@ log = logging.getLogger(__name__)
 
 CHECK_FAILED, BAD_INPUT = 1, 2
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+RESTART_SIGNAL = signal.SIGUSR2
+YOUNG_OBJECTS = 20_000  # before a collection; at the default, those of open requests set off many
 
 
 def allow_many_files() -> None:
@@ -23,6 +26,12 @@ def allow_many_files() -> None:
     with contextlib.suppress(ValueError, OSError):
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+
+def collect_less_garbage() -> None:
+    """Call it after the imports, or a full collection would stall requests to walk every module."""
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
 
 
 def drop_unknown_propagators() -> None:

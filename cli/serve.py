@@ -1,9 +1,9 @@
 """`kvfold serve`."""
 
 import asyncio
-import gc
 import logging
 import signal
+import socket
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,16 +11,22 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Option
 
-from ..config import Settings, load_settings
+from ..config import ConfigError, Settings, load_settings
 from . import logs, options
-from .process import allow_many_files, check_files, show_dashboard_link, stop_event
+from .process import (
+    RESTART_SIGNAL,
+    allow_many_files,
+    check_files,
+    collect_less_garbage,
+    show_dashboard_link,
+    stop_event,
+)
+from .restart import inherited_listener, run_again
 
 if TYPE_CHECKING:
     from ..router.app.reload import Reloader
 
 log = logging.getLogger(__name__)
-
-YOUNG_OBJECTS = 20_000  # before a collection; at the default, those of open requests set off many
 
 
 def serve(
@@ -29,6 +35,10 @@ def serve(
     config: options.ConfigFile = None,
     host: options.Host = None,
     port: options.Port = None,
+    workers: Annotated[
+        str | None,
+        Option(metavar="N|auto", help="Processes that carry requests.", show_default="1"),
+    ] = None,
     tokenizer: options.Tokenizer = None,
     chat_template: options.ChatTemplate = None,
     state_dir: Annotated[
@@ -81,30 +91,67 @@ def serve(
         return settings
 
     allow_many_files()
-    uvloop.run(_serve(load))
+    restart = uvloop.run(_serve(load))
+    if restart:
+        restart()
 
 
-async def _serve(load: Callable[[], Settings]) -> None:
-    hangup = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup.set)
+async def _serve(load: Callable[[], Settings]) -> Callable[[], None] | None:
+    """Return what restarts the process, if that was asked for."""
+    loop, hangup, restart_asked = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGHUP, hangup.set)
+    loop.add_signal_handler(RESTART_SIGNAL, restart_asked.set)
     settings = load()
     logs.set_format(settings.log_format)
 
     from ..router.app.app import create_app
     from ..router.app.server import serving
+    from ..router.net.listener import listen
+    from ..router.workers.cpus import auto_workers
+    from .worker import start_worker
 
-    app, stop = create_app(settings), stop_event()
-    gc.freeze()  # or a full collection would stall requests to walk every imported module
-    gc.set_threshold(YOUNG_OBJECTS)
-    async with serving(settings, app) as url:
+    count = auto_workers() if settings.workers == "auto" else settings.workers
+    app, stop = create_app(settings, has_workers=count > 1), stop_event()
+    listener = inherited_listener(settings) or listen(settings)
+    kept: socket.socket | None = None
+    collect_less_garbage()
+    async with serving(
+        settings, app, listener, (count, start_worker) if count > 1 else None
+    ) as url:
         log.info("listening on %s", url)
         show_dashboard_link(url, settings, app.state.guard.admin_key)
         if not (settings.pods or settings.k8s_selector or settings.events_listen):
             log.warning("there are no pods yet; give --pod URL, or POST one to /kv/v1/pods")
         app.state.reloader.steps.append(lambda new: partial(logs.set_format, new.log_format))
         reloading = asyncio.create_task(_reload_on(hangup, load, app.state.reloader))
-        await stop.wait()
+        restarting = asyncio.create_task(_settings_for_restart(restart_asked, load))
+        stopping = asyncio.create_task(stop.wait())
+        await asyncio.wait([restarting, stopping], return_when=asyncio.FIRST_COMPLETED)
         reloading.cancel()
+        if not stop.is_set():
+            log.info("restarting; new connections wait until the open requests have finished")
+            new = restarting.result()
+            kept = (
+                listener.dup() if (new.host, new.port) == (settings.host, settings.port) else None
+            )
+    return None if stop.is_set() else partial(run_again, kept)
+
+
+async def _settings_for_restart(asked: asyncio.Event, load: Callable[[], Settings]) -> Settings:
+    """Return once a restart is asked for, with settings that the next process would accept."""
+    from ..router.net import tls
+
+    while True:
+        await asked.wait()
+        asked.clear()
+        try:
+            settings = await asyncio.to_thread(load)
+            for check in (tls.for_clients, tls.for_pods, tls.for_picker):
+                await asyncio.to_thread(check, settings)
+        except ConfigError as error:
+            log.error("there is no restart: %s", error)
+        else:
+            return settings
 
 
 async def _reload_on(

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -18,6 +18,8 @@ from pydantic import (
 )
 
 from . import addresses
+
+MAX_WORKERS = 256
 
 Name = Annotated[str, Field(min_length=1)]
 Tokens = Annotated[int, Field(ge=1, lt=2**31)]
@@ -56,6 +58,15 @@ def _check_home(path: str) -> str:
     return path
 
 
+def _check_workers(count: object) -> object:
+    if (text := str(count).strip().lower()) == "auto":
+        return text
+    if not (re.fullmatch("[0-9]{1,3}", text) and 1 <= int(text) <= MAX_WORKERS):
+        raise ValueError(f"{count!r} is neither `auto` nor a number from 1 to {MAX_WORKERS}")
+    return int(text)
+
+
+Workers = Annotated[int | Literal["auto"], BeforeValidator(_check_workers)]
 Size = Annotated[ByteSize, Field(ge=1), BeforeValidator(_check_size)]
 Source = Annotated[Name, AfterValidator(_check_home)]
 File = Annotated[Path, AfterValidator(lambda path: Path(_check_home(str(path))).expanduser())]

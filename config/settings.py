@@ -27,6 +27,7 @@ from .fields import (
     Tokens,
     Url,
     Weight,
+    Workers,
 )
 from .tenants import Alias, HeaderName, TenantConfig, TenantName, check_aliases, check_tenants
 
@@ -128,6 +129,7 @@ class Settings(Section):
     pods: list[PodConfig] = []
     host: Name = "127.0.0.1"
     port: Port = 8080
+    workers: Workers = 1
     tokenizer: Source | None = None
     chat_template: File | None = None
     models: dict[str, ModelConfig] = {}
@@ -192,9 +194,9 @@ class Settings(Section):
             )
         return self
 
-    def room_for_bodies(self) -> int:
-        """Return `max_buffered_bytes`, raised if need be so that the largest body fits."""
-        return max(self.max_buffered_bytes, self.max_body_bytes)
+    def room_for_bodies(self, workers: int = 1) -> int:
+        """Return a worker's share of `max_buffered_bytes`, raised so that the largest body fits."""
+        return max(self.max_buffered_bytes // workers, self.max_body_bytes)
 
     def counts_usage(self) -> bool:
         """Return whether the tokens that each request uses are counted."""

@@ -7,13 +7,13 @@ from anyio.from_thread import start_blocking_portal
 from hypothesis import HealthCheck, settings
 
 from kvfold.config import Settings
-from kvfold.router.app.server import serving
 from kvfold.router.fleet import fleet
 from kvfold.router.rendering import loader, remote
 from tests.ports import free_ports
 from tests.publishing import ScriptedPublisher
 from tests.scripted import ScriptedPod
 from tests.servers import Client, key_in
+from tests.workers import serving
 
 settings.register_profile(
     "seeded",

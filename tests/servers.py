@@ -16,6 +16,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 KVFOLD = [sys.executable, "-m", "kvfold.cli"]
+WORKERS = os.environ.get("KVFOLD_TEST_WORKERS") or "1"
 SET_INTERFACE_FLAGS, UP = 0x8914, 1  # SIOCSIFFLAGS and IFF_UP, of netdevice(7)
 NO_AUTHORITIES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading them outlasts many a test
 
@@ -114,7 +115,8 @@ class Client(httpx.Client):
 def gateway_process(log, *arguments, command="serve", stdin=None, **client_options):
     """`kvfold serve` on a free port, with its stderr in the file `log`."""
     with log.open("w") as stderr:
-        line = [*KVFOLD, command, "--port", "0", *arguments]
+        workers = ["--workers", WORKERS] if command == "serve" and WORKERS != "1" else []
+        line = [*KVFOLD, command, "--port", "0", *workers, *arguments]
         process = subprocess.Popen(line, stdin=stdin, stderr=stderr)
     try:
         listening = wait_until(lambda: re.search(r'listening on (\S+?)["\n]', log.read_text()), 60)

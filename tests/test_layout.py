@@ -41,10 +41,14 @@ MAY_IMPORT = {
         "config decoder indexer router.net router.engines router.rendering router.telemetry "
         "router.fleet router.auth router.tenants router.routing"
     ),
+    "router.workers": (
+        "indexer router.net router.engines router.scheduling router.rendering router.telemetry "
+        "router.fleet router.tenants router.routing"
+    ),
     "router.api": (
         "config indexer indexer.events indexer.storage indexer.service router.net router.engines "
         "router.rendering router.telemetry router.fleet router.discovery router.auth "
-        "router.tenants router.routing router.proxy"
+        "router.tenants router.routing router.proxy router.workers"
     ),
     "router.api.envoy": (
         "config router.net router.engines router.fleet router.auth router.routing router.proxy "
@@ -53,7 +57,7 @@ MAY_IMPORT = {
     "router.app": (
         "config decoder indexer.core indexer.events indexer.storage indexer.service router.net "
         "router.rendering router.telemetry router.fleet router.discovery router.auth "
-        "router.tenants router.routing router.proxy router.api router.api.envoy"
+        "router.tenants router.routing router.proxy router.workers router.api router.api.envoy"
     ),
     "doctor": (
         "config decoder indexer indexer.core indexer.events router.net router.engines "

@@ -77,12 +77,14 @@ async def metrics(
     for model in {pod.model for pod in pods if pod.model}:
         requests.add_model(model)
     backlogs = (([model], seconds) for model, seconds in router.backlog_seconds().items())
+    status = reporter.status()
+    buffered = buffers.used + (0 if status.workers is UNSET else status.workers.buffered_bytes)
     families = [
         _gauge("build_info", "1, with the release", [([_VERSION], 1)], ["version"]),
         *_of_requests(requests),
-        _gauge("buffered_bytes", "Memory that the bodies of requests take", buffers.used),
+        _gauge("buffered_bytes", "Memory that the bodies of requests take", buffered),
         _gauge("backlog_seconds", _BACKLOG, backlogs, ["model"]),
-        *_of_status(reporter.status()),
+        *_of_status(status),
         *_of_pods(pods),
         *_of_failures(engines_of(fleet.pods.values())),
     ]
@@ -121,6 +123,10 @@ def _of_status(status: Status) -> Iterator[Metric]:
     parts = {"kubernetes": status.kubernetes, "replicas": status.replicas}
     working = (([name], not each.problem) for name, each in parts.items() if each is not UNSET)
     yield _gauge("connected", "Whether the API server, or Valkey, answers", working, ["part"])
+    if (workers := status.workers) is not UNSET:
+        yield _gauge("workers", "Worker processes that serve", len(workers.pids))
+        yield _counter("worker_restarts", "Workers that ended, and were replaced", workers.replaced)
+        yield _counter("worker_cpu_seconds", "CPU time of all workers", workers.cpu_s)
     if (reload := status.reload) is not UNSET:
         text = "Whether the last reload of the settings succeeded, or there has been none"
         yield _gauge("last_reload_successful", text, not reload.problem)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol
 
 import msgspec
 from fastapi import APIRouter
@@ -14,9 +14,10 @@ from ...indexer.storage.snapshot_store import SnapshotStatus
 from ..discovery.kubernetes_pods import KubernetesStatus
 from ..fleet.eligibility import eligible
 from ..net.errors import ApiError
-from ..rendering.renderer import Renderer, RenderingStatus
+from ..rendering.renderer import RenderingStatus
 from ..routing.messages import ReplicasStatus
 from ..routing.router import Router
+from ..workers.reports import WorkersStatus
 from .rest import TheFleet, part
 
 routes = APIRouter()
@@ -45,6 +46,7 @@ class Status(msgspec.Struct):
     rendering: RenderingStatus
     recording: RecordingStatus | None
     snapshot: SnapshotStatus | None
+    workers: WorkersStatus | UnsetType = UNSET
     reload: ReloadStatus | UnsetType = UNSET
     kubernetes: KubernetesStatus | UnsetType = UNSET
     replicas: ReplicasStatus | UnsetType = UNSET
@@ -53,15 +55,23 @@ class Status(msgspec.Struct):
     replay: ReplayStatus | UnsetType = UNSET
 
 
+class Renderers(Protocol):
+    """A `Renderer`, or those of all workers."""
+
+    def status(self) -> RenderingStatus: ...
+
+    def not_ready(self) -> str | None: ...
+
+
 class StatusReporter:
-    def __init__(self, router: Router, renderer: Renderer, indexer: Indexer) -> None:
+    def __init__(self, router: Router, renderer: Renderers, indexer: Indexer) -> None:
         self.optional: dict[str, Callable[[], Any]] = {}  # by the field of `Status`
-        self._router, self._renderer, self._indexer = router, renderer, indexer
+        self._router, self.renderer, self._indexer = router, renderer, indexer
 
     def status(self) -> Status:
         usual = (
             self._router.queue_length(),
-            self._renderer.status(),
+            self.renderer.status(),
             *self._indexer.storage_status(),
         )
         return Status(*usual, **{name: get() for name, get in self.optional.items()})
@@ -71,7 +81,7 @@ class StatusReporter:
         kubernetes = self.status().kubernetes
         if kubernetes is not UNSET and not kubernetes.lists:
             return kubernetes.problem
-        return self._renderer.not_ready()
+        return self.renderer.not_ready()
 
 
 TheReporter = Annotated[StatusReporter, part("reporter")]

@@ -1,13 +1,15 @@
 """The FastAPI application."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib.metadata import version
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...config import Settings
 from ...config.loading import describe_errors
@@ -59,20 +61,33 @@ class _App(FastAPI):
             raise
 
 
-def create_app(settings: Settings, indexer: Indexer | None = None) -> FastAPI:
+def create_app(
+    settings: Settings, indexer: Indexer | None = None, *, has_workers: bool = False
+) -> FastAPI:
     """With an `indexer`, it serves that one's index, and subscribes to nothing."""
     trust, folder = tls.for_pods(settings), settings.state_dir
     store = SnapshotStore(folder, settings.snapshot_interval_s) if folder or settings.peer else None
-    app = _App(
-        title="kvfold",
-        version=version("kvfold"),
-        lifespan=lambda app: running_parts(settings, app.state, trust, store, indexer),
-        docs_url=None,  # whose scripts come from the internet
-        redoc_url=None,
-    )
-    app.state = SimpleNamespace()  # type: ignore[assignment]  # Starlette's is slow to read
     under_kv = score, admin, tenants, decisions, dynamo
-    for each in (status, inference, models, *under_kv, metrics, dashboard):
+    return _with_routes(
+        (status, inference, models, *under_kv, metrics, dashboard),
+        lifespan=lambda app: running_parts(
+            settings, app.state, trust, store, indexer, has_workers=has_workers
+        ),
+    )
+
+
+def create_worker_app(main: ASGIApp) -> FastAPI:
+    """It has the routes that read prompts, and passes all others to `main`."""
+    app = _with_routes((inference, score), openapi_url=None)
+    app.mount("", main)
+    return app
+
+
+def _with_routes(modules: Iterable[ModuleType], **options: Any) -> FastAPI:
+    # FastAPI's own pages take their scripts from the internet.
+    app = _App(title="kvfold", version=version("kvfold"), docs_url=None, redoc_url=None, **options)
+    app.state = SimpleNamespace()  # type: ignore[assignment]  # Starlette's is slow to read
+    for each in modules:
         app.include_router(each.routes)
     for kind in (ApiError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _answer_error)

@@ -1,4 +1,4 @@
-"""Building the gateway's parts, and giving each the ones that it calls."""
+"""Building the main process's parts, and giving each the ones that it calls."""
 
 import asyncio
 import ssl
@@ -20,30 +20,16 @@ from ..api.decisions import LiveTraffic
 from ..api.models import ModelList
 from ..api.status import StatusReporter
 from ..auth.admin_key import admin_key_for
-from ..auth.client_keys import ClientKeys
-from ..auth.cors import Cors
-from ..auth.guard import Guard
 from ..fleet.fleet import Fleet, await_first_probes
 from ..fleet.prober import Prober
 from ..fleet.response_owners import ResponseOwners
-from ..net.buffers import Buffers
 from ..net.upstream import ConnectionPool
-from ..proxy.admission import Admission
-from ..proxy.disaggregation import PrefillCall
-from ..proxy.editing import Editor
-from ..proxy.intake import Intake
-from ..proxy.proxy import Proxy
 from ..rendering.renderer import Renderer
 from ..routing.router import Router
 from ..telemetry.counts import Counts
-from ..telemetry.telemetry import Telemetry
-from ..tenants.aliases import Aliases
 from ..tenants.quotas import Quotas
-from ..tenants.salt_support import SaltSupport
-from ..tenants.tenants import Tenants
 from . import optional
-from .reload import Configurable, Reloader
-from .tracing import tracing
+from .request_parts import Shared, add_request_parts
 
 
 @asynccontextmanager
@@ -53,6 +39,8 @@ async def running_parts(
     trust: ssl.SSLContext,
     store: SnapshotStore | None,
     indexer: Indexer | None = None,
+    *,
+    has_workers: bool = False,
 ) -> AsyncIterator[None]:
     """Run the parts for the length of the block. Routes find theirs in `state`, by name.
 
@@ -70,36 +58,33 @@ async def running_parts(
             recorder = Recorder(file, settings.record_max_bytes) if file else None
             indexer = Indexer(settings, subscriber := Subscriber(), store, recorder)
         stack.push_async_callback(asyncio.to_thread, indexer.close)
-        renderer = stack.enter_context(closing(Renderer(settings, pool)))
-        stack.push_async_callback((prober := Prober(pool, renderer.prepare)).close)
-        fleet = Fleet(indexer, prober, settings.pod_api_key)
-        counts, owners = Counts(settings), ResponseOwners(fleet.pods, pool)
+        # Tokenizers take much memory, and beside workers only the picker needs them here.
+        renders = not has_workers or settings.picker_port is not None
+        named = (
+            settings if renders else settings.model_copy(update={"tokenizer": None, "models": {}})
+        )
+        renderer = stack.enter_context(closing(Renderer(named, pool)))
+        prober = Prober(pool, renderer.prepare if renders else lambda *_: None)
+        stack.push_async_callback(prober.close)
+        fleet, counts = Fleet(indexer, prober, settings.pod_api_key), Counts(settings)
         router = Router(settings, fleet, indexer, counts=counts)
-        keys, cors = stack.enter_context(closing(ClientKeys(fleet, pool))), Cors(fleet, pool)
-        guard = Guard(settings, admin_key, fleet.has_keys)
-        telemetry = Telemetry(settings, counts, await stack.enter_async_context(tracing()))
-        tenants, aliases, quotas = Tenants(settings, admin_key), Aliases(settings), Quotas()
-        admission = Admission(tenants, aliases, quotas, SaltSupport(pool), owners)
-        editor = Editor(aliases, fleet, owners)
-        intake = Intake(settings, fleet, keys, admission, editor, renderer, owners)
-
-        def prefill_call(body: bytes) -> PrefillCall:
-            return PrefillCall(pool, state.reply_timeout_s, body)
-
-        state.proxy = Proxy(intake, router, renderer, owners, prefill_call, telemetry)
-        state.indexer, state.fleet, state.router, state.renderer = indexer, fleet, router, renderer
-        state.guard, state.cors = guard, cors
-        state.tenants, state.aliases, state.quotas = tenants, aliases, quotas
-        state.models = ModelList(fleet, keys, guard, cors, tenants, aliases)
+        owners = ResponseOwners(fleet.pods, pool)
+        shared = Shared(fleet, router, owners, Quotas(), counts)
+        await add_request_parts(settings, state, stack, shared, pool, renderer, admin_key)
+        callers = state.keys, state.guard, state.cors, state.tenants, state.aliases
+        state.indexer, state.models = indexer, ModelList(fleet, *callers)
         state.traffic, state.metrics = LiveTraffic(counts, fleet, indexer), counts.metrics
         state.snapshot = indexer.snapshot
         state.reporter = StatusReporter(router, renderer, indexer)
-        state.pool = pool
-        state.buffers = Buffers(settings.room_for_bodies(), settings.client_timeout_s)
-        state.max_body_bytes = settings.max_body_bytes
-        state.reply_timeout_s = settings.reply_timeout_s
-        reloaded: list[Configurable] = [router, counts, intake, guard, telemetry, tenants, aliases]
-        state.reloader = Reloader(settings, state, reloaded)
+
+        async def change_pods(old: Settings, new: Settings) -> None:
+            state.indexer.set_weights(new.medium_weights)
+            await state.fleet.replace(old.pods, new.pods, new.pod_api_key)
+            await state.roster.give_up(pod.name for pod in new.pods)
+
+        state.reloader.parts += [router, counts]
+        state.reloader.follow_ups.append(change_pods)
+        state.reloader.count_pods = lambda: len(fleet.pods)
 
         await await_first_probes([fleet.add(pod) for pod in settings.pods])
         await optional.start(settings, state, subscriber, owners, stack)

@@ -2,16 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from pydantic import ValidationError
-from starlette.datastructures import State
 
 from ...config import ConfigError, Settings
 from ...config.loading import describe_errors
 from ..api.status import ReloadStatus
-from ..net import tls
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +31,7 @@ _LISTENERS = (
 
 # Runs in a thread, changes nothing, and may raise `ConfigError`. What it returns makes the change.
 Step = Callable[[Settings], Callable[[], None]]
+FollowUp = Callable[[Settings, Settings], Awaitable[None]]  # gets the old settings, and the new
 
 
 class Configurable(Protocol):
@@ -41,10 +40,14 @@ class Configurable(Protocol):
 
 
 class Reloader:
-    def __init__(self, settings: Settings, state: State, parts: Sequence[Configurable]) -> None:
-        self._settings, self._state, self._parts = settings, state, parts
-        self.steps: list[Step] = [self._prepare_trust]
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.steps: list[Step] = []
+        self.parts: list[Configurable] = []
+        self.follow_ups: list[FollowUp] = []
         self.status = ReloadStatus()
+        self.count_pods: Callable[[], int] = int
+        self._applying = asyncio.Lock()
 
     async def reload_from(self, load: Callable[[], Settings]) -> None:
         """Reload what `load` returns. A failure goes to the log and to `status`."""
@@ -59,30 +62,23 @@ class Reloader:
 
     async def reload(self, settings: Settings) -> None:
         """Take over the settings in `RELOADED`, or raise `ConfigError`. Posted pods stay."""
-        old, state = self._settings, self._state
-        new = _merged(old, settings)
-        commits = [await asyncio.to_thread(step, new) for step in self.steps]
-
-        self._settings = new
-        for commit in commits:
-            commit()
-        for part in self._parts:
-            part.configure(new)
-        state.indexer.set_weights(new.medium_weights)
-        state.max_body_bytes, state.reply_timeout_s = new.max_body_bytes, new.reply_timeout_s
-        state.buffers.set_limits(new.room_for_bodies(), new.client_timeout_s)
-        await state.fleet.replace(old.pods, new.pods, new.pod_api_key)
-        await state.roster.give_up(pod.name for pod in new.pods)
-
+        await self.apply(new := _merged(self.settings, settings))
         for key, value in settings:
             if value != getattr(new, key):
                 log.warning("a new `%s` takes effect only after a restart", key)
-        log.info("reloaded the settings; there are %d pods", len(state.fleet.pods))
+        log.info("reloaded the settings; there are %d pods", self.count_pods())
 
-    def _prepare_trust(self, settings: Settings) -> Callable[[], None]:
-        pool = self._state.pool
-        trust = tls.for_pods(settings) if settings.pod_ca or self._settings.pod_ca else pool.tls
-        return lambda: setattr(pool, "tls", trust)
+    async def apply(self, new: Settings) -> None:
+        """Take over settings that differ only in `RELOADED`, or raise `ConfigError`."""
+        async with self._applying:
+            commits = [await asyncio.to_thread(step, new) for step in self.steps]
+            old, self.settings = self.settings, new
+            for commit in commits:
+                commit()
+            for part in self.parts:
+                part.configure(new)
+            for follow_up in self.follow_ups:
+                await follow_up(old, new)
 
 
 def _merged(old: Settings, new: Settings) -> Settings:

@@ -15,8 +15,9 @@ from typing import NamedTuple
 from starlette.types import Scope
 
 from ..engines.client import EngineClient, PodError
-from ..fleet.fleet import Fleet, no_healthy_pod
-from ..fleet.pod import Pod
+from ..engines.models import PodAddress
+from ..fleet.fleet import no_healthy_pod
+from ..fleet.interface import FleetView
 from ..net.errors import ApiError
 from ..net.relay import KEY_HEADERS
 from ..net.upstream import ConnectionPool, Headers
@@ -32,7 +33,7 @@ class Verdict(NamedTuple):
     is_accepted: bool | None  # None if no pod answered
     only: frozenset[str] | None = None  # the pods that take a key which most pods refuse
     refusing: set[str] | None = None  # requests add to it, if the key is not the fleet's own
-    accepted_by: Pod | None = None  # to be asked again
+    accepted_by: PodAddress | None = None  # to be asked again
     until: float = 0.0
 
 
@@ -41,7 +42,7 @@ _Question = tuple[bytes, str | None]  # a key's hash, and a base model
 
 
 class ClientKeys:
-    def __init__(self, fleet: Fleet, pool: ConnectionPool) -> None:
+    def __init__(self, fleet: FleetView, pool: ConnectionPool) -> None:
         self._fleet, self._pool = fleet, pool
         self._accepted: OrderedDict[_Question, Verdict] = OrderedDict()
         self._refused: OrderedDict[_Question, Verdict] = OrderedDict()
@@ -76,8 +77,8 @@ class ClientKeys:
 
     async def pods_for(self, scope: Scope) -> frozenset[str]:
         """The names of the pods of those models."""
-        models = await self.models_for(scope)
-        return _names([pod for pod in self._fleet.pods.values() if pod.model in models])
+        groups, models = self._fleet.by_key(), await self.models_for(scope)
+        return frozenset(name for model in models for name in groups[model].names)
 
     def close(self) -> None:
         for task in self._asking.values():
@@ -128,18 +129,20 @@ class ClientKeys:
             kept.popitem(last=False)
         return verdict
 
-    async def _poll(self, key: Headers, model: str | None, accepted_by: Pod | None) -> Verdict:
+    async def _poll(
+        self, key: Headers, model: str | None, accepted_by: PodAddress | None
+    ) -> Verdict:
         group = self._fleet.by_key().get(model)
         if group is None:
             return Verdict(None)
-        up = [pod for pod in group.keyed if pod.healthy or model is None]
+        up = group.askable
         pods = random.sample(up, min(len(up), PODS_ASKED))
         if accepted_by in up and accepted_by not in pods:
             pods[0] = accepted_by
-        accepting, refusing = list(group.keyless), list[Pod]()
+        accepting, refusing = list(group.keyless), list[PodAddress]()
 
-        async def ask(pod: Pod) -> None:
-            client = EngineClient(self._pool, pod.address.url, None)
+        async def ask(pod: PodAddress) -> None:
+            client = EngineClient(self._pool, pod.url, None)
             with contextlib.suppress(PodError):
                 (accepting if await client.takes_key(key) else refusing).append(pod)
 
@@ -154,7 +157,7 @@ class ClientKeys:
         return _tally(accepting, refusing)
 
 
-def _tally(accepting: list[Pod], refusing: list[Pod]) -> Verdict:
+def _tally(accepting: list[PodAddress], refusing: list[PodAddress]) -> Verdict:
     """The verdict, taking the pods that were not asked to be like most of those that were."""
     if not accepting:
         return _REFUSED if refusing else Verdict(None)
@@ -162,7 +165,7 @@ def _tally(accepting: list[Pod], refusing: list[Pod]) -> Verdict:
     return Verdict(True, only, set(_names(refusing)), accepting[-1])
 
 
-def _names(pods: list[Pod]) -> frozenset[str]:
+def _names(pods: list[PodAddress]) -> frozenset[str]:
     return frozenset(pod.name for pod in pods)
 
 

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from ..engines.client import EngineClient, PodError
-from ..fleet.fleet import Fleet
+from ..fleet.interface import FleetView
 from ..net.errors import ApiError
 from ..net.upstream import ConnectionPool, Headers
 
@@ -19,7 +19,7 @@ _ALLOWING = (b"access-control-allow-origin", b"access-control-allow-credentials"
 
 
 class Cors:
-    def __init__(self, fleet: Fleet, pool: ConnectionPool) -> None:
+    def __init__(self, fleet: FleetView, pool: ConnectionPool) -> None:
         self._fleet, self._pool = fleet, pool
         self._answers: dict[bytes, asyncio.Task[Headers]] = {}
         self._until = 0.0
@@ -37,9 +37,9 @@ class Cors:
         if time.monotonic() > self._until:
             self._answers, self._until = {}, time.monotonic() + TTL_S
         if origin not in self._answers:
-            if len(self._answers) >= MAX_ORIGINS or not (pods := self._fleet.usable()):
+            if len(self._answers) >= MAX_ORIGINS or not (pods := self._fleet.addresses()):
                 return []
-            client = EngineClient(self._pool, random.choice(pods).address.url, None)
+            client = EngineClient(self._pool, random.choice(pods).url, None)
             self._answers[origin] = asyncio.create_task(_ask(client, origin))
         return await asyncio.shield(self._answers[origin])
 

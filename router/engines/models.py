@@ -1,8 +1,10 @@
 """What pods say of their models, as plain data."""
 
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from pydantic import BaseModel, ConfigDict
 
@@ -19,11 +21,24 @@ class ModelCard(BaseModel):
 
 @dataclass(eq=False)
 class PodAddress:
-    """How to call a pod. A pod keeps the same one for its whole life."""
+    """How to call a pod. A pod keeps the same one for its whole life, in each process."""
 
     name: str
     url: str  # empty if it has none
     authorization: str | None = None  # kvfold's own
+    number: int = field(default_factory=itertools.count().__next__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _same_address, (self.name, self.url, self.authorization, self.number)
+
+
+_UNPICKLED = WeakValueDictionary[int, PodAddress]()
+
+
+def _same_address(name: str, url: str, authorization: str | None, number: int) -> PodAddress:
+    address = _UNPICKLED.setdefault(number, PodAddress(name, url, authorization, number))
+    address.authorization = authorization
+    return address
 
 
 Authorization = Callable[[PodAddress], str | None]  # the header for a call to that pod

@@ -6,17 +6,18 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
 from ...config import PodConfig
 from ...indexer.service.indexer import Indexer
 from ..engines.failures import Failure
-from ..engines.models import ModelCard, ModelInfo
+from ..engines.models import ModelCard, ModelInfo, PodAddress
 from ..net.errors import ApiError
 from .duplicates import name_duplicates
 from .eligibility import eligible, engines_of, scorable, shown_as_healthy, uncordoned
+from .interface import KeyedPods
 from .outliers import FailureStats
 from .pod import ANY_LENGTH, Engine, Pod, PodStatus
 from .prober import Prober
@@ -38,14 +39,6 @@ class ModelPods(NamedTuple):
     until: float  # when an ejection ends
 
 
-class KeyedPods(NamedTuple):
-    """One base model's pods, by whether they ask their clients for a key."""
-
-    keyed: list[Pod]
-    keyless: list[Pod]
-    key: bytes | None  # kvfold's own `Authorization`, if most of them take it
-
-
 class Fleet:
     """The pods that the gateway knows. With no `prober`, none is asked anything."""
 
@@ -55,6 +48,7 @@ class Fleet:
         self.pods: dict[str, Pod] = {}
         self.awaited: dict[str, float] = {}  # until when a model with no pod gets 503, and not 404
         self.cordoned: set[str] = set()  # names, so that a pod which goes and returns keeps its own
+        self.on_change: Callable[[], None] = lambda: None  # of anything that a `FleetView` shows
         self._indexer, self._prober = indexer, prober
         self._api_key = api_key  # for pods with none of their own
         self._by_model: dict[str, ModelPods] = {}
@@ -109,6 +103,7 @@ class Fleet:
                 started.append(self._start(config))
         for pod in self.pods.values():
             self._authorize(pod)
+        self._forget()
         for pod in started:
             await pod.probed.wait()
         gone = {config.name for config in old} - {config.name for config in configs}
@@ -139,6 +134,14 @@ class Fleet:
         pods = (pod for pod in self.pods.values() if pod.healthy and pod.config.url)
         return [pod for pod in pods if model is None or model in pod.cards]
 
+    def addresses(self) -> list[PodAddress]:
+        return [pod.address for pod in self.usable()]
+
+    async def served(self, models: Collection[str], pod: str | None = None) -> list[str]:
+        if pod is None:
+            return [model for model in models if self.serving(model).eligible]
+        return [model for model in models if pod in self.pods and model in self.pods[pod].cards]
+
     def serving(self, name: str) -> ModelPods:
         found = self._by_model.get(name)
         if found is None or time.monotonic() >= found.until:
@@ -148,7 +151,6 @@ class Fleet:
         return found
 
     async def resolve(self, name: object) -> ModelInfo:
-        """The model that a body's `model` means. As with vLLM, a lone model need not be named."""
         if not isinstance(name, str | None):
             raise ApiError(400, "`model` must be a string")
         models = sorted({pod.model for pod in self.pods.values() if pod.model}) if not name else []
@@ -170,21 +172,17 @@ class Fleet:
         raise ApiError(404, said, "model_not_found")
 
     def by_key(self) -> dict[str | None, KeyedPods]:
-        """By base model, or empty if no pod needs a key. None is for pods that name no model."""
         if self._by_key is None:
             groups: dict[str | None, list[Pod]] = {}
             for pod in self.pods.values():
-                # Of a pod that is down, only that it once needed a key is worth knowing.
-                if pod.needs_key or (pod.config.url and pod.healthy):
-                    groups.setdefault(pod.model, []).append(pod)
-            self._by_key = {model: _by_key(pods) for model, pods in groups.items()}
+                groups.setdefault(pod.model, []).append(pod)
+            self._by_key = {m: each for m, pods in groups.items() if (each := _by_key(pods))}
             self._has_keys = any(pod.config.api_key or pod.needs_key for pod in self.pods.values())
             if not any(group.keyed for group in self._by_key.values()):
                 self._by_key = {}
         return self._by_key
 
     def has_keys(self) -> bool:
-        """Whether any pod has a key, by the settings or by its own word."""
         self.by_key()
         return self._has_keys or self._api_key is not None
 
@@ -239,6 +237,7 @@ class Fleet:
     def _forget(self) -> None:
         self._by_model.clear()
         self._by_key = None
+        self.on_change()
 
     def _start(self, config: PodConfig) -> Pod:
         self._authorize(pod := Pod(config, self._indexer, self._forget))
@@ -269,9 +268,15 @@ def _peer_group(pod: Pod) -> tuple[object, ...]:
     return pod.model, pod.only_prefills, pod.config.url is None
 
 
-def _by_key(pods: list[Pod]) -> KeyedPods:
-    keyed = [pod for pod in pods if pod.needs_key]
+def _by_key(all_pods: list[Pod]) -> KeyedPods | None:
+    # Of a pod that is down, only that it once needed a key is worth knowing.
+    if not (pods := [pod for pod in all_pods if pod.needs_key or (pod.config.url and pod.healthy)]):
+        return None
     ((key, taking),) = Counter(pod.accepted_key for pod in pods).most_common(1)
-    is_usual = 2 * taking >= len(pods)
-    keyless = [pod for pod in pods if not pod.needs_key]
-    return KeyedPods(keyed, keyless, key.encode() if key and is_usual else None)
+    return KeyedPods(
+        [pod.address for pod in pods if pod.needs_key],
+        [pod.address for pod in pods if pod.needs_key and (pod.healthy or pod.model is None)],
+        [pod.address for pod in pods if not pod.needs_key],
+        frozenset(pod.name for pod in all_pods),
+        key.encode() if key and 2 * taking >= len(pods) else None,
+    )

@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ..engines.client import EngineClient
 from ..engines.models import Authorization
@@ -26,6 +26,41 @@ class Owner(NamedTuple):
     model: str = ""
 
 
+class Owners(Protocol):
+    """`ResponseOwners`, which may be in another process."""
+
+    def add(self, response_id: str, owner: Owner) -> None:
+        """Remember a response that this gateway is passing on."""
+
+    async def known(self, response_id: str) -> Owner | None: ...
+
+    async def find(
+        self, response_id: str, authorization: Authorization, model: str | None = None
+    ) -> Owner | None:
+        """The owner, unless it lacks that `model`. An unknown id is looked for on the pods."""
+
+
+def id_watcher(owners: Owners, owner: Owner, chosen_id: object) -> Callable[[bytes], bool]:
+    """A function to call with a reply's chunks, until it has found the id and returns True."""
+    tail = b""
+
+    def watch(chunk: bytes) -> bool:
+        nonlocal tail
+        seen = tail + chunk
+        tail = seen[-2 * MAX_ID :]
+        if isinstance(chosen_id, str):
+            response_id = chosen_id
+        elif found := _ID.search(seen):
+            response_id = found[1].decode(errors="replace")
+        else:
+            return False
+        if len(response_id) <= MAX_ID:
+            owners.add(response_id, owner)
+        return True
+
+    return watch
+
+
 class ResponseOwners:
     def __init__(self, pods: Mapping[str, Pod], pool: ConnectionPool) -> None:
         self._pods = pods
@@ -40,34 +75,17 @@ class ResponseOwners:
             if len(self._owners) > MAX_REMEMBERED:
                 self._owners.popitem(last=False)
 
-    def known(self, response_id: str) -> Owner | None:
+    def add(self, response_id: str, owner: Owner) -> None:
+        self.remember(response_id, owner)
+        if self.on_new and response_id.isprintable():
+            self.on_new((response_id, owner))
+
+    async def known(self, response_id: str) -> Owner | None:
         return self._owners.get(response_id)
-
-    def watcher(self, owner: Owner, chosen_id: object) -> Callable[[bytes], bool]:
-        """A function to call with a reply's chunks, until it has found the id and returns True."""
-        tail = b""
-
-        def watch(chunk: bytes) -> bool:
-            nonlocal tail
-            seen = tail + chunk
-            tail = seen[-2 * MAX_ID :]
-            if isinstance(chosen_id, str):
-                response_id = chosen_id
-            elif found := _ID.search(seen):
-                response_id = found[1].decode(errors="replace")
-            else:
-                return False
-            self.remember(response_id, owner)
-            if self.on_new and len(response_id) <= MAX_ID and response_id.isprintable():
-                self.on_new((response_id, owner))
-            return True
-
-        return watch
 
     async def find(
         self, response_id: str, authorization: Authorization, model: str | None = None
     ) -> Owner | None:
-        """The owner, unless it lacks that `model`. An unknown id is looked for on the pods."""
         owner = self._owners.get(response_id)
         if owner is None or owner.pod not in self._pods:
             is_sane = len(response_id) <= MAX_ID and response_id.isprintable()

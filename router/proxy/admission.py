@@ -5,10 +5,10 @@ from typing import Any
 
 from ..engines import native
 from ..engines.models import ModelInfo
-from ..fleet.response_owners import ResponseOwners
+from ..fleet.response_owners import Owners
 from ..net.errors import ApiError
 from ..tenants.aliases import Aliases
-from ..tenants.quotas import Limits, Quotas
+from ..tenants.quotas import Limiter, Limits
 from ..tenants.salt_support import NEVER_SALTED, WITHOUT_CACHE, SaltSupport
 from ..tenants.tenants import Tenant, Tenants
 from .transport import ProxiedRequest
@@ -21,9 +21,9 @@ class Admission:
         self,
         tenants: Tenants,
         aliases: Aliases,
-        quotas: Quotas,
+        quotas: Limiter,
         salts: SaltSupport,
-        owners: ResponseOwners,
+        owners: Owners,
     ) -> None:
         self._tenants, self._aliases, self._quotas = tenants, aliases, quotas
         self._salts, self._owners = salts, owners
@@ -38,13 +38,15 @@ class Admission:
             request.routing.tenant = request.decision.tenant = tenant.name
         return request.tenant
 
-    def check_response(self, tenant: Tenant, response_id: str) -> None:
+    async def check_response(self, tenant: Tenant, response_id: str) -> None:
         """Another tenant's stored response is refused as an unknown one is."""
-        owner = self._owners.known(response_id)  # for engines that choose the id themselves
-        if not (tenant.made(response_id) or (owner and owner.tenant == tenant.name)):
+        if tenant.made(response_id):
+            return
+        owner = await self._owners.known(response_id)  # for engines that choose the id themselves
+        if not (owner and owner.tenant == tenant.name):
             raise ApiError(404, f"there is no response {response_id[:200]!r}", "not_found")
 
-    def check_body(
+    async def check_body(
         self, request: ProxiedRequest, tenant: Tenant, fields: Mapping[str, Any]
     ) -> None:
         path, config = request.routing.path, tenant.config
@@ -56,7 +58,7 @@ class Admission:
             raise _not_private("engines cache `features` under hashes that the client chooses")
         previous = fields.get("previous_response_id")
         if path == "/v1/responses" and isinstance(previous, str):
-            self.check_response(tenant, previous)
+            await self.check_response(tenant, previous)
         if config.tokens_per_minute and not request.sees_reply:
             cause = "`tokens_per_minute` needs ext_proc's response_body_mode FULL_DUPLEX_STREAMED"
             raise ApiError(500, cause)
@@ -73,7 +75,7 @@ class Admission:
         A tenant that is at its limits is refused here, before its prompt costs any rendering.
         """
         routing = request.routing
-        self._quotas.check(tenant.name, _limits(tenant), 0, routing.path)
+        await self._quotas.check(tenant.name, _limits(tenant), routing.path)
         if tenant.config.allow_unsalted or routing.path in WITHOUT_CACHE:
             return
         releases = await self._salts.releases(model.pods)

@@ -8,8 +8,8 @@ from typing import Any
 
 from ..engines import native
 from ..engines.stream_usage import asking_for_usage
-from ..fleet.fleet import Fleet
-from ..fleet.response_owners import ResponseOwners
+from ..fleet.interface import FleetView
+from ..fleet.response_owners import Owners
 from ..net.bodies import INLINE_BYTES, Body, header
 from ..net.body_edits import with_fields, with_form_field
 from ..net.errors import ApiError
@@ -23,7 +23,7 @@ from .transport import Accepted, ProxiedRequest
 
 
 class Editor:
-    def __init__(self, aliases: Aliases, fleet: Fleet, owners: ResponseOwners) -> None:
+    def __init__(self, aliases: Aliases, fleet: FleetView, owners: Owners) -> None:
         self._aliases, self._fleet, self._owners = aliases, fleet, owners
 
     def has_aliases(self) -> bool:
@@ -69,11 +69,10 @@ class Editor:
             owner = await self._owners.find(previous, request.authorization_for)
             if owner and owner.model in split:
                 return owner.model
-            pod = self._fleet.pods.get(owner.pod) if owner else None
-            if there := [model for model in split if pod and model in pod.cards]:
+            if owner and (there := await self._fleet.served(split, owner.pod)):
                 return max(there, key=split.__getitem__)
         weighted = {model: weight for model, weight in split.items() if weight}
-        served = {model: w for model, w in weighted.items() if self._fleet.serving(model).eligible}
+        served = {model: weighted[model] for model in await self._fleet.served(weighted)}
         return choose(served or weighted, _conversation(body, accepted) or secrets.token_bytes())
 
 

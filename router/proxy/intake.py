@@ -10,8 +10,8 @@ from ...indexer import Prompt
 from ..auth.client_keys import ClientKeys
 from ..engines import native
 from ..engines.models import ModelInfo
-from ..fleet.fleet import Fleet
-from ..fleet.response_owners import ResponseOwners
+from ..fleet.interface import FleetView
+from ..fleet.response_owners import Owners
 from ..net.bodies import Body, header, is_true, read_body, read_bytes, read_form
 from ..net.buffers import UNCOUNTED_BYTES
 from ..net.errors import ApiError
@@ -40,12 +40,12 @@ class Intake:
     def __init__(
         self,
         settings: Settings,
-        fleet: Fleet,
+        fleet: FleetView,
         keys: ClientKeys,
         admission: Admission,
         editor: Editor,
         renderer: Renderer,
-        owners: ResponseOwners,
+        owners: Owners,
     ) -> None:
         self._fleet, self._keys, self._renderer, self._owners = fleet, keys, renderer, owners
         self._admission, self._editor = admission, editor
@@ -73,7 +73,7 @@ class Intake:
         request.in_background = api == "responses" and is_true(body.fields.get("background"))
         request.decision.requested_model = _requested_model(body.fields, path)
         if tenant:
-            self._admission.check_body(request, tenant, body.fields)
+            await self._admission.check_body(request, tenant, body.fields)
         if request.counts_usage or tenant or self._editor.has_aliases():
             try:
                 body = await self._editor.edit(body, accepted, request)
@@ -110,7 +110,7 @@ class Intake:
         routing.uses_engine = False
         request.take_body(b"")  # a body means nothing here
         if request.tenant:
-            self._admission.check_response(request.tenant, accepted.response_id)
+            await self._admission.check_response(request.tenant, accepted.response_id)
         elif self._keys.are_needed() and not request.is_preflight:
             routing.only_pods = await self._keys.pods_for(http.scope)
         await read_bytes(http, UNCOUNTED_BYTES if request.is_preflight else self._max_bytes)

@@ -8,7 +8,7 @@ from starlette.requests import Request
 
 from ..engines.failures import MAYBE_THE_CLIENTS, Failure
 from ..fleet.fleet import no_healthy_pod
-from ..fleet.response_owners import Owner, ResponseOwners
+from ..fleet.response_owners import Owner, Owners, id_watcher
 from ..net.errors import ApiError
 from ..net.relay import quoted
 from ..net.upstream import Headers, HttpError, OutOfResources
@@ -37,7 +37,7 @@ class Proxy:
         intake: Intake,
         router: Routing,
         renderer: Renderer,
-        owners: ResponseOwners,
+        owners: Owners,
         prefill_call: Callable[[bytes], Transport],
         telemetry: Telemetry,
     ) -> None:
@@ -202,7 +202,7 @@ class Proxy:
             owner = Owner(
                 route.pod, route.dp_rank, request.routing.tenant, request.routing.model or ""
             )
-            reader.find_id = self._owners.watcher(owner, request.response_id)
+            reader.find_id = id_watcher(self._owners, owner, request.response_id)
         self._router.begin(route, head.status, is_success=reader.is_sound)
 
     def _release(

@@ -75,23 +75,27 @@ class Shared(Protocol):
     def settle(self, reservation: Reservation, more_tokens: int) -> None: ...
 
 
+class Limiter(Protocol):
+    """`Quotas`, which may be in another process. Its methods raise `ApiError`."""
+
+    async def check(self, tenant: str, limits: Limits, path: str) -> None:
+        """Refuse a tenant that is at its limits, by what this gateway alone has seen."""
+
+    async def reserve(self, tenant: str, limits: Limits, tokens: int, path: str) -> Reservation:
+        """Count a request with a prompt of that many tokens."""
+
+
 class Quotas:
     def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
         self.accounts: defaultdict[str, Account] = defaultdict(Account)
         self.shared: Shared | None = None
         self._now, self._numbers = now, itertools.count()
 
-    def check(self, tenant: str, limits: Limits, tokens: int, path: str) -> Standing:
-        """Raise `ApiError` if what this gateway alone has seen leaves no room for the request."""
-        account, now = self.accounts[tenant], self._now()
-        standing = account.standing(now)  # drained at the old rate, if a reload has changed it
-        account.limits = limits
-        _check(tenant, limits, standing, tokens, path)
-        return standing
+    async def check(self, tenant: str, limits: Limits, path: str) -> None:
+        self._room_for(tenant, limits, 0, path)
 
     async def reserve(self, tenant: str, limits: Limits, tokens: int, path: str) -> Reservation:
-        """Count a request with a prompt of that many tokens. Raises `ApiError`."""
-        before, account = self.check(tenant, limits, tokens, path), self.accounts[tenant]
+        before, account = self._room_for(tenant, limits, tokens, path), self.accounts[tenant]
         reservation = Reservation(tenant, next(self._numbers), limits, tokens, before, self._settle)
         account.open.add(reservation.number)
         account.owed_tokens += tokens
@@ -104,6 +108,13 @@ class Quotas:
             raise
         reservation.standing = Standing(before.in_flight + 1, before.owed_tokens + tokens)
         return reservation
+
+    def _room_for(self, tenant: str, limits: Limits, tokens: int, path: str) -> Standing:
+        account, now = self.accounts[tenant], self._now()
+        standing = account.standing(now)  # drained at the old rate, if a reload has changed it
+        account.limits = limits
+        _check(tenant, limits, standing, tokens, path)
+        return standing
 
     def _settle(self, reservation: Reservation, used_tokens: int) -> None:
         account, more_tokens = self.accounts[reservation.tenant], used_tokens - reservation.tokens

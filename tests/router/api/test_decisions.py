@@ -29,8 +29,10 @@ def test_a_stream_is_listed_as_open_until_it_ends(stack, start_gateway, a, clien
 def test_a_requests_blocks_need_the_key_and_show_no_token(start_gateway, a, b):
     gateway = start_gateway(a.config, b.config, admin_key="k")
     gateway.complete(prompt(3, 31337), cache_salt="hush")
-    assert gateway.get("/kv/v1/decisions/1/blocks").status_code == 401
-    reply = gateway.get("/kv/v1/decisions/1/blocks", headers=bearer("k"))
+    gateway.admin_key = "k"
+    route = f"/kv/v1/decisions/{gateway.decisions(1)[0]['number']}/blocks"
+    assert gateway.get(route, headers=bearer("wrong")).status_code == 401
+    reply = gateway.get(route)
     shown = str(reply.json() | {"t": 0})
     assert ("3133" in shown, "hush" in shown, len(reply.json()["blocks"])) == (False, False, 2)
 
@@ -39,16 +41,18 @@ def test_a_requests_own_pod_comes_first(gateway, a, b):
     pod, _ = gateway.complete(prompt(3))
     other = b if pod == "a" else a
     other.cache(gateway, 2)
-    blocks = gateway.get("/kv/v1/decisions/1/blocks").json()["blocks"]
+    number = gateway.decisions(1)[0]["number"]
+    blocks = gateway.get(f"/kv/v1/decisions/{number}/blocks").json()["blocks"]
     assert [(each["pod"], each["hit_tokens"]) for each in blocks] == [(pod, 0), (other.name, 32)]
 
 
 @pytest.mark.parametrize(
     ("number", "status", "said"),
-    [("1", 404, "token ids were unknown"), ("2", 404, "not among the last"), ("x", 400, "number")],
+    [(None, 404, "token ids were unknown"), ("2", 404, "not among the last"), ("x", 400, "number")],
 )
 def test_blocks_that_cannot_be_shown_get_a_reason(gateway, number, status, said):
     gateway.complete("text")  # there is no tokenizer
+    number = number or gateway.decisions(1)[0]["number"]
     reply = gateway.get(f"/kv/v1/decisions/{number}/blocks")
     assert (reply.status_code, said in reply.json()["error"]["message"]) == (status, True)
 

@@ -8,12 +8,11 @@ import trustme
 
 from kvfold.config import ConfigError, Settings
 from kvfold.router.app import reload
-from kvfold.router.app.app import create_app
-from kvfold.router.app.server import serving
 from kvfold.router.fleet import fleet
 from tests.proxying import COMPLETION, bearer, complete, never_answer, refusal, routed
 from tests.scripted import ScriptedPod
 from tests.servers import Client, wait_until
+from tests.workers import app_for, serving
 
 
 @pytest.fixture
@@ -24,7 +23,7 @@ def start(stack, enter, portal, a, monkeypatch):
 
     def start(verify=False, **first):
         first = {"pods": [a.config], "port": 0, "admin_key": "k"} | first
-        app = create_app(settings := Settings(**first))
+        app = app_for(settings := Settings(**first))
         gateway = stack.enter_context(Client(enter(serving(settings, app)), "k", verify=verify))
         reload_from = app.state.reloader.reload_from
         gateway.reload = lambda **new: portal.call(reload_from, lambda: Settings(**first | new))
@@ -48,7 +47,7 @@ def issue(file):
 def test_every_setting_is_reloaded_but_those_that_parts_are_built_from():
     fixed = Settings.model_fields.keys() - reload.RELOADED
     assert {key for key in fixed if not key.startswith("k8s_")} == {
-        *("host", "port", "picker_port", "events_listen", "peer", "valkey"),
+        *("host", "port", "workers", "picker_port", "events_listen", "peer", "valkey"),
         *("tokenizer", "chat_template", "models", "max_blocks_per_pod"),
         *("state_dir", "snapshot_interval_s", "record", "record_max_bytes", "record_keep"),
     }

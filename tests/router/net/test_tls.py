@@ -8,10 +8,10 @@ import trustme
 from aiohttp import web
 
 from kvfold.config import ConfigError, Settings
-from kvfold.router.app.server import serving
 from tests.proxying import complete, refusal, routed
 from tests.scripted import ScriptedPod
 from tests.servers import Client, run_kvfold
+from tests.workers import serving
 
 
 @pytest.fixture(scope="module")

@@ -76,7 +76,7 @@ def test_a_request_from_before_a_limit_does_not_clear_what_is_owed():
     earlier = asyncio.run(quotas.reserve("a", Limits(None, None), 1, ""))
     asyncio.run(quotas.reserve("a", limits, 500, ""))
     earlier.settle(1)
-    assert quotas.check("a", limits, 0, "").owed_tokens == 500
+    assert quotas.accounts["a"].standing(0.0).owed_tokens == 500
 
 
 @pytest.mark.parametrize("spelling", [1, "true", "ON"])

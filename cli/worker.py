@@ -1,0 +1,49 @@
+"""A worker process of `kvfold serve`: starting one, and its own program."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import sys
+
+from ..config import ConfigError
+from . import logs
+from .process import BAD_INPUT, RESTART_SIGNAL, collect_less_garbage
+
+
+async def start_worker(end: socket.socket, listener: socket.socket) -> asyncio.subprocess.Process:
+    """It has a session of its own, so that a terminal's signals reach only the main process."""
+    sockets = end.fileno(), listener.fileno()
+    command = sys.executable, "-P", "-m", __name__, *map(str, sockets)
+    return await asyncio.create_subprocess_exec(
+        *command, stdin=asyncio.subprocess.DEVNULL, pass_fds=sockets, start_new_session=True
+    )
+
+
+async def _work(end: socket.socket, listener: socket.socket) -> None:
+    from ..router.app.worker import run_worker
+
+    drain, status = asyncio.Event(), 0
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, drain.set)
+    collect_less_garbage()
+    try:
+        await run_worker(end, listener, drain, lambda new: logs.set_format(new.log_format))
+    except ConfigError as error:
+        logging.getLogger("kvfold").error("%s", error)
+        status = BAD_INPUT
+    os._exit(status)  # without the main process, there is nothing to wait for
+
+
+def _main() -> None:
+    for number in (signal.SIGINT, signal.SIGHUP, RESTART_SIGNAL):  # as from pkill
+        signal.signal(number, signal.SIG_IGN)
+    import uvloop
+
+    logs.set_format("text")
+    logging.getLogger("kvfold").setLevel(logging.INFO)
+    uvloop.run(_work(*(socket.socket(fileno=int(each)) for each in sys.argv[1:])))
+
+
+if __name__ == "__main__":
+    _main()
