@@ -5,7 +5,9 @@ nothing, and they come also from pods that cannot be asked.
 """
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 FIRST_SAMPLES = 8  # of a shape; they reach the turns in which a conversation has tool calls
 SAMPLE_EVERY_S = 10.0  # after those
@@ -28,7 +30,7 @@ OPTIONS = frozenset(  # the fields of a request that can change how its messages
 )
 
 
-class RequestShape(NamedTuple):
+class RequestShape(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     """A class of requests whose rendering a pod's flags or release would change alike."""
 
     model: str | None
@@ -37,7 +39,7 @@ class RequestShape(NamedTuple):
     options: frozenset[str] = frozenset()
 
     def describe(self) -> dict[str, Any]:
-        return self._asdict() | {"options": sorted(self.options)}
+        return msgspec.structs.asdict(self) | {"options": sorted(self.options)}
 
 
 class Agreement:

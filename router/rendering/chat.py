@@ -38,6 +38,15 @@ def chat_text(
     body: Mapping[str, Any], tokenizer: Tokenizer, validated: bool = True, on_loop: bool = False
 ) -> str:
     """Return the chat's text. `validated` is False if vLLM made the messages: keys keep order."""
+    template, variables = template_and_variables(body, tokenizer, validated)
+    if variables.pop("continue_final_message"):
+        return _run_to_continue(template, variables, on_loop)
+    return _run(template, variables, on_loop)
+
+
+def template_and_variables(
+    body: Mapping[str, Any], tokenizer: Tokenizer, validated: bool = True
+) -> tuple[ChatTemplate, Json]:
     variables = {**tokenizer.special_tokens, **_arguments(body)}
     template = tokenizer.templates.get("default")
     if variables["tools"] is not None:
@@ -54,9 +63,7 @@ def chat_text(
     if not template.knows_developer and "developer" in [m["role"] for m in messages]:
         messages = _developer_as_system(messages)
     variables["messages"] = messages
-    if variables.pop("continue_final_message"):
-        return _run_to_continue(template, variables, on_loop)
-    return _run(template, variables, on_loop)
+    return template, variables
 
 
 def implied_arguments(body: Mapping[str, Any]) -> Json:

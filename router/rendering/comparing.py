@@ -8,8 +8,8 @@ from typing import NamedTuple
 from ..engines.client import PodError
 from .agreement import Agreement, RequestShape
 from .errors import RenderError
+from .fields import Ids
 from .remote import MAX_TEXT_BODY_BYTES, RemoteRenderer, RemoteResult, RenderRequest
-from .token_cache import Ids
 
 log = logging.getLogger(__name__)
 

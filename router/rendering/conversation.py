@@ -6,12 +6,10 @@ the text counts, since clients rewrap old messages and move cache marks from tur
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
 from typing import Any
 
-from blake3 import blake3
-
-from .chat import without_billing_line
+from ...cext.text.digest import digest
+from .chat import BILLING_LINE, without_billing_line
 
 MAX_TEXTS = 64  # messages, parts of one, and texts in all; it bounds the work on a huge body
 END_CHARS = 32_768  # of a longer text, its length and this much of each end are hashed
@@ -32,35 +30,33 @@ def conversation_of(
     """Return a hash of the leading text, or else of `ids`. `scope` is model, adapter and salt."""
     texts = []
     for content in _leading(body):
-        if type(content) is str:  # most are, and every request comes here
-            texts.append(without_billing_line(content))
+        if content and type(content) is str and not content.startswith(BILLING_LINE):
+            texts.append(content)  # most are such, and every request comes here
         elif content:
-            texts += _texts(content)
-    texts = [*filter(None, texts)][-MAX_TEXTS:] or ([ascii([*ids[:LEADING_TOKENS]])] if ids else [])
-    parts = [ascii((scope, *map(len, texts)))]
-    for text in texts:
-        parts.append(text if len(text) <= 2 * END_CHARS else text[:END_CHARS] + text[-END_CHARS:])
-    return blake3("".join(parts).encode(errors="surrogatepass")).digest(16) if texts else None
+            texts += filter(None, _texts(content))
+    if ids and not texts:
+        texts.append(ascii([*ids[:LEADING_TOKENS]]))
+    return digest((*scope, *texts[-MAX_TEXTS:]), END_CHARS) if texts else None
 
 
-def _leading(body: Mapping[str, Any]) -> Iterator[Any]:
+def _leading(body: Mapping[str, Any]) -> list[Any]:
+    contents = [body.get("system") or body.get("instructions")]
     prompt = body.get("prompt")
-    if isinstance(prompt := prompt[0] if prompt and type(prompt) is list else prompt, str):
+    if prompt and isinstance(prompt := prompt[0] if type(prompt) is list else prompt, str):
         reply = _FIRST_REPLY.search(prompt, 0, SEARCHED_CHARS)
-        yield prompt[: reply.end() if reply else PLAIN_CHARS]
-    yield body.get("system") or body.get("instructions")
+        contents.insert(0, prompt[: reply.end() if reply else PLAIN_CHARS])
     messages = body.get("messages") or body.get("input")
     if not isinstance(messages, list):
-        yield messages
-        return
+        return [*contents, messages]
     has_user_spoken = False  # a greeting may come before that
-    for message in islice(messages, MAX_TEXTS):
+    for message in messages[:MAX_TEXTS]:
         if isinstance(message, dict):
             role = message.get("role")
             if has_user_spoken and (role == "assistant" or message.get("type") in _MODELS_ITEMS):
-                return
-            has_user_spoken |= role == "user"
-            yield message.get("content")
+                break
+            has_user_spoken = has_user_spoken or role == "user"
+            contents.append(message.get("content"))
+    return contents
 
 
 def _texts(content: Any) -> Iterator[str]:

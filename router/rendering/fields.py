@@ -1,12 +1,14 @@
 """Reads the fields of a request's JSON the way that vLLM's validation does."""
 
 import json
+from array import array
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from .errors import RenderError
 
 T = TypeVar("T")
+Ids: TypeAlias = "array[int]"
 Json = dict[str, Any]
 MISTRAL_ID_CHARS = 9  # for Mistral, vLLM keeps the end of a call's id, except in a response
 

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import openai_harmony as library
 
+from ...cext.text.token_cache import TokenCache
 from .errors import RenderError
-from .fields import Json, field, salt_of, texts_of
+from .fields import Ids, Json, field, salt_of, texts_of
 from .quirks import EMPTY_ON, is_harmony_chat
-from .token_cache import Ids, TokenCache
 
 START, CHANNEL, MESSAGE, END, CALL = 200006, 200005, 200008, 200007, 200012
 # The library keeps the GIL, for a time that grows with the square of a word's length. So it gets

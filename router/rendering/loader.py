@@ -36,7 +36,7 @@ class Loader:
         self.get()
 
     def get(self) -> Tokenizer | None:
-        if time.monotonic() >= self._next_try:
+        if self._tokenizer is None and time.monotonic() >= self._next_try:
             self._next_try = float("inf")
             # A daemon, so that a stalled download cannot hold up the exit.
             threading.Thread(target=self._load, name="kvfold-tokenizer", daemon=True).start()
@@ -45,18 +45,26 @@ class Loader:
     def is_slow(self) -> bool:
         return any(pool.is_slow for pool in self._pools.values())
 
-    async def run(self, work: Callable[[bool], T], body_bytes: int) -> T:
-        """Return `work(on_loop)`. On the event loop, `work` must raise rather than take long.
+    def run_on_loop(self, work: Callable[[bool], T], body_bytes: int) -> T | None:
+        """Return `work(True)`, which must raise rather than take long, or None to use a thread.
 
         A thread costs more than a usual request. But nothing can end a stuck call on the event
         loop, so only a tokenizer that keeps proving quick runs there.
         """
-        if body_bytes <= LONG_BYTES and self._streak >= QUICK_STREAK and not self.is_slow():
-            try:
-                return self._timed(work, True)
-            except RenderError as error:
-                if error.reason not in ("slow", "template_failed"):
-                    raise
+        if body_bytes > LONG_BYTES or self._streak < QUICK_STREAK:
+            return None
+        for pool in self._pools.values():
+            if pool.is_slow:
+                return None
+        try:
+            return self._timed(work, True)
+        except RenderError as error:
+            if error.reason not in ("slow", "template_failed"):
+                raise
+        return None
+
+    async def run(self, work: Callable[[bool], T], body_bytes: int) -> T:
+        """Return `work(False)`, from a thread."""
         if (is_long := body_bytes > LONG_BYTES) not in self._pools:
             self._pools[is_long] = ThreadPool()
         budget_s = min(BUDGET_S + BUDGET_S_PER_BYTE * body_bytes, MAX_BUDGET_S)

@@ -10,9 +10,9 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.protocol.instruct.validator import ValidationMode
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
+from ...cext.text.token_cache import TokenCache
 from .errors import RenderError
-from .fields import MISTRAL_ID_CHARS, Json, field, tool_call
-from .token_cache import Ids, TokenCache
+from .fields import MISTRAL_ID_CHARS, Ids, Json, field, tool_call
 
 
 class Mistral:

@@ -7,15 +7,14 @@ import json
 from array import array
 from collections.abc import Mapping
 from functools import lru_cache
-from math import inf
 from typing import Any, Literal
 
+from ...cext.text.token_cache import TokenCache
 from . import messages, responses
 from .chat import chat_text, check_all_text
 from .errors import RenderError, too_slow_for_loop
-from .fields import field, salt_of
+from .fields import Ids, field, salt_of
 from .quirks import EFFORTS, GREETING, NO_QUIRKS, Quirks, least_effort
-from .token_cache import Ids, TokenCache
 from .tokenizer import MAX_CHARS_ON_LOOP, Frame, Tokenizer
 
 Api = Literal["chat", "completions", "responses", "messages"]
@@ -70,7 +69,7 @@ def render(
     special, rendered = adds_special_tokens(body, api), []
     for prompt in prompts:
         if isinstance(prompt, str):
-            ids = _encode(prompt, _needed(tokenizer), cache, salt, on_loop)
+            ids = encode(prompt, _needed(tokenizer), cache, salt, on_loop)
             frame = _needed(tokenizer).frame if special else NO_FRAME
             if frame != NO_FRAME:
                 ids = array("I", frame[0]) + ids + array("I", frame[1])
@@ -182,17 +181,20 @@ def _token_ids(prompt: Any) -> Ids:
         raise RenderError("invalid", f"a token id is outside 0 to {MAX_TOKEN_ID}") from None
 
 
-def _encode(
+def encode(
     text: str, tokenizer: Tokenizer, cache: TokenCache | None, salt: str | None, on_loop: bool
 ) -> Ids:
     try:
-        if cache:
-            return cache.encode(tokenizer, text, salt, MAX_CHARS_ON_LOOP if on_loop else inf)
-        return tokenizer.token_ids(text)
+        if not cache:
+            return tokenizer.token_ids(text)
+        ids = cache.encode(tokenizer, text, salt, MAX_CHARS_ON_LOOP if on_loop else len(text))
     except (KeyboardInterrupt, SystemExit, RenderError):
         raise
     except BaseException as error:  # a lone surrogate, or a Rust panic, which is no Exception
         raise RenderError("invalid", f"the tokenizer raised {type(error).__name__}") from None
+    if ids is None:
+        raise too_slow_for_loop()
+    return ids
 
 
 def truncate(ids: Ids, body: Mapping[str, Any], context: int | None, frame: Frame | None) -> Ids:

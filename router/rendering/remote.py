@@ -19,10 +19,9 @@ from ..engines.client import NoSuchRoute, PodError
 from ..engines.models import Authorization, ModelInfo, PodAddress
 from ..net.bodies import Body
 from ..net.upstream import ConnectionPool, HttpError
-from .fields import Json
+from .fields import Ids, Json
 from .prompt import MAX_PROMPTS, MAX_TOKEN_ID, NO_FRAME, Api, adds_special_tokens, truncate
 from .quirks import NO_QUIRKS, BadRequest, Quirks, depends_on_quirks, is_harmony, probe, release_of
-from .token_cache import Ids
 from .tokenize_request import as_tokenize_request, is_equivalent, without_refused_fields
 
 T = TypeVar("T")

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from ...cext.text.token_cache import TokenCache
 from ...config import ModelConfig, Settings
 from ...indexer import Prompt
 from ..engines.client import PodError
@@ -20,11 +21,11 @@ from .agreement import OPTIONS, Agreement, RequestShape
 from .comparing import Comparer, LocalResult
 from .conversation import conversation_of
 from .errors import RenderError
-from .fields import salt_of
+from .fields import Ids, Json
 from .loader import Loader
+from .plain_chats import PlainChats
 from .prompt import Api, has_text, render
 from .remote import RemoteRenderer, RenderRequest
-from .token_cache import Ids, TokenCache
 from .tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,7 @@ class Renderer:
         self._settings = settings
         self._remote = RemoteRenderer(pool)
         self._cache = TokenCache()
+        self._plain = PlainChats(self._cache)
         self._agreement = Agreement()
         # /tokenize is not given the request itself, so it can be wrong too.
         self._tokenize_agreement = Agreement()
@@ -117,44 +119,46 @@ class Renderer:
         self, body: Body, api: Api, model: ModelInfo, authorization: Authorization
     ) -> Rendering:
         """Return what can be known of the request's prompts. It never raises."""
-        request = RenderRequest(body, api, model, authorization)
+        fields = body.fields
         try:
-            rendering = await self._locally_if_trusted(request)
+            if api == "responses" and fields.get("previous_response_id") is not None:
+                raise RenderError("previous_response", "a pod holds the history")
+            needs_tokenizer = api != "completions" or has_text(fields, api)
+            loader = self._loader_of(model) if needs_tokenizer else None
+            if loader is None:  # there is less to do than it took to parse the body
+                ids = self._ids(fields, api, model, None, False)
+            else:
+                work, size = partial(self._ids, fields, api, model, loader.get()), len(body.raw)
+                ids = loader.run_on_loop(work, size) or await loader.run(work, size)
         except RenderError as error:
-            rendering = await self._render_remotely(request, error)
-        if rendering.error:
-            self._count_unrendered(rendering.error)
-        self._sources[rendering.source] += 1
-        return rendering
+            request = RenderRequest(body, api, model, authorization)
+            return self._counted(await self._render_remotely(request, error))
+        local_length = None
+        if loader:
+            shape, now = _shape_of(fields, api, model), time.monotonic()
+            local_length = shape, sum(map(len, ids))
+            is_distrusted = self._agreement.distrusts(shape, now)
+            if is_distrusted or self._agreement.is_due(shape, now):
+                local = LocalResult(RenderRequest(body, api, model, authorization), shape, ids)
+                if is_distrusted:
+                    why = RenderError("disagrees", _FIX)
+                    rendering = await self._render_remotely(local.request, why, local)
+                    return self._counted(rendering._replace(local_length=local_length))
+                if self._comparer.start(local):
+                    self._agreement.note_sample(shape, now)
+        self._sources["local"] += 1
+        adapter, salt = model.lora_name, fields.get("cache_salt") or None
+        prompts = [Prompt(one, adapter, salt) for one in ids]
+        name = conversation_of(fields, model.base, adapter, salt, ids=ids[0])
+        return Rendering(prompts, None, name, "local", local_length)
 
-    async def _locally_if_trusted(self, request: RenderRequest) -> Rendering:
-        body, api, model = request.body, request.api, request.model
-        if api == "responses" and body.fields.get("previous_response_id") is not None:
-            raise RenderError("previous_response", "a pod holds the history")
-        loader = self._loader_of(model) if has_text(body.fields, api) else None
-        tokenizer, local_length = loader.get() if loader else None, None
-        work = partial(self._ids, request, tokenizer)
-        # With no tokenizer there is less to do than it took to parse the body.
-        rendered = await loader.run(work, len(body.raw)) if loader else work(False)
-        if tokenizer:
-            shape, now = _shape_of(request), time.monotonic()
-            local_length = shape, sum(map(len, rendered))
-            if self._agreement.distrusts(shape, now):
-                local = LocalResult(request, shape, rendered)
-                rendering = await self._render_remotely(
-                    request, RenderError("disagrees", _FIX), local
-                )
-                return rendering._replace(local_length=local_length)
-            is_due = self._agreement.is_due(shape, now)
-            if is_due and self._comparer.start(LocalResult(request, shape, rendered)):
-                self._agreement.note_sample(shape, now)
-        prompts = [Prompt(ids, model.lora_name, salt_of(body.fields)) for ids in rendered]
-        return Rendering(prompts, None, _conversation(request, rendered[0]), "local", local_length)
-
-    def _ids(self, request: RenderRequest, tokenizer: Tokenizer | None, on_loop: bool) -> list[Ids]:
-        body, api = request.body.fields, request.api
+    def _ids(
+        self, body: Json, api: Api, model: ModelInfo, tokenizer: Tokenizer | None, on_loop: bool
+    ) -> list[Ids]:
         try:
-            return render(body, api, tokenizer, self._cache, request.model.max_model_len, on_loop)
+            if api == "chat" and tokenizer and (ids := self._plain.ids(body, tokenizer, on_loop)):
+                return [ids]
+            return render(body, api, tokenizer, self._cache, model.max_model_len, on_loop)
         except RenderError:
             raise
         except Exception as error:  # our fault, and not worth the request; its text may quote it
@@ -164,16 +168,20 @@ class Renderer:
         self, request: RenderRequest, error: RenderError, local: LocalResult | None = None
     ) -> Rendering:
         self._fallbacks[error.reason] += 1
-        adapter, salt = request.model.lora_name, _salt(request)
+        fields, model = request.body.fields, request.model
+        adapter, salt = model.lora_name, fields.get("cache_salt")
+        salt = salt if salt and isinstance(salt, str) else None
         # With a previous response, the first message is not the conversation's.
-        name = None if error.reason == "previous_response" else _conversation(request)
+        has_start = error.reason != "previous_response"
+        name = conversation_of(fields, model.base, adapter, salt) if has_start else None
         tokenize_length = None
         if error.reason not in _NO_POD_KNOWS:
             try:
                 result = await self._remote.render(request)
                 if result.source == "tokenize":
-                    tokenize_length = _shape_of(request), len(result.prompts[0].tokens)
-                    if self._tokenize_agreement.distrusts(tokenize_length[0], time.monotonic()):
+                    shape = _shape_of(fields, request.api, model)
+                    tokenize_length = shape, len(result.prompts[0].tokens)
+                    if self._tokenize_agreement.distrusts(shape, time.monotonic()):
                         raise PodError("/tokenize gives other lengths than the replies state")
                 if local:
                     self._comparer.start(local, result)
@@ -189,6 +197,12 @@ class Renderer:
             (), error, name, "conversation" if name else "none", tokenize_length=tokenize_length
         )
 
+    def _counted(self, rendering: Rendering) -> Rendering:
+        if rendering.error:
+            self._count_unrendered(rendering.error)
+        self._sources[rendering.source] += 1
+        return rendering
+
     def _count_unrendered(self, error: RenderError) -> None:
         self._unrendered[error.reason] += 1
         count = self._unrendered[error.reason]
@@ -201,8 +215,10 @@ class Renderer:
         return self._loaders[source, chat_template]
 
     def _loader_of(self, model: ModelInfo) -> Loader | None:
-        loaders = (self._by_root.get((model.base, root)) for root in model.roots)
-        return next((loader for loader in loaders if loader and loader.get()), None)
+        for root in model.roots:
+            if (loader := self._by_root.get((model.base, root))) and loader.get():
+                return loader
+        return None
 
 
 def tokenizer_source(config: ModelConfig, root: str) -> str | None:
@@ -210,17 +226,5 @@ def tokenizer_source(config: ModelConfig, root: str) -> str | None:
     return config.tokenizer or (root if "/" in root else None)
 
 
-def _salt(request: RenderRequest) -> str | None:
-    salt = request.body.fields.get("cache_salt")
-    return salt if salt and isinstance(salt, str) else None
-
-
-def _conversation(request: RenderRequest, ids: Sequence[int] = ()) -> bytes | None:
-    scope = request.model.base, request.model.lora_name, _salt(request)
-    return conversation_of(request.body.fields, *scope, ids=ids)
-
-
-def _shape_of(request: RenderRequest) -> RequestShape:
-    fields = request.body.fields
-    tools, options = bool(fields.get("tools")), OPTIONS.intersection(fields)
-    return RequestShape(request.model.base, request.api, tools, options)
+def _shape_of(fields: Json, api: Api, model: ModelInfo) -> RequestShape:
+    return RequestShape(model.base, api, bool(fields.get("tools")), OPTIONS.intersection(fields))

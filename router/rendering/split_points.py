@@ -6,27 +6,21 @@ to match there and looks at nothing on its left. The token stays with the text a
 thus never the start of an input, where Metaspace may prepend a space.
 """
 
-import re
 import string
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any
+
+from ...cext.text.splitter import Splitter
 
 MIN_SEGMENT_CHARS = 48  # characters; a shorter one is not worth a look-up, and joins the next
-WINDOW = 256  # characters that are searched at a time
 # To a neighbour that strips spaces, or must be a whole word, these are as good as a text's end.
 _NEUTRAL_STARTS = frozenset(string.punctuation) - {"_"}
 
 
-class SplitPoints(NamedTuple):
-    pattern: re.Pattern[str]
-    first: str  # the character that they all start with, or ""
-    longest: int
-
-
 def find_split_points(
     added: Collection[Any], used_in: str, encode: Callable[[str, bool], list[int]]
-) -> SplitPoints | None:
-    """Return the `AddedToken`s in `used_in` before which a split is safe, or None if none is."""
+) -> Splitter:
+    """Return what splits before those `AddedToken`s in `used_in` where that is safe."""
     texts = {token.content for token in added}
     tails = {text[start:] for text in texts for start in range(1, len(text))}
 
@@ -42,19 +36,4 @@ def find_split_points(
         )
 
     safe = [token.content for token in added if token.content in used_in and is_safe(token)]
-    if not safe:
-        return None
-    first = safe[0][0] if len({text[0] for text in safe}) == 1 else ""
-    return SplitPoints(re.compile("|".join(map(re.escape, safe))), first, max(map(len, safe)))
-
-
-def split(text: str, points: SplitPoints | None) -> list[str]:
-    """Return the segments of `text`. Appending to `text` changes only its last segment."""
-    segments, start, at = [], 0, MIN_SEGMENT_CHARS
-    # `find` skips to a character many times faster than a pattern does.
-    while points and (at := text.find(points.first, at)) >= 0:
-        if point := points.pattern.search(text, at, at + WINDOW + points.longest):
-            segments.append(text[start : point.start()])
-            start = point.start()
-        at = start + MIN_SEGMENT_CHARS if point else at + WINDOW
-    return [*segments, text[start:]]
+    return Splitter(safe, MIN_SEGMENT_CHARS)

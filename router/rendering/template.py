@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property
 from itertools import islice
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
-from jinja2 import TemplateError, nodes, pass_context
+from jinja2 import Template, TemplateError, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
@@ -26,20 +26,18 @@ class ChatTemplate:
 
     def __init__(self, source: str) -> None:
         self.source = source
-        self._compiled = _SANDBOX.from_string(_with_timed_loops(_SANDBOX.parse(source)))
-        self._compiled.globals = dict(self._compiled.globals)  # quicker to copy at each run
+        self._compiled = _SANDBOX.compile_timed(_SANDBOX.parse(source))
         self.takes_parts = _loops_over_content(_SANDBOX.parse(source))
         self.knows_developer = any(f"{quote}developer{quote}" in source for quote in "'\"")
 
     def render(self, variables: Mapping[str, Any], on_loop: bool = False) -> str:
-        deadline = time.monotonic() + (MAX_RUN_ON_LOOP_S if on_loop else MAX_RUN_S)
-        return self._compiled.render({**variables, _DEADLINE: deadline})
+        return self._compiled.render(with_deadline(variables, on_loop))
 
     @cached_property
     def wants_system_first(self) -> bool:
         """Return whether a late system message fails in bare Jinja, which is vLLM's own test."""
         messages = [{"role": role, "content": "t"} for role in ("system", "user") * 2]
-        bare = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
+        bare = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
         variables = {"messages": messages, _DEADLINE: time.monotonic() + MAX_RUN_S}
         try:
             bare.from_string(self.source).render(variables, add_generation_prompt=False)
@@ -48,7 +46,28 @@ class ChatTemplate:
         return False
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
+def with_deadline(variables: Mapping[str, Any], on_loop: bool) -> dict[str, Any]:
+    deadline = time.monotonic() + (MAX_RUN_ON_LOOP_S if on_loop else MAX_RUN_S)
+    return {**variables, _DEADLINE: deadline}
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    @classmethod
+    def like_transformers(cls) -> Self:
+        made = cls(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+        made.filters.update(tojson=_tojson, in_time=_in_time)
+        made.globals.update(raise_exception=_refuse, strftime_now=strftime_now)
+        return made
+
+    def compile_timed(self, tree: nodes.Template) -> Template:
+        """Return a template whose variables must come from `with_deadline`. It changes `tree`."""
+        for loop in list(tree.find_all(nodes.For)):
+            loop.iter = nodes.Filter(loop.iter, "in_time", [], [], None, None, lineno=loop.lineno)
+        tree.set_environment(self)
+        compiled = self.from_string(tree)
+        compiled.globals = dict(compiled.globals)  # quicker to copy at each run
+        return compiled
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Return what the sandbox would, but skip its many checks in the usual cases."""
         if type(obj) is dict and attribute not in _OF_A_DICT:
@@ -67,13 +86,6 @@ def _in_time(context: Context, value: Any) -> Any:
     if time.monotonic() > context[_DEADLINE]:
         raise TimeoutError
     return value
-
-
-def _with_timed_loops(tree: nodes.Template) -> nodes.Template:
-    for loop in list(tree.find_all(nodes.For)):
-        loop.iter = nodes.Filter(loop.iter, "in_time", [], [], None, None, lineno=loop.lineno)
-    tree.set_environment(_SANDBOX)
-    return tree
 
 
 class _GenerationTag(Extension):
@@ -113,11 +125,11 @@ def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-_SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
-_SANDBOX.filters["tojson"] = _tojson
-_SANDBOX.filters["in_time"] = _in_time
-_SANDBOX.globals["raise_exception"] = _refuse
-_SANDBOX.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+def strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)
+
+
+_SANDBOX = Sandbox.like_transformers()
 
 
 def _path(node: nodes.Node | None) -> str:

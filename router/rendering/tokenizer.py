@@ -4,7 +4,7 @@ import json
 import logging
 from array import array
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -16,6 +16,7 @@ from jinja2 import TemplateSyntaxError
 from ...cext.wire.token_ids import pack_ids, pack_tensor
 from . import families, split_points
 from .errors import RenderError
+from .specializing import Specializer
 from .template import ChatTemplate
 
 if TYPE_CHECKING:  # each is imported only when a model needs it
@@ -59,9 +60,10 @@ class Tokenizer:
     templates: Mapping[str, ChatTemplate]  # by name: "default", and perhaps "tool_use"
     special_tokens: Mapping[str, str]  # variables of the templates, such as bos_token
     frame: Frame
-    _split_points: split_points.SplitPoints | None
+    split: Callable[[str], list[str]]  # into segments whose ids, put together, are the whole's
     renderer: str | None = None  # what vLLM renders chats with, if not with a template
     library: "Harmony | Mistral | None" = None  # that renderer, if its extra is installed
+    specializers: Mapping[ChatTemplate, Specializer] = field(default_factory=dict)
 
     @classmethod
     def load(cls, source: str, chat_template: Path | None = None) -> "Tokenizer":
@@ -83,10 +85,12 @@ class Tokenizer:
             renderer = families.own_renderer(model)
             templates = given or ({} if renderer else _own_templates(file.parent, config))
             used = "\n".join([*named.values(), *(each.source for each in templates.values())])
-            points = split_points.find_split_points(list(added), used, encode)
+            split = split_points.find_split_points(list(added), used, encode).split
             has_harmony = not given and families.has_library(renderer)
             library = _harmony(file.parent, config) if has_harmony else None
-            return cls(encoding, templates, named, _frame(encode), points, renderer, library)
+            specializers = {each: Specializer(each) for each in templates.values()}
+            frame = _frame(encode)
+            return cls(encoding, templates, named, frame, split, renderer, library, specializers)
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # a panic in tokenizers' Rust code is no Exception
@@ -103,10 +107,6 @@ class Tokenizer:
         ids = pack_tensor(tensor) if hasattr(tensor, "__dlpack__") else None
         return ids or pack_ids(encoding.ids)
 
-    def split(self, text: str) -> list[str]:
-        """Return segments of `text` whose ids, put together, are those of the whole."""
-        return split_points.split(text, self._split_points)
-
 
 def _harmony(folder: Path, config: dict[str, Any]) -> "Harmony":
     """Return the renderer. vLLM still asks the Jinja file whether system messages are merged."""
@@ -118,14 +118,18 @@ def _harmony(folder: Path, config: dict[str, Any]) -> "Harmony":
 
 def _mistral(source: str, vocabulary: str) -> Tokenizer:
     if not families.has_library("mistral-common"):
-        return Tokenizer(_left_to_mistral, {}, {}, ([], []), None, "mistral-common")
+        return Tokenizer(_left_to_mistral, {}, {}, ([], []), _whole, "mistral-common")
     from .mistral import Mistral
 
     file = local_file(source)
     path = file.with_name(vocabulary) if file else Path(hf_hub_download(source, vocabulary))
     library = Mistral(path)
     frame = _frame(lambda text, special: library.encode(text, special).ids)
-    return Tokenizer(library.encode, {}, {}, frame, None, "mistral-common", library)
+    return Tokenizer(library.encode, {}, {}, frame, _whole, "mistral-common", library)
+
+
+def _whole(text: str) -> list[str]:
+    return [text]
 
 
 def _left_to_mistral(text: str, special: bool) -> NoReturn:

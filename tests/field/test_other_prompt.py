@@ -130,8 +130,8 @@ def test_only_short_work_of_a_proven_tokenizer_runs_on_the_event_loop(local, mon
             in_thread.append(threading.current_thread().name == "kvfold-render")
         return encode(self, text)
 
-    def ask(text):
-        return explained(local, chat(f"Question {len(in_thread)}{text}"))["prompt_tokens"]
+    def ask(text, **options):
+        return explained(local, chat(f"Question {len(in_thread)}{text}") | options)["prompt_tokens"]
 
     monkeypatch.setattr(Tokenizer, "token_ids", noting)
     for _ in range(loader.QUICK_STREAK + 2):
@@ -140,7 +140,7 @@ def test_only_short_work_of_a_proven_tokenizer_runs_on_the_event_loop(local, mon
     assert in_thread == [True] * loader.QUICK_STREAK + [False, False, True]
     monkeypatch.setattr(template, "MAX_RUN_ON_LOOP_S", -1)
     monkeypatch.setattr(loader, "QUICK_S", 0)
-    assert ask("")
+    assert ask("", add_generation_prompt=False)  # a new form, so the template must run
     monkeypatch.setattr(template, "MAX_RUN_ON_LOOP_S", 60)
     assert ask("")
     assert in_thread[-2:] == [True, True]

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 from aiohttp import web
+from msgspec.structs import replace
 
 from kvfold.router.rendering import agreement, comparing
 from kvfold.router.rendering.agreement import Agreement, RequestShape
@@ -129,9 +130,9 @@ def test_neither_time_nor_equal_lengths_make_up_for_other_ids():
 
 
 def test_a_difference_casts_doubt_on_the_uncompared_shapes_of_its_api_alone():
-    trust, with_tools = Agreement(), SHAPE._replace(tools=True)
+    trust, with_tools = Agreement(), replace(SHAPE, tools=True)
     trust.note_ids(SHAPE, agreed=False)
-    others = [with_tools, SHAPE._replace(api="completions"), SHAPE._replace(model="other")]
+    others = [with_tools, replace(SHAPE, api="completions"), replace(SHAPE, model="other")]
     assert [trust.distrusts(shape, now=0) for shape in others] == [True, False, False]
     trust.note_ids(with_tools, agreed=True)
     assert trust.distrusted(now=0) == [SHAPE]

@@ -21,6 +21,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mistral_common.tokens.tokenizers.base import SpecialTokens
 
+from kvfold.cext.text.token_cache import TokenCache
 from kvfold.cli.process import check_files
 from kvfold.config import ConfigError, PodConfig, Settings
 from kvfold.doctor.diagnosis import tokens_equal
@@ -30,7 +31,6 @@ from kvfold.router.rendering import harmony, prompt
 from kvfold.router.rendering import tokenizer as loading
 from kvfold.router.rendering.errors import RenderError
 from kvfold.router.rendering.prompt import render
-from kvfold.router.rendering.token_cache import TokenCache
 from kvfold.router.rendering.tokenizer import Tokenizer
 from tests.captures import APIS, DATA, explained, rendering
 from tests.router.rendering.test_remote import answer

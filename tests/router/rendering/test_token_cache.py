@@ -1,14 +1,13 @@
 import random
-import re
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kvfold.cext.text.token_cache import TokenCache
 from kvfold.replay.pod.vocabulary import write_tokenizer
 from kvfold.router.rendering import split_points
 from kvfold.router.rendering.prompt import render
-from kvfold.router.rendering.token_cache import TokenCache
 from kvfold.router.rendering.tokenizer import Tokenizer
 from tests.router.rendering.tiny_model import encode
 
@@ -95,7 +94,6 @@ def random_tokenizer(folder, family, rng):
 @pytest.mark.parametrize("family", [byte_level_bpe, sentencepiece_bpe, unigram, wordpiece])
 def test_cached_tokenizing_equals_tokenizing_from_scratch(tmp_path, monkeypatch, family):
     monkeypatch.setattr(split_points, "MIN_SEGMENT_CHARS", 1)
-    monkeypatch.setattr(split_points, "WINDOW", 3)
     rng, cache, cuts = random.Random(4), TokenCache(), 0
     for _ in range(60):
         added, tokenizer = random_tokenizer(tmp_path, family, rng)
@@ -160,10 +158,3 @@ def test_threads_share_a_cache_that_is_evicting(tokenizer):
         found = list(pool.map(lambda text: list(cache.encode(tokenizer, text, None)), texts))
     assert found == [encode(tokenizer, text, add_special_tokens=False) for text in texts]
     assert 0 < cache.describe()["bytes"] <= 20_000
-
-
-@pytest.mark.parametrize("filler", "a<")
-def test_a_split_point_is_found_at_any_distance(filler):
-    found = split_points.SplitPoints(re.compile("<s>|</s>"), "<", 4)
-    for length in range(split_points.MIN_SEGMENT_CHARS, 3 * split_points.WINDOW):
-        assert split_points.split(filler * length + "</s>b", found) == [filler * length, "</s>b"]

@@ -1,0 +1,1 @@
+"""Passes over a prompt's text that every request makes."""

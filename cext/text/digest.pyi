@@ -1,0 +1,3 @@
+from collections.abc import Iterable
+
+def digest(texts: Iterable[str | None], end_chars: int) -> bytes: ...
