@@ -16,6 +16,7 @@ MAY_IMPORT = {
     "cext.base": "",
     "cext.wire": "cext.base",
     "cext.index": "cext.base cext.wire",
+    "cext.net": "",
     "cext.cost": "cext.base",
     "cext.text": "",
     "cext": "cext.base",
@@ -25,8 +26,8 @@ MAY_IMPORT = {
     "indexer.service": "config decoder indexer.core indexer.events indexer.storage",
     "indexer": "cext.index indexer.core",
     "router": "",
-    "router.net": "config cext.wire",
-    "router.engines": "decoder config router.net",
+    "router.net": "config cext.net cext.wire",
+    "router.engines": "decoder config cext.net router.net",
     "router.scheduling": "decoder config cext.cost indexer",
     "router.rendering": "config cext.wire cext.text indexer router.net router.engines",
     "router.telemetry": "config cext.index indexer router.engines router.scheduling",
@@ -39,8 +40,8 @@ MAY_IMPORT = {
         "router.scheduling router.telemetry router.fleet"
     ),
     "router.proxy": (
-        "config decoder indexer router.net router.engines router.rendering router.telemetry "
-        "router.fleet router.auth router.tenants router.routing"
+        "config decoder cext.net indexer router.net router.engines router.rendering "
+        "router.telemetry router.fleet router.auth router.tenants router.routing"
     ),
     "router.workers": (
         "indexer router.net router.engines router.scheduling router.rendering router.telemetry "

@@ -45,6 +45,7 @@ NATIVE: dict[str, dict[str, Any]] = {
 
 APIS = {path: api for api, (path, _) in BY_PREFIX.items()}
 APIS |= dict.fromkeys(NATIVE, "completions")
+PROMPTED = {path: Accepted("json", path, api) for path, api in APIS.items()}
 # Envoy passes a path on as it came, so the picker takes only ids that nothing reads as more.
 _STORED = re.compile(r"GET /v1/responses/([\w-][\w.-]*)|POST /v1/responses/([\w-][\w.-]*)/cancel")
 _BROWSED = re.compile(r"/v1/models(//?[\w-][\w.:@-]*)*|/v1/responses/[\w-][\w.-]*(/cancel)?")
@@ -64,24 +65,28 @@ def accept(scope: Scope) -> Accepted:
     raise ApiError(404, f"Not Found: {method} {path[:200]}")
 
 
+async def relay(accepted: Accepted, scope: Scope, receive: Receive, send: Send) -> None:
+    parts = scope["app"].state
+    transport = HttpRelay(parts.pool, parts.reply_timeout_s, scope, receive, send)
+    try:
+        await parts.proxy.handle(Request(scope, receive), accepted, transport)
+    except ApiError as error:
+        await (await parts.cors.refusal(error, scope))(scope, receive, send)
+
+
 class _Relayed(Response):
     """A response that a pod has yet to make."""
 
-    def __init__(self, request: Request, accepted: Accepted) -> None:
+    def __init__(self, accepted: Accepted) -> None:
         self.background = None  # all else of a `Response` goes unused
-        self._request, self._accepted = request, accepted
+        self._accepted = accepted
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        parts = scope["app"].state
-        relay = HttpRelay(parts.pool, parts.reply_timeout_s, scope, receive, send)
-        try:
-            await parts.proxy.handle(self._request, self._accepted, relay)
-        except ApiError as error:
-            await (await parts.cors.refusal(error, scope))(scope, receive, send)
+        await relay(self._accepted, scope, receive, send)
 
 
 async def forward(request: Request) -> Response:
-    return _Relayed(request, accept(request.scope))
+    return _Relayed(accept(request.scope))
 
 
 _BY_PREFIX = "Forwarded to the pod where it will start soonest"
@@ -99,8 +104,8 @@ for _path in (*APIS, *BY_LOAD, *UPLOADS, "/v1/models{rest:path}", "/v1/responses
 
 @routes.get("/v1/responses/{response_id}")
 @routes.post("/v1/responses/{response_id}/cancel")
-async def stored_response(request: Request, response_id: str) -> Response:
+async def stored_response(response_id: str) -> Response:
     """Forwarded to the pod that made this response."""
     if not response_id.strip("."):  # a proxy before the pod would take it for a step up the path
         raise ApiError(404, "there is no such response")
-    return _Relayed(request, Accepted("stored_response", "", None, response_id))
+    return _Relayed(Accepted("stored_response", "", None, response_id))

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
+from starlette.types import Receive, Scope, Send
 
 from ...indexer import Prompt
 from ..net.bodies import Body
@@ -88,11 +89,12 @@ async def score(
     return Json(scores)
 
 
-async def plain_score(request: Request) -> Response:
+async def plain_score(scope: Scope, receive: Receive, send: Send) -> None:
     """`score`, for a request with no query, without FastAPI's dependencies."""
-    parts = request.app.state
+    request, parts = Request(scope, receive), scope["app"].state
     parts.guard.check(request)
-    return await score(request, parts.fleet, parts.renderer, parts.router)
+    reply = await score(request, parts.fleet, parts.renderer, parts.router)
+    await reply(scope, receive, send)
 
 
 def _as_forwarded(body: Body, name: str | None, tenants: Tenants, aliases: Aliases) -> Body:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -28,11 +29,13 @@ from ..api import (
     tenants,
 )
 from ..net import tls
-from ..net.buffers import ALLOCATION, Allocation
+from ..net.buffers import ALLOCATION, WHOLE_BODY, Allocation
 from ..net.errors import ApiError
 from .parts import running_parts
 
-_HOT = dict.fromkeys(inference.APIS, inference.forward) | {score.PATH: score.plain_score}
+_HOT = {score.PATH: score.plain_score} | {
+    path: partial(inference.relay, accepted) for path, accepted in inference.PROMPTED.items()
+}
 
 
 class _App(FastAPI):
@@ -41,23 +44,22 @@ class _App(FastAPI):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await super().__call__(scope, receive, send)
-        with Allocation(self.state.buffers) as scope[ALLOCATION]:
-            return await self._answer(scope, receive, send)
-
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_plain = scope.get("method") == "POST" and not scope["query_string"]
-        endpoint = _HOT.get(scope["path"]) if is_plain and not self.user_middleware else None
-        if endpoint is None:
+        if self.user_middleware:  # which may change the body
+            scope.pop(WHOLE_BODY, None)
+        if not (WHOLE_BODY in scope or ALLOCATION in scope):
+            with Allocation(self.state.buffers) as scope[ALLOCATION]:
+                return await self(scope, receive, send)
+        is_plain = scope["method"] == "POST" and not (scope["query_string"] or self.user_middleware)
+        if not (is_plain and (endpoint := _HOT.get(scope["path"]))):
             return await super().__call__(scope, receive, send)
         scope["app"] = self
-        request = Request(scope, receive)
         try:
-            return await (await endpoint(request))(scope, receive, send)
+            return await endpoint(scope, receive, send)
         except ApiError as error:
             return await error.response(scope["path"])(scope, receive, send)
         except Exception as error:
             with suppress(RuntimeError):  # the server's refusal, if a reply has begun
-                await (await _answer_error(request, error))(scope, receive, send)
+                await (await _answer_error(Request(scope), error))(scope, receive, send)
             raise
 
 

@@ -4,6 +4,8 @@ import json
 import re
 from typing import Literal, NamedTuple
 
+from ...cext.net.scanning import has_any
+
 Kind = Literal[
     "unreachable",  # no connection could be made
     "busy",  # 429 or 503
@@ -73,9 +75,11 @@ def failure_of(status: int, how: str = "it answered") -> Failure | None:
 
 def failure_in(body: bytes, *, is_stream: bool) -> Failure | None:
     """What went wrong in spite of the status 200, going by a whole body or some of a stream."""
-    if not _has_sign(body):
+    if not has_any(body, _SIGNS):
         return None
-    for text in filter(_has_sign, body.splitlines()) if is_stream else [body]:
+    for text in body.splitlines() if is_stream else [body]:
+        if not has_any(text, _SIGNS):
+            continue
         try:
             event = json.loads(text.removeprefix(b"data:"))
             if _is_abort(event):
@@ -97,10 +101,6 @@ def is_preamble(stream: bytes) -> bool:
         return True
     last = stream[max(0, stream.rfind(b"\ndata:")) :]
     return bool(_PREAMBLE.search(last)) and b"\n:" not in last
-
-
-def _has_sign(text: bytes) -> bool:
-    return any(map(text.__contains__, _SIGNS))
 
 
 def _is_abort(event: object) -> bool:

@@ -14,7 +14,7 @@ from starlette.types import Scope
 
 from ...cext.wire.token_ids import read_ids
 from .blocked_fields import has_blocked, remove_blocked
-from .buffers import ALLOCATION, UNCOUNTED_BYTES, Allocation
+from .buffers import ALLOCATION, UNCOUNTED_BYTES, WHOLE_BODY, Allocation
 from .errors import ApiError
 
 INLINE_BYTES = 256 << 10  # this much takes a few milliseconds to parse, at worst
@@ -132,6 +132,9 @@ def _check_values(text: str) -> None:
 
 
 async def read_bytes(request: Request, limit: int) -> bytes:
+    whole: bytes | None = request.scope.get(WHOLE_BODY)
+    if whole is not None and len(whole) <= limit:
+        return whole
     stated = int(header(request.scope, b"content-length") or 0)
     _check_size(stated, limit)
     chunks, size, has_more = [], 0, True

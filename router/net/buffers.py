@@ -17,6 +17,7 @@ STALLED_S = 1.0  # an upload that takes longer than this for UNCOUNTED_BYTES may
 LONG_WAIT_S = 2 * STALLED_S  # after this wait for memory, others lose their retries
 CHECK_S = 0.05
 ALLOCATION = "kvfold_allocation"  # the key in a request's scope
+WHOLE_BODY = "kvfold_body"  # the same, of an uncounted body that has all come, to spare `receive`
 
 
 class Allocation:

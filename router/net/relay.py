@@ -6,8 +6,9 @@ from urllib.parse import quote
 
 from starlette.types import Scope, Send
 
+from ...cext.net.headers import without
 from .upstream import Connection, Headers
-from .uvicorn_adapter import chunk_writer, send_in_one_write
+from .uvicorn_adapter import chunk_writer
 
 RANK_HEADER = b"x-data-parallel-rank"
 KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key")
@@ -22,14 +23,14 @@ OVERRIDE_PREFIX = (
 _NOT_TO_THE_POD = _HOP_BY_HOP | {b"host", b"content-length", b"expect", RANK_HEADER}
 _OURS = {b"x-kvfold-" + name for name in (b"pod", b"prefill-pod", b"hit-tokens", b"request-id")}
 _NOT_TO_THE_CLIENT = _HOP_BY_HOP | {b"date", b"server"} | _OURS
+_NOT_IF_EDITED = _NOT_TO_THE_CLIENT | {b"content-length"}
 
 HeaderChanges = dict[bytes, bytes | None]  # None removes the header
 Edit = Callable[[bytes, bool], bytes]  # gets a chunk, and whether it is the last
 
 
 def headers_for_pod(scope: Scope, dp_rank: int | None, changes: HeaderChanges) -> Headers:
-    headers = _without(scope["headers"], _NOT_TO_THE_POD)
-    headers = [header for header in headers if not header[0].startswith(OVERRIDE_PREFIX)]
+    headers = without(scope["headers"], _NOT_TO_THE_POD, OVERRIDE_PREFIX)
     if changes:
         headers = [header for header in headers if header[0] not in changes]
         headers += [(name, value) for name, value in changes.items() if value is not None]
@@ -46,49 +47,30 @@ def send_request(pod: Connection, scope: Scope, headers: Headers, body: bytes) -
     pod.request(scope["method"].encode(), target, headers, body)
 
 
-async def relay_reply(
-    pod: Connection,
-    chunk: bytes,
-    send: Send,
-    more_headers: Headers,
-    on_chunk: Callable[[bytes], None],
-    edit: Edit | None = None,
-) -> None:
-    """Send the pod's reply to the client, starting with the `chunk` that was already read.
+def headers_for_client(pod: Connection, *, is_edited: bool) -> Headers:
+    return without(pod.headers, _NOT_IF_EDITED if is_edited else _NOT_TO_THE_CLIENT)
 
-    `on_chunk` sees each chunk before `edit` and the client do. Raises `upstream.HttpError`.
+
+async def relay_rest(
+    pod: Connection, send: Send, on_chunk: Callable[[bytes], None], edit: Edit | None
+) -> None:
+    """Send the rest of a reply whose start the client has. Raises `upstream.HttpError`.
+
+    `on_chunk` sees each chunk before `edit` and the client do.
     """
-    headers = _without(pod.headers, _NOT_TO_THE_CLIENT) + more_headers
-    is_whole = pod.is_whole
-    if chunk:
-        on_chunk(chunk)
-    if edit:
-        headers = [header for header in headers if header[0] != b"content-length"]
-    elif is_whole and pod.status == 200 and send_in_one_write(send, headers, chunk):
-        return
-    await send({"type": "http.response.start", "status": pod.status, "headers": headers})
-    while True:
-        if edit:
-            chunk = edit(chunk, is_whole)
-        if chunk or is_whole:
-            await send({"type": "http.response.body", "body": chunk, "more_body": not is_whole})
-        if is_whole:
-            return
+    is_whole = False
+    while not is_whole:
         if not pod.has_data():
             await pod.wait_for_data(chunk_writer(send, on_chunk, edit))
         chunk, is_whole = pod.take(), pod.is_whole
         if chunk:
             on_chunk(chunk)
+        if edit:
+            chunk = edit(chunk, is_whole)
+        if chunk or is_whole:
+            await send({"type": "http.response.body", "body": chunk, "more_body": not is_whole})
 
 
 @lru_cache(maxsize=2048)
 def quoted(text: str, safe: str) -> bytes:
     return quote(text, safe).encode()
-
-
-def _without(headers: Headers, names: frozenset[bytes]) -> Headers:
-    """Return the headers without `names`, nor those that `connection` names. All are lowercase."""
-    for name, value in headers:
-        if name == b"connection" and value.lower() != b"keep-alive":
-            names = names.union(value.lower().replace(b" ", b"").split(b","))
-    return [header for header in headers if header[0] not in names]

@@ -6,20 +6,22 @@ a request or a reply. What goes into a request must already be valid HTTP.
 
 import asyncio
 import errno
+import math
 import socket
 import ssl
 from collections.abc import Callable
 from typing import Any
 
-import httptools
 from yarl import URL
+
+from ...cext.net.headers import message
+from ...cext.net.replies import ReplyReader
 
 CONNECT_TIMEOUT_S = 6.0  # a health probe times out sooner, and counts that as no answer
 KEEPALIVE_S = 4.0  # vLLM closes an idle connection after 5 s
 # A host that has vanished sends no reset. These find that out in about a minute, where they exist.
 TCP_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
-MAX_FRAMING = 256 << 10  # bytes in a row that are not of the body
-MAX_UNREAD = 64 << 10  # beyond this, reading from the pod is paused
+MAX_COPIED = 64 << 10  # a body up to this size is joined to its head, which makes a cheaper write
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 Headers = list[tuple[bytes, bytes]]
@@ -53,139 +55,76 @@ class LateReply(HttpError):
     """The reply did not come before the caller's deadline."""
 
 
-class Connection(asyncio.Protocol):
-    """A connection to a pod, for one request at a time. The parser calls the `on_` methods."""
+class Connection(ReplyReader, asyncio.Protocol):
+    """A connection to a pod, for one request at a time."""
 
     def __init__(self, base_url: str, url: URL) -> None:
+        self._loop = asyncio.get_running_loop()
+        super().__init__(self._loop)
         self.base_url = base_url
         self.idle_until = 0.0
-        self.status = 0
-        self.headers: Headers = []  # their names in lower case
-        self.is_whole = True  # the reply has all come, though some may be unread
-        self._loop = asyncio.get_running_loop()
+        self.on_deadline: Callable[[], None] | None = None
+        self._deadline, self._timer_at = 0.0, math.inf
+        self._timer: asyncio.TimerHandle | None = None
         self._base_path = url.raw_path.rstrip("/").encode()
-        self._host = url.raw_authority.encode()
-        self._chunks: list[bytes] = []
-        self.on_body = self._chunks.append
-        self._parser: Any = httptools.HttpResponseParser(self)
-        self._unread = self._framing = 0
-        self._has_received = self._keeps_alive = False
-        self._error: HttpError | None = None
-        self._waiter: asyncio.Future[None] | None = None
-        self._on_chunk: Callable[[bytes], bool] | None = None
+        self._host = b" HTTP/1.1\r\nhost: " + url.raw_authority.encode()
 
     def request(self, method: bytes, target: bytes, headers: Headers, body: bytes) -> None:
-        lines = [b"%b %b%b HTTP/1.1" % (method, self._base_path, target), b"host: " + self._host]
-        lines += map(b": ".join, headers)
+        start = b"".join((method, b" ", self._base_path, target, self._host))
         if body or method != b"GET":
-            lines.append(b"content-length: %d" % len(body))
-        self.status, self.headers, self._framing = 0, [], 0
-        self.is_whole = self._has_received = self._keeps_alive = False
+            start += b"\r\ncontent-length: %d" % len(body)
+        self.expect_reply()
         if self.transport.is_closing():
             self.fail("the connection was closed")
+        elif len(body) <= MAX_COPIED:
+            self.transport.write(message(start, headers, body))
         else:
-            self.transport.writelines((b"\r\n".join(lines), b"\r\n\r\n", body))
+            self.transport.writelines((message(start, headers, b""), body))
 
-    def wait_for_data(
-        self, on_chunk: Callable[[bytes], bool] | None = None
-    ) -> "asyncio.Future[None]":
-        """Return a future that is done when more of the reply, or an error, has come.
-
-        `on_chunk` is first offered each chunk but the last. If it returns True, it has taken the
-        chunk, and the reader is not woken.
-        """
-        if self._error:
-            raise self._error
-        self._waiter, self._on_chunk = self._loop.create_future(), on_chunk
-        return self._waiter
-
-    def take(self) -> bytes:
-        """Return the bytes of the body that have come since the last call."""
-        chunk = b"".join(self._chunks)
-        self._chunks.clear()
-        if self._unread > MAX_UNREAD and not self.transport.is_closing():
-            self.transport.resume_reading()
-        self._unread = 0
-        return chunk
-
-    def has_data(self) -> bool:
-        return self.is_whole or bool(self._chunks)
+    def set_deadline(self, after_s: float, on_deadline: Callable[[], None]) -> None:
+        """Make that call in time, unless the connection is released. Requests share one timer."""
+        self._deadline, self.on_deadline = self._loop.time() + after_s, on_deadline
+        if self._deadline < self._timer_at:
+            self._set_timer()
 
     def fail(self, cause: str, kind: type[HttpError] | None = None) -> None:
         """Close the connection. The reader of an unfinished reply gets an error after its data."""
-        if not (self.is_whole or self._error):
-            self._error = (kind or (BrokenReply if self._has_received else NoReply))(cause)
+        if not (self.is_whole or self.error):
+            self.error = (kind or (BrokenReply if self.has_received else NoReply))(cause)
         self.transport.abort()
-        self._wake()
-
-    def forget_reader(self) -> None:
-        self._waiter = self._on_chunk = None
-
-    def can_be_reused(self) -> bool:
-        """Return whether both ways are idle. A pod may reply before it has read the request."""
-        is_quiet = self._keeps_alive and not (self._chunks or self.transport.is_closing())
-        return is_quiet and not self.transport.get_write_buffer_size()
+        self.wake()
 
     def connection_made(self, transport: Any) -> None:
-        self.transport: asyncio.Transport = transport
+        self.transport = transport
         made = transport.get_extra_info("socket")
         made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in TCP_KEEPALIVE.items():
             if hasattr(socket, option):
                 made.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
-    def data_received(self, data: bytes) -> None:
-        if self.is_whole or self._error:
-            return self.fail("it sent what nobody asked for")
-        self._has_received = True
-        before = len(chunks := self._chunks)
-        try:
-            self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            return self.fail("it is not valid HTTP")
-        if self._on_chunk and chunks and not self.is_whole and self._on_chunk(b"".join(chunks)):
-            self._framing = 0
-            return chunks.clear()
-        self._framing = 0 if len(chunks) > before else self._framing + len(data)
-        if self._framing > MAX_FRAMING:
-            return self.fail("its headers are too long")
-        self._unread += len(data) if chunks else 0
-        if self._unread > MAX_UNREAD:
-            self.transport.pause_reading()
-        return self._wake()
-
     def connection_lost(self, error: Exception | None) -> None:
-        self._parser = None  # it refers back to this
+        self.stop_parsing()
+        self._timer_at = 0.0  # so that no other is set
+        if self._timer:
+            self._timer.cancel()
         framing = {b"content-length", b"transfer-encoding"}
-        if self.status and not (error or self._error) and framing.isdisjoint(dict(self.headers)):
+        if self.status and not (error or self.error) and framing.isdisjoint(dict(self.headers)):
             self.is_whole = True
         self.fail("the connection was " + ("reset" if error else "closed"))
 
-    def on_message_begin(self) -> None:
-        if self.is_whole:
-            raise ValueError
+    def _set_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer_at = self._deadline
+        self._timer = self._loop.call_at(self._deadline, self._on_timer)
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if not self.status:  # else it is a trailer
-            self.headers.append((name.lower(), value))
-
-    def on_headers_complete(self) -> None:
-        status = self._parser.get_status_code()
-        if not 100 <= status < 600:
-            raise ValueError
-        if status < 200:  # the real reply follows
-            self.headers.clear()
-        else:
-            self.status = status
-
-    def on_message_complete(self) -> None:
-        if self.status:
-            self.is_whole, self._keeps_alive = True, self._parser.should_keep_alive()
-
-    def _wake(self) -> None:
-        self._on_chunk = None
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+    def _on_timer(self) -> None:
+        was_put_off = self._deadline > self._timer_at
+        self._timer, self._timer_at = None, math.inf
+        if self.on_deadline and was_put_off:
+            self._set_timer()
+        elif self.on_deadline:
+            self.on_deadline()
 
 
 class ConnectionPool:
@@ -224,7 +163,8 @@ class ConnectionPool:
 
     def release(self, connection: Connection) -> None:
         """Keep the connection for reuse, or close it, which makes the pod abort the request."""
-        connection.forget_reader()
+        connection.on_deadline = None
+        connection.wake()
         if connection.can_be_reused() and not self._sweeping.cancelled():
             connection.idle_until = self._loop.time() + KEEPALIVE_S
             self._idle.setdefault(connection.base_url, []).append(connection)

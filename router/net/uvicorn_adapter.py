@@ -1,26 +1,33 @@
 """Runs the application on uvicorn. No other module uses uvicorn's internals.
 
-They provide limits on slow clients, and three fast paths: one write for a whole reply, direct
-writes of chunks, and noticing without a task that a client has left. Each fast path falls back to
-plain ASGI behind middleware, under another server, and on a uvicorn that lacks one of `_INTERNALS`.
+They provide limits on slow clients, and the fast paths: no task or timer for each request, a small
+body handed over whole, one write for a reply's head and body, direct writes of chunks, and noticing
+without a task that a client has left. Each fast path falls back to plain ASGI behind middleware,
+under another server, and on a uvicorn that lacks one of `_INTERNALS`.
 """
 
 import asyncio
 import contextlib
+import contextvars
+import inspect
 import logging
 import pkgutil
 import socket
 import ssl
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import httptools
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ...cext.net.headers import message
+from ...cext.net.replies import ChunkWriter, framed
+from ...cext.net.requests import BadRequest, RequestReader
 from ...config import Settings
 from . import tls
+from .buffers import UNCOUNTED_BYTES, WHOLE_BODY
 from .errors import ApiError
 from .upstream import Headers
 
@@ -36,21 +43,28 @@ MIN_UPLOAD_RATE = 1000  # bytes a second, over each `client_timeout_s`
 AFTER_DRAIN_S = 5  # after the drain, for requests whose connections were cut to end
 TLS_LINGER_S = 2.0  # an idle client never answers the end of TLS, for which uvloop waits 30 s
 KEEPALIVE_S = 75  # longer than clients and load balancers keep an idle connection
-_CONNECTION = "kvfold_connection"  # in a scope's `state`
+_CONNECTION = "kvfold_connection"  # the key in a request's scope
 _INTERNALS = {
     "uvicorn.config:Config": "load ssl",
     "uvicorn.server:Server": "on_tick server_state shutdown",
-    "uvicorn.server:ServerState": "connections",
-    "uvicorn.protocols.http.flow_control:FlowControl": "read_paused resume_reading write_paused",
+    "uvicorn.server:ServerState": "connections default_headers tasks",
+    "uvicorn.protocols.http.flow_control:FlowControl": (
+        "pause_reading read_paused resume_reading write_paused"
+    ),
     "uvicorn.protocols.http.httptools_impl:HttpToolsProtocol": (
-        "_unset_keepalive_if_required app_state cycle flow headers on_body on_headers_complete "
-        "on_message_complete parser send_400_response timeout_keep_alive_task transport url"
+        "access_log access_logger app client cycle flow logger loop pause_writing scheme "
+        "send_400_response server server_state transport"
     ),
     "uvicorn.protocols.http.httptools_impl:RequestResponseCycle": (
-        "access_log chunked_encoding default_headers disconnected flow keep_alive message_event "
-        "more_body on_response response_complete response_started scope transport"
+        "access_log body chunked_encoding default_headers disconnected flow keep_alive "
+        "message_event more_body on_response response_complete response_started run_asgi scope "
+        "transport waiting_for_100_continue"
     ),
 }
+_CYCLE_PARAMETERS = (  # which are passed by position
+    "scope transport flow logger access_logger access_log default_headers message_event "
+    "expect_100_continue keep_alive on_response"
+)
 
 
 def _missing_internals() -> Iterator[str]:
@@ -64,6 +78,10 @@ def _missing_internals() -> Iterator[str]:
         methods = [each.__code__ for each in members.values() if hasattr(each, "__code__")]
         known = set(members).union(*(code.co_names for code in methods))
         yield from (f"{path}.{name}" for name in names.split() if name not in known)
+        if path.endswith(":RequestResponseCycle"):
+            _, *parameters = inspect.signature(members["__init__"]).parameters
+            if parameters != _CYCLE_PARAMETERS.split():
+                yield f"{path}({_CYCLE_PARAMETERS})"
 
 
 _MISSING = list(_missing_internals())
@@ -157,27 +175,91 @@ class _Server(PlainServer):
             connection.transport.abort()
 
 
+class _Event:
+    """What uvicorn needs of an `asyncio.Event`, at a fraction of the cost. It starts out set."""
+
+    _is_set = True
+    _waiters: tuple[asyncio.Future[None], ...] = ()
+
+    def set(self) -> None:
+        self._is_set = True
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    def clear(self) -> None:
+        self._is_set = False
+
+    async def wait(self) -> None:
+        if not self._is_set:
+            waiter = asyncio.get_running_loop().create_future()
+            self._waiters = (*(each for each in self._waiters if not each.done()), waiter)
+            await waiter
+
+
 class ClientConnection(HttpToolsProtocol):
-    """uvicorn's connection, with limits. Its requests can find it, and may offer an upgrade."""
+    """uvicorn's connection, with limits, and with a cheaper way from bytes to the application."""
 
-    on_leave: Callable[[], None] | None = None
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self.on_leave: Callable[[], None] | None = None
+        self.writer: ChunkWriter | None = None  # of the stream that is being sent
+        common = {
+            "type": "http",
+            "asgi": {"version": "3.0", "spec_version": "2.3"},
+            "server": self.server,
+            "client": self.client,
+            "scheme": self.scheme,
+            "root_path": "",
+            _CONNECTION: self,
+        }
+        self._reader = RequestReader(common, self._on_request, self._on_more)
+        self._pipelined: deque[RequestResponseCycle] = deque()
+        self._is_held = False  # `cycle` has not been started, since its small body is on its way
+        self._is_idle = False  # nothing has come since the last reply
+        self._next: asyncio.Future[RequestResponseCycle | None] | None = None  # a task awaits it
+        self._awaited: object = None  # what the client has yet to send, as of the last check
+        self._awaited_since = 0.0
 
-    _framing = 0  # bytes in a row that are not of a body
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._reader.close()
+        self._block_writer()
+        if self._is_held:
+            self._start(self.cycle)
+        elif self._next and not self._next.done():
+            self._next.set_result(None)
+        if self.on_leave:
+            self.on_leave()
 
-    _uploaded = 0  # bytes of bodies
-    _plain_head = b""  # of a request that offers an upgrade, without the offer
-    _awaited: object = None  # what the client has yet to send, as of the last check
-    _awaited_since = 0.0
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._block_writer()
+
+    def data_received(self, data: bytes) -> None:
+        self._is_idle = False
+        try:
+            self._reader.feed(data)
+        except BadRequest as error:
+            return self.send_400_response(str(error))
+        if self._reader.framing > MAX_HEAD_BYTES and not self.transport.is_closing():
+            if self.cycle is None or self.cycle.response_complete:
+                self.send_400_response(f"The request's head is over {MAX_HEAD_BYTES} bytes.")
+            self.transport.close()
+        return None
 
     def check_deadline(self, now: float, limit_s: float) -> None:
-        """Close the connection if the client has stalled that long in its headers or body."""
+        """Close the connection if it has long been idle, or stalled in its headers or body."""
         cycle = self.cycle
+        if self._is_held:  # it may be refused for its head alone
+            self._start(cycle)
         awaited: object = None
         is_between = cycle is None or cycle.response_complete
-        if is_between and self.timeout_keep_alive_task is None:
-            awaited = "a head", cycle  # however it trickles
-        elif not is_between and cycle.more_body and not self.flow.read_paused:
-            awaited = self._uploaded // (MIN_UPLOAD_RATE * limit_s), cycle
+        if is_between:
+            awaited = "a head", self._is_idle, cycle  # however it trickles
+            limit_s = KEEPALIVE_S if self._is_idle else limit_s
+        elif cycle.more_body and not self.flow.read_paused:
+            awaited = self._reader.uploaded // (MIN_UPLOAD_RATE * limit_s), cycle
         if awaited is None or awaited != self._awaited:
             self._awaited, self._awaited_since = awaited, now
         elif now >= self._awaited_since + limit_s and not self.transport.is_closing():
@@ -191,69 +273,112 @@ class ClientConnection(HttpToolsProtocol):
         headers = b"\r\n".join(map(b": ".join, [*refusal.raw_headers, (b"connection", b"close")]))
         self.transport.write(b"HTTP/1.1 408 Request Timeout\r\n%b\r\n\r\n" % headers + refusal.body)
 
-    def data_received(self, data: bytes) -> None:
-        self._framing += len(data)
-        self._unset_keepalive_if_required()
-        while data:
-            try:
-                self.parser.feed_data(data)
-                break
-            except httptools.HttpParserError:
-                return self.send_400_response("Invalid HTTP request received.")
-            except httptools.HttpParserUpgrade as upgrade:
-                # The parser has passed over the body, so it gets the request again with no offer.
-                if not self._plain_head:
-                    return self.send_400_response("CONNECT is not supported.")
-                data, self._plain_head = self._plain_head + data[upgrade.args[0] :], b""
-                self.parser = httptools.HttpRequestParser(self)
-        if self._framing > MAX_HEAD_BYTES and not self.transport.is_closing():
-            if self.cycle is None or self.cycle.response_complete:
-                self.send_400_response(f"The request's head is over {MAX_HEAD_BYTES} bytes.")
-            self.transport.close()
-        return None
+    def _on_request(
+        self, scope: Any, keeps_alive: bool, expects_continue: bool, body: bytes, has_more: bool
+    ) -> None:
+        earlier, event = self.cycle, _Event()
+        self.cycle = cycle = RequestResponseCycle(
+            scope,
+            self.transport,
+            self.flow,
+            self.logger,
+            self.access_logger,
+            self.access_log,
+            self.server_state.default_headers,
+            event,  # type: ignore[arg-type]
+            expects_continue,
+            keeps_alive,
+            self._on_response,
+        )
+        if not has_more and len(body) <= UNCOUNTED_BYTES:
+            cycle.body = scope[WHOLE_BODY] = body  # type: ignore[assignment]
+            cycle.more_body = False
+        elif body:
+            self._on_more(body, has_more)
+        else:
+            event.clear()
+        if not (earlier is None or earlier.response_complete):
+            self.flow.pause_reading()
+            self._pipelined.append(cycle)
+        elif has_more and not expects_continue and _is_small(scope["headers"]):
+            self._is_held = True  # many clients write the head and the body separately
+        else:
+            self._start(cycle)
 
-    def on_headers_complete(self) -> None:
-        if not self.parser.should_upgrade():
-            super().on_headers_complete()
-        elif (method := self.parser.get_method()) != b"CONNECT":
-            first = b"%b %b HTTP/%b" % (method, self.url, self.parser.get_http_version().encode())
-            lines = (b": ".join(header) for header in self.headers if header[0] != b"upgrade")
-            self._plain_head = b"\r\n".join([first, *lines, b"", b""])
+    def _on_more(self, body: bytes, has_more: bool) -> None:
+        cycle: Any = self.cycle
+        if cycle.response_complete:
+            return
+        if cycle.body:
+            cycle.body += body
+        else:
+            cycle.body = bytearray(body) if has_more else body
+        cycle.more_body = has_more
+        if len(cycle.body) > UNCOUNTED_BYTES:
+            self.flow.pause_reading()
+        cycle.message_event.set()
+        if self._is_held and not has_more:
+            cycle.body = cycle.scope[WHOLE_BODY] = bytes(cycle.body)
+            self._start(cycle)
 
-    def on_body(self, body: bytes) -> None:
-        self._framing, self._uploaded = 0, self._uploaded + len(body)
-        super().on_body(body)
+    def _on_response(self) -> None:
+        self.writer = None
+        if self.transport.is_closing():
+            return
+        if self.flow.read_paused:
+            self.flow.resume_reading()
+        if self._pipelined:
+            self._start(self._pipelined.popleft())
+        else:
+            self._is_idle = True
 
-    def on_message_complete(self) -> None:
-        self._framing = 0
-        if not self.parser.should_upgrade():
-            super().on_message_complete()
+    def _start(self, cycle: RequestResponseCycle) -> None:
+        waiting, self._next, self._is_held = self._next, None, False
+        if waiting and not waiting.done():
+            waiting.set_result(cycle)
+        else:
+            task = self.loop.create_task(self._serve(cycle), context=contextvars.Context())
+            task.add_done_callback(self.server_state.tasks.discard)
+            self.server_state.tasks.add(task)
 
-    def connection_made(self, transport: Any) -> None:
-        super().connection_made(transport)
-        self.app_state = {**self.app_state, _CONNECTION: self}
+    async def _serve(self, cycle: Any) -> None:
+        """Serve requests in turn, unless one leaves a context variable that the next would see."""
+        while cycle:
+            await cycle.run_asgi(self.app)
+            cycle.body = b""
+            cycle.scope.pop(WHOLE_BODY, None)
+            if self._next or self.transport.is_closing() or contextvars.copy_context():
+                return
+            self._next = self.loop.create_future()
+            cycle = await self._next
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        del self.app_state[_CONNECTION]
-        if self.on_leave:
-            self.on_leave()
+    def _block_writer(self) -> None:
+        if self.writer:
+            self.writer.is_blocked, self.writer = True, None
+
+
+def _is_small(headers: Headers) -> bool:
+    for name, value in headers:
+        if name == b"content-length":
+            return len(value) < 20 and int(value) <= UNCOUNTED_BYTES
+    return False
 
 
 class UnlessClientLeaves:
     """A `with` block that ends quietly when the client leaves. Read the body before entering it."""
 
     def __init__(self, scope: Scope, receive: Receive) -> None:
-        self._connection: ClientConnection | None = scope.get("state", {}).get(_CONNECTION)
+        self._connection: ClientConnection | None = scope.get(_CONNECTION)
         self._receive = receive
-        self._task: Any = asyncio.current_task()
+        self._task: Any = asyncio.current_task(self._connection and self._connection.loop)
         self._watching: asyncio.Task[None] | None = None
         self._has_left = False
 
     def __enter__(self) -> None:
         if self._connection and not self._connection.transport.is_closing():
             self._connection.on_leave = self._leave
-            self._connection.flow.resume_reading()  # a large body has paused it
+            if self._connection.flow.read_paused:  # by a large body
+                self._connection.flow.resume_reading()
         else:
             self._watching = asyncio.create_task(self._watch())
 
@@ -273,16 +398,29 @@ class UnlessClientLeaves:
         self._task.cancel()
 
 
-def send_in_one_write(send: Send, headers: Headers, body: bytes) -> bool:
-    """Send a whole 200 reply in one write, where `send` takes two. Return whether it did."""
+def send_in_one_write(
+    send: Send, headers: Headers, body: bytes, is_chunked: bool = False, is_whole: bool = True
+) -> bool:
+    """Send a 200 reply's head and body so far, where `send` takes two writes. Return if it did.
+
+    Unless it `is_chunked`, the headers have the length of the whole body.
+    """
     cycle = _writable_cycle(send)
-    if not (cycle and cycle.keep_alive and (b"content-length", b"%d" % len(body)) in headers):
+    if not (cycle and cycle.keep_alive and (is_whole or is_chunked)):
         return False
-    lines = b"\r\n".join(map(b": ".join, cycle.default_headers + headers))
-    cycle.transport.write(b"HTTP/1.1 200 OK\r\n%b\r\n\r\n%b" % (lines, body))
-    cycle.response_started = cycle.response_complete = True
-    cycle.message_event.set()
-    cycle.on_response()
+    if cycle.response_started or cycle.scope["method"] == "HEAD":
+        return False
+    headers = cycle.default_headers + headers
+    if is_chunked:
+        headers.append((b"transfer-encoding", b"chunked"))
+        body = (body and framed(body)) + (framed(b"") if is_whole else b"")
+    cycle.transport.write(message(b"HTTP/1.1 200 OK", headers, body))
+    cycle.response_started, cycle.chunked_encoding = True, is_chunked
+    cycle.waiting_for_100_continue = False
+    if is_whole:
+        cycle.response_complete = True
+        cycle.message_event.set()
+        cycle.on_response()
     return True
 
 
@@ -298,19 +436,10 @@ def chunk_writer(
     send: Send,
     on_chunk: Callable[[bytes], None],
     edit: Callable[[bytes, bool], bytes] | None = None,
-) -> Callable[[bytes], bool] | None:
-    """Return a function that writes a chunk without a task, or is False if it would block."""
-    cycle = _writable_cycle(send)
-    if not (cycle and cycle.chunked_encoding):
+) -> ChunkWriter | None:
+    """Return what writes a reply's next chunks without a task, until a write would block."""
+    cycle: Any = _writable_cycle(send)
+    if not (cycle and cycle.chunked_encoding and (connection := cycle.scope.get(_CONNECTION))):
         return None
-    flow, write = cycle.flow, cycle.transport.write
-
-    def write_chunk(chunk: bytes) -> bool:
-        if flow.write_paused or cycle.disconnected:
-            return False
-        on_chunk(chunk)
-        if edit is None or (chunk := edit(chunk, False)):
-            write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
-        return True
-
-    return write_chunk
+    connection.writer = writer = ChunkWriter(cycle.transport.write, on_chunk, edit)
+    return None if cycle.transport.is_closing() else writer

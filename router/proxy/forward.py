@@ -16,31 +16,31 @@ from ..net.upstream import (
     NoReply,
     Unreachable,
 )
-from ..net.uvicorn_adapter import UnlessClientLeaves
+from ..net.uvicorn_adapter import UnlessClientLeaves, send_in_one_write
 from ..routing.messages import Route
 from .response_reader import ResponseReader
 from .transport import Head, ProxiedRequest, Transport
 
 PREAMBLE_S = 0.25  # for which a stream's opening events wait to see if an error follows them
 MAX_PREAMBLE_BYTES = 256 << 10
+_SOUND = Head(200)
 
 
 class HttpRelay(Transport):
     """The transport for one request that came to the gateway's own port."""
 
     _request: ProxiedRequest
-    _deadline: asyncio.TimerHandle
-    _pod: Connection | None = None  # of the open attempt
-    _reader: ResponseReader | None = None
-    _aborted_for: Failure | None = None
-    _is_retry = False
-    _start = b""  # of the response's body
 
     def __init__(
         self, pool: ConnectionPool, timeout_s: float, scope: Scope, receive: Receive, send: Send
     ) -> None:
         self._pool, self._timeout_s, self._receive, self._send = pool, timeout_s, receive, send
         self._allocation: Allocation | None = scope.get(ALLOCATION)
+        self._pod: Connection | None = None  # of the open attempt
+        self._reader: ResponseReader | None = None
+        self._aborted_for: Failure | None = None
+        self._is_retry = False
+        self._start = b""  # of the response's body
 
     async def open(self, request: ProxiedRequest) -> UnlessClientLeaves:
         self._request = request
@@ -52,7 +52,7 @@ class HttpRelay(Transport):
             pod = self._pod = kept or await self._pool.connect(route.url)
         except Unreachable as error:
             return Head(0, Failure("unreachable", str(error)))
-        self._deadline = asyncio.get_running_loop().call_later(self._timeout_s, self._time_out)
+        pod.set_deadline(self._timeout_s, self._time_out)
         if self._allocation and self._allocation.size:
             self._allocation.drop_body = self._drop_body
         try:
@@ -61,20 +61,36 @@ class HttpRelay(Transport):
             )
             # No variable may keep the body alive while the pod works.
             relay.send_request(pod, request.scope, headers, request.body_for(route))
-            self._start = await self._start_of(pod)
+            while not pod.has_begun():  # an engine sends a stream's head before it does any work
+                await pod.wait_for_data()
+            start = pod.take()
+            if pod.is_stream and not pod.is_whole and pod.status == 200 and is_preamble(start):
+                start = await self._past_preamble(pod, start)
         except HttpError as error:
             return self._head_after(pod, error)
+        self._start = start
         if pod.status != 200 or not request.routing.uses_engine:
             return Head(pod.status, failure_of(pod.status))
-        return Head(200, failure_in(self._start, is_stream=request.routing.streams))
+        failure = failure_in(start, is_stream=request.routing.streams)
+        return Head(200, failure) if failure else _SOUND
 
     async def deliver(self, reader: ResponseReader, headers: Headers) -> None:
-        assert self._pod
-        self._reader = reader
+        pod, send, start, self._reader = self._pod, self._send, self._start, reader
+        assert pod
         if self._allocation and self._allocation.size and self._drop_body():
             self._allocation.complete(0)
-        edit = self._request.reply_edit(reader.status)
-        await relay.relay_reply(self._pod, self._start, self._send, headers, reader.on_chunk, edit)
+        edit, is_whole = self._request.reply_edit(reader.status), pod.is_whole
+        headers = relay.headers_for_client(pod, is_edited=edit is not None) + headers
+        if start:
+            reader.on_chunk(start)
+        if edit:
+            start = edit(start, is_whole)
+        is_chunked = edit is not None or not pod.is_sized
+        if pod.status != 200 or not send_in_one_write(send, headers, start, is_chunked, is_whole):
+            await send({"type": "http.response.start", "status": pod.status, "headers": headers})
+            await send({"type": "http.response.body", "body": start, "more_body": not is_whole})
+        if not is_whole:
+            await relay.relay_rest(pod, send, reader.on_chunk, edit)
         reader.usage.end()
 
     def abort(self, failure: Failure, *, is_optional: bool) -> None:
@@ -85,25 +101,10 @@ class HttpRelay(Transport):
 
     def end_attempt(self) -> None:
         if self._pod:
-            self._deadline.cancel()
             self._pool.release(self._pod)
         if self._allocation:
             self._allocation.drop_body = None
         self._pod, self._aborted_for, self._is_retry = None, None, True
-
-    async def _start_of(self, pod: Connection) -> bytes:
-        """The first of the body. An engine sends a stream's head before it has done any work."""
-        while not pod.status:
-            await pod.wait_for_data()
-        headers = dict(pod.headers)
-        is_stream = headers.get(b"content-type", b"").startswith(b"text/event-stream")
-        if pod.status == 200 and (is_stream or b"content-length" in headers):
-            while not pod.has_data():
-                await pod.wait_for_data()
-        start = pod.take()
-        if is_stream and not pod.is_whole and pod.status == 200 and is_preamble(start):
-            return await self._past_preamble(pod, start)
-        return start
 
     async def _past_preamble(self, pod: Connection, start: bytes) -> bytes:
         try:

@@ -1,39 +1,37 @@
 """Reads one response as it passes, for its first token, its id, its usage and any failure."""
 
 import time
-from collections import deque
 from collections.abc import Callable
 
+from ...cext.net.scanning import ChunkScanner
 from ..engines.failures import Failure, failure_in
 from ..engines.usage import UsageReader, shows_a_token
 from ..routing.interface import Routing
 from ..routing.messages import Route, RouteRequest
 
-LAST_CHUNKS = 4  # only a usage and [DONE] follow the error that ends a stream
 COMMENT = ord(":")  # starts a stream's keep-alive, which is no sign of progress
 
 
-class ResponseReader:
+class ResponseReader(ChunkScanner):
+    """It `is_steady` once only its usage is still looked for."""
+
+    usage: UsageReader
+
     def __init__(self, request: RouteRequest, route: Route, router: Routing) -> None:
+        ChunkScanner.__init__(self, UsageReader())
         self.route, self.stage = route, request.stage
-        self.status = 0  # until the response begins for the client
         self.has_failed = self.has_body = self.has_token = False
         self.first_token_at: float | None = None  # of a stream
-        self.usage = UsageReader()
         self.find_id: Callable[[bytes], bool] | None = None  # gets chunks until it returns True
         self._request, self._router = request, router
         self._streams = request.streams and request.stage != "prefill"
-        self._needs_only_usage = False  # only its usage is still looked for
-        self._last_chunks: deque[bytes] = deque(maxlen=LAST_CHUNKS)
 
     @property
     def is_sound(self) -> bool:
         return self.status < 300 and not self.has_failed
 
-    def on_chunk(self, chunk: bytes) -> None:
-        self.usage.feed(self.status, chunk)
-        self._last_chunks.append(chunk)
-        if self._needs_only_usage:
+    def read(self, chunk: bytes) -> None:
+        if self.is_steady:
             return self._router.note_output(self.route, chunk != b"" and chunk[0] != COMMENT)
         self._router.note_output(self.route, False)
         self.has_body = True
@@ -45,9 +43,6 @@ class ResponseReader:
         """The body goes to the client without passing through kvfold."""
         self.has_token = True
         self._router.lose_sight(self.route)
-
-    def last_bytes(self) -> bytes:
-        return b"".join(self._last_chunks)
 
     def failure_at_end(self) -> Failure | None:
         """The failure with which a response that began well has ended, if any."""
@@ -63,4 +58,4 @@ class ResponseReader:
                 return
             self.has_token, self.first_token_at = True, time.monotonic() if self._streams else None
             self._router.first_token(self.route)
-        self._needs_only_usage = self.find_id is None
+        self.is_steady = self.find_id is None

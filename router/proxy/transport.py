@@ -3,9 +3,9 @@
 import json
 import time
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
+import msgspec
 from starlette.types import Scope
 
 from ...decoder.tier_rates import PULL_FIELD
@@ -37,8 +37,7 @@ class Accepted(NamedTuple):
     response_id: str = ""
 
 
-@dataclass
-class ProxiedRequest:
+class ProxiedRequest(msgspec.Struct, eq=False):
     """What is kept of a request while it is served."""
 
     scope: Scope
@@ -48,10 +47,10 @@ class ProxiedRequest:
     body: bytes = b""
     decode_body: bytes | None = None  # after a prefill elsewhere, what a decode pod gets instead
     is_body_dropped: bool = False
-    rendering: Rendering = field(default_factory=Rendering)
+    rendering: Rendering = Rendering()
     is_key_checked: bool = False
     refusing_pods: set[str] | None = None  # shared by all requests with the same key
-    key_refused_by: list[str] = field(default_factory=list)  # in earlier attempts
+    key_refused_by: list[str] = []  # in earlier attempts
     is_preflight: bool = False
     may_disaggregate: bool = False  # there are prefill pods, and they can take its kind
     waits_for_token: bool = False  # its stream's opening events are kept from the client until then
@@ -59,7 +58,7 @@ class ProxiedRequest:
     received_at: float = 0.0
     tenant: Tenant | None = None
     reservation: Reservation | None = None  # within its tenant's limits
-    changed_headers: HeaderChanges = field(default_factory=dict)  # on the way to the pod
+    changed_headers: HeaderChanges = {}  # on the way to the pod
     counts_usage: bool = False
     hides_usage: bool = False  # kvfold has asked for it, and the client has not
     in_background: bool = False  # the pod goes on with it after its reply

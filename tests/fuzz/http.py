@@ -12,6 +12,7 @@ from typing import get_args
 from starlette.requests import Request
 from yarl import URL
 
+from kvfold.cext.net.requests import BadRequest
 from kvfold.replay.pod.vocabulary import write_tokenizer
 from kvfold.router.engines.failures import Kind, failure_in, is_preamble
 from kvfold.router.engines.load import loads_by_rank, total_of
@@ -26,6 +27,7 @@ from kvfold.router.rendering.prompt import Api, render
 from kvfold.router.rendering.quirks import Quirks
 from kvfold.router.rendering.tokenize_request import as_tokenize_request, is_equivalent
 from kvfold.router.rendering.tokenizer import Tokenizer
+from tests.cext.net import test_requests, test_scanning
 from tests.cext.wire import test_token_ids
 from tests.router.net.test_upstream import CHUNKED, OK, SIZED
 from tests.samples import DATA
@@ -44,6 +46,33 @@ def ids(data):
     except RecursionError:
         expected = None
     assert test_token_ids.native(text) == expected
+
+
+def head_seeds():
+    sent = test_requests.SIZED, test_requests.CHUNKED, test_requests.UPGRADING
+    return [*sent, b"".join(sent), b"GET http://h/ HTTP/1.0\r\nexpect: 100-continue\r\n\r\n"]
+
+
+def head(data):
+    """How a client's bytes are cut up changes nothing, and no header can end a line."""
+    try:
+        at_once = test_requests.read([data])
+        in_pieces = test_requests.read([data[at : at + 7] for at in range(0, len(data), 7)])
+    except BadRequest:
+        return
+    assert at_once == in_pieces
+    for scope, *_ in at_once:
+        for name, value in scope["headers"]:
+            assert name == name.lower()
+            assert not set(b"\r\n\0") & set(name + value)
+
+
+def usage_seeds():
+    return [b'"usage":{%b}' % part for part in test_scanning.PARTS]
+
+
+def usage(data):
+    test_scanning.check(data)
 
 
 def request_seeds():
@@ -149,7 +178,7 @@ class _Transport:
     def abort(self):
         self.is_closed = True
 
-    def writelines(self, lines):
+    def write(self, data):
         pass
 
 

@@ -7,6 +7,8 @@ TARGETS = {
     "payload": (events.payload, events.payload_seeds),
     "writer": (events.writer, events.writer_seeds),
     "ids": (http.ids, http.ids_seeds),
+    "head": (http.head, http.head_seeds),
+    "usage": (http.usage, http.usage_seeds),
     "request": (http.request, http.request_seeds),
     "reply": (http.reply, http.reply_seeds),
     "log": (files.log, files.log_seeds),

@@ -67,6 +67,21 @@ def test_a_middleware_that_was_added_sees_a_stream(enter, stack, a):
         assert b"".join(chunks) == b"data: [DONE]\n\n"
 
 
+def test_a_middleware_that_was_added_may_change_a_body(enter, stack, a):
+    def replacing(inner):
+        async def receive():
+            return {"type": "http.request", "body": b'{"tokens": [1, 2, 3]}'}
+
+        return lambda scope, _, send: inner(scope, receive, send)
+
+    settings = Settings(pods=[a.config], port=0)
+    app = create_app(settings)
+    app.add_middleware(replacing)
+    gateway = stack.enter_context(Client(enter(serving(settings, app))))
+    wait_until(lambda: gateway.get("/ready").is_success)
+    assert gateway.post("/kv/v1/score", json={"tokens": [1]}).json()["prompt_tokens"] == 3
+
+
 def test_under_another_server_a_client_that_leaves_is_still_noticed(
     start_gateway, stack, a, monkeypatch
 ):

@@ -110,6 +110,22 @@ def test_an_idle_connection_is_closed_in_time(monkeypatch):
     assert against([SIZED], scenario)
 
 
+@pytest.mark.parametrize("earlier_s", [0.01, 60])
+def test_a_deadline_replaces_an_earlier_requests_and_ends_with_a_release(earlier_s):
+    async def scenario(server):
+        pod, loop, calls = await server.pool.connect(server.url), asyncio.get_running_loop(), []
+        pod.set_deadline(earlier_s, lambda: calls.append("earlier"))
+        due, was_called = loop.time() + 0.05, loop.create_future()
+        pod.set_deadline(0.05, lambda: was_called.set_result(loop.time()))
+        assert await asyncio.wait_for(was_called, 10) > due - 0.002
+        pod.set_deadline(0.01, lambda: calls.append("released"))
+        server.pool.release(pod)
+        await asyncio.sleep(0.03)
+        return calls
+
+    assert against([SIZED], scenario) == []
+
+
 def test_a_reply_that_comes_before_the_request_is_sent_ends_the_connection():
     async def scenario(server):
         server.pieces += [b""] * 500  # meanwhile it reads nothing

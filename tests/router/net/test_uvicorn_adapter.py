@@ -1,9 +1,12 @@
 """The fast paths are taken on the pinned uvicorn, and kvfold still serves on one that differs."""
 
 import asyncio
+import contextvars
 import re
 import shutil
+import socket
 import ssl
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,9 @@ import trustme
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
+from kvfold.config import Settings
+from kvfold.router.app.app import create_app
+from kvfold.router.app.server import serving
 from kvfold.router.net import uvicorn_adapter
 from tests.proxying import (
     COMPLETION,
@@ -63,10 +69,10 @@ def test_a_whole_reply_is_written_without_asgi(start_gateway, a, asgi_calls):
     gateway = start_gateway(a.config)  # not in a fixture, or pytest would turn on the access log
     assert complete(gateway).json() == {"from": "a"}
     assert gateway.score([1])["pods"]
-    assert set(asgi_calls) == {"receive"}
+    assert asgi_calls == []
 
 
-def test_the_later_chunks_of_a_stream_are_written_without_asgi(start_gateway, a, asgi_calls):
+def test_the_chunks_of_a_stream_are_written_without_asgi(start_gateway, a, asgi_calls):
     was_read, later = asyncio.Semaphore(0), [b"data: 2\n\n", b"data: 3\n\n"]
 
     async def stream(request):
@@ -83,7 +89,7 @@ def test_the_later_chunks_of_a_stream_are_written_without_asgi(start_gateway, a,
             chunks.append(chunk)
             a.call_soon(was_read.release)
     assert chunks == [b"data: 1\n\n", *later]
-    assert [call for call in asgi_calls if call != "receive"] == ["start", chunks[0], b""]
+    assert asgi_calls == [b""]  # which ends it
 
 
 def test_a_client_that_leaves_is_noticed_without_a_task(start_gateway, stack, a, asgi_calls):
@@ -92,10 +98,63 @@ def test_a_client_that_leaves_is_noticed_without_a_task(start_gateway, stack, a,
     with send_and_stay(stack, gateway, COMPLETION):
         wait_until(lambda: a.running == 1)
     wait_until(lambda: a.running == in_flight(gateway) == 0)
-    assert asgi_calls == ["receive"]  # for the body; a task would wait in a second call
+    assert asgi_calls == []  # a task would wait in `receive`
 
 
-@pytest.mark.parametrize("renamed", ["message_event", "httptools_impl"])
+def connect(gateway):
+    return socket.create_connection(("127.0.0.1", gateway.base_url.port), 15)
+
+
+def test_a_small_body_that_follows_its_head_is_not_waited_for_by_a_task(
+    start_gateway, a, asgi_calls, monkeypatch
+):
+    monkeypatch.setattr(uvicorn_adapter.ClientConnection, "check_deadline", lambda *_: None)
+    head = b"POST /kv/v1/score HTTP/1.1\r\nhost: localhost\r\ncontent-length: 14\r\n\r\n"
+    with connect(start_gateway(a.config)) as client:
+        for piece in head, b'{"tokens"', b":[1]}":
+            time.sleep(0.02)
+            client.sendall(piece)
+        assert client.recv(4096).startswith(b"HTTP/1.1 200")
+    assert asgi_calls == []
+
+
+def test_a_head_is_refused_though_its_small_body_never_comes(gateway):
+    with connect(gateway) as client:
+        client.sendall(b"POST /nowhere HTTP/1.1\r\ncontent-length: 14\r\n\r\n")
+        assert client.recv(4096).startswith(b"HTTP/1.1 40")
+
+
+def test_an_idle_connection_outlasts_the_limit_on_stalls_and_is_then_closed(
+    start_gateway, a, monkeypatch
+):
+    monkeypatch.setattr(uvicorn_adapter, "KEEPALIVE_S", 2.5)
+    with connect(start_gateway(a.config, client_timeout_s=0.5)) as client:
+        started = time.monotonic()
+        client.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+        assert client.makefile("rb").read().startswith(b"HTTP/1.1 200")
+    assert time.monotonic() - started >= 2.5
+
+
+def test_a_connections_requests_share_a_task_but_no_context_variable(enter, stack):
+    settings, user, seen = Settings(port=0), contextvars.ContextVar("user", default=None), []
+    app = create_app(settings)
+
+    @app.get("/as")
+    async def act_as(name: str = ""):
+        seen.append((asyncio.current_task(), user.get()))
+        if name:
+            user.set(name)
+
+    gateway = stack.enter_context(Client(enter(serving(settings, app))))
+    for query in "", "?name=a", "":
+        assert gateway.get("/as" + query).is_success
+    (first, second, third), users = zip(*seen, strict=True)
+    assert (first is second, second is third, set(users)) == (True, False, {None})
+    gateway.close()
+    wait_until(third.done)
+
+
+@pytest.mark.parametrize("renamed", ["message_event", "httptools_impl", "expect_100_continue"])
 def test_on_a_release_that_differs_it_warns_once_and_serves(
     a, stack, tmp_path, monkeypatch, renamed
 ):

@@ -1,0 +1,1 @@
+"""The steps of HTTP that each request and each chunk takes."""
