@@ -1,4 +1,6 @@
-from kvfold.cext.cost.prefixes cimport Prefixes, Prompts
+cimport cython
+
+from kvfold.cext.cost.prefixes cimport PrefixCounts, Prefixes, Prompts
 
 
 cdef struct Totals:
@@ -9,6 +11,13 @@ cdef inline double work_of(double cached, double length, double attention_tokens
     return (length - cached) * (1 + (cached + length) / attention_tokens)
 
 
+@cython.final
+cdef class Prefill:
+    cdef readonly double work  # that is left
+    cdef double started, overdue_at
+    cdef bint is_watched  # a first token or KV events will show its end
+
+
 cdef class TargetLoad:
     cdef readonly str name
     cdef readonly long dp_rank
@@ -17,12 +26,13 @@ cdef class TargetLoad:
     cdef public object tier  # what it has measured of its cache tier, or None
     cdef readonly long in_flight
     cdef readonly long context_tokens  # in the prompts of those requests
-    cdef readonly dict prefixes  # that they add to the cache, counted
+    cdef readonly PrefixCounts prefixes  # that they add to the cache
     cdef readonly list prefills
     cdef public long last_assigned
     cdef readonly double speed  # work a second
     cdef readonly long shared_requests  # that other gateways say they have there
     cdef object _constants
+    cdef double _overdue_factor, _min_timed_s
     cdef double _shared_context, _shared_backlog
     cdef long _external, _external_waiting  # requests that no gateway of ours sent
     cdef double _read_until, _capacity
@@ -36,8 +46,16 @@ cdef class TargetLoad:
     cdef long _peak  # of `in_flight` and `shared_requests`, since the last reading
 
     cdef double backlog_at(self, double now) noexcept
+    cdef double watched_backlog(self, double now) except -1
     cdef Totals totals(self, double now, double typical_tokens) noexcept
     cdef double missing_tokens(self, Prefixes prefixes, long length, double now) except -1
     cdef double turnover(self, double now, double more) noexcept
     cdef double work_since_end(self, double now) noexcept
     cdef bint _has_only_ours(self) noexcept
+    cdef bint must_make_room(self, Prefixes prefixes, double now) except -1
+    cpdef add_to_cache(self, double tokens, double now)
+    cpdef Prefill start(
+        self, Prefixes prefixes, long tokens, double work, double now, bint is_watched
+    )
+    cpdef advance(self, Prefill prefill, double left, double now, bint timed)
+    cpdef end(self, Prefixes prefixes, long tokens, double now)

@@ -6,7 +6,7 @@ Prefill is measured in *work*: tokens, each costing more the more tokens come be
 cimport cython
 from libc.math cimport exp
 
-from kvfold.cext.cost.prefixes cimport Prefixes, Prompts
+from kvfold.cext.cost.prefixes cimport PrefixCounts, Prefixes, Prompts
 
 
 def work(cached, length, attention_tokens):
@@ -15,18 +15,17 @@ def work(cached, length, attention_tokens):
 
 @cython.final
 cdef class Prefill:
-    cdef readonly double work  # that is left
-    cdef double started, overdue_at
-    cdef bint is_watched  # a first token or KV events will show its end
+    """One request's, on one target."""
 
 
 cdef class TargetLoad:
     def __init__(self, str name not None, dp_rank, model, cache, constants):
         self.name, self.dp_rank, self.model, self.cache = name, dp_rank, model, cache
-        self.prefixes, self.prefills, self.last_assigned = {}, [], -1
+        self.prefixes, self.prefills, self.last_assigned = PrefixCounts(), [], -1
         self.speed, self._timed_s = constants.FIRST_SPEED, constants.FIRST_TIMED_S
         self._constants, self.prompts, self._scale = constants, Prompts(), 1.0
         self._turnover_s = constants.TURNOVER_S
+        self._overdue_factor, self._min_timed_s = constants.OVERDUE_FACTOR, constants.MIN_TIMED_S
 
     def __repr__(self):
         return f"Target({self.name!r}, {self.dp_rank})"
@@ -43,10 +42,12 @@ cdef class TargetLoad:
     cdef double backlog_at(self, double now) noexcept:
         return max(0.0, self._backlog - self.speed * max(0.0, now - self._since))
 
-    def watched_backlog(self, double now):
+    cdef double watched_backlog(self, double now) except -1:
         """The backlog whose end will be seen. Waiting for the rest could leave the pod idle."""
         cdef Prefill each
-        watched = sum([each.work for each in self.prefills if each.is_watched])
+        cdef double watched = 0
+        for each in self.prefills:
+            watched += each.work if each.is_watched else 0
         return min(self.backlog_at(now), watched)
 
     cdef Totals totals(self, double now, double typical_tokens) noexcept:
@@ -79,7 +80,7 @@ cdef class TargetLoad:
             return 0.0
         return max(0.0, self._scale * self.prompts.unshared(prefixes, length) - max(0.0, free))
 
-    def add_to_cache(self, double tokens, double now):
+    cpdef add_to_cache(self, double tokens, double now):
         self._new_tokens *= exp(min(0.0, self._new_at - now) / self._turnover_s)
         self._new_tokens, self._new_at = self._new_tokens + tokens, now
 
@@ -97,7 +98,7 @@ cdef class TargetLoad:
     cdef bint _has_only_ours(self) noexcept:
         return self.in_flight and not (self.shared_requests or self._external)
 
-    def must_make_room(self, Prefixes prefixes not None, double now):
+    cdef bint must_make_room(self, Prefixes prefixes, double now) except -1:
         """Whether a prompt has to wait for one of our requests to end.
 
         Not if others send requests there too. They would take the room while it waits here.
@@ -106,24 +107,26 @@ cdef class TargetLoad:
             return False
         return self.missing_tokens(prefixes, prefixes.length, now) > 0
 
-    def start(self, Prefixes prefixes, long tokens, double work, double now, *, is_watched):
+    cpdef Prefill start(
+        self, Prefixes prefixes, long tokens, double work, double now, bint is_watched
+    ):
         if not self.in_flight:
             self._ended_at = now
-        self.prompts.add(prefixes, prefixes.length or tokens)
+        self.prompts.add(prefixes, (<Prefixes?>prefixes).length or tokens)
         self._extra += self._reserve
         self.in_flight += 1
         self.context_tokens += tokens
         self._peak = max(self._peak, self.in_flight + self.shared_requests)
         self._backlog, self._since = self.backlog_at(now) + work, now
-        cdef Prefill prefill = Prefill()
+        cdef Prefill prefill = Prefill.__new__(Prefill)
         prefill.work, prefill.started, prefill.is_watched = work, now, is_watched
-        prefill.overdue_at = now + self._constants.OVERDUE_FACTOR * self._backlog / self.speed
+        prefill.overdue_at = now + self._overdue_factor * self._backlog / self.speed
         self.prefills.append(prefill)
         return prefill
 
-    def advance(self, Prefill prefill not None, double left, double now, *, bint timed):
+    cpdef advance(self, Prefill prefill, double left, double now, bint timed):
         """Some or all of a prefill is done. `timed` says that this happened just now."""
-        if timed and now - prefill.started >= self._constants.MIN_TIMED_S:
+        if now - (<Prefill?>prefill).started >= self._min_timed_s and timed:
             past_s = self._constants.SPEED_MEMORY * self._timed_s
             self._timed_s = past_s + now - max(prefill.started, self._timed_at)
             self._timed_at = now
@@ -132,11 +135,13 @@ cdef class TargetLoad:
         if not left:
             self.prefills.remove(prefill)
         cdef Prefill other
-        cdef double rest = sum([other.work for other in self.prefills if other.overdue_at > now])
+        cdef double rest = 0
+        for other in self.prefills:
+            rest += other.work if other.overdue_at > now else 0
         self._backlog, self._since = rest if timed else min(rest, self.backlog_at(now)), now
 
-    def end(self, Prefixes prefixes, long tokens, double now):
-        self.prompts.remove(prefixes, prefixes.length or tokens)
+    cpdef end(self, Prefixes prefixes, long tokens, double now):
+        self.prompts.remove(prefixes, (<Prefixes?>prefixes).length or tokens)
         self._extra -= self._extra / (self.in_flight + self.shared_requests + self._external)
         self._ended_at = now
         self.in_flight -= 1

@@ -24,7 +24,6 @@ include "../base/prefix_hash.pxi"
 cdef enum:
     BLOCKS_PER_USE = 2  # a generation is also full after one use for every so many of its blocks
     AHEAD = 8  # keys that are prefetched
-    DENSE = 64  # blocks that `thin_out` keeps whole; after them, half as many for each doubling
 
 cdef array.array NO_WORDS = array.array("Q")
 
@@ -62,23 +61,6 @@ cdef class PromptHasher:
     def hashes(self, prompt, size_t block_size, size_t lookahead=0):
         """Return the prefix hash at the end of each whole block."""
         return prefix_hashes_of(&self.hasher, prompt, block_size, lookahead)
-
-
-def thin_out(array.array hashes not None):
-    """Drop hashes from the array, so that those left are at most 1/32 of the length apart."""
-    cdef uint64_t *at = _words(hashes)
-    cdef size_t count = 0
-    while blocks_in_thinned(count + 1) <= <size_t>len(hashes):
-        at[count] = at[blocks_in_thinned(count + 1) - 1]
-        count += 1
-    array.resize(hashes, count)
-
-
-cpdef size_t blocks_in_thinned(size_t count) noexcept:
-    """Return the number of blocks that the first `count` hashes of a thinned array cover."""
-    if count <= DENSE:
-        return count
-    return (DENSE // 2 + count % (DENSE // 2)) << (count // (DENSE // 2) - 1)
 
 
 @cython.final

@@ -80,6 +80,9 @@ class PodCache:
         self._layout_version = self._writer.layout_version
         self._layout = Layout((), groups)
         self._plan = MatchPlan()
+        # Both are 0 until events have shown them.
+        self.block_size = _largest_block(self._layout)
+        self.hit_step = 0  # its hits are multiples of so many tokens
         self._contradictions: deque[_Contradiction] = deque(maxlen=MAX_CONTRADICTIONS)
         self._writing = threading.Lock()
         self._has_missed_stores = False
@@ -111,16 +114,6 @@ class PodCache:
     def event_counts(self) -> tuple[int, int, int]:
         """The numbers of events, stored blocks and removed blocks so far."""
         return self._writer.events, self._writer.stored, self._writer.removed
-
-    @property
-    def block_size(self) -> int:
-        """The largest block size of its groups, or 0 until an event has shown one."""
-        return max((group.size for group in self._layout.groups), default=0)
-
-    @property
-    def hit_step(self) -> int:
-        """Its hits are multiples of so many tokens. It is 0 until events have shown that."""
-        return self._plan.media[0].step if self._plan.media else 0
 
     @property
     def lookahead(self) -> int:
@@ -300,11 +293,16 @@ class PodCache:
         self._layout_version = self._writer.layout_version
         pools, tier = [Pool(**pool) for pool in self._writer.layout()], self._tier_plan
         self._layout = Layout(pools, self.declared)
+        self.block_size = _largest_block(self._layout)
         plan = without_an_unused_disk(tier, pools) if tier else match_plan(self._layout)
         if plan == self._plan:
             return
-        self._plan = plan
+        self._plan, self.hit_step = plan, plan.media[0].step if plan.media else 0
         self._on_new_plan()
         self.problem = self._layout.wrong_declaration()
         if self.problem:
             log.error("pod %s: %s", self.name, self.problem)
+
+
+def _largest_block(layout: Layout) -> int:
+    return max((group.size for group in layout.groups), default=0)

@@ -38,6 +38,8 @@ class _Model:
             self._layout_groups = None
 
     def layout_groups(self) -> tuple[LayoutGroup, ...]:
+        if known := self._layout_groups:
+            return known
         with self.lock:
             if self._layout_groups is None:
                 alike: dict[tuple[MatchPlan, int], dict[int, PodCache]] = defaultdict(dict)
@@ -130,8 +132,9 @@ class PrefixIndex:
         shared = self._models.get(model)
         if shared is None:
             return []
-        keyed = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
-        hits = lookup(shared.table, shared.layout_groups(), *keyed, self._weights)
+        tokens, adapter, salt, mm = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
+        groups = shared.layout_groups()
+        hits = lookup(shared.table, groups, tokens, adapter, salt, mm, self._weights)
         return self._credit_tiers(hits, shared.tiers) if shared.tiers else hits
 
     def cached_ranges(self, pod: PodCache, prompt: Prompt) -> list[CachedRanges]:

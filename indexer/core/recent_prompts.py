@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import msgspec
+
 from ...cext.index.search import PromptSearch
 
 FINISHED_TTL_S = 10.0  # after a reply, since its events may come later
@@ -24,18 +26,17 @@ class Prompt(NamedTuple):
     mm: Sequence[tuple[str, int]] = ()  # each image's identifier, and its first token's offset
 
 
-class SentPrompt:
-    """One prompt that a pod was sent. `clock` is the `IndexWriter`'s at that time."""
+class SentPrompt(msgspec.Struct, eq=False, gc=False):
+    """One prompt that a pod was sent."""
 
-    def __init__(self, prompt: Prompt, clock: int) -> None:
-        self.prompt = prompt
-        self.clock = clock
-        self._searches: dict[int, PromptSearch] = {}
+    prompt: Prompt
+    clock: int  # the `IndexWriter`'s, at that time
+    searches: dict[int, PromptSearch] = {}  # by block size
 
     def search(self, block_size: int) -> PromptSearch:
-        if block_size not in self._searches:
-            self._searches[block_size] = PromptSearch(self.prompt.tokens, block_size)
-        return self._searches[block_size]
+        if block_size not in self.searches:
+            self.searches[block_size] = PromptSearch(self.prompt.tokens, block_size)
+        return self.searches[block_size]
 
 
 class RecentPrompts:
@@ -50,7 +51,7 @@ class RecentPrompts:
         if len(self._in_flight) < MAX_IN_FLIGHT:
             self._in_flight[sent] = None
 
-    def end(self, sent: SentPrompt, now: float, *, was_served: bool = True) -> None:
+    def end(self, sent: SentPrompt, now: float, was_served: bool = True) -> None:
         if was_served:
             self._finished.append((now + FINISHED_TTL_S, sent))
         self._in_flight.pop(sent, None)

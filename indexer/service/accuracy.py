@@ -1,9 +1,9 @@
 """Checks predictions against one pod's `cached_tokens`, and notices missing events. No I/O."""
 
 import logging
-from collections import Counter, defaultdict
+from array import array
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import msgspec
 
@@ -19,7 +19,7 @@ _NEVER_ZERO = {True}
 TokenCounts = tuple[int | None, int | None]  # a reply's `prompt_tokens` and `cached_tokens`
 
 
-class Query(NamedTuple):
+class Query(msgspec.Struct):
     """A request, as it is sent to a pod."""
 
     prompts: Sequence[Prompt]
@@ -31,13 +31,13 @@ class Query(NamedTuple):
     only_decodes: bool = False  # another pod has done its prefill
 
 
-class Prediction(NamedTuple):
+class Prediction(msgspec.Struct):
     """A query whose reply is awaited."""
 
     query: Query
     sent: list[SentPrompt]
     arrivals: int  # the sequencer's, when it was sent
-    record_ids: list[str]
+    record_ids: Sequence[str]
 
 
 class Checks(msgspec.Struct):
@@ -56,7 +56,7 @@ class AccuracyCheck:
         self._name = name
         self._sequencer = sequencer
         self._reconcile = reconcile
-        self._counts: Counter[str] = Counter()
+        self._requests = self._agreed = self._over = self._under = 0
         self._without_events: set[int] = set()  # hashes of long prompts that no event followed
         self._arrivals_before = 0  # the sequencer's `arrivals`, when those began
         # For each route, since each has its own rules: was a `cached_tokens` above zero, or zero?
@@ -64,12 +64,9 @@ class AccuracyCheck:
         self._reported_in = 0  # the sequencer's `restarts`, when those began
 
     def checks(self) -> Checks:
-        requests, checked = (
-            self._counts["requests"],
-            self._counts.total() - self._counts["requests"],
-        )
+        requests, checked = self._requests, self._agreed + self._over + self._under
         share = round(checked / requests, 4) if requests else None
-        return Checks(**self._counts, checked=checked, checked_share=share)
+        return Checks(requests, self._agreed, self._over, self._under, checked, share)
 
     def is_silent(self) -> bool:
         """Whether the pod serves long prompts, and yet no event arrives."""
@@ -77,25 +74,41 @@ class AccuracyCheck:
             len(self._without_events) >= SILENT_AFTER and self._arrivals_before == self._arrivals()
         )
 
-    def open(self, query: Query, record_ids: list[str]) -> Prediction:
-        sequencer = self._sequencer
-        sent = [sequencer.cache.expect(prompt) for prompt in query.prompts] if sequencer else []
-        return Prediction(query, sent, self._arrivals(), record_ids)
+    def open(self, query: Query, record_ids: Sequence[str]) -> Prediction:
+        if not (sequencer := self._sequencer):
+            return Prediction(query, [], 0, record_ids)
+        sent = []
+        for prompt in query.prompts:
+            sent.append(sequencer.cache.expect(prompt))
+        return Prediction(query, sent, sequencer.arrivals, record_ids)
 
     def close(self, prediction: Prediction, usage: TokenCounts | None, now: float) -> int | None:
         """Return the engine's hit, if the reply shows it. No `usage` means it was not served."""
-        query = prediction.query
-        if self._sequencer:
+        query, sequencer, arrivals, restarts = prediction.query, self._sequencer, 0, 0
+        if sequencer:
+            arrivals, restarts = sequencer.arrivals, sequencer.restarts
             for sent in prediction.sent:
-                self._sequencer.cache.sent.end(sent, now, was_served=usage is not None)
+                sequencer.cache.sent.end(sent, now, usage is not None)
         if usage is None:
             return None
-        self._counts["requests"] += 1
-        length, cached = usage[0], self._cached_tokens(*usage, query.path)
-        if query.hit_tokens is not None and cached is not None:
-            self._compare(prediction, query.hit_tokens, cached, length)
-        hit = (query.hit_tokens or 0) if cached is None else cached
-        self._expect_events(prediction, (length or query.prompt_tokens) - hit)
+        self._requests += 1
+        (length, cached), predicted = usage, query.hit_tokens
+        if restarts != self._reported_in:  # it may have come back with other flags
+            self._reported, self._reported_in = defaultdict(set), restarts
+        if cached is not None:
+            self._reported[query.path].add(cached > 0)
+        elif length and self.omits_zero_hit(query.path):
+            cached = 0
+        if predicted is not None and cached is not None:
+            if predicted == cached:
+                self._agreed += 1
+            else:
+                self._contradict(prediction, predicted, cached, length)
+        if arrivals != self._arrivals_before:
+            self._without_events, self._arrivals_before = set(), arrivals
+        if arrivals == prediction.arrivals and len(self._without_events) < SILENT_AFTER:
+            hit = (predicted or 0) if cached is None else cached
+            self._note_silence(query, (length or query.prompt_tokens) - hit)
         return cached if query.reports_hit else None
 
     def omits_zero_hit(self, path: str) -> bool:
@@ -106,32 +119,22 @@ class AccuracyCheck:
     def _arrivals(self) -> int:
         return self._sequencer.arrivals if self._sequencer else 0
 
-    def _cached_tokens(self, length: int | None, cached: int | None, path: str) -> int | None:
-        restarts = self._sequencer.restarts if self._sequencer else 0
-        if restarts != self._reported_in:  # it may have come back with other flags
-            self._reported, self._reported_in = defaultdict(set), restarts
-        if cached is not None:
-            self._reported[path].add(cached > 0)
-        elif length and self.omits_zero_hit(path):
-            return 0
-        return cached
-
-    def _compare(self, prediction: Prediction, hit: int, cached: int, length: int | None) -> None:
-        self._counts["agreed" if hit == cached else "over" if hit > cached else "under"] += 1
+    def _contradict(
+        self, prediction: Prediction, hit: int, cached: int, length: int | None
+    ) -> None:
+        self._over += hit > cached
+        self._under += hit < cached
         # If the engine's prompt was not ours, it has said nothing about the blocks that we hit.
-        is_our_prompt = length in (None, 0, prediction.query.prompt_tokens)
-        if hit != cached and is_our_prompt and self._sequencer:
+        if length in (None, 0, prediction.query.prompt_tokens) and self._sequencer:
             self._sequencer.cache.contradict(prediction.sent[0], cached, hit)
             self._reconcile()
 
-    def _expect_events(self, prediction: Prediction, computed: int) -> None:
-        sequencer, query = self._sequencer, prediction.query
-        if self._arrivals_before != self._arrivals():
-            self._without_events, self._arrivals_before = set(), self._arrivals()
-        long = max(LONG_PROMPT, 2 * sequencer.cache.block_size if sequencer else 0)
-        if prediction.arrivals != self._arrivals() or computed < long or self.is_silent():
+    def _note_silence(self, query: Query, computed: int) -> None:
+        """No event has come while the pod computed so many tokens."""
+        sequencer = self._sequencer
+        if computed < max(LONG_PROMPT, 2 * sequencer.cache.block_size if sequencer else 0):
             return
-        prompts = ((*prompt.tokens, *prompt[1:3]) for prompt in query.prompts)
+        prompts = ((array("I", each.tokens).tobytes(), *each[1:3]) for each in query.prompts)
         self._without_events.add(hash((query.conversation, query.prompt_tokens, *prompts)))
         if self.is_silent() and sequencer:
             message = "pod %s: no event has come after %d long prompts; is its endpoint right?"

@@ -33,9 +33,6 @@ class Reply(NamedTuple):
     stream_events: int = 0
 
 
-_UNKNOWN_REPLY = Reply()
-
-
 class Indexer:
     """Knows what each pod has cached. Call it from one thread.
 
@@ -145,7 +142,7 @@ class Indexer:
 
     def expect(self, pod: FollowedPod, query: Query, request_id: str = "") -> Prediction:
         """Note a request that is being sent to the pod. `report` must follow."""
-        ids = []
+        ids: Sequence[str] = ()
         if self._recorder:
             routed = Routed(pod.name, pod.dp_rank, query.hit_tokens)
             sent = request_id, pod.model, query.prompts, routed
@@ -158,11 +155,12 @@ class Indexer:
         prediction: Prediction,
         usage: TokenCounts | None,
         now: float,
-        reply: Reply = _UNKNOWN_REPLY,
+        reply: Reply | None = None,
     ) -> int | None:
         """Check a prediction, and correct the index. Return the engine's hit, if it is known."""
         cached, ids = pod.accuracy.close(prediction, usage, now), prediction.record_ids
         if self._recorder and ids:
+            reply = reply or Reply()
             observed = None if cached is None else {pod.name: Observed(cached, None, pod.dp_rank)}
             # The counts of a request with several prompts are sums.
             length = usage[0] if usage and len(ids) == 1 else None

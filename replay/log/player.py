@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from msgspec import to_builtins
+from msgspec.structs import replace
 
 from ...config import Settings
 from ...decoder import records
@@ -234,7 +235,7 @@ class Player:
         if awaited.sent:
             (pod, prediction), cached = awaited.sent, decision.delivered_tokens
             if cached is None:
-                prediction = prediction._replace(query=prediction.query._replace(hit_tokens=None))
+                prediction = replace(prediction, query=replace(prediction.query, hit_tokens=None))
             usage = (result.prompt_tokens, cached) if result.served else None
             self.publishers.indexer.report(pod, prediction, usage, self.now)
 

@@ -23,9 +23,15 @@ NO_PROGRESS = Failure("stalled", "a request made no progress")
 
 class OpenRequest(Protocol):
     sent_at: float
-    work: float  # of its prefill
-    unseen_tokens: int  # that the engine may make before it sends any
     has_token: bool
+
+    @property
+    def work(self) -> float:
+        """Of its prefill."""
+
+    @property
+    def unseen_tokens(self) -> int:
+        """That the engine may make before it sends any."""
 
     def prefill_has_advanced(self) -> bool:
         """Whether more of its prompt is cached than at the last call."""

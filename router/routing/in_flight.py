@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import cast
+from functools import cached_property
 
 from ...cext.cost.load import work
 from ...indexer.service.accuracy import Prediction, Query
@@ -33,21 +33,15 @@ class InFlight:
         indexer: Indexer,
         on_abort: Callable[[Abort], None],
     ) -> None:
-        request, engine = attempts.request, cast(Engine, chosen.target)
-        self.attempts, self.queue, self.queued, self.engine = attempts, queue, queued, engine
-        self.health, self.progress = engine.pod.health, engine.progress
-        self.rank_header = engine.pod.rank_header(engine.dp_rank)
+        request = attempts.request
+        engine: Engine = chosen.target
+        pod = engine.pod
+        self.attempts, self.queue, self.queued = attempts, queue, queued
+        self.engine, self.health, self.progress = engine, pod.health, engine.progress
+        self.rank_header = pod.rank_header(engine.dp_rank)
         self._indexer, self._on_abort, self._followed = indexer, on_abort, engine.followed
-        self._cached = chosen.hit_tokens
-
-        # What `Progress` reads.
+        self._chosen, self._cached = chosen, chosen.hit_tokens
         self.sent_at, self.has_token = time.monotonic(), False
-        if_load_fails = work(queued.gpu_hit, chosen.hit_tokens, ATTENTION_TOKENS)
-        self.work = UNKNOWN_WORK if request.may_be_longer else chosen.cost.prefill + if_load_fails
-        tokens = UNLIMITED_REPLY_TOKENS if request.reply_tokens is None else request.reply_tokens
-        # A response's stream shows nothing of hidden reasoning, or of a tool call in the making.
-        shows_tokens = request.streams and request.api not in (None, "responses")
-        self.unseen_tokens = 0 if shows_tokens else tokens
 
         engine.failure_stats.attempted()
         self.health.aborts.add(self._abort_as_frozen)
@@ -56,6 +50,23 @@ class InFlight:
         self._prediction: Prediction | None = None
         if request.api:
             self._prediction = indexer.expect(self._followed, self._query(), request.request_id)
+
+    # `Progress` reads these two only of a request that is late.
+
+    @cached_property
+    def work(self) -> float:
+        if self.attempts.request.may_be_longer:
+            return UNKNOWN_WORK
+        if_load_fails = work(self.queued.gpu_hit, self._chosen.hit_tokens, ATTENTION_TOKENS)
+        return self._chosen.cost.prefill + if_load_fails
+
+    @cached_property
+    def unseen_tokens(self) -> int:
+        request = self.attempts.request
+        # A response's stream shows nothing of hidden reasoning, or of a tool call in the making.
+        if request.streams and request.api not in (None, "responses"):
+            return 0
+        return UNLIMITED_REPLY_TOKENS if request.reply_tokens is None else request.reply_tokens
 
     def prefill_has_advanced(self) -> bool:
         before = self._cached
@@ -87,19 +98,21 @@ class InFlight:
                 self.fail(NO_PROGRESS)
         if not self._prediction:
             return None
-        counts, output = (usage[:2], usage[2:]) if usage else (None, (None, 0))
-        result = counts, now, Reply(self.queued.queued_s, outcome.ttft_s, *output)
-        return self._indexer.report(self._followed, self._prediction, *result)
+        counts, reply = usage and usage[:2], None
+        if self._prediction.record_ids:
+            reply = Reply(self.queued.queued_s, outcome.ttft_s, *(usage[2:] if usage else ()))
+        return self._indexer.report(self._followed, self._prediction, counts, now, reply)
 
     def _query(self) -> Query:
         request = self.attempts.request
+        prompts, is_decode = request.prompts, request.stage == "decode"
         # After a prefill elsewhere, `cached_tokens` counts what was transferred.
-        reports_hit = request.reports_hit and request.stage != "decode" and len(request.prompts) < 2
+        reports_hit = request.reports_hit and not is_decode and len(prompts) < 2
         # Earlier releases of vLLM choose the rank of a response themselves.
         rank_may_differ = request.api == "responses" and self.rank_header is not None
-        hit = self._cached if reports_hit and request.prompts and not rank_may_differ else None
-        about = reports_hit, request.path, request.conversation, request.stage == "decode"
-        return Query(request.prompts, self.queued.prompt_tokens, hit, *about)
+        hit = self._cached if reports_hit and prompts and not rank_may_differ else None
+        length, name = self.queued.prompt_tokens, request.conversation
+        return Query(prompts, length, hit, reports_hit, request.path, name, is_decode)
 
     def _abort_as_frozen(self) -> None:
         self._on_abort(Abort(self.attempts.request.number, FROZEN))

@@ -1,6 +1,7 @@
 """One model's `Scheduler` on the event loop: its timers, and the requests that wait for it."""
 
 import asyncio
+import math
 from collections.abc import Callable
 
 from ..net.errors import ApiError
@@ -13,6 +14,9 @@ class Queue:
         self.scheduler, self._now = scheduler, now
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[QueuedRequest, asyncio.Event] = {}
+        # When each is first rechecked, in order. Most end sooner, so they share one timer.
+        self._unchecked: dict[QueuedRequest, float] = {}
+        self._first_due_at = math.inf  # of that timer
         self._rechecks: dict[QueuedRequest, asyncio.TimerHandle] = {}
         self._tick: asyncio.TimerHandle | None = None
         self._gathering: asyncio.TimerHandle | None = None
@@ -20,10 +24,13 @@ class Queue:
     def submit(self, request: QueuedRequest) -> bool:
         """Return whether it must wait for its turn. However this ends, `finish` must follow."""
         try:
-            self._wake(self.scheduler.submit(request, self._now()))
+            released = self.scheduler.submit(request, self._now())
         except QueueFull:
             message = "every pod is busy, and the queue is full; see `max_held_requests`"
             raise ApiError(429, message, "queue_full") from None
+        if not self.scheduler.queue and not self._waiting:
+            return False
+        self._wake(released)
         if must_wait := request in self.scheduler.queue:
             self._waiting[request] = asyncio.Event()
         return must_wait
@@ -35,22 +42,38 @@ class Queue:
         request.queued_s = self._now() - since
 
     def watch_prefill(self, request: QueuedRequest) -> None:
-        """Follow an assigned request's prefill in the index, if no stream will show its end."""
-        if request.prompts and not request.streams:
-            self._recheck_after(constants.FIRST_RECHECK_S, request)
+        """Follow an assigned request's prefill in the index, as no stream will show its end."""
+        due_at = self._unchecked[request] = self._loop.time() + constants.FIRST_RECHECK_S
+        if self._first_due_at == math.inf:
+            self._first_due_at = due_at
+            self._loop.call_at(due_at, self._recheck_those_due)
 
     def first_token(self, request: QueuedRequest) -> None:
         self.scheduler.first_token(request, self._now())
-        self._dispatch()
+        if self.scheduler.queue:
+            self._dispatch()
 
     def finish(self, request: QueuedRequest) -> None:
-        self._waiting.pop(request, None)
-        if timer := self._rechecks.pop(request, None):
-            timer.cancel()
-        was_refused = request.assigned is None and request not in self.scheduler.queue
-        self.scheduler.finish(request, self._now())
-        if not was_refused:
+        scheduler = self.scheduler
+        if self._waiting:
+            self._waiting.pop(request, None)
+        if self._unchecked.pop(request, None) is None and request in self._rechecks:
+            self._rechecks.pop(request).cancel()
+        makes_way = scheduler.queue and (request.assigned or request in scheduler.queue)
+        scheduler.finish(request, self._now())
+        if makes_way:
             self._dispatch()
+
+    def _recheck_those_due(self) -> None:
+        now = max(self._loop.time(), self._first_due_at)  # the loop's clock is rounded
+        due = [request for request, due_at in self._unchecked.items() if due_at <= now]
+        for request in due:
+            del self._unchecked[request]
+        self._first_due_at = next(iter(self._unchecked.values()), math.inf)
+        if self._unchecked:
+            self._loop.call_at(self._first_due_at, self._recheck_those_due)
+        for request in due:
+            self._recheck(constants.FIRST_RECHECK_S, request)
 
     def _recheck_after(self, pause_s: float, request: QueuedRequest) -> None:
         self._rechecks[request] = self._loop.call_later(pause_s, self._recheck, pause_s, request)

@@ -12,6 +12,7 @@ from ...indexer.service.indexer import Indexer
 from ..engines.failures import Failure
 from ..fleet.eligibility import engines_of, scorable
 from ..fleet.fleet import Fleet, no_healthy_pod
+from ..fleet.pod import Engine
 from ..scheduling.costs import Candidate, Lookup
 from ..scheduling.scheduler import QueuedRequest, Scheduler
 from ..telemetry.counts import Counts
@@ -62,9 +63,9 @@ class Router:
     def submit(self, request: RouteRequest) -> Route | None:
         """The start of `acquire`, which needs no task. After None, call `wait_for_route`."""
         attempts, queue = self._attempts_of(request), self._queue_for(request.model)
-        self._withdraw(attempts)
+        if attempts.waiting:
+            self._withdraw(attempts)
         queued = _queued(request, attempts)
-        queued.may_pull = request.may_pull and request.stage == "whole"
         if request.tenant and (request.uses_engine or request.api):
             add_claim(queued, request, is_retry=bool(attempts.tried))
         attempts.waiting = queue, queued
@@ -133,7 +134,8 @@ class Router:
     def close(self, request: RouteRequest, *, was_answered: bool = True) -> None:
         if not (attempts := self._attempts.pop(request.number, None)):
             return
-        self._withdraw(attempts)
+        if attempts.waiting:
+            self._withdraw(attempts)
         if flight := self._in_flight.pop(request.number, None):  # whose route came too late
             self._release(flight, Outcome())
         if attempts.failed and was_answered:
@@ -182,7 +184,8 @@ class Router:
         request = attempts.request
         flight = InFlight(attempts, queue, queued, chosen, self._indexer, self.on_abort)
         self._in_flight[request.number], attempts.waiting = flight, None
-        queue.watch_prefill(queued)
+        if queued.prompts and not queued.streams:
+            queue.watch_prefill(queued)
         if request.stage == "decode":
             queue.first_token(queued)  # it has no prefill to do
         route = _route(flight, chosen)
@@ -229,47 +232,57 @@ def _queued(request: RouteRequest, attempts: Attempts) -> QueuedRequest:
     is_decode, length = request.stage == "decode", request.guessed_tokens
     if goes_by_load := request.skips_cache or is_decode:
         length = sum(len(prompt.tokens) for prompt in request.prompts) or length
-    return QueuedRequest(
+    queued = QueuedRequest(
         () if goes_by_load else request.prompts,
         attempts.engines,
         length,
         None if goes_by_load else request.conversation,
         request.priority,
         # As a first token would, a prefill pod's reply marks the prefill's end.
-        streams=request.stage == "prefill" or (request.streams and not is_decode),
-        may_wait=request.api is not None and not (attempts.tried or is_decode),
+        request.stage == "prefill" or (request.streams and not is_decode),
+        request.api is not None and not (attempts.tried or is_decode),
     )
+    if request.may_pull and request.stage == "whole":
+        queued.may_pull = True
+    return queued
 
 
 def _route(flight: InFlight, chosen: Candidate) -> Route:
     engine, queued, attempts = flight.engine, flight.queued, flight.attempts
-    available, available_on = chosen.hit_tokens, None
-    for other in attempts.engines() if queued.longest_hit > available else ():
-        if (hit := queued.hit_tokens(other)) > available:
-            available, available_on = hit, other.name
-    address = engine.pod.address
-    where = engine.name, engine.dp_rank, flight.rank_header, address.url, address.authorization
-    hits = queued.prompt_tokens, chosen.hit_tokens, available, available_on
-    reason = _reason(attempts, queued, chosen, available)
-    rest = (
-        chosen.cost,
+    request, address, cost = attempts.request, engine.pod.address, chosen.cost
+    hit = available = chosen.hit_tokens
+    available_on = None
+    for other in attempts.engines() if queued.longest_hit > hit else ():
+        if (longer := queued.hit_tokens(other)) > available:
+            available, available_on = longer, other.name
+    return Route(
+        request.number,
+        engine.name,
+        engine.dp_rank,
+        flight.rank_header,
+        address.url,
+        address.authorization,
+        engine.model,
+        _reason_apart_from_hits(attempts, queued, engine) or reason_by_hits(hit, available, cost),
+        queued.prompt_tokens,
+        hit,
+        available,
+        available_on,
+        cost,
         queued.queued_s,
-        engine.followed.accuracy.omits_zero_hit(attempts.request.path),
+        engine.followed.accuracy.omits_zero_hit(request.path),
+        queued.pull_from(engine),
     )
-    number, source = attempts.request.number, queued.pull_from(engine)
-    return Route(number, *where, engine.model, reason, *hits, *rest, source)
 
 
-def _reason(
-    attempts: Attempts, queued: QueuedRequest, chosen: Candidate, available_tokens: int
-) -> Reason:
+def _reason_apart_from_hits(
+    attempts: Attempts, queued: QueuedRequest, engine: Engine
+) -> Reason | None:
     request = attempts.request
     if attempts.tried:
         return "retry"
     if request.owner:
         return "home"
-    if queued.conversation and (not request.prompts or chosen.target.cache is None):
+    if queued.conversation and (not request.prompts or engine.cache is None):
         return "conversation"
-    if not request.prompts:
-        return "no_tokens"
-    return reason_by_hits(chosen.hit_tokens, available_tokens, chosen.cost)
+    return None if request.prompts else "no_tokens"

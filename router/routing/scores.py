@@ -5,10 +5,10 @@ from collections.abc import Container, Sequence
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from ...cext.cost.costs import Costs
+from ...cext.cost.native import Costs
 from ...indexer import PodCache, Prompt
 from ...indexer.service.indexer import Indexer
-from ..scheduling.costs import NO_HIT, Cost, Lookup
+from ..scheduling.costs import NO_HIT, Lookup
 from ..scheduling.target import Target
 from . import hit_end
 
@@ -63,7 +63,7 @@ def scores_of(
         pods.append(PodScore(target.name, target.dp_rank, hit.hit_tokens, hit.by_medium, score))
         if explain:
             cache = target.cache if lookup.prompts else None
-            pods[-1].cost = Cost._make(costs.terms(place)).rounded()
+            pods[-1].cost = costs.terms(place).rounded()
             pods[-1].ended_by_group = cache and cache.group_that_ends_hit(lookup.prompts[0])
     scores = Scores(None if best is None else pods[0].pod, lookup.prompt_tokens, pods)
     if explain:

@@ -8,9 +8,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ...cext.cost.load import work
+from ...cext.cost.native import Lookup
 from ...config import MediumWeights
 from ...decoder.tier_rates import DISK, FETCH_MARGIN, POOL, REMOTE
 from .constants import ATTENTION_TOKENS, MIN_PULL_TOKENS
+from .costs import NO_HIT
 from .target import Target
 
 
@@ -25,6 +27,21 @@ class TimedHit(NamedTuple):
     hit_tokens: int  # that the pod would use
     gpu_tokens: int  # of those
     work: float  # to bring the rest to the GPU
+
+
+def time_loads(lookup: Lookup, targets: Sequence[Target], weights: MediumWeights) -> None:
+    """After `update`, work out what each target would take from its tier, and how soon."""
+    tiered = [target for target in targets if target.tier is not None]
+    hits = [lookup.hits.get(target.cache, NO_HIT) for target in tiered]
+    sources = pull_sources(tiered, [hit.in_pool for hit in hits]) if lookup.may_pull else {}
+    lookup.timed, lookup.sources = {}, {}
+    for target, hit in zip(tiered, hits, strict=True):
+        by_medium = hit.by_medium
+        if source := source_for(target, sources, by_medium):
+            lookup.sources[target] = source.address
+        is_loaded = source or hit.hit_tokens > by_medium.get("GPU", 0)
+        if is_loaded and (timed := timed_hit(target, by_medium, source, weights)):
+            lookup.timed[target] = timed
 
 
 def pull_sources(targets: Sequence[Target], pool_hits: Sequence[int]) -> dict[str, Source]:

@@ -5,14 +5,13 @@ Counters are plain numbers: one thread counts, and the library's would take a lo
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
-from operator import add
 from typing import get_args
 
-from prometheus_client import Histogram, Metric, disable_created_metrics, values
+from prometheus_client import Metric
 
 from ..engines.failures import Kind
 from .decisions import Decision
+from .histograms import Histogram, Histograms
 from .token_classes import TokenClasses
 from .usage import UsageMetrics
 
@@ -26,11 +25,7 @@ _TIMES = {
 
 class RequestMetrics:
     def __init__(self) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
-        # vLLM's PROMETHEUS_MULTIPROC_DIR would put these values in files, among its own.
-        values.ValueClass = values.MutexValue
-        histogram = partial(Histogram, labelnames=["model"], buckets=_BUCKETS_S, registry=None)
-        self._histograms = [histogram(*each) for each in _TIMES.items()]
+        self._histograms = Histograms(_TIMES, ["model"], _BUCKETS_S)
         self.usage = UsageMetrics()
         self.requests: Counter[tuple[object, ...]] = Counter()  # by model, status and reason
         self.retries = Counter(dict.fromkeys(get_args(Kind), 0))
@@ -43,35 +38,37 @@ class RequestMetrics:
     def add_model(self, model: str) -> None:
         """Start its series at zero, so that a rate counts the first requests."""
         if model not in self._times:
-            self._times[model] = [each.labels(model) for each in self._histograms]
+            self._times[model] = self._histograms[model,]
             self.classes[model] = [0, 0, 0, 0]
             self.tokens |= {(model, reported): [0, 0, 0, 0] for reported in (True, False)}
 
     def collect(self) -> Iterator[Metric]:
-        for histogram in self._histograms:
-            yield from histogram.collect()
+        yield from self._histograms.collect()
         yield from self.usage.collect()
 
-    def count(self, decision: Decision, *, counts_tokens: bool) -> None:
+    def count(self, decision: Decision, status: int | None) -> None:
         model = decision.model
-        self.requests[model or "", decision.outcome(), decision.reason or "refused"] += 1
+        self.requests[model or "", status, decision.reason or "refused"] += 1
         if decision.prefill_pod:
             self.prefills["failed" if decision.error == "prefill_failed" else "handed_over"] += 1
         if model is None:
             return
-        self.add_model(model)
+        if model not in self._times:
+            self.add_model(model)
         ttft, hold, routing = self._times[model]
         hold.observe(decision.hold_s)
         if decision.routing_s is not None:
             routing.observe(decision.routing_s)
         if decision.ttft_s is not None:
             ttft.observe(decision.ttft_s)
-        if counts_tokens:
-            sums = self.tokens[model, decision.delivered_tokens is not None]
-            sums[0] += decision.prompt_tokens
-            sums[1] += decision.available_tokens
-            sums[2] += decision.predicted_tokens
-            sums[3] += decision.delivered_tokens or 0
 
-    def count_classes(self, model: str, classes: TokenClasses) -> None:
-        self.classes[model][:] = map(add, self.classes[model], classes)
+    def count_tokens(self, model: str, decision: Decision, classes: TokenClasses | None) -> None:
+        sums = self.tokens[model, decision.delivered_tokens is not None]
+        sums[0] += decision.prompt_tokens
+        sums[1] += decision.available_tokens
+        sums[2] += decision.predicted_tokens
+        sums[3] += decision.delivered_tokens or 0
+        if classes:
+            sums = self.classes[model]
+            for place, tokens in enumerate(classes):
+                sums[place] += tokens

@@ -1,14 +1,13 @@
 """Why each token of a prompt hit or missed. docs/report.md explains the four classes."""
 
-import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...cext.index.reuse import BlockHistory, PromptHasher, blocks_in_thinned, thin_out
+from ...cext.index.seen import SeenPrefixes
 from ...indexer import Prompt
 
 BLOCK_SIZE = 16  # vLLM's smallest usual one, and a divisor of the larger ones
-REMEMBERED_PREFIXES = 1 << 19  # at least; they take up to about 60 MB
+REMEMBERED_PREFIXES = 1 << 19  # at least; they take up to about 30 MB
 
 
 class TokenClasses(NamedTuple):
@@ -36,15 +35,12 @@ class SeenPrompts:
     """The prefixes of a gateway's recent prompts, to within 3% of their lengths."""
 
     def __init__(self) -> None:
-        self._hasher = PromptHasher(secrets.randbits(64))
-        self._history = BlockHistory(REMEMBERED_PREFIXES)
+        self._prefixes = SeenPrefixes(REMEMBERED_PREFIXES, BLOCK_SIZE)
 
     def note(self, model: str, prompts: Sequence[Prompt], hit_step: int) -> int:
         """Remember the prompts. Return the tokens that a cache of all earlier ones would hit."""
         total = 0
         for prompt in prompts:
-            thin_out(hashes := self._hasher.hashes(prompt, BLOCK_SIZE))
-            if runs := self._history.use(hashes, model, BLOCK_SIZE):
-                seen = blocks_in_thinned(runs[-1].stop) * BLOCK_SIZE
+            if seen := self._prefixes.add(model, prompt):
                 total += usable_tokens(seen, len(prompt.tokens), hit_step or BLOCK_SIZE)
         return total

@@ -2,13 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import partial
 
 import msgspec
-from prometheus_client import Histogram, Metric
+from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
 
 from .decisions import CLIENT_LEFT, Decision
+from .histograms import Histograms
 
 _BUCKETS_S = [float(f"{digits}e{power}") for power in range(-3, 3) for digits in (1, 2.5, 5)]
 _TIMES = {
@@ -35,10 +35,8 @@ class Totals(msgspec.Struct):
 
 class UsageMetrics:
     def __init__(self) -> None:
-        histogram = partial(Histogram, labelnames=_LABELS[:2], buckets=_BUCKETS_S, registry=None)
         self.totals: defaultdict[str, Totals] = defaultdict(Totals)
-        self._histograms = [histogram(*each) for each in _TIMES.items()]
-        self._times: dict[tuple[str, str], list[Histogram]] = {}
+        self._times = Histograms(_TIMES, _LABELS[:2], _BUCKETS_S)
         self._requests: Counter[tuple[str, ...]] = Counter()
         self._tokens: Counter[tuple[str, ...]] = Counter()
 
@@ -65,8 +63,6 @@ class UsageMetrics:
         totals.output_tokens += output
         totals.timed_requests += decision.ttft_s is not None
         totals.ttft_sum_s += decision.ttft_s or 0.0
-        if (tenant, model) not in self._times:
-            self._times[tenant, model] = [each.labels(tenant, model) for each in self._histograms]
         times = (
             decision.hold_s,
             decision.ttft_s,
@@ -88,5 +84,4 @@ class UsageMetrics:
             for labels, count in counts.items():
                 family.add_metric(labels, count)
             yield family
-        for histogram in self._histograms:
-            yield from histogram.collect()
+        yield from self._times.collect()

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvfold.cext.index.reuse import BlockHistory, PromptHasher, blocks_in_thinned, thin_out
+from kvfold.cext.index.reuse import BlockHistory, PromptHasher
 from kvfold.indexer import Prompt
 
 PROMPTS = st.lists(st.lists(st.integers(0, 2), max_size=7), max_size=40)
@@ -50,17 +50,6 @@ def test_models_share_no_block_and_one_listed_twice_counts_once():
     history, twice = BlockHistory(100), array("Q", [5, 5, 6])
     assert history.use(twice, "a", 16) == history.use(twice, "b", 16) == []
     assert [(run.start, run.stop) for run in history.use(twice, "a", 16)] == [(0, 1), (2, 3)]
-
-
-def test_thinned_hashes_are_close_together_and_the_same_for_a_prefix():
-    thin_out(ends := array("Q", range(1, 10_001)))
-    assert list(ends) == [blocks_in_thinned(n + 1) for n in range(len(ends))]
-    assert list(ends[:66]) == [*range(1, 65), 66, 68]
-    assert all(b - a <= max(1, a / 32) for a, b in zip(ends, [*ends[1:], 10_000], strict=True))
-    assert len(ends) < 320
-    for length in (0, 1, 64, 65, 500):
-        thin_out(prefix := array("Q", range(1, length + 1)))
-        assert list(prefix) == [n for n in ends if n <= length]
 
 
 @pytest.mark.parametrize("ids", [array("Q", [0]), array("I", [0, 0])])

@@ -75,7 +75,7 @@ def test_everything_drains_and_leaves_nothing_behind(seed):
             chaos.end(request)
         assert scheduler.dispatch(chaos.now) or not scheduler.queue, "it waits for idle engines"
     assert not scheduler.shares.has_waiting
-    assert not scheduler._cost_model.unfinished
+    assert not scheduler.unfinished
     assert not any(each.waiting or each.running for each in scheduler.shares._accounts.values())
     for target in chaos.targets:
         assert not any([target.in_flight, target.context_tokens, target.prefixes, target.prefills])

@@ -215,7 +215,7 @@ def test_requests_that_leave_at_any_stage_leave_nothing_behind():
     assert not fleet.scheduler.shares.has_waiting
     for room in (target.room for target in fleet.targets):
         assert (room._sequences, room._prompts.tokens, room._reply_tokens) == (0, 0, 0)
-        assert (room._prompts.counts, room._starting) == ({}, set())
+        assert (len(room._prompts.counts), room._starting) == (0, set())
 
 
 def test_a_deep_queue_sends_no_more_prefill_ahead_than_a_step():

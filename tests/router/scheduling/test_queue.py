@@ -221,19 +221,23 @@ def test_requests_that_end_at_any_stage_leave_nothing_behind():
         fleet.scheduler.finish(requests.pop(), 3.0)
     gc.collect()
     assert not any(request() for request in seen)
-    assert not fleet.scheduler._cost_model.unfinished
+    assert not fleet.scheduler.unfinished
     for target in fleet.targets:
         assert (target.backlog(3.0), target.in_flight, target.context_tokens) == (0, 0, 0)
-        assert (target.prefixes, target.prefills) == ({}, [])
+        assert (len(target.prefixes), target.prefills) == (0, [])
 
 
 def test_an_arrival_at_a_long_queue_looks_at_no_other_request(monkeypatch):
     fleet, looked_at = Fleet(max_queued=500), []
+
+    class Watched(QueuedRequest):
+        def may_go(self, planned, now):
+            looked_at.append(self)
+            return super().may_go(planned, now)
+
+    monkeypatch.setitem(globals(), "QueuedRequest", Watched)
     running, queued = fleet.submit(LONG), [fleet.submit(600) for _ in range(100)]
-    may_go = QueuedRequest._may_go
-    monkeypatch.setattr(
-        QueuedRequest, "_may_go", lambda *each: looked_at.append(1) or may_go(*each)
-    )
+    looked_at.clear()
     queued += [fleet.submit(600) for _ in range(399)]
     short = fleet.submit(520)
     for _ in range(100):

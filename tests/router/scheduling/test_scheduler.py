@@ -237,10 +237,10 @@ def test_a_new_chat_leaves_a_pod_whose_cache_turns_over_faster(
     assert (new is not home, old is home) == (moves, True)
 
 
-def test_turnover_does_not_move_a_long_prompt(scheduler, targets, monkeypatch):
+def test_turnover_does_not_move_a_long_prompt(index, targets, monkeypatch):
     monkeypatch.setattr(constants, "SHORT_PROMPT", 4000)
     test_a_new_chat_leaves_a_pod_whose_cache_turns_over_faster(
-        scheduler, targets, 50_000, 10_000, 0, 3, moves=False
+        Scheduler(index.score), targets, 50_000, 10_000, 0, 3, moves=False
     )
 
 

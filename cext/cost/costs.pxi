@@ -1,11 +1,4 @@
-"""One request's cost on each target, in units of prefill work. docs/routing.md has the terms."""
-
-cimport cython
-from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from libc.math cimport INFINITY
-
-from kvfold.cext.cost.load cimport TargetLoad, Totals, work_of
-from kvfold.cext.cost.prefixes cimport Prefixes
+# One request's cost on each target, in units of prefill work. docs/routing.md has the terms.
 
 
 cdef struct Terms:
@@ -15,33 +8,16 @@ cdef struct Terms:
     double backlog, prefill, recompute, sharing, memory, total
 
 
-def models_of(targets):
-    cdef TargetLoad target
-    return {target.model for target in targets}
-
-
-def with_tier(targets):
-    cdef TargetLoad target
-    return [target for target in targets if target.tier is not None]
-
-
-def by_cache(list hits not None, add):
-    """Each pod's hits, joined by `add`; and the tokens of the longest one."""
-    cdef dict joined = {}
-    cdef long longest = 0
-    for hit in hits:
-        cache, longest = hit.pod, max(longest, <long>hit.hit_tokens)
-        if joined.setdefault(cache, hit) is not hit:
-            joined[cache] = add(joined[cache], hit)
-    return joined, longest
+cdef _as_cost(const Terms *at):
+    return tuple.__new__(Cost, (at.backlog, at.prefill, at.recompute, at.sharing, at.memory))
 
 
 @cython.final
 cdef class Costs:
-    """Call `compute` before asking about cost. A place is an index into `targets`."""
+    """A place is an index into `targets`."""
 
     cdef readonly tuple targets
-    cdef readonly bint lacks_events  # some target does
+    cdef bint lacks_events  # some target does
     cdef Prefixes _prefixes
     cdef Terms *_at
     cdef double _most_cached
@@ -53,6 +29,7 @@ cdef class Costs:
         """
         cdef TargetLoad target
         cdef Py_ssize_t i
+        cdef long tokens
         self.targets, self._prefixes = tuple(targets), prefixes
         self._at = <Terms *>PyMem_Calloc(len(self.targets) + 1, sizeof(Terms))
         if not self._at:
@@ -61,10 +38,11 @@ cdef class Costs:
             target = <TargetLoad?>self.targets[i]
             self.lacks_events |= target.cache is None
             hit = hits.get(target.cache)
+            tokens = 0 if hit is None else <long>hit.hit_tokens
             if timed and target in timed:
                 self._cache_with_timed_load(i, target, timed[target])
-            elif hit is None or hit.score >= hit.hit_tokens:
-                self._cache(i, prefixes.shared(target.prefixes, 1, hit.hit_tokens if hit else 0))
+            elif hit is None or <double>hit.score >= tokens:
+                self._cache(i, prefixes.shared(target.prefixes, 1, tokens))
             else:
                 self._cache_with_load(i, target, hit)
 
@@ -97,17 +75,17 @@ cdef class Costs:
             self._at[place].loading = hit.work * (tokens - coming) / slower
             self._at[place].is_timed = True
 
-    def assume_cached(self, TargetLoad target, double tokens):
+    cdef assume_cached(self, TargetLoad target, double tokens):
         self._cache(self.targets.index(target), tokens)
 
-    def count_caching(self, double hit):
+    cdef long count_caching(self, double hit) except -1:
         """How many targets have more than half of that hit."""
         cdef Py_ssize_t i, count = 0
         for i in range(len(self.targets)):
             count += 2 * self._at[i].cached > hit
         return count
 
-    def turnover_gap(self, double hit, double now):
+    cdef double turnover_gap(self, double hit, double now) except? -1:
         """By how much the turnover of all those exceeds another's, even with a copy of the hit."""
         cdef Py_ssize_t i
         cdef TargetLoad target
@@ -120,9 +98,12 @@ cdef class Costs:
                 other = min(other, target.turnover(now, hit))
         return caching - other if max(caching, other) < INFINITY else 0.0
 
-    def compute(self, constants, double length, double hot, double discount, double typical, now):
+    cdef compute(
+        self, const Constants *constants, double length, double hot, double discount,
+        double typical, double now,
+    ):
         """Fill in the terms. Copying the first `hot` tokens to another pod gets the `discount`."""
-        cdef double recompute_weight = constants.RECOMPUTE_WEIGHT, time = now
+        cdef double recompute_weight = constants.RECOMPUTE_WEIGHT
         cdef double min_loss = constants.MIN_LOSS * self._most_cached
         cdef double stall = constants.STALL_WEIGHT, decode = constants.DECODE_WEIGHT
         cdef double short_backlog = constants.SHORT_BACKLOG, least_load = constants.MIN_LOAD_WORK
@@ -137,8 +118,8 @@ cdef class Costs:
         cdef Terms *at
         for i in range(len(self.targets)):
             target, at = <TargetLoad>self.targets[i], &self._at[i]
-            load = target.totals(time, typical)
-            at.turnover = <long>(target.turnover(time, 0) / turnover_step) if is_short else 0
+            load = target.totals(now, typical)
+            at.turnover = <long>(target.turnover(now, 0) / turnover_step) if is_short else 0
             at.backlog, at.prefill = load.backlog, work_of(at.cached, length, attention)
             own = min(at.prefill, beyond_hot)
             copying = discount * (at.prefill - own)
@@ -157,7 +138,7 @@ cdef class Costs:
             at.sharing += max(0.0, load.backlog - short_backlog)
             at.total = at.backlog + at.prefill + at.recompute + at.sharing
 
-    def add_memory(self, constants, long length, double now):
+    cdef add_memory(self, const Constants *constants, long length, double now):
         """After `compute`, add the wait on each target that has no room for the prompt.
 
         None waits less than the target that was the cheapest, so that is left only for room.
@@ -170,19 +151,17 @@ cdef class Costs:
             missing = target.missing_tokens(self._prefixes, length, now)
             if missing:
                 if least_wait < 0:
-                    least_wait = (<TargetLoad>self.targets[self.cheapest({})]).work_since_end(now)
+                    least_wait = (<TargetLoad>self.targets[self.cheapest(None)]).work_since_end(now)
                 wait = constants.FULL_WEIGHT * max(least_wait, target.work_since_end(now))
                 self._at[i].memory = missing + wait
                 self._at[i].total += missing + wait
 
     def terms(self, size_t place):
-        """The terms of one target's cost, in the order of the fields of `Cost`."""
         if place >= <size_t>len(self.targets):
             raise IndexError(place)
-        cdef Terms *at = &self._at[place]
-        return at.backlog, at.prefill, at.recompute, at.sharing, at.memory
+        return _as_cost(&self._at[place])
 
-    def cheapest(self, dict planned not None):
+    cpdef Py_ssize_t cheapest(self, dict planned=None) except -1:
         """The cheapest place, counting `planned` work.
 
         Ties go to the lowest turnover, and then to the least recently used.

@@ -1,0 +1,6 @@
+from typing import Any, final
+
+@final
+class SeenPrefixes:
+    def __init__(self, max_prefixes: int, block_size: int) -> None: ...
+    def add(self, model: str, prompt: Any) -> int: ...
