@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "cext.index": "cext.base cext.wire",
     "cext.net": "",
     "cext.cost": "cext.base",
-    "cext.text": "",
+    "cext.text": "cext.base",
     "cext": "cext.base",
     "indexer.core": "config decoder cext.wire cext.index",
     "indexer.events": "config decoder cext.wire indexer.core",

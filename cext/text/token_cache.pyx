@@ -1,16 +1,21 @@
-"""Caches the token ids of text segments, so that a chat's next turn tokenizes only new text."""
+"""Caches the token ids of text segments, so that a chat's next turn tokenizes only new text.
+
+A segment is known by a hash that no client can make collide, and its text is not kept.
+"""
 
 import array
 import sys
 
 cimport cython
 from cpython cimport array
-from libc.string cimport memcpy
+from libc.string cimport memcmp, memcpy
 
-CAPACITY_BYTES = 128 << 20  # some 15 million tokens with their text, as in eight large pods
+from kvfold.cext.text.hashing cimport Hash, secret_hash
+
+CAPACITY_BYTES = 128 << 20  # some 30 million tokens, as in sixteen large pods
 
 cdef enum:
-    ENTRY_BYTES = 220  # the entry, its share of the table, and the head of its array
+    ENTRY_BYTES = 240  # the entry, its share of the table, and the head of its array
     LARGEST_SHARE = 8  # a segment takes at most 1/8 of the cache, so it cannot flush the rest
 
 cdef array.array NO_TOKENS = array.array("I")
@@ -24,19 +29,20 @@ cdef class _Entry:
     """Its own key in the table. Hashing and comparing run no Python code."""
 
     cdef object tokenizer
-    cdef str salt, text
-    cdef Py_hash_t digest
+    cdef str salt
+    cdef Hash of_text
+    cdef str text  # until it has ids
     cdef array.array ids
     cdef Py_ssize_t size
     cdef void *older  # both borrowed from the table
     cdef void *newer
 
     def __hash__(self):
-        return self.digest
+        return (self.of_text.halves[0] + <size_t>hash(self.salt)) >> 1
 
     def __eq__(self, _Entry other not None):
         is_alike = self.tokenizer is other.tokenizer and self.salt == other.salt
-        return is_alike and self.text == other.text
+        return is_alike and not memcmp(&self.of_text, &other.of_text, sizeof(Hash))
 
 
 @cython.final
@@ -61,14 +67,15 @@ cdef class TokenCache:
 
     def encode(self, tokenizer, str text not None, str salt, Py_ssize_t max_new=sys.maxsize):
         """Return the ids of `text`, or None if over `max_new` of its characters are new."""
-        cdef size_t scope = <size_t>hash(salt) + <size_t><void *>tokenizer
         cdef Py_ssize_t count = 0
         cdef _Entry key, found
         cdef list keys = []
         for segment in tokenizer.split(text):
             key = _Entry.__new__(_Entry)
             key.tokenizer, key.salt, key.text = tokenizer, salt, segment
-            key.digest = (scope + <size_t>hash(segment)) >> 1
+            if key.text is None:
+                raise TypeError("a segment must be a string")
+            key.of_text = secret_hash(key.text)
             if (found := self._entries.get(key)) is None:
                 max_new -= len(key.text)
             else:
@@ -96,8 +103,8 @@ cdef class TokenCache:
         cdef array.array ids = entry.tokenizer.token_ids(entry.text)
         if ids is None or ids.ob_descr.typecode != c"I":
             raise TypeError('token ids must be an array of type "I"')
-        entry.ids = ids
-        entry.size = ENTRY_BYTES + size_of(entry.salt) + size_of(entry.text) + 4 * len(ids)
+        entry.ids, entry.text = ids, None
+        entry.size = ENTRY_BYTES + size_of(entry.salt) + 4 * len(ids)
         self._tokenized += len(ids)
         if entry.size > self._capacity // LARGEST_SHARE:
             return

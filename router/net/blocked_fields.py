@@ -30,6 +30,7 @@ EXTRAS = "vllm_xargs"
 # vLLM reads the same names from these objects, and /inference/v1/generate from the inner one.
 _Nested = Mapping[str, "_Nested"]
 NESTED: _Nested = {EXTRAS: {}, "sampling_params": {"extra_args": {}}}
+WATCHED_FIELDS = BLOCKED_FIELDS.union(NESTED)  # a body with none of these has no blocked field
 
 _SPACE = re.compile(r"[ \t\n\r]*")
 _BETWEEN = re.compile(r"[ \t\n\r,:]*")

@@ -3,17 +3,16 @@
 import asyncio
 import json
 import re
-import secrets
 import time
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from starlette.requests import Request
 from starlette.types import Scope
 
-from ...cext.wire.token_ids import read_ids
-from .blocked_fields import has_blocked, remove_blocked
+from ...cext.wire.json_object import parse_object
+from .blocked_fields import WATCHED_FIELDS, has_blocked, remove_blocked
 from .buffers import ALLOCATION, UNCOUNTED_BYTES, WHOLE_BODY, Allocation
 from .errors import ApiError
 
@@ -30,17 +29,12 @@ _YIELDING_PARSER = json.JSONDecoder(
     parse_int=lambda digits: int(digits),
     parse_float=lambda digits: float(digits),
 )
-_START_OF_IDS = {
-    name: re.compile(rb'"%b"[ \t\n\r]*:[ \t\n\r]*\[' % name.encode())
-    for name in ("tokens", "token_ids", "input_ids", "prompt")
-}
-_PLACEHOLDER = secrets.token_hex()  # replaces the ids, to show which field they were in
 _MODEL_IN_FORM = re.compile(
     rb'; ?name="?model"?\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{1,4096})\r\n'
 )
 
 
-class Body(NamedTuple):
+class Body(msgspec.Struct, frozen=True):
     raw: bytes  # as the client sent it, less any blocked field
     fields: dict[str, Any]
 
@@ -63,8 +57,10 @@ def is_true(value: object) -> bool:
 async def read_body(request: Request, limit: int, ids_in: str | None = None) -> Body:
     """Return a JSON body of any content type. Token ids in the field `ids_in` may be an array."""
     raw = await read_bytes(request, limit)
-    if fields := (ids_in and _with_ids(raw, ids_in)) or _parse_quickly(raw):
-        return Body(raw, fields)
+    if len(raw) <= (INLINE_ID_BYTES if ids_in else INLINE_BYTES):
+        fields = parse_object(raw, INLINE_BYTES, ids_in)
+        if fields is not None and (WATCHED_FIELDS.isdisjoint(fields) or not has_blocked(fields)):
+            return Body(raw, fields)
     if len(raw) <= INLINE_BYTES:
         return _parse(raw, _PARSER)
     return await asyncio.to_thread(_parse, raw, _YIELDING_PARSER)
@@ -77,26 +73,6 @@ async def read_form(request: Request, limit: int) -> Body:
         raise ApiError(400, "the body must be multipart/form-data")
     found = _MODEL_IN_FORM.search(raw)
     return Body(raw, {"model": found[1].decode(errors="replace")} if found else {})
-
-
-def _parse_quickly(raw: bytes) -> dict[str, Any] | None:
-    """Return the fields of a small, valid body with no blocked field, or else None."""
-    try:
-        fields = msgspec.json.decode(raw) if len(raw) <= INLINE_BYTES else None
-    except (ValueError, msgspec.DecodeError, RecursionError):
-        return None
-    return fields if isinstance(fields, dict) and not has_blocked(fields) else None
-
-
-def _with_ids(raw: bytes, name: str) -> dict[str, Any] | None:
-    start = _START_OF_IDS[name].search(raw, 0, INLINE_BYTES)
-    if not (start and len(raw) <= INLINE_ID_BYTES and (found := read_ids(raw, start.end()))):
-        return None
-    ids, end = found
-    fields = _parse_quickly(
-        b'%b"%b"%b' % (raw[: start.end() - 1], _PLACEHOLDER.encode(), raw[end:])
-    )
-    return fields | {name: ids} if fields and fields.get(name) == _PLACEHOLDER else None
 
 
 def _parse(raw: bytes, parser: json.JSONDecoder) -> Body:

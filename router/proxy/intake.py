@@ -32,6 +32,8 @@ MAX_CHOICES = 16_384  # vLLM refuses a larger `n`
 POOLING = ("/embeddings", "/embed", "/rerank", "/score", "/classify", "/pooling")  # ends of paths
 WITHOUT_ENGINE = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
 OF_UNKNOWN_LENGTH = ("multimodal", "previous_response", "too_large", "unsupported")
+# Without any of these, a request uses the cache as usual.
+CACHE_OPTIONS = frozenset({"echo", "extra_key", "lora_path", "prompt_logprobs", "use_beam_search"})
 
 
 class Intake:
@@ -68,7 +70,8 @@ class Intake:
         else:
             body = await read_body(http, self._max_bytes, ids_in)
         request.take_body(body.raw)
-        routing.path, routing.streams = path, is_true(body.fields.get("stream"))
+        routing.path, stream = path, body.fields.get("stream") or False
+        routing.streams = stream if type(stream) is bool else is_true(stream)
         routing.guessed_tokens = min(len(body.raw) // BYTES_PER_TOKEN, MAX_GUESSED_TOKENS)
         request.in_background = api == "responses" and is_true(body.fields.get("background"))
         request.decision.requested_model = _requested_model(body.fields, path)
@@ -129,17 +132,20 @@ class Intake:
             request.rendering = await self._renderer.render(body, api, model, key)
         if request.trace:
             request.trace.end_rendering(request.rendering.source)
-        prompts, error, routing.conversation, *_ = request.rendering
+        prompts, error = request.rendering.prompts, request.rendering.error
+        routing.conversation = request.rendering.conversation
         if is_native and (features := fields.get("features")):
             media = media_in(features)
             prompts = [] if media is None else [prompt._replace(mm=media) for prompt in prompts]
         routing.api, routing.prompts = api, prompts
         routing.may_be_longer = error is not None and error.reason in OF_UNKNOWN_LENGTH
-        routing.priority = priority.priority_of(header(http.scope, priority.HEADER), fields)
+        in_header = header(http.scope, priority.HEADER)
+        if in_header is not None or "priority" in fields:
+            routing.priority = priority.priority_of(in_header, fields)
         if request.tenant:
             routing.priority = max(routing.priority, request.tenant.config.min_priority)
             routing.choices = _choices_in(fields)
-        routing.reports_hit = _reports_hit(fields)
+        routing.reports_hit = CACHE_OPTIONS.isdisjoint(fields) or _reports_hit(fields)
         routing.skips_cache = not routing.reports_hit and _skips_cache(fields, api)
         routing.may_pull = len(prompts) == 1 and not is_native
         routing.reply_tokens = reply_tokens_in(fields, api)
@@ -161,9 +167,10 @@ class Intake:
 
 def context_of(prompts: Sequence[Prompt], reply_tokens: int | None) -> int:
     """The `max_model_len` that a request needs, or 0 if its tokens are unknown."""
-    if not prompts:
-        return 0
-    return max([len(prompt.tokens) for prompt in prompts]) + (reply_tokens or 1)
+    longest = 0
+    for prompt in prompts:
+        longest = max(longest, len(prompt.tokens))
+    return longest + (reply_tokens or 1) if prompts else 0
 
 
 def reply_tokens_in(fields: Mapping[str, Any], api: Api | None) -> int | None:
@@ -185,7 +192,10 @@ def _choices_in(fields: Mapping[str, Any]) -> int:
 def _requested_model(fields: Mapping[str, Any], path: str) -> str | None:
     """The name that routes the request. JSON can hold half a surrogate pair; UTF-8 cannot."""
     name = native.model_in(fields) if path in native.IDS_IN else fields.get("model")
-    return name[:MAX_TEXT].encode(errors="replace").decode() if isinstance(name, str) else None
+    if not isinstance(name, str):
+        return None
+    name = name[:MAX_TEXT]
+    return name if name.isascii() else name.encode(errors="replace").decode()
 
 
 def _reports_hit(fields: Mapping[str, Any]) -> bool:

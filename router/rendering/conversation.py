@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ...cext.text.digest import digest
+from ...cext.text.hashing import digest
 from .chat import BILLING_LINE, without_billing_line
 
 MAX_TEXTS = 64  # messages, parts of one, and texts in all; it bounds the work on a huge body

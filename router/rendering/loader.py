@@ -29,18 +29,18 @@ class Loader:
         self.source = source
         self.error: str | None = None
         self._chat_template = chat_template
-        self._tokenizer: Tokenizer | None = None
+        self.tokenizer: Tokenizer | None = None
         self._next_try = 0.0
         self._streak = 0
         self._pools: dict[bool, ThreadPool] = {}  # by whether bodies are long
         self.get()
 
     def get(self) -> Tokenizer | None:
-        if self._tokenizer is None and time.monotonic() >= self._next_try:
+        if self.tokenizer is None and time.monotonic() >= self._next_try:
             self._next_try = float("inf")
             # A daemon, so that a stalled download cannot hold up the exit.
             threading.Thread(target=self._load, name="kvfold-tokenizer", daemon=True).start()
-        return self._tokenizer
+        return self.tokenizer
 
     def is_slow(self) -> bool:
         return any(pool.is_slow for pool in self._pools.values())
@@ -80,7 +80,7 @@ class Loader:
 
     def _load(self) -> None:
         try:
-            self._tokenizer = Tokenizer.load(self.source, self._chat_template)
+            self.tokenizer = Tokenizer.load(self.source, self._chat_template)
             log.info("loaded the tokenizer %r", self.source)
         except TokenizerError as error:
             if self.error is None:

@@ -21,10 +21,10 @@ class Mistral:
     def __init__(self, vocabulary: Path) -> None:
         self._tokenizer: Any = MistralTokenizer.from_file(vocabulary, ValidationMode.test)
 
-    def encode(self, text: str, special: bool) -> Any:
+    def encode(self, text: str, add_special_tokens: bool) -> Any:
         """Return the ids of a completion's text, in `.ids` as an `Encoding` has them."""
         words = self._tokenizer.instruct_tokenizer.tokenizer
-        return SimpleNamespace(ids=words.encode(text, bos=special, eos=False))
+        return SimpleNamespace(ids=words.encode(text, bos=add_special_tokens, eos=False))
 
     def chat_ids(
         self, chat: Mapping[str, Any], body: Mapping[str, Any], is_response: bool, cache: TokenCache

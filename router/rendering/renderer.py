@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from ...cext.text.token_cache import TokenCache
 from ...config import ModelConfig, Settings
@@ -34,7 +35,7 @@ _NO_POD_KNOWS = ("invalid", "too_large", "previous_response")
 _FIX = "prompts rendered here differ from the pods'; check `tokenizer`, `chat_template`"
 
 
-class Rendering(NamedTuple):
+class Rendering(msgspec.Struct, frozen=True):
     """The result of rendering a request: its prompts, or why they are not known."""
 
     prompts: Sequence[Prompt] = ()
@@ -128,7 +129,7 @@ class Renderer:
             if loader is None:  # there is less to do than it took to parse the body
                 ids = self._ids(fields, api, model, None, False)
             else:
-                work, size = partial(self._ids, fields, api, model, loader.get()), len(body.raw)
+                work, size = partial(self._ids, fields, api, model, loader.tokenizer), len(body.raw)
                 ids = loader.run_on_loop(work, size) or await loader.run(work, size)
         except RenderError as error:
             request = RenderRequest(body, api, model, authorization)
@@ -143,12 +144,14 @@ class Renderer:
                 if is_distrusted:
                     why = RenderError("disagrees", _FIX)
                     rendering = await self._render_remotely(local.request, why, local)
-                    return self._counted(rendering._replace(local_length=local_length))
+                    return self._counted(replace(rendering, local_length=local_length))
                 if self._comparer.start(local):
                     self._agreement.note_sample(shape, now)
         self._sources["local"] += 1
         adapter, salt = model.lora_name, fields.get("cache_salt") or None
-        prompts = [Prompt(one, adapter, salt) for one in ids]
+        prompts = []
+        for one in ids:
+            prompts.append(Prompt(one, adapter, salt))
         name = conversation_of(fields, model.base, adapter, salt, ids=ids[0])
         return Rendering(prompts, None, name, "local", local_length)
 
@@ -216,7 +219,8 @@ class Renderer:
 
     def _loader_of(self, model: ModelInfo) -> Loader | None:
         for root in model.roots:
-            if (loader := self._by_root.get((model.base, root))) and loader.get():
+            loader = self._by_root.get((model.base, root))
+            if loader and (loader.tokenizer or loader.get()):
                 return loader
         return None
 

@@ -56,7 +56,7 @@ class TokenizerError(Exception):
 class Tokenizer:
     """A model's tokenizer and chat templates. It is immutable, so threads may share one."""
 
-    _encode: Callable[[str, bool], Any]  # to an `Encoding`
+    _encode: Callable[..., Any]  # a text and `add_special_tokens`, to an `Encoding`
     templates: Mapping[str, ChatTemplate]  # by name: "default", and perhaps "tool_use"
     special_tokens: Mapping[str, str]  # variables of the templates, such as bos_token
     frame: Frame
@@ -80,7 +80,7 @@ class Tokenizer:
             encoding, added = _encoder(_backend(file, config, model))
 
             def encode(text: str, special: bool) -> Any:
-                return encoding(text, special).ids
+                return encoding(text, add_special_tokens=special).ids
 
             renderer = families.own_renderer(model)
             templates = given or ({} if renderer else _own_templates(file.parent, config))
@@ -102,7 +102,7 @@ class Tokenizer:
 
     def token_ids(self, text: str) -> "array[int]":
         """Return the text's ids, with no special tokens. A list would double the cost."""
-        encoding = self._encode(text, False)
+        encoding = self._encode(text, add_special_tokens=False)
         tensor = getattr(encoding, "ids_dlpack", None)  # from tokenizers 1.0
         ids = pack_tensor(tensor) if hasattr(tensor, "__dlpack__") else None
         return ids or pack_ids(encoding.ids)
@@ -132,7 +132,7 @@ def _whole(text: str) -> list[str]:
     return [text]
 
 
-def _left_to_mistral(text: str, special: bool) -> NoReturn:
+def _left_to_mistral(text: str, add_special_tokens: bool) -> NoReturn:
     raise RenderError("no_tokenizer", "vLLM tokenizes this model's text with mistral-common")
 
 
@@ -245,18 +245,17 @@ def _steps_of_class(spec: dict[str, Any], config: dict[str, Any]) -> dict[str, A
     return {"normalizer": None, "pre_tokenizer": step}
 
 
-def _encoder(backend: Any) -> tuple[Callable[[str, bool], Any], Iterable[Any]]:
+def _encoder(backend: Any) -> tuple[Callable[..., Any], Iterable[Any]]:
     """Return a function from text to an `Encoding`, and the added tokens."""
-    compiled = backend.compile() if hasattr(backend, "compile") else None
+    if hasattr(backend, "compile"):
+        compiled = backend.compile()
+        return compiled.encode, compiled.added_tokens.values()
 
-    def encode(text: str, special: bool) -> Any:
-        if compiled:
-            return compiled.encode(text, add_special_tokens=special)
+    def encode(text: str, add_special_tokens: bool) -> Any:
         # Before tokenizers 1.0, only the batch calls release the GIL.
-        return backend.encode_batch_fast([text], add_special_tokens=special)[0]
+        return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
 
-    added = compiled.added_tokens if compiled else backend.get_added_tokens_decoder()
-    return encode, added.values()
+    return encode, backend.get_added_tokens_decoder().values()
 
 
 def _frame(encode: Callable[[str, bool], list[int]]) -> Frame:

@@ -48,7 +48,8 @@ def test_the_ids_of_a_long_prompt_become_an_array():
 
 
 def test_a_blocked_field_is_cut_from_beside_ids():
-    assert read(b'{"tokens":[1],"kv_transfer_params":{}}') == (b'{"tokens":[1]}', {"tokens": [1]})
+    body = read(b'{"tokens":[1],"kv_transfer_params":{}}')
+    assert (body.raw, body.fields) == (b'{"tokens":[1]}', {"tokens": [1]})
 
 
 @pytest.mark.parametrize("raw", [b'{"tokens":[1,]}', b'{"tokens":[1]', b'{"a":""tokens":[1]"}'])

@@ -1,5 +1,6 @@
 import random
 import tracemalloc
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -158,3 +159,19 @@ def test_threads_share_a_cache_that_is_evicting(tokenizer):
         found = list(pool.map(lambda text: list(cache.encode(tokenizer, text, None)), texts))
     assert found == [encode(tokenizer, text, add_special_tokens=False) for text in texts]
     assert 0 < cache.describe()["bytes"] <= 20_000
+
+
+def test_segments_that_differ_in_one_place_are_told_apart():
+    class Characters:
+        def split(self, text):
+            return [text]
+
+        def token_ids(self, text):
+            return array("I", map(ord, text))
+
+    cache, tokenizer = TokenCache(), Characters()
+    texts = ["\0" * length for length in range(40)] + ["aa", "\u6161"]
+    texts += ["世" * at + "界" + "世" * (1100 - at) for at in range(1101)]
+    for text in texts * 2:
+        assert cache.encode(tokenizer, text, None) == tokenizer.token_ids(text)
+    assert cache.describe()["reused_tokens"] == cache.describe()["new_tokens"]

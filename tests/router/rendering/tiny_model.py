@@ -60,4 +60,4 @@ def spell(ids: list[int]) -> str:
 
 def encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:
     """The ids that the library itself gives the whole text."""
-    return list(tokenizer._encode(text, add_special_tokens).ids)
+    return list(tokenizer._encode(text, add_special_tokens=add_special_tokens).ids)

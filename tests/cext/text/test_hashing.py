@@ -1,4 +1,4 @@
-from kvfold.cext.text.digest import digest
+from kvfold.cext.text.hashing import digest
 
 
 def test_texts_differ_by_their_bounds_and_their_characters():
