@@ -9,6 +9,7 @@ from libc.string cimport memmove
 
 from kvfold.cext.base.machine cimport load_big_endian, reverse_bytes, trailing_zeros
 from kvfold.cext.base.prompt cimport packed
+from kvfold.cext.wire.id_blocks cimport read_blocks
 
 cdef array.array NO_TOKENS = array.array("I")
 
@@ -64,10 +65,16 @@ def read_ids(bytes text not None, Py_ssize_t start):
     cdef array.array ids = array.clone(NO_TOKENS, (stop - start + 1) // 2, zero=False)
     cdef unsigned int *out = ids.data.as_uints
     cdef unsigned int *second_out = out
-    cdef Run first = Run(data + start, data + stop, out), second = first
+    cdef Run first = Run(data + start, data + stop, out)
+    while first.at < data + start + 8 and _read_short(&first):
+        pass
+    if first.at >= data + start + 8:
+        read_blocks(&first.at, first.end, &first.out)
+    start = first.at - data
+    cdef Run second = Run(first.at, first.end, out)
     cdef Py_ssize_t middle = text.find(b",", (start + stop) // 2, stop)
     if middle >= 0:  # each id must wait for the length of the last, so read two halves together
-        second_out = out + (middle - start + 1) // 2
+        second_out = first.out + (middle - start + 1) // 2
         first.end, second.at, second.out = data + middle, data + middle + 1, second_out
         while _read_short(&first) & _read_short(&second):
             pass

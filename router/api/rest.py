@@ -1,6 +1,7 @@
 """What the modules of routes share: the parts, the guard, and JSON in and out."""
 
 import json
+from collections.abc import Awaitable
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -62,8 +63,8 @@ GUARDED = [Depends(_check_reader)]
 ADMIN = [Depends(_check_admin)]  # for changes, and for the whole index
 
 
-async def read_json(request: Request, ids_in: str | None = None) -> Body:
-    return await read_body(request, request.app.state.max_body_bytes, ids_in)
+def read_json(request: Request, ids_in: str | None = None) -> Awaitable[Body]:
+    return read_body(request, request.scope["app"].state.max_body_bytes, ids_in)
 
 
 def json_body(example: dict[str, Any]) -> dict[str, Any]:

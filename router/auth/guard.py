@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable
+from functools import lru_cache
 
 from starlette.requests import Request
 
@@ -28,16 +29,16 @@ class Guard:
 
         A proxy on this machine can pass for a local caller, so only reading is ever open.
         """
-        if self.has_admin_key(request):
+        headers = dict(reversed(request.scope["headers"]))  # the first of each name counts
+        if b"authorization" in headers and self.has_admin_key(request):
             return
-        host, origin = header(request.scope, b"host") or "", header(request.scope, b"origin")
-        if origin is not None and origin.partition("://")[2] != host:
+        host, origin = headers.get(b"host", b""), headers.get(b"origin")
+        if origin is not None and origin.partition(b"://")[2] != host:
             raise ApiError(403, "another site's page may not call this without the admin key")
         if always_needs_key or not self._may_be_open or self._has_keys():
             raise _needs_key()
         # The Host header counts too, as a page can point its own name at 127.0.0.1.
-        is_direct = _OF_A_PROXY.isdisjoint(dict(request.scope["headers"]))
-        if not (is_direct and addresses.is_loopback(_name_in(host))):
+        if not (_OF_A_PROXY.isdisjoint(headers) and _is_local(host)):
             raise _needs_key()
 
     def has_admin_key(self, request: Request) -> bool:
@@ -51,5 +52,8 @@ def _needs_key() -> ApiError:
     return ApiError(401, f"this needs the admin key as a bearer token; {where}", "invalid_api_key")
 
 
-def _name_in(host: str) -> str:
-    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+@lru_cache(maxsize=16)
+def _is_local(host: bytes) -> bool:
+    text = host.decode("latin-1")
+    name = text[1:].partition("]")[0] if text.startswith("[") else text.partition(":")[0]
+    return addresses.is_loopback(name)

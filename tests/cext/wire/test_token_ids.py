@@ -47,6 +47,18 @@ def test_any_byte_in_any_place(place):
         assert native(bytes(text)) == oracle(bytes(text))
 
 
+@pytest.mark.parametrize("comma", [",", ", "])
+def test_a_long_array_is_read_like_a_short_one_whatever_is_put_into_it(comma):
+    ids = [1, 22, 333, *EDGES[:17], *[0] * 40, *range(99_990, 100_010)]
+    plain = ("[" + comma.join(map(str, ids)) + "]").encode()
+    assert native(plain) == (ids, len(plain))
+    for place in range(1, len(plain)):
+        for piece in *ODD, ",", " ", "0", "1", "\n":
+            for replaced in 0, 1:
+                text = plain[:place] + piece.encode() + plain[place + replaced :]
+                assert native(text) == oracle(text)
+
+
 @pytest.mark.parametrize(("text", "start"), [(b"[1,2", 1), (b"[1]", 9), (b"[1]", -2), (b"", 0)])
 def test_it_reads_nothing_outside_the_text(text, start):
     assert read_ids(text, start) is None
