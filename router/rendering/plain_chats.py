@@ -77,9 +77,10 @@ class PlainChats:
         return encode(whole, tokenizer, self._cache, salt, on_loop)
 
     def _note_miss(self, form: _Form, body: Mapping[str, Any], on_loop: bool) -> Specialized | None:
-        """Specialize at a form's 4th request, which costs about as much as those four did.
+        """Specialize at a form's 4th request, since that costs as much as several runs.
 
         An attempt may only have run out of time, so it is made again at the 8th, 16th and so on.
+        A request that the event loop gives up on counts again in its thread, which has more time.
         """
         tokenizer, salt, roles, options = form
         if self._bytes > CAPACITY_BYTES:
@@ -87,7 +88,8 @@ class PlainChats:
         count = self._misses[form] = self._misses.get(form, 0) + 1
         if count == 1:
             self._bytes += ENTRY_BYTES + len(salt or "") + len(roles) + len(options)
-        if count < 4 or count.bit_count() > 1:
+        is_due = count.bit_count() == 1 or (not on_loop and (count - 1).bit_count() == 1)
+        if count < 4 or not is_due:
             return None
         if specialized := _specialize(body, tokenizer, on_loop):
             self._specialized[form] = specialized

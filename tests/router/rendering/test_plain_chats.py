@@ -203,6 +203,14 @@ def test_an_attempt_that_ran_out_of_time_is_made_again_but_rarely(tmp_path, monk
     assert len(runs) == 5
 
 
+def test_a_template_that_is_too_slow_for_the_loop_is_specialized_in_a_thread(tmp_path, monkeypatch):
+    monkeypatch.setattr(template, "MAX_RUN_ON_LOOP_S", -1)
+    tokenizer, chats = looping(tmp_path, "{{ c }}"), PlainChats(TokenCache())
+    for on_loop in (False, True, False, True, False):
+        chats.ids(chat("u"), tokenizer, on_loop)
+    assert chats.ids(chat("u"), tokenizer, True)
+
+
 def test_long_new_text_is_not_tokenized_on_the_event_loop(tmp_path):
     tokenizer, body = looping(tmp_path, "{{ c }}"), chat("u", lambda: "a" * 20_000)
     with pytest.raises(RenderError, match="event loop"):
