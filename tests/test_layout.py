@@ -30,7 +30,7 @@ MAY_IMPORT = {
     "router.engines": "decoder config cext.net router.net",
     "router.scheduling": "decoder config cext.cost indexer",
     "router.rendering": "config cext.wire cext.text indexer router.net router.engines",
-    "router.telemetry": "config cext.index indexer router.engines router.scheduling",
+    "router.telemetry": "config cext cext.index indexer router.engines router.scheduling",
     "router.fleet": "config indexer.service router.net router.engines router.scheduling",
     "router.discovery": "config indexer.events router.fleet",
     "router.auth": "config router.net router.engines router.fleet",

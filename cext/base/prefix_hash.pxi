@@ -170,8 +170,12 @@ cdef inline void _add_tokens(
 ) noexcept nogil:
     cdef uint64_t running = extend(hasher, hasher.root, tokens, hashes.lookahead)
     cdef size_t j
+    tokens += hashes.lookahead
+    if hashes.unit == RUN:  # the usual size, for which the compiler can then unroll it all
+        for j in range(hashes.count):
+            running = _extend_run(hasher, running, tokens + j * RUN, RUN)
+            running = hashes.at[j] = plus(running, hashes.at[j]) if hashes.at[j] else running
+        return
     for j in range(hashes.count):
-        running = extend(hasher, running, tokens + hashes.lookahead + j * hashes.unit, hashes.unit)
-        if hashes.at[j]:
-            running = plus(running, hashes.at[j])
-        hashes.at[j] = running
+        running = extend(hasher, running, tokens + j * hashes.unit, hashes.unit)
+        running = hashes.at[j] = plus(running, hashes.at[j]) if hashes.at[j] else running

@@ -5,6 +5,8 @@
 
 import secrets
 
+from cpython.tuple cimport PyTuple_GetItem
+
 cdef enum:
     PAD_WORDS = 128  # each hides two tokens
 
@@ -33,9 +35,14 @@ cdef inline uint64_t extend_key(uint64_t key, const uint32_t *tokens, size_t cou
     return key
 
 
+cdef inline _field(prompt, Py_ssize_t place):
+    """Cython would index a named tuple through its `__getitem__`, at ten times the cost."""
+    return <object>PyTuple_GetItem(prompt, place)
+
+
 cdef inline uint64_t root_key(prompt) except 0:
     """Return the key of an `indexer.Prompt`'s empty prefix."""
-    adapter, salt = prompt[1], prompt[2]
+    adapter, salt = _field(prompt, 1), _field(prompt, 2)
     if not (adapter or salt):
         return as_key(ROOT)
     return as_key(ROOT + <uint64_t>hash((adapter or "", salt or "")))
@@ -43,8 +50,8 @@ cdef inline uint64_t root_key(prompt) except 0:
 
 cdef inline array.array keyed_tokens(prompt):
     """Return its ids. All images have the same placeholders, so each one's first is replaced."""
-    cdef array.array tokens = packed(prompt[0], NO_TOKENS)
-    if images := prompt[3]:
+    cdef array.array tokens = packed(_field(prompt, 0), NO_TOKENS)
+    if images := _field(prompt, 3):
         tokens = array.copy(tokens)
         for image, offset in images:
             if offset < len(tokens):

@@ -4,6 +4,7 @@
 cdef struct Terms:
     double cached, loading, load_start, load_end
     long turnover  # in steps
+    bint has_hit
     bint is_timed  # the loading comes from measured rates
     double backlog, prefill, recompute, sharing, memory, total
 
@@ -38,7 +39,7 @@ cdef class Costs:
             target = <TargetLoad?>self.targets[i]
             self.lacks_events |= target.cache is None
             hit = hits.get(target.cache)
-            tokens = 0 if hit is None else <long>hit.hit_tokens
+            tokens, self._at[i].has_hit = 0 if hit is None else hit.hit_tokens, hit is not None
             if timed and target in timed:
                 self._cache_with_timed_load(i, target, timed[target])
             elif hit is None or <double>hit.score >= tokens:
@@ -190,14 +191,14 @@ cdef class Costs:
                 best = i
         return None if best < 0 else best
 
-    def ranked(self, dict caches=None):
-        """The places, or those of some caches: cheapest first, and ties by name."""
+    def ranked(self, *, bint only_hits=False):
+        """The places, or only those with a hit: cheapest first, and ties by name."""
         cdef Py_ssize_t i
         cdef TargetLoad target
         keyed = []
         for i in range(len(self.targets)):
             target = <TargetLoad>self.targets[i]
-            if caches is None or target.cache in caches:
+            if self._at[i].has_hit or not only_hits:
                 keyed.append((self._at[i].total, target.name, target.dp_rank, i))
         return [key[-1] for key in sorted(keyed)]
 

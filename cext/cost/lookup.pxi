@@ -56,7 +56,7 @@ cdef class Lookup:
     cdef _take(self, prompts, long guessed_tokens, bytes conversation):
         cdef long tokens = 0
         for prompt in prompts:
-            tokens += len(prompt[0])
+            tokens += len(prompt.tokens)
         self.prompts, self.conversation = prompts, conversation
         self.prompt_tokens = tokens or guessed_tokens
         self.prefixes = Prefixes(prompts[0] if prompts else NO_PROMPT)
@@ -65,9 +65,11 @@ cdef class Lookup:
         cdef list models = []
         cdef dict hits = {}
         cdef long longest = 0
+        cdef str model, last = None
         for target in targets:
-            if (<TargetLoad?>target).model not in models:
-                models.append((<TargetLoad>target).model)
+            model = (<TargetLoad?>target).model
+            if model != last and model not in models:
+                models.append(last := model)
         for model in models:
             for prompt in self.prompts:
                 for hit in find_hits(model, prompt):

@@ -155,8 +155,9 @@ cdef class LayoutGroup:
         cdef size_t most = limit if all_full else prompt.length - rules.unserved  # to count as gain
         cdef uint64_t waiting = self.members
         cdef const Rule *rule
+        cdef uint64_t *served = prompt.served
         for step in range(steps):
-            prompt.served[step] = self.members
+            served[step] = waiting
         for i in range(rules.rule_count):
             rule = &rules.by_group[i]
             blocks = (steps * rules.step + rule.size - 1) // rule.size + rule.spare + rule.parts - 1
@@ -264,15 +265,17 @@ cdef void _keep_served(
 ) noexcept nogil:
     """Keep at each step the pods for which this group can serve that length."""
     cdef size_t per_step = step_size // rule.size, spare = rule.spare, step, blocks
+    cdef uint64_t *served = prompt.served
+    cdef const uint64_t *cached = prompt.cached
     if step_size % rule.size == 0:
         for step in range(steps):
-            prompt.served[step] &= prompt.cached[(step + 1) * per_step - 1 + spare]
+            served[step] &= cached[(step + 1) * per_step - 1 + spare]
         return
     for step in range(steps):  # it may end inside a chunk
         blocks = ((step + 1) * step_size + rule.size - 1) // rule.size
-        prompt.served[step] &= prompt.cached[blocks - 1]
+        served[step] &= cached[blocks - 1]
         if blocks > 1 and blocks * rule.size - (step + 1) * step_size > rule.slack:
-            prompt.served[step] &= prompt.cached[blocks - 2]
+            served[step] &= cached[blocks - 2]
 
 
 cdef uint64_t _gain_a_chunk(
@@ -287,6 +290,14 @@ cdef uint64_t _gain_a_chunk(
     return found
 
 
+cdef uint64_t _in_any(const uint64_t *words, size_t count) noexcept nogil:
+    cdef uint64_t found = 0
+    cdef size_t i
+    for i in range(count):
+        found |= words[i]
+    return found
+
+
 cdef void _take_longest(
     const Prompt *prompt, const MediumRules *rules, size_t steps, uint64_t waiting, size_t most,
     uint32_t *hits, uint32_t *gains,
@@ -294,6 +305,7 @@ cdef void _take_longest(
     cdef uint64_t found
     cdef size_t length, counted
     cdef int bit
+    waiting &= _in_any(prompt.served, steps)  # or a pod with no hit would be sought at every step
     while steps and waiting:
         found = prompt.served[steps - 1] & waiting
         waiting &= ~found

@@ -31,9 +31,10 @@ class SentPrompt(msgspec.Struct, eq=False, gc=False):
 
     prompt: Prompt
     clock: int  # the `IndexWriter`'s, at that time
-    searches: dict[int, PromptSearch] = {}  # by block size
+    searches: dict[int, PromptSearch] | None = None  # by block size; most prompts need none
 
     def search(self, block_size: int) -> PromptSearch:
+        self.searches = self.searches or {}
         if block_size not in self.searches:
             self.searches[block_size] = PromptSearch(self.prompt.tokens, block_size)
         return self.searches[block_size]

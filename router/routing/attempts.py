@@ -4,6 +4,7 @@ A failure counts against a pod once another pod has served the same request. So 
 fails everywhere, or a key that is wrong everywhere, ejects nothing.
 """
 
+import math
 import random
 import time
 
@@ -32,7 +33,7 @@ class Attempts:
         self.prefilled_on: Engine | None = None
         self.waiting: tuple[Queue, QueuedRequest] | None = None  # from `submit` until a route
         self.was_routed = False
-        self._moved_at = float("-inf")
+        self._moved_at = -math.inf
 
     def engines(self) -> list[Engine]:
         """The engines that may get the next attempt."""

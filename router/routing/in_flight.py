@@ -15,6 +15,7 @@ from ..scheduling.costs import Candidate
 from ..scheduling.scheduler import QueuedRequest
 from ..telemetry.telemetry import warn
 from .attempts import Attempts
+from .claims import used_by
 from .messages import Abort, Outcome
 from .queue import Queue
 
@@ -84,7 +85,15 @@ class InFlight:
         self.engine.failure_stats.failed()
         self.attempts.blame(self.engine, failure, is_proven=False)
 
-    def close(self, outcome: Outcome) -> int | None:
+    def end(self, outcome: Outcome) -> None:
+        try:
+            hit = self._report(outcome)
+            if self.queued.claim:
+                self.queue.settle(self.queued, used_by(outcome, hit))
+        finally:
+            self.queue.finish(self.queued)
+
+    def _report(self, outcome: Outcome) -> int | None:
         """Return the engine's hit, if it is known."""
         request, usage, now = self.attempts.request, outcome.usage, time.monotonic()
         self.health.aborts.discard(self._abort_as_frozen)

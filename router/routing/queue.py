@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from ..net.errors import ApiError
 from ..scheduling import constants
+from ..scheduling.claim import Used
 from ..scheduling.scheduler import QueuedRequest, QueueFull, Scheduler
 
 
@@ -23,14 +24,15 @@ class Queue:
 
     def submit(self, request: QueuedRequest) -> bool:
         """Return whether it must wait for its turn. However this ends, `finish` must follow."""
+        if self.scheduler.admit(request, now := self._now()):
+            if self._gathering:  # only then can the queue be without a tick
+                self._wake([])
+            return False
         try:
-            released = self.scheduler.submit(request, self._now())
+            self._wake(self.scheduler.enqueue(request, now))
         except QueueFull:
             message = "every pod is busy, and the queue is full; see `max_held_requests`"
             raise ApiError(429, message, "queue_full") from None
-        if not self.scheduler.queue and not self._waiting:
-            return False
-        self._wake(released)
         if must_wait := request in self.scheduler.queue:
             self._waiting[request] = asyncio.Event()
         return must_wait
@@ -53,14 +55,16 @@ class Queue:
         if self.scheduler.queue:
             self._dispatch()
 
+    def settle(self, request: QueuedRequest, used: Used) -> None:
+        self.scheduler.shares.settle(request.claim, used, self._now())
+
     def finish(self, request: QueuedRequest) -> None:
-        scheduler = self.scheduler
-        if self._waiting:
-            self._waiting.pop(request, None)
         if self._unchecked.pop(request, None) is None and request in self._rechecks:
             self._rechecks.pop(request).cancel()
-        makes_way = scheduler.queue and (request.assigned or request in scheduler.queue)
-        scheduler.finish(request, self._now())
+        if self._waiting:
+            self._waiting.pop(request, None)
+        makes_way = (queue := self.scheduler.queue) and (request.assigned or request in queue)
+        self.scheduler.finish(request, self._now())
         if makes_way:
             self._dispatch()
 

@@ -18,7 +18,7 @@ from ..scheduling.scheduler import QueuedRequest, Scheduler
 from ..telemetry.counts import Counts
 from ..telemetry.decisions import Reason, reason_by_hits
 from .attempts import Attempts
-from .claims import add_claim, used_by
+from .claims import add_claim
 from .in_flight import InFlight
 from .messages import Abort, Outcome, Route, RouteRequest
 from .queue import Queue
@@ -129,7 +129,7 @@ class Router:
         self._in_flight[route.number].fail(failure)
 
     def release(self, route: Route, outcome: Outcome) -> None:
-        self._release(self._in_flight.pop(route.number), outcome)
+        self._in_flight.pop(route.number).end(outcome)
 
     def close(self, request: RouteRequest, *, was_answered: bool = True) -> None:
         if not (attempts := self._attempts.pop(request.number, None)):
@@ -137,7 +137,7 @@ class Router:
         if attempts.waiting:
             self._withdraw(attempts)
         if flight := self._in_flight.pop(request.number, None):  # whose route came too late
-            self._release(flight, Outcome())
+            flight.end(Outcome())
         if attempts.failed and was_answered:
             attempts.none_served()
 
@@ -184,34 +184,27 @@ class Router:
         request = attempts.request
         flight = InFlight(attempts, queue, queued, chosen, self._indexer, self.on_abort)
         self._in_flight[request.number], attempts.waiting = flight, None
-        if queued.prompts and not queued.streams:
-            queue.watch_prefill(queued)
         if request.stage == "decode":
             queue.first_token(queued)  # it has no prefill to do
-        route = _route(flight, chosen)
+        elif request.prompts and not (queued.streams or request.skips_cache):
+            queue.watch_prefill(queued)
+        seen, engine = None, flight.engine
         if self._counts and request.prompts and not attempts.was_routed:
-            step = cache.hit_step if (cache := flight.engine.cache) else 0
-            seen = self._counts.note_prompts(request.number, route.model, request.prompts, step)
-            route.seen_tokens, attempts.was_routed = seen, True
-        return route
+            step = cache.hit_step if (cache := engine.cache) else 0
+            seen = self._counts.note_prompts(request.number, engine.model, request.prompts, step)
+            attempts.was_routed = True
+        return _route(flight, chosen, seen)
 
     def _withdraw(self, attempts: Attempts) -> None:
         if attempts.waiting:
             (queue, queued), attempts.waiting = attempts.waiting, None
             queue.finish(queued)
 
-    def _release(self, flight: InFlight, outcome: Outcome) -> None:
-        try:
-            hit = flight.close(outcome)
-            if claim := flight.queued.claim:
-                flight.queue.scheduler.shares.settle(claim, used_by(outcome, hit), self._now())
-        finally:
-            flight.queue.finish(flight.queued)
-
     def _attempts_of(self, request: RouteRequest) -> Attempts:
-        if not (attempts := self._attempts.get(request.number)):
+        if attempts := self._attempts.get(request.number):
+            attempts.request = request  # which may be a changed copy
+        else:
             attempts = self._attempts[request.number] = Attempts(request, self._fleet)
-        attempts.request = request  # which may be a changed copy
         return attempts
 
     def _queue_for(self, model: str | None) -> Queue:
@@ -247,7 +240,7 @@ def _queued(request: RouteRequest, attempts: Attempts) -> QueuedRequest:
     return queued
 
 
-def _route(flight: InFlight, chosen: Candidate) -> Route:
+def _route(flight: InFlight, chosen: Candidate, seen_tokens: int | None) -> Route:
     engine, queued, attempts = flight.engine, flight.queued, flight.attempts
     request, address, cost = attempts.request, engine.pod.address, chosen.cost
     hit = available = chosen.hit_tokens
@@ -272,6 +265,7 @@ def _route(flight: InFlight, chosen: Candidate) -> Route:
         queued.queued_s,
         engine.followed.accuracy.omits_zero_hit(request.path),
         queued.pull_from(engine),
+        seen_tokens,
     )
 
 

@@ -55,7 +55,7 @@ def scores_of(
 ) -> Scores:
     """The best usable pod first, and then every other one that has a hit, by cost."""
     best, targets, hits, pods = costs.best(usable), costs.targets, lookup.hits, []
-    places = [place for place in costs.ranked(hits) if place != best]
+    places = [place for place in costs.ranked(only_hits=True) if place != best]
     for place in places if best is None else [best, *places]:
         target = targets[place]
         hit = hits.get(target.cache, NO_HIT)

@@ -15,7 +15,7 @@ class Affinity:
         self._last: OrderedDict[bytes, tuple[str, int]] = OrderedDict()
 
     def remember(self, conversation: bytes, target: Target) -> None:
-        self._last[conversation] = target.name, target.dp_rank
+        self._last[conversation] = target.key
         self._last.move_to_end(conversation)
         if len(self._last) > constants.MAX_CONVERSATIONS:
             self._last.popitem(last=False)
@@ -25,14 +25,14 @@ class Affinity:
         if (last := self._last.get(conversation)) is None:
             return None
         self._last.move_to_end(conversation)
-        return next((each for each in targets if (each.name, each.dp_rank) == last), None)
+        return next((each for each in targets if each.key == last), None)
 
 
 def hashed_target(conversation: bytes, targets: Sequence[Target]) -> Target:
     """Rendezvous hashing: every process agrees, and a lost pod moves only its own chats."""
 
     def draw(target: Target) -> bytes:
-        name = ascii((target.name, target.dp_rank)).encode()
+        name = ascii(target.key).encode()
         return hashlib.blake2b(conversation + name).digest()
 
     return max(targets, key=draw)

@@ -51,8 +51,10 @@ class Scheduler(Planner):
 
     def submit(self, request: QueuedRequest, now: float) -> list[QueuedRequest]:
         """Return the requests that are released, this one among them unless it is queued."""
-        if self.admit(request, now):
-            return [request]
+        return [request] if self.admit(request, now) else self.enqueue(request, now)
+
+    def enqueue(self, request: QueuedRequest, now: float) -> list[QueuedRequest]:
+        """Queue a request that `admit` has not released. Return those that are released now."""
         claim, is_long = request.claim, len(self.queue) > constants.LONG_QUEUE
         self.queue[request] = None
         released = self.dispatch(now) if len(self.queue) > 1 and not is_long else []

@@ -14,6 +14,7 @@ class Target(TargetLoad):
 
     def __init__(self, name: str, dp_rank: int, model: str, cache: object = None) -> None:
         super().__init__(name, dp_rank, model, cache, constants)
+        self.key = name, dp_rank  # which outlasts this object, if its pod goes and returns
         self.room = Room()
 
     def observe(self, load: Reading, good_until: float) -> None:

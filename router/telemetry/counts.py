@@ -30,16 +30,15 @@ class Counts:
 
     def add(self, decision: Decision, could_hit: bool) -> None:
         """Count a finished request. Hit rates take it if it `could_hit` and was served."""
-        status = decision.outcome()
+        status, log = decision.outcome(), self.log
+        is_counted = could_hit and status is not None and 200 <= status < 300
         self.open.pop(decision.number, None)
-        self.log.decisions.append(decision)
-        self.metrics.count(decision, status)
-        if status and could_hit and 200 <= status < 300:
-            classes = self.log.add_served(decision, time.time())
-            if decision.model is not None:
-                self.metrics.count_tokens(decision.model, decision, classes)
+        log.decisions.append(decision)
+        self.metrics.count(decision, status, is_counted)
+        if is_counted:
+            log.add_served(decision, time.time())
         elif status and status >= 400:
-            self.log.add_error(status, time.time())
+            log.add_error(status, time.time())
         if self._counts_usage:
             self.metrics.usage.count(decision)
 

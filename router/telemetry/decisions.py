@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 import msgspec
 
+from ...cext.sums import Served, token_classes
 from ..scheduling.costs import Cost
-from .token_classes import TokenClasses, classify
+from .token_classes import TokenClasses
 
 KEPT_DECISIONS = 200
 MAX_POINTS = 300
@@ -69,11 +70,7 @@ class Decision(msgspec.Struct):
 
     def token_classes(self) -> TokenClasses | None:
         """Return why each token hit or missed, or None if the prompt's tokens are unknown."""
-        if self.seen_tokens is None:
-            return None
-        hit = self.predicted_tokens if self.delivered_tokens is None else self.delivered_tokens
-        elsewhere = self.available_tokens if self.available_on else 0
-        return classify(self.prompt_tokens, hit, elsewhere, self.seen_tokens)
+        return None if self.seen_tokens is None else TokenClasses(*token_classes(self))
 
     def describe(self) -> dict[str, Any]:
         fields, classes = msgspec.structs.asdict(self), self.token_classes()
@@ -93,34 +90,22 @@ def reason_by_hits(hit_tokens: int, available_tokens: int, cost: Cost | None = N
 class Point(msgspec.Struct):
     """Sums over one step of time. docs/api.md has the fields."""
 
-    requests: int = 0
+    served: Served = msgspec.field(default_factory=Served)
     failed_requests: int = 0
     rejected_requests: int = 0
-    prompt_tokens: int = 0
-    available_tokens: int = 0
-    predicted_tokens: int = 0
-    reported_tokens: int = 0  # of the prompts whose hit the engine reported
-    delivered_tokens: int = 0
-    classified_requests: int = 0
-    unreported_requests: int = 0  # of those
-    hypothetical_requests: int = 0
-    hit_tokens: int = 0
-    first_sight_tokens: int = 0
-    elsewhere_tokens: int = 0
-    evicted_tokens: int = 0
-    unclassified_reported_tokens: int = 0
-    unclassified_delivered_tokens: int = 0
-    timed_requests: int = 0
-    ttft_sum_s: float = 0.0
-    ttft_max_s: float = 0.0
     blocks: int | None = None  # in the index, at the step's start; only of a log
 
     def __add__(self, later: "Point") -> "Point":
-        pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(later), strict=True)
-        both = Point(*[first + second for first, second in list(pairs)[:-2]])
-        both.ttft_max_s = max(self.ttft_max_s, later.ttft_max_s)
-        both.blocks = later.blocks if self.blocks is None else self.blocks
-        return both
+        return Point(
+            self.served + later.served,
+            self.failed_requests + later.failed_requests,
+            self.rejected_requests + later.rejected_requests,
+            later.blocks if self.blocks is None else self.blocks,
+        )
+
+    def describe(self) -> dict[str, Any]:
+        fields = msgspec.structs.asdict(self)
+        return {**fields.pop("served").as_dict(), **fields}
 
 
 class DecisionLog:
@@ -134,38 +119,14 @@ class DecisionLog:
         self.open: dict[int, Decision] = {}  # by number; they are not yet among those
         self._step_s = step_s
         self._keeps_all = keeps_all
-        self._points: dict[int, Point] = {}
+        self._points: dict[float, Point] = {}
 
     def find(self, number: int) -> Decision | None:
         finished = (each for each in self.decisions if each.number == number)
         return self.open.get(number) or next(finished, None)
 
-    def add_served(self, decision: Decision, t: float) -> TokenClasses | None:
-        """Add a served request to the sums, and return its token classes."""
-        point = self.point_at(t)
-        point.requests += 1
-        point.prompt_tokens += decision.prompt_tokens
-        point.available_tokens += decision.available_tokens
-        point.predicted_tokens += decision.predicted_tokens
-        if decision.delivered_tokens is not None:
-            point.reported_tokens += decision.prompt_tokens
-            point.delivered_tokens += decision.delivered_tokens
-        if classes := decision.token_classes():
-            point.classified_requests += 1
-            point.unreported_requests += decision.delivered_tokens is None
-            point.hypothetical_requests += decision.hypothetical
-            point.hit_tokens += classes.hit
-            point.first_sight_tokens += classes.first_sight
-            point.elsewhere_tokens += classes.elsewhere
-            point.evicted_tokens += classes.evicted
-        elif decision.delivered_tokens is not None:
-            point.unclassified_reported_tokens += decision.prompt_tokens
-            point.unclassified_delivered_tokens += decision.delivered_tokens
-        if decision.ttft_s is not None:
-            point.timed_requests += 1
-            point.ttft_sum_s += decision.ttft_s
-            point.ttft_max_s = max(point.ttft_max_s, decision.ttft_s)
-        return classes
+    def add_served(self, decision: Decision, t: float) -> None:
+        (self._points.get(t // self._step_s) or self.point_at(t)).served.add(decision)
 
     def add_error(self, status: int, t: float) -> None:
         """Count a request as failed, or as rejected if its client is at fault."""
@@ -188,7 +149,7 @@ class DecisionLog:
         """The reply to GET /kv/v1/history. Steps in which nothing happened are left out."""
         since = -float("inf") if self._keeps_all else now / self._step_s - MAX_POINTS
         points = [
-            {"t": step * self._step_s, **msgspec.structs.asdict(self._points[step])}
+            {"t": step * self._step_s, **self._points[step].describe()}
             for step in sorted(self._points)
             if step >= since
         ]

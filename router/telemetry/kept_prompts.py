@@ -1,6 +1,6 @@
 """The prompts of the newest requests, so that the dashboard can look their blocks up."""
 
-from collections import OrderedDict
+from collections import deque
 
 from ...indexer import Prompt
 from .decisions import KEPT_DECISIONS
@@ -11,20 +11,20 @@ MAX_SIZE = 1 << 20  # tokens and characters; they take 4 MB as arrays, and 38 MB
 
 class KeptPrompts:
     def __init__(self) -> None:
-        self._kept: OrderedDict[int, tuple[Prompt, int]] = OrderedDict()  # each with its size
+        self._kept: deque[tuple[int, Prompt, int]] = deque()  # with its number and its size
         self._size = 0
 
     def add(self, number: int, prompt: Prompt) -> None:
         """Keep the prompt of the request with that number, and forget the oldest to make room."""
-        size = len(prompt.tokens) + len(prompt.cache_salt or "")
-        for name, _ in prompt.mm:
-            size += 1 + len(name)
+        size, kept = len(prompt.tokens), self._kept
+        if prompt.cache_salt or prompt.mm:
+            size += len(prompt.cache_salt or "") + sum(1 + len(name) for name, _ in prompt.mm)
         if size > MAX_SIZE:
             return
-        self._kept[number] = prompt, size
+        kept.append((number, prompt, size))
         self._size += size
-        while self._size > MAX_SIZE or len(self._kept) > MAX_PROMPTS:
-            self._size -= self._kept.popitem(last=False)[1][1]
+        while self._size > MAX_SIZE or len(kept) > MAX_PROMPTS:
+            self._size -= kept.popleft()[2]
 
     def get(self, number: int) -> Prompt | None:
-        return self._kept[number][0] if number in self._kept else None
+        return next((prompt for each, prompt, _ in self._kept if each == number), None)

@@ -17,18 +17,10 @@ class TokenClasses(NamedTuple):
     evicted: int = 0
 
 
-def classify(prompt_tokens: int, hit: int, on_another_pod: int, seen: int) -> TokenClasses:
-    """Divide a prompt by the lengths of three prefixes. Whatever a pod had was seen before."""
-    cached = on_another_pod if on_another_pod > hit else hit  # `max` would take twice as long
-    seen = seen if seen > cached else cached
-    if seen > prompt_tokens:  # the engine's prompt was not ours
-        hit, cached, seen = min(hit, prompt_tokens), min(cached, prompt_tokens), prompt_tokens
-    return TokenClasses(hit, prompt_tokens - seen, cached - hit, seen - cached)
-
-
 def usable_tokens(seen: int, prompt_tokens: int, hit_step: int) -> int:
     """Return how much of that prefix a hit can cover: whole blocks, and never the last token."""
-    return max(0, min(seen, prompt_tokens - 1)) // hit_step * hit_step
+    usable = seen if seen < prompt_tokens else max(0, prompt_tokens - 1)
+    return usable - usable % hit_step
 
 
 class SeenPrompts:
