@@ -77,7 +77,8 @@ class Connection(ReplyReader, asyncio.Protocol):
         if self.transport.is_closing():
             self.fail("the connection was closed")
         elif len(body) <= MAX_COPIED:
-            self.transport.write(message(start, headers, body))
+            # After the other requests that are ready, which then find the CPU's caches warm.
+            self._loop.call_soon(self._write, message(start, headers, body))
         else:
             self.transport.writelines((message(start, headers, b""), body))
 
@@ -111,6 +112,10 @@ class Connection(ReplyReader, asyncio.Protocol):
         if self.status and not (error or self.error) and framing.isdisjoint(dict(self.headers)):
             self.is_whole = True
         self.fail("the connection was " + ("reset" if error else "closed"))
+
+    def _write(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(data)
 
     def _set_timer(self) -> None:
         if self._timer:

@@ -53,7 +53,7 @@ _INTERNALS = {
     ),
     "uvicorn.protocols.http.httptools_impl:HttpToolsProtocol": (
         "access_log access_logger app client cycle flow logger loop pause_writing scheme "
-        "send_400_response server server_state transport"
+        "send_400_response server server_state shutdown transport"
     ),
     "uvicorn.protocols.http.httptools_impl:RequestResponseCycle": (
         "access_log body chunked_encoding default_headers disconnected flow keep_alive "
@@ -216,6 +216,7 @@ class ClientConnection(HttpToolsProtocol):
         self._reader = RequestReader(common, self._on_request, self._on_more)
         self._pipelined: deque[RequestResponseCycle] = deque()
         self._is_held = False  # `cycle` has not been started, since its small body is on its way
+        self._unsent = b""  # a whole reply
         self._is_idle = False  # nothing has come since the last reply
         self._next: asyncio.Future[RequestResponseCycle | None] | None = None  # a task awaits it
         self._awaited: object = None  # what the client has yet to send, as of the last check
@@ -236,8 +237,22 @@ class ClientConnection(HttpToolsProtocol):
         super().pause_writing()
         self._block_writer()
 
+    def shutdown(self) -> None:
+        self._flush()
+        super().shutdown()
+
+    def write_soon(self, reply: bytes) -> None:
+        """Write it after the other requests that are ready, which then find the caches warm."""
+        if len(self.server_state.connections) > 1:
+            self._unsent += reply
+            self.loop.call_soon(self._flush)
+        else:
+            self.transport.write(reply)
+
     def data_received(self, data: bytes) -> None:
         self._is_idle = False
+        if self._unsent:  # or a refusal of this data could overtake it
+            self._flush()
         try:
             self._reader.feed(data)
         except BadRequest as error:
@@ -352,6 +367,11 @@ class ClientConnection(HttpToolsProtocol):
             self._next = self.loop.create_future()
             cycle = await self._next
 
+    def _flush(self) -> None:
+        reply, self._unsent = self._unsent, b""
+        if reply and not self.transport.is_closing():
+            self.transport.write(reply)
+
     def _block_writer(self) -> None:
         if self.writer:
             self.writer.is_blocked, self.writer = True, None
@@ -405,7 +425,7 @@ def send_in_one_write(
 
     Unless it `is_chunked`, the headers have the length of the whole body.
     """
-    cycle = _writable_cycle(send)
+    cycle: Any = _writable_cycle(send)
     if not (cycle and cycle.keep_alive and (is_whole or is_chunked)):
         return False
     if cycle.response_started or cycle.scope["method"] == "HEAD":
@@ -414,7 +434,9 @@ def send_in_one_write(
     if is_chunked:
         headers.append((b"transfer-encoding", b"chunked"))
         body = (body and framed(body)) + (framed(b"") if is_whole else b"")
-    cycle.transport.write(message(b"HTTP/1.1 200 OK", headers, body))
+    connection = cycle.scope.get(_CONNECTION)
+    write = connection.write_soon if connection and is_whole else cycle.transport.write
+    write(message(b"HTTP/1.1 200 OK", headers, body))
     cycle.response_started, cycle.chunked_encoding = True, is_chunked
     cycle.waiting_for_100_continue = False
     if is_whole:

@@ -7,6 +7,7 @@ import shutil
 import socket
 import ssl
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,7 @@ from tests.proxying import (
 from tests.servers import Client, gateway_process, wait_until
 
 ROOT = Path(__file__).parents[3]
+SCORE_HEAD = b"POST /kv/v1/score HTTP/1.1\r\nhost: localhost\r\ncontent-length: 14\r\n\r\n"
 
 
 @pytest.fixture
@@ -109,9 +111,8 @@ def test_a_small_body_that_follows_its_head_is_not_waited_for_by_a_task(
     start_gateway, a, asgi_calls, monkeypatch
 ):
     monkeypatch.setattr(uvicorn_adapter.ClientConnection, "check_deadline", lambda *_: None)
-    head = b"POST /kv/v1/score HTTP/1.1\r\nhost: localhost\r\ncontent-length: 14\r\n\r\n"
     with connect(start_gateway(a.config)) as client:
-        for piece in head, b'{"tokens"', b":[1]}":
+        for piece in SCORE_HEAD, b'{"tokens"', b":[1]}":
             time.sleep(0.02)
             client.sendall(piece)
         assert client.recv(4096).startswith(b"HTTP/1.1 200")
@@ -133,6 +134,24 @@ def test_an_idle_connection_outlasts_the_limit_on_stalls_and_is_then_closed(
         client.sendall(b"GET /health HTTP/1.1\r\n\r\n")
         assert client.makefile("rb").read().startswith(b"HTTP/1.1 200")
     assert time.monotonic() - started >= 2.5
+
+
+@pytest.mark.parametrize("event", ["shutdown", "bad request"])
+def test_a_reply_that_waits_for_its_write_is_not_lost(start_gateway, a, monkeypatch, event):
+    write_soon = uvicorn_adapter.ClientConnection.write_soon
+
+    def interrupted(connection, reply):
+        then = (
+            connection.shutdown if event == "shutdown" else partial(connection.data_received, b"\0")
+        )
+        connection.loop.call_soon(then)
+        write_soon(connection, reply)
+
+    gateway = start_gateway(a.config)
+    with connect(gateway), connect(gateway) as client:
+        monkeypatch.setattr(uvicorn_adapter.ClientConnection, "write_soon", interrupted)
+        client.sendall(SCORE_HEAD + b'{"tokens":[1]}')
+        assert client.makefile("rb").read().startswith(b"HTTP/1.1 200")
 
 
 def test_a_connections_requests_share_a_task_but_no_context_variable(enter, stack):
