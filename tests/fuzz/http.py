@@ -94,11 +94,12 @@ def request(data):
     except (ValueError, RecursionError):
         expected = None
     try:
-        raw, fields = _run(read_body(_carrying(data), len(data), "prompt"))
+        body = _run(read_body(_carrying(data), len(data), "prompt"))
     except ApiError as error:
         refusal = str(error)
         assert not isinstance(expected, dict) or "too deeply" in refusal
         return
+    raw, fields = body.raw, body.fields
     assert raw == data or has_blocked(expected)
     for members in (expected, expected.get(EXTRAS)):
         for name in BLOCKED_FIELDS if isinstance(members, dict) else ():
