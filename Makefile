@@ -9,7 +9,7 @@ export VLLM_HOST_IP := 127.0.0.1
 # Or each of the tests' hundreds of processes would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build proto demo lint test test-dashboard test-engine test-tier test-cluster test-install
+.PHONY: build proto demo lint test test-workers test-dashboard test-engine test-tier test-cluster test-install
 .PHONY: test-sanitized fuzz fuzz-api soak limits bench bench-live bench-tier bench-cluster bench-routing
 .PHONY: bench-fairness bench-disk bench-pulls wheel clean
 
@@ -59,6 +59,13 @@ WORKERS := -n 4 --dist worksteal
 
 test: lint
 	$(BIN)/pytest $(WORKERS) $(ARGS)
+
+# The tests that talk to a gateway, once more with two workers in each.
+BLACK_BOX := tests/field tests/cli tests/router/api tests/router/app tests/router/auth tests/router/fleet \
+	tests/router/net tests/router/proxy tests/router/routing tests/router/telemetry tests/router/tenants
+
+test-workers: build
+	TEST_WORKERS=2 $(BIN)/pytest $(WORKERS) $(BLACK_BOX) $(ARGS)
 
 test-dashboard: build
 	$(BIN)/pytest tests/dashboard -o addopts= $(ARGS)

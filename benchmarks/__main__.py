@@ -22,6 +22,7 @@ PARTS = (
     "tier",
     "service",
     "gateway",
+    "workers",
     "burst",
     "growth",
     "idle",

@@ -43,9 +43,9 @@ class Load(NamedTuple):
 
 
 LOADS = (
-    Load("2 KB chat request", SMALL, 3000, 16, must=1.0, aim=0.5),
-    Load("32 KB chat request", LARGE, 800, 16, must=1.5, aim=1.0),
-    Load("streamed chunk", SMALL, 32, 8, chunks=200, must=1.0, aim=0.7),
+    Load("2 KB chat request", SMALL, 3000, 16, must=1.0, aim=0.7),
+    Load("32 KB chat request", LARGE, 800, 16, must=1.2, aim=0.8),
+    Load("streamed chunk", SMALL, 32, 8, chunks=200, must=0.9, aim=0.7),
 )
 
 
@@ -53,6 +53,7 @@ class Router(NamedTuple):
     name: str
     pid: int
     port: int
+    workers: Sequence[int] = ()  # their process ids
 
     def check(self, chat: Chat, reply: Reply) -> None:
         if (reply.status, reply.body) != (200, b"".join(chat.reply)):
@@ -106,7 +107,8 @@ class Bench(contextlib.ExitStack):
             return is_fed and _get(port, "/ready").is_success
 
         pid = self.enter_context(running([*KVFOLD, "serve", "--config", settings], is_up))
-        return Router("kvfold", pid, port)
+        workers = _get(port, "/kv/v1/status").json()["workers"]["pids"] if "workers" in more else ()
+        return Router("kvfold", pid, port, workers)
 
     def peer(self, name: str, urls: Sequence[str]) -> Router:
         port, metrics_port = free_ports(2)
@@ -124,14 +126,21 @@ class Bench(contextlib.ExitStack):
         return Router(name, pid, port)
 
     def costs(self, routers: dict[str, Router], load: Load, rounds: int) -> dict[str, list[float]]:
+        spent = self.costs_by_process(routers, load, rounds)
+        return {name: list(map(sum, each)) for name, each in spent.items()}
+
+    def costs_by_process(
+        self, routers: dict[str, Router], load: Load, rounds: int
+    ) -> dict[str, list[list[float]]]:
         """CPU microseconds, after a round to warm up. All get the same chats, each once."""
         sets = [self.chats.make(load.size, load.requests, load.chunks) for _ in range(rounds + 1)]
 
-        def cost(router: Router, left: Iterator[list[Chat]]) -> float:
-            before = cpu_seconds(router.pid)
+        def cost(router: Router, left: Iterator[list[Chat]]) -> list[float]:
+            before = {pid: cpu_seconds(pid) for pid in (router.pid, *router.workers)}
             self.portal.call(send_all, router.port, next(left), load.connections, router.check)
             time.sleep(0.05)  # for what it does after the last reply
-            return (cpu_seconds(router.pid) - before) * 1e6 / load.requests / (load.chunks or 1)
+            count = load.requests * (load.chunks or 1)
+            return [(cpu_seconds(pid) - then) * 1e6 / count for pid, then in before.items()]
 
         runs = {name: partial(cost, router, iter(sets)) for name, router in routers.items()}
         interleaved(1, runs)

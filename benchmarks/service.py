@@ -232,7 +232,7 @@ def rows(rounds: int) -> Iterator[Row]:
     )
     for form, rates in {"64 blocks": ingest, "one block": by_blocks}.items():
         label = f"Dynamo: million blocks a CPU-second over ZMQ, {form} a removal"
-        yield Row(label, *rates, must=2, aim=4, more_is_better=True)
+        yield Row(label, *rates, must=3, aim=4, more_is_better=True)
     yield Row("Dynamo: CPU us a score over HTTP, one pod has it", *own, must=0.5, aim=0.25)
     yield Row("Dynamo: CPU us a score over HTTP, all 64 have it", *shared, must=0.5, aim=0.25)
     yield Row("Dynamo: bytes a resident block, after churn", *memory, must=0.8, aim=0.6)

@@ -31,7 +31,7 @@ from tests.ports import free_ports
 from tests.servers import Client, gateway_process, wait_until
 
 from .measure import key_kept_in, resident_bytes
-from .soak_clients import BOUND_BYTES, STALLS, STATED_BYTES, TIMEOUT_S, Lost, Stall, is_dropped
+from .soak_clients import BOUND_BYTES, STALLS, STATED_BYTES, TIMEOUT_S, Lost, Stall, is_dropped, open_files
 from .soak_pods import AILMENTS, Ailment, Pod
 
 FULL_MINUTES = 20
@@ -59,7 +59,8 @@ class Sample(NamedTuple):
 
 
 class Soak:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, workers: int) -> None:
+        self.workers = workers  # each has room for the largest body, which is `BOUND_BYTES`
         self.tokenizer, self.ports = write_tokenizer(folder), free_ports(len(LAYOUTS))
         self.pods: dict[str, Pod] = {}
         self.counts: Counter[str] = Counter()
@@ -127,10 +128,10 @@ class Soak:
     def is_on(self) -> bool:
         return time.monotonic() < self.until or bool(self.recovering)
 
-    async def stall_clients(self, port: int, pid: int) -> None:
+    async def stall_clients(self, port: int, pids: list[int]) -> None:
         async def stall_one(stall: Stall) -> None:
             try:
-                if await is_dropped(stall, port, pid):
+                if await is_dropped(stall, port, pids):
                     self.counts[DROPPED.format(stall.label)] += 1
                 else:
                     self.fault(f"a client that {stall.label} was held for {stall.deadline_s} s")
@@ -140,7 +141,8 @@ class Soak:
         while time.monotonic() + CALM_S[1] < self.until:
             await asyncio.sleep(random.uniform(*CALM_S))
             self.is_calm = False
-            await asyncio.gather(*(stall_one(each) for each in STALLS for _ in range(each.clients)))
+            crowd = [each for each in STALLS for _ in range(each.clients * self.workers)]
+            await asyncio.gather(*map(stall_one, crowd))
             await asyncio.sleep(1)  # for the gateway to see the last of them leave
             self.is_calm = True
 
@@ -185,17 +187,17 @@ class Soak:
             what = "a large request" if is_large else "a request"
             self.fault(f"{what} was lost ({manner}, pod {pod}): {fault[:200]}")
 
-    async def measure(self, http: aiohttp.ClientSession, pid: int) -> None:
+    async def measure(self, http: aiohttp.ClientSession, pids: list[int]) -> None:
         while (now := await asyncio.sleep(SAMPLE_S, time.monotonic())) < self.until:
-            files = len(await asyncio.to_thread(os.listdir, f"/proc/{pid}/fd"))
-            values = {"MB": round(resident_bytes(pid) / 1e6), "descriptors": files}
+            files = len(await asyncio.to_thread(open_files, pids))
+            values = {"MB": round(sum(map(resident_bytes, pids)) / 1e6), "descriptors": files}
             quarter = int(4 * (now - self.began) / (self.until - self.began))
             self.samples.append(Sample(quarter, self.is_calm, values))
             async with http.get("/metrics") as reply:
                 buffered = _buffered_bytes(await reply.text()) or 0
             self.counts[FILLED] += buffered > BOUND_BYTES - STATED_BYTES
-            if buffered > BOUND_BYTES:
-                self.fault(f"{buffered} bytes are buffered, and the bound is {BOUND_BYTES}")
+            if buffered > (bound := self.workers * BOUND_BYTES):
+                self.fault(f"{buffered} bytes are buffered, and the bound is {bound}")
 
     def check_growth(self) -> None:
         """What stalled clients take must not hide a leak, and the allocator keeps their memory."""
@@ -216,15 +218,15 @@ class Soak:
             if peaks[3] - peaks[1] > GROWTH * (own_mb if what == "MB" else peaks[1]):
                 self.faults.append(f"{what}{when} did not level off")
 
-    async def run(self, gateway: Client, pid: int, seconds: float) -> None:
+    async def run(self, gateway: Client, pids: list[int], seconds: float) -> None:
         self.began = time.monotonic()
         self.until = self.began + seconds
         async with aiohttp.ClientSession(gateway.url) as http:
             await asyncio.gather(
                 self.trouble_pods(),
                 self.watch_recoveries(),
-                self.stall_clients(gateway.base_url.port, pid),
-                self.measure(http, pid),
+                self.stall_clients(gateway.base_url.port, pids),
+                self.measure(http, pids),
                 *(self.chat(http) for _ in range(CLIENTS)),
             )
         await asyncio.sleep(1)
@@ -261,19 +263,20 @@ def _buffered_bytes(metrics: str) -> int | None:
     return int(float(found[1])) if found else None
 
 
-async def soak(folder: Path, seconds: float) -> list[str]:
-    test, stderr, log = Soak(folder), folder / "stderr", folder / "log.zst"
+async def soak(folder: Path, seconds: float, workers: int) -> list[str]:
+    test, stderr, log = Soak(folder, workers), folder / "stderr", folder / "log.zst"
     for number in range(len(LAYOUTS)):
         await test.start_pod(number)
     (folder / "config").write_text("{record_max_bytes: 5MB, record_keep: 2}")
-    flags = [f"--pod={name}" for name in test.pods]
+    flags = [f"--workers={workers}", *(f"--pod={name}" for name in test.pods)]
     flags += ["--config", folder / "config", "--record", log, "--state-dir", folder / "state"]
     os.environ["KVFOLD_CLIENT_TIMEOUT_S"] = str(TIMEOUT_S)
     os.environ["KVFOLD_MAX_BUFFERED_BYTES"] = str(BOUND_BYTES)
     with key_kept_in(folder), contextlib.ExitStack() as stack:
         serving = gateway_process(stderr, *flags)
         gateway, process = await asyncio.to_thread(stack.enter_context, serving)
-        await test.run(gateway, process.pid, seconds)
+        status = (await asyncio.to_thread(gateway.get, "/kv/v1/status")).json()
+        await test.run(gateway, [process.pid, *status.get("workers", {}).get("pids", [])], seconds)
         held = await asyncio.to_thread(test.compare, gateway)
         process.terminate()
         await asyncio.to_thread(wait_until, lambda: process.poll() is not None, 60)
@@ -295,11 +298,12 @@ def main() -> None:
     parser = argparse.ArgumentParser("benchmarks.soak", description=__doc__)
     parser.add_argument("--minutes", type=float, default=FULL_MINUTES)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--workers", type=int, default=1)
     options = parser.parse_args()
     random.seed(options.seed)
     logging.getLogger("aiohttp.server").disabled = True  # the pods', which complain when killed
     with TemporaryDirectory() as folder:
-        faults = uvloop.run(soak(Path(folder), 60 * options.minutes))
+        faults = uvloop.run(soak(Path(folder), 60 * options.minutes, options.workers))
     kinds: dict[str, list[str]] = {}
     for fault in faults:
         kinds.setdefault(re.sub(r"\d+", "", fault.partition("(")[0])[:100], []).append(fault)

@@ -74,8 +74,8 @@ STALLS = (
 )
 
 
-async def is_dropped(stall: Stall, port: int, pid: int) -> bool:
-    """Whether the gateway with that port and process lets go of such a client in time."""
+async def is_dropped(stall: Stall, port: int, pids: list[int]) -> bool:
+    """Whether the gateway with that port and those processes lets go of such a client in time."""
     with socket.socket() as client:
         client.setblocking(False)
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
@@ -90,7 +90,7 @@ async def is_dropped(stall: Stall, port: int, pid: int) -> bool:
         await asyncio.sleep(stall.deadline_s)
         during.cancel()
         await asyncio.gather(during, return_exceptions=True)
-        if end not in await asyncio.to_thread(_open_files, pid):
+        if end not in await asyncio.to_thread(open_files, pids):
             return True
         with contextlib.suppress(OSError):  # one that was refused has only an idle connection
             return stall is UPLOAD and client.recv(12) == b"HTTP/1.1 503"
@@ -109,9 +109,9 @@ def _end_of(port: int, client_port: int) -> str:
     raise Lost("its connection was not accepted")
 
 
-def _open_files(pid: int) -> set[str]:
-    files = set()
-    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+def open_files(pids: list[int]) -> list[str]:
+    files = []
+    for descriptor in (each for pid in pids for each in Path(f"/proc/{pid}/fd").iterdir()):
         with contextlib.suppress(FileNotFoundError):
-            files.add(str(descriptor.readlink()))
+            files.append(str(descriptor.readlink()))
     return files

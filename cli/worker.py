@@ -13,11 +13,10 @@ from .process import BAD_INPUT, RESTART_SIGNAL, collect_less_garbage
 
 
 async def start_worker(end: socket.socket, listener: socket.socket) -> asyncio.subprocess.Process:
-    """It has a session of its own, so that a terminal's signals reach only the main process."""
     sockets = end.fileno(), listener.fileno()
     command = sys.executable, "-P", "-m", __name__, *map(str, sockets)
     return await asyncio.create_subprocess_exec(
-        *command, stdin=asyncio.subprocess.DEVNULL, pass_fds=sockets, start_new_session=True
+        *command, stdin=asyncio.subprocess.DEVNULL, pass_fds=sockets
     )
 
 
@@ -36,7 +35,7 @@ async def _work(end: socket.socket, listener: socket.socket) -> None:
 
 
 def _main() -> None:
-    for number in (signal.SIGINT, signal.SIGHUP, RESTART_SIGNAL):  # as from pkill
+    for number in (signal.SIGINT, signal.SIGHUP, RESTART_SIGNAL):  # as from a terminal, or pkill
         signal.signal(number, signal.SIG_IGN)
     import uvloop
 

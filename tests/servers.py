@@ -16,7 +16,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 KVFOLD = [sys.executable, "-m", "kvfold.cli"]
-WORKERS = os.environ.get("KVFOLD_TEST_WORKERS") or "1"
+WORKERS = os.environ.get("TEST_WORKERS") or "1"
 SET_INTERFACE_FLAGS, UP = 0x8914, 1  # SIOCSIFFLAGS and IFF_UP, of netdevice(7)
 NO_AUTHORITIES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading them outlasts many a test
 

@@ -1,10 +1,11 @@
-"""Runs the tests' gateways with workers, if KVFOLD_TEST_WORKERS says how many.
+"""Runs the tests' gateways with workers, if TEST_WORKERS says how many.
 
 A gateway within a test's own process gets them as threads. They start at once and see the test's
 patches, and they have their own event loops and real links, as processes do.
 """
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import uvloop
 
@@ -20,7 +21,9 @@ class WorkerThread:
     pid = 0
 
     def __init__(self, end, listener):
-        self._ended = asyncio.ensure_future(asyncio.to_thread(self._run, end.dup(), listener.dup()))
+        thread = ThreadPoolExecutor(1)
+        self._ended = asyncio.wrap_future(thread.submit(self._run, end.dup(), listener.dup()))
+        thread.shutdown(wait=False)
 
     def _run(self, end, listener):
         with end, listener:
@@ -43,5 +46,7 @@ def app_for(settings, workers=WORKERS):
 
 
 def serving(settings, app=None, workers=WORKERS):
-    threads = (workers, start_thread) if workers > 1 else None
+    # Each worker has its own room for bodies, so a test that fills the room gets only one.
+    count = 1 if "max_buffered_bytes" in settings.model_fields_set else workers
+    threads = (count, start_thread) if workers > 1 else None
     return server.serving(settings, app or app_for(settings, workers), workers=threads)

@@ -601,10 +601,13 @@ def test_a_gateway_that_is_out_of_descriptors_blames_no_pod(tmp_path, stack, a, 
     assert complete(gateway).status_code == 200
     assert gateway.metric("pod_healthy") == 2  # and all that this imports is loaded
     limits = resource.prlimit(process.pid, resource.RLIMIT_NOFILE)
-    resource.prlimit(process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    pids = [process.pid, *gateway.get("/kv/v1/status").json().get("workers", {}).get("pids", [])]
+    for pid in pids:
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
     refused = wait_until(lambda: (r := complete(gateway)).status_code != 200 and r)
     assert (refusal(refused), "open files" in refused.text) == (503, True)
     time.sleep(3)  # for health checks to fail too
     assert [(pod["healthy"], pod["problem"]) for pod in gateway.pods()] == [(True, None)] * 2
-    resource.prlimit(process.pid, resource.RLIMIT_NOFILE, limits)
+    for pid in pids:
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
     assert complete(gateway).status_code == 200

@@ -110,13 +110,13 @@ def test_a_request_fits_exactly_when_retry_after_says():
 
 
 def test_the_queue_knows_how_many_replies_a_request_asks_for(start_gateway, a, monkeypatch):
-    choices, acquire = [], Router.acquire
+    choices, submit = [], Router.submit
 
     def noting(router, request):
         choices.append(request.choices)
-        return acquire(router, request)
+        return submit(router, request)
 
-    monkeypatch.setattr(Router, "acquire", noting)
+    monkeypatch.setattr(Router, "submit", noting)
     gateway = start_gateway(a.config, tenants=teams())
     for n in (None, 4, "4", -1, [4], 10**400):
         assert ask(gateway, A, n=n).status_code == 200

@@ -1,0 +1,60 @@
+"""A main process within the test's own, so that its constants and its calls can be reached."""
+
+import os
+import signal
+import sys
+import time
+
+import pytest
+
+from kvfold.cli.worker import start_worker
+from kvfold.config import ConfigError, Settings
+from kvfold.router.app import server, supervisor
+from kvfold.router.routing.router import Router
+from kvfold.router.workers.router import OUTPUT_S
+from tests import workers
+from tests.proxying import complete, events, routed
+from tests.servers import Client, wait_until
+
+
+def settings_for(pod):
+    return Settings(pods=[pod.config], port=0, admin_key="k")
+
+
+def test_the_main_process_hears_of_a_stream_by_the_clock_and_not_by_the_chunk(
+    stack, enter, a, monkeypatch
+):
+    heard = []
+    monkeypatch.setattr(Router, "note_output", lambda _, route, is_progress: heard.append(is_progress))
+    gateway = stack.enter_context(Client(enter(workers.serving(settings_for(a), workers=2)), "k"))
+    wait_until(lambda: gateway.get("/ready").is_success)
+    a.reply, began = events(*[b"data: 1\n\n", 0.001] * 500, b"data: [DONE]\n\n"), time.monotonic()
+    assert complete(gateway, stream=True).text.count("data:") == 501
+    gateway.decisions(1)
+    assert 2 <= sum(heard) <= len(heard) <= 3 + (time.monotonic() - began) / OUTPUT_S
+
+
+def test_a_worker_that_hangs_is_replaced(stack, enter, a, monkeypatch):
+    monkeypatch.setattr(supervisor, "CHECK_S", 0.05)
+    monkeypatch.setattr(supervisor, "MAX_STARTING", 2000)
+    monkeypatch.setattr(supervisor, "MAX_UNANSWERED", 20)
+    url = enter(server.serving(settings_for(a), workers=(1, start_worker)))
+    gateway = stack.enter_context(Client(url, "k", headers={"connection": "close"}))
+    (pid,) = gateway.get("/kv/v1/status").json()["workers"]["pids"]
+    os.kill(pid, signal.SIGSTOP)
+    status = gateway.get("/kv/v1/status", timeout=100).json()["workers"]  # it waits in the port
+    assert (status["replaced"], pid in status["pids"]) == (1, False)
+    assert routed(complete(gateway)) == ("a", 0)
+
+
+def test_a_worker_that_cannot_start_stops_the_gateway(enter, a, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "false")
+    with pytest.raises(ConfigError, match="a worker cannot start: it ended with exit status 1"):
+        enter(server.serving(settings_for(a), workers=(2, start_worker)))
+
+
+def test_a_worker_of_another_release_does_not_serve(enter, a, monkeypatch, capfd):
+    monkeypatch.setattr(supervisor, "_VERSION", "0.0.0")
+    with pytest.raises(ConfigError, match="exit status 2"):
+        enter(server.serving(settings_for(a), workers=(1, start_worker)))
+    assert "kvfold 0.0.0 runs, but another release is installed" in capfd.readouterr().err
