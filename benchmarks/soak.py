@@ -31,7 +31,16 @@ from tests.ports import free_ports
 from tests.servers import Client, gateway_process, wait_until
 
 from .measure import key_kept_in, resident_bytes
-from .soak_clients import BOUND_BYTES, STALLS, STATED_BYTES, TIMEOUT_S, Lost, Stall, is_dropped, open_files
+from .soak_clients import (
+    BOUND_BYTES,
+    STALLS,
+    STATED_BYTES,
+    TIMEOUT_S,
+    Lost,
+    Stall,
+    is_dropped,
+    open_files,
+)
 from .soak_pods import AILMENTS, Ailment, Pod
 
 FULL_MINUTES = 20

@@ -22,5 +22,7 @@ def rows(rounds: int) -> Iterator[Row]:
             smg, one, two = ([sum(each) for each in spent[name]] for name in routers)
             main, is_first = [each[0] for each in spent["two"]], load is LOADS[0]
             label = f"CPU per {load.label}, us: "
-            yield Row(label + "main process against SMG", main, smg, MAIN_MUST if is_first else None)
+            yield Row(
+                label + "main process against SMG", main, smg, MAIN_MUST if is_first else None
+            )
             yield Row(label + "with two workers against one", two, one, ALL_MUST)

@@ -42,7 +42,7 @@ MAX_HEAD_BYTES = 256 << 10  # uvicorn would gather a header of any length
 MIN_UPLOAD_RATE = 1000  # bytes a second, over each `client_timeout_s`
 AFTER_DRAIN_S = 5  # after the drain, for requests whose connections were cut to end
 TLS_LINGER_S = 2.0  # an idle client never answers the end of TLS, for which uvloop waits 30 s
-FIRST_REQUEST_S, NEXT_REQUEST_S = 1.0, 0.1  # for which a stop waits on an open connection
+LAST_REQUEST_S = 1.0  # for which a stop waits on a connection that is between requests
 KEEPALIVE_S = 75  # longer than clients and load balancers keep an idle connection
 _CONNECTION = "kvfold_connection"  # the key in a request's scope
 _INTERNALS = {
@@ -164,16 +164,18 @@ class _Server(PlainServer):
         """Stop accepting, and let requests arrive that are on their way. uvicorn would cut them."""
         for server in self.servers:
             server.close()
-        state, give_up_at = self.server_state, time.monotonic() + FIRST_REQUEST_S
+        state, give_up_at = self.server_state, time.monotonic() + LAST_REQUEST_S
         state.default_headers = [*state.default_headers, (b"connection", b"close")]
-        for connection in state.connections:
-            if isinstance(connection, ClientConnection) and connection.cycle:
-                connection.cycle.default_headers = state.default_headers
         await asyncio.sleep(0)  # for those that have just been accepted
-        while state.connections and time.monotonic() < give_up_at:
-            await asyncio.sleep(NEXT_REQUEST_S)
-            if all(getattr(connection, "cycle", True) for connection in state.connections):
+        while time.monotonic() < give_up_at:
+            cycles = [
+                each.cycle for each in state.connections if isinstance(each, ClientConnection)
+            ]
+            for cycle in filter(None, cycles):
+                cycle.default_headers = state.default_headers
+            if all(cycle and not cycle.response_complete for cycle in cycles):
                 return
+            await asyncio.sleep(LAST_REQUEST_S / 50)
 
     async def _reap_closed_tls(self) -> None:
         while self.config.ssl:

@@ -172,7 +172,8 @@ class Proxy:
         if failure.kind in ("error", "aborted") and routing.stage == "decode":
             failure = Failure("handover", f"after a prefill elsewhere, {failure.cause}")
         can_resend = not request.is_body_dropped and routing.stage != "prefill"
-        if (pause_s := await self._router.retry(route, failure, can_resend=can_resend)) is None:
+        pause_s = await self._router.retry(route, failure, can_resend=can_resend)
+        if pause_s is None or request.is_body_dropped:  # as it may be while a worker waits here
             return None
         if failure.kind == "key":
             request.key_refused_by.append(route.pod)

@@ -30,6 +30,7 @@ from tests.proxying import (
     start_stream,
 )
 from tests.servers import Client, gateway_process, wait_until
+from tests.workers import WORKERS
 
 ROOT = Path(__file__).parents[3]
 SCORE_HEAD = b"POST /kv/v1/score HTTP/1.1\r\nhost: localhost\r\ncontent-length: 14\r\n\r\n"
@@ -191,7 +192,8 @@ def test_on_a_release_that_differs_it_warns_once_and_serves(
     with send_and_stay(stack, gateway, COMPLETION):
         wait_until(lambda: a.running == 1)
     wait_until(lambda: a.running == in_flight(gateway) == 0)
-    (warning,) = [line for line in log.read_text().splitlines() if "uvicorn" in line]
+    warning, *others = [line for line in log.read_text().splitlines() if "uvicorn" in line]
+    assert 1 + len(others) == WORKERS  # one for each process that serves
     assert re.search(f"WARNING .*{renamed}.* plain ASGI.*client_timeout_s", warning)
 
 

@@ -25,7 +25,9 @@ def test_the_main_process_hears_of_a_stream_by_the_clock_and_not_by_the_chunk(
     stack, enter, a, monkeypatch
 ):
     heard = []
-    monkeypatch.setattr(Router, "note_output", lambda _, route, is_progress: heard.append(is_progress))
+    monkeypatch.setattr(
+        Router, "note_output", lambda _, route, is_progress: heard.append(is_progress)
+    )
     gateway = stack.enter_context(Client(enter(workers.serving(settings_for(a), workers=2)), "k"))
     wait_until(lambda: gateway.get("/ready").is_success)
     a.reply, began = events(*[b"data: 1\n\n", 0.001] * 500, b"data: [DONE]\n\n"), time.monotonic()
