@@ -7,8 +7,8 @@ import logging
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from importlib.metadata import version
-from operator import attrgetter
 from typing import Any, Protocol
 
 from fastapi import FastAPI
@@ -17,6 +17,7 @@ from ...config import ConfigError, Settings
 from ..net.uvicorn_adapter import AFTER_DRAIN_S
 from ..rendering.renderer import RenderingStatus
 from ..routing.messages import Abort
+from ..workers.counts import count_batch, show_decisions
 from ..workers.fleet import FleetService
 from ..workers.link import Link, LinkError
 from ..workers.quotas import QuotaService
@@ -136,10 +137,11 @@ class Supervisor:
             end = ours.dup()
         taken = {each.serial for each in self._workers}
         serial = next(each for each in self._serials if each not in taken)
-        worker = _Worker(process, link, RouterService(link, parts.router, parts.counts), serial)
+        worker = _Worker(process, link, RouterService(link, parts.router), serial)
         quotas = QuotaService(link, parts.quotas, self._catch_up)
         self._fleet.serve(link)
         serve_routes(link, self._app, self._before_route)
+        link.handlers["count"] = partial(count_batch, parts.counts)
         link.handlers["version"] = lambda: _VERSION
         link.handlers["start"] = lambda: self._start_of(worker)
         link.handlers["join"] = lambda: self._join(worker)
@@ -204,12 +206,9 @@ class Supervisor:
             await self._catch_up()
         if path.startswith("/kv/v1/decisions"):
             answers = await self._call_all("open_decisions")
-            shown = self._parts.counts.log
-            finished = {each.number for each in shown.decisions}
-            found = [each for some in answers for each in some or () if each.number not in finished]
-            found += [each for each in shown.open.values() if each.number < NUMBERS]
-            shown.open.clear()
-            shown.open.update({each.number: each for each in sorted(found, key=attrgetter("t"))})
+            counts = self._parts.counts
+            own = [each for each in counts.open.values() if each.number < NUMBERS]
+            show_decisions(counts, own + [each for some in answers for each in some or ()])
 
     async def _catch_up(self) -> None:
         """Return once all that the workers had said has been heard, and their reports with it."""

@@ -14,11 +14,12 @@ from ...config import ConfigError, Settings
 from ..net import tls
 from ..net.upstream import ConnectionPool
 from ..rendering.renderer import Renderer
+from ..workers.counts import RemoteCounts
 from ..workers.fleet import RemoteFleet, RemoteOwners
 from ..workers.link import Link
 from ..workers.quotas import RemoteQuotas
 from ..workers.reports import Report
-from ..workers.router import RemoteCounts, RemoteRouter
+from ..workers.router import RemoteRouter
 from ..workers.routes import RemoteRoutes
 from .app import create_worker_app
 from .http import serving_http
@@ -97,9 +98,11 @@ async def _add_parts(link: Link, start: Start, state: State, stack: AsyncExitSta
         start.settings, state, stack, shared, pool, renderer, start.admin_key, **own
     )
     stack.callback(asyncio.create_task(router.report_output()).cancel)
+    stack.callback(state.counts.flush)
     await fleet.refresh()
 
 
 def _report(parts: State) -> Report:
+    parts.counts.flush()
     renderer = parts.renderer
     return Report(renderer.status(), renderer.not_ready(), parts.buffers.used, time.process_time())

@@ -204,7 +204,8 @@ class Proxy:
                 route.pod, route.dp_rank, request.routing.tenant, request.routing.model or ""
             )
             reader.find_id = id_watcher(self._owners, owner, request.response_id)
-        self._router.begin(route, head.status, is_success=reader.is_sound)
+        if route.settles_failures or head.status == 404:
+            self._router.begin(route, head.status, is_success=reader.is_sound)
 
     def _release(
         self, request: ProxiedRequest, reader: ResponseReader, was_abandoned: bool

@@ -20,7 +20,10 @@ class Routing(Protocol):
         """Wait for the cheapest pod, and count the request as its load. Raises `ApiError`."""
 
     def begin(self, route: Route, status: int, *, is_success: bool) -> None:
-        """This attempt's response is the one that the client gets."""
+        """This attempt's response is the one that the client gets.
+
+        Only a 404, or a route that `settles_failures`, needs this.
+        """
 
     def note_output(self, route: Route, is_progress: bool) -> None:
         """The pod has sent part of the response, and so is not frozen."""

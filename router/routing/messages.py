@@ -67,6 +67,7 @@ class Route(msgspec.Struct):
     omits_zero_hit: bool  # the pod's replies state `cached_tokens` only if there are some
     pull_from: str | None = None  # another node's tier, which has a longer hit
     seen_tokens: int | None = None  # that an earlier prompt had; only a first attempt is told
+    settles_failures: bool = False  # a success here tells of earlier attempts, or is a prefill
 
 
 class Outcome(msgspec.Struct):

@@ -266,6 +266,7 @@ def _route(flight: InFlight, chosen: Candidate, seen_tokens: int | None) -> Rout
         engine.followed.accuracy.omits_zero_hit(request.path),
         queued.pull_from(engine),
         seen_tokens,
+        bool(attempts.failed) or request.stage == "prefill",
     )
 
 

@@ -41,7 +41,7 @@ class Link(asyncio.Protocol):
         }
         self._outbox: list[tuple[str, tuple[Any, ...]]] = []
         self._will_flush = False
-        self._partial = bytearray()
+        self._partial, self._wanted = bytearray(), 0  # the start of a batch, and its least size
         self._numbers = itertools.count()
         self._asked: dict[int, asyncio.Future[Any]] = {}
         self._answering: dict[int, asyncio.Task[Any]] = {}
@@ -100,20 +100,26 @@ class Link(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._partial:
             self._partial += data
-            if len(self._partial) < _end_of_batch(self._partial, 0):
+            if len(self._partial) < self._wanted:
                 return
             data = bytes(self._partial)
             self._partial.clear()
-        self._will_flush, handlers, view, start = True, self.handlers, memoryview(data), 0
-        while (end := _end_of_batch(data, start)) <= len(data):
-            for name, plain in marshal.loads(view[start + _LENGTH.size : end]):
+        self._will_flush, handlers, start, size = True, self.handlers, 0, len(data)
+        while start < size:
+            end = first = start + _LENGTH.size
+            if first > size or (end := first + _LENGTH.unpack_from(data, start)[0]) > size:
+                self._partial += data[start:]
+                self._wanted = end - start
+                break
+            for name, plain in marshal.loads(data[first:end]):
                 try:
                     handlers[name](*plain)
                 except Exception:  # one request's fault must not end the others
                     log.exception("the message %r has failed", name)
             start = end
-        self._partial += view[start:]
-        self.flush()
+        if self._outbox:
+            self.flush()
+        self._will_flush = False
 
     def _on_ask(self, number: int, name: str, plain: tuple[Any, ...]) -> None:
         try:
@@ -164,9 +170,3 @@ class Link(asyncio.Protocol):
     def _settle(self, number: int, error: Exception) -> None:
         if (answer := self._asked.pop(number, None)) and not answer.done():
             answer.set_exception(error)
-
-
-def _end_of_batch(data: bytes | bytearray, start: int) -> int:
-    """Where the batch at `start` ends, or at least where its length does."""
-    end = start + _LENGTH.size
-    return end + _LENGTH.unpack_from(data, start)[0] if end <= len(data) else end

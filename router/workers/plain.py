@@ -19,8 +19,9 @@ _new = tuple.__new__  # makes a named tuple with no Python code
 
 def of_prompts(prompts: Sequence[Prompt]) -> list[Plain]:
     return [
-        (array("I", tokens).tobytes(), adapter, salt, [*map(tuple, media)] if media else ())
-        for tokens, adapter, salt, media in prompts
+        # `marshal` writes an array as its bytes.
+        (ids if type(ids) is array else array("I", ids), adapter, salt, mm and [*map(tuple, mm)])
+        for ids, adapter, salt, mm in prompts
     ]
 
 

@@ -1,4 +1,4 @@
-"""The `Router` and the `Counts` over a link: a worker's end, and then the main process's."""
+"""The `Router` over a link: a worker's end, and then the main process's."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -9,8 +9,6 @@ from ..engines.failures import Failure
 from ..routing.messages import Abort, Outcome, Route, RouteRequest
 from ..routing.router import Router
 from ..routing.scores import Scores
-from ..telemetry.counts import Counts
-from ..telemetry.decisions import Decision
 from . import plain
 from .link import Link
 from .plain import Plain
@@ -85,24 +83,11 @@ class RemoteRouter:
         asyncio.get_running_loop().call_soon(self.on_abort, abort)
 
 
-class RemoteCounts:
-    """A `Counting`."""
-
-    def __init__(self, link: Link) -> None:
-        self.open: dict[int, Decision] = {}
-        self._link = link
-        link.handlers["open_decisions"] = lambda: list(self.open.values())
-
-    def add(self, decision: Decision, could_hit: bool) -> None:
-        del self.open[decision.number]
-        self._link.tell("count", plain.of_costed(decision), could_hit)
-
-
 class RouterService:
     """Serves one worker, and knows its requests, so that they can be freed if it dies."""
 
-    def __init__(self, link: Link, router: Router, counts: Counts) -> None:
-        self._link, self._router, self._counts = link, router, counts
+    def __init__(self, link: Link, router: Router) -> None:
+        self._link, self._router = link, router
         self._requests: dict[int, RouteRequest] = {}  # these two, by number
         self._routes: dict[int, Route] = {}
         routes = self._routes
@@ -118,7 +103,6 @@ class RouterService:
             "close": self._close,
             "needs_prefill_pod": lambda request: router.needs_prefill_pod(self._take(request)),
             "score": router.score,
-            "count": lambda decision, could_hit: counts.add(plain.to_decision(decision), could_hit),
         }
 
     def abort(self, abort: Abort) -> None:
