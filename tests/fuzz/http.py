@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import json
+import random
 from array import array
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,6 +14,7 @@ from starlette.requests import Request
 from yarl import URL
 
 from kvfold.cext.net.requests import BadRequest
+from kvfold.cext.wire.json_object import parse_object
 from kvfold.replay.pod.vocabulary import write_tokenizer
 from kvfold.router.engines.failures import Kind, failure_in, is_preamble
 from kvfold.router.engines.load import loads_by_rank, total_of
@@ -28,7 +30,7 @@ from kvfold.router.rendering.quirks import Quirks
 from kvfold.router.rendering.tokenize_request import as_tokenize_request, is_equivalent
 from kvfold.router.rendering.tokenizer import Tokenizer
 from tests.cext.net import test_requests, test_scanning
-from tests.cext.wire import test_token_ids
+from tests.cext.wire import test_json_object, test_token_ids
 from tests.router.net.test_upstream import CHUNKED, OK, SIZED
 from tests.samples import DATA
 
@@ -46,6 +48,21 @@ def ids(data):
     except RecursionError:
         expected = None
     assert test_token_ids.native(text) == expected
+
+
+def json_seeds():
+    rng = random.Random(1)
+    with_ids = b'{"ids":[7],"a":-1.5e3,"\\u0069ds":[%b,"b":{"ids":[1]}}' % ids_seeds()[1]
+    return [with_ids, *(test_json_object.random_body(rng) for _ in range(50))]
+
+
+def json_object(data):
+    """No limit on its size changes what an object means."""
+    for max_bytes in (len(data), len(data) // 2):
+        if (found := parse_object(data, max_bytes, "ids")) is not None:
+            if isinstance(found.get("ids"), array):
+                found["ids"] = found["ids"].tolist()
+            test_json_object.assert_as_loaded(found, data)
 
 
 def head_seeds():

@@ -7,6 +7,7 @@ TARGETS = {
     "payload": (events.payload, events.payload_seeds),
     "writer": (events.writer, events.writer_seeds),
     "ids": (http.ids, http.ids_seeds),
+    "json": (http.json_object, http.json_seeds),
     "head": (http.head, http.head_seeds),
     "usage": (http.usage, http.usage_seeds),
     "request": (http.request, http.request_seeds),
