@@ -10,6 +10,7 @@ from .errors import RenderError
 T = TypeVar("T")
 Ids: TypeAlias = "array[int]"
 Json = dict[str, Any]
+MAX_SALT_CHARS = 1024  # more than vLLM takes; each segment and each prompt pays for its length
 MISTRAL_ID_CHARS = 9  # for Mistral, vLLM keeps the end of a call's id, except in a response
 
 
@@ -26,7 +27,9 @@ def field(owner: Any, key: str, kind: type[T], default: T) -> T:
 
 
 def salt_of(body: Mapping[str, Any]) -> str | None:
-    return field(body, "cache_salt", str, "") or None
+    if len(salt := field(body, "cache_salt", str, "")) > MAX_SALT_CHARS:
+        raise RenderError("too_large", f"its `cache_salt` has over {MAX_SALT_CHARS} characters")
+    return salt or None
 
 
 def present(owner: Json, *keys: str) -> Json:

@@ -4,6 +4,7 @@ A chat's form is all that the template gets but those texts: the roles, the tool
 """
 
 from collections.abc import Mapping
+from sys import getsizeof
 from typing import Any
 
 import msgspec
@@ -11,13 +12,14 @@ import msgspec
 from ...cext.text.token_cache import TokenCache
 from .chat import BILLING_LINE, template_and_variables
 from .errors import RenderError
-from .fields import Ids
+from .fields import MAX_SALT_CHARS, Ids
 from .prompt import CHARS_PER_TOKEN, MAX_PARTS_ON_LOOP, MAX_TOKENS, encode
 from .specializing import Specialized
 from .tokenizer import Tokenizer
 
 CAPACITY_BYTES = 16 << 20
 ENTRY_BYTES = 300
+MAX_OPTIONS_BYTES = 512 << 10  # so that one form cannot flush the rest
 ROLES = {"system": "s", "user": "u", "assistant": "a"}
 # The other fields that rendering reads. Those that are null count as absent.
 IN_FORM = (
@@ -55,7 +57,7 @@ class PlainChats:
         messages, salt = body.get("messages"), body.get("cache_salt")
         if type(messages) is not list or len(messages) > MAX_PARTS_ON_LOOP:
             return None
-        if salt is not None and not (salt and type(salt) is str):
+        if salt is not None and not (type(salt) is str and 0 < len(salt) <= MAX_SALT_CHARS):
             return None
         roles, texts = "", []
         try:
@@ -87,12 +89,13 @@ class PlainChats:
             self._specialized, self._misses, self._bytes = {}, {}, 0
         count = self._misses[form] = self._misses.get(form, 0) + 1
         if count == 1:
-            self._bytes += ENTRY_BYTES + len(salt or "") + len(roles) + len(options)
+            self._bytes += ENTRY_BYTES + getsizeof(salt) + len(roles) + len(options)
         is_due = count.bit_count() == 1 or (not on_loop and (count - 1).bit_count() == 1)
         if count < 4 or not is_due:
             return None
         if specialized := _specialize(body, tokenizer, on_loop):
             self._specialized[form] = specialized
+            self._misses.pop(form, None)  # its key is another copy of the options
             self._bytes += specialized.size
         return specialized
 
@@ -102,9 +105,10 @@ def _options(body: Mapping[str, Any]) -> bytes | None:
     if any(body.get(name) is not None for name in NOT_PLAIN):
         return None
     try:
-        return msgspec.msgpack.encode([body.get(name) for name in IN_FORM])
+        options = msgspec.msgpack.encode([body.get(name) for name in IN_FORM])
     except (OverflowError, RecursionError, TypeError, UnicodeError):
         return None
+    return options if len(options) <= MAX_OPTIONS_BYTES else None
 
 
 def _specialize(body: Mapping[str, Any], tokenizer: Tokenizer, on_loop: bool) -> Specialized | None:

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import wraps
+from sys import getsizeof
 from typing import Any, NamedTuple, NoReturn
 
 from jinja2 import Undefined, nodes
@@ -57,7 +58,8 @@ class Specialized:
         from_end = iter(range(-len(self._literals), 0))
         numbers = [next(from_end) if isinstance(piece, str) else piece for piece in pieces]
         self._pick = operator.itemgetter(*numbers)
-        self.size = len(repr((self._steps, pieces))) + 64 * len(pieces)  # roughly, in bytes
+        arguments = [each for step in self._steps for each in (step, *step.arguments)]
+        self.size = sum(64 + getsizeof(each) for each in (*pieces, *arguments))  # roughly, in bytes
 
     def render(self, texts: list[str]) -> str | None:
         """Return the output, or None if these texts take another path. It extends `texts`."""
@@ -120,7 +122,8 @@ class _Run:
         self._origins = list(range(len(samples)))  # for each text, the message that it is from
         self._uses: Counter[int] = Counter()
         self._steps: list[_Step] = []
-        self._results: dict[object, Any] = {}
+        # An answer or a text's number. A symbol would make a cycle, which would keep the texts.
+        self._results: dict[object, bool | int] = {}
 
     def apply(self, function: Callable[..., Any], text: int, *arguments: Any) -> Any:
         """Return the sample's answer, or a symbol if the result is a text."""
@@ -133,9 +136,10 @@ class _Run:
             if isinstance(result, str):
                 self._texts.append(result)
                 self._origins.append(self._origins[text])
-                result = _Symbol(self, (len(self._texts) - 1,))
+                result = len(self._texts) - 1
             self._results[key] = result
-        return self._results[key]
+        result = self._results[key]
+        return result if isinstance(result, bool) else _Symbol(self, (result,))
 
     def now(self, format: str) -> Any:
         return self.apply(_now, 0, format)
@@ -253,22 +257,25 @@ def _printed(value: Any) -> Any:
 def _concat(values: Iterable[Any]) -> "str | _Symbol":
     run = None
     pieces: list[str | int] = []
+    known: list[str] = []  # since the last text; adding each to the rest would be quadratic
     for each in values:
         value = each.symbol if type(each) is _Printed else each
         if type(value) is _Symbol:
             run, more = value.run, value.pieces
         elif type(value) is str:
-            more = (value,) if value else ()
+            more = (value,)
         else:  # such as Markup, which would escape a text
             raise _Unsupported
         for piece in more:
-            if pieces and isinstance(piece, str) and isinstance(last := pieces[-1], str):
-                pieces[-1] = last + piece
+            if isinstance(piece, str):
+                known.append(piece)
             else:
-                pieces.append(piece)
+                pieces += "".join(known), piece
+                known.clear()
         if len(pieces) > MAX_PIECES:
             raise _Unsupported
-    return _Symbol(run, tuple(pieces)) if run else "".join(map(str, pieces))
+    rest = "".join(known)
+    return _Symbol(run, tuple(each for each in (*pieces, rest) if each != "")) if run else rest
 
 
 def _tilde(values: list[Any]) -> "str | _Symbol":

@@ -3,13 +3,14 @@
 import os
 import random
 import re
+import tracemalloc
 from datetime import datetime
 from pathlib import Path
 
 import pytest
 
 from kvfold.cext.text.token_cache import TokenCache
-from kvfold.router.rendering import plain_chats, template
+from kvfold.router.rendering import plain_chats, specializing, template
 from kvfold.router.rendering.errors import RenderError
 from kvfold.router.rendering.plain_chats import IN_FORM, NOT_PLAIN, PlainChats
 from kvfold.router.rendering.prompt import render
@@ -164,6 +165,8 @@ def test_a_form_is_known_only_with_its_own_salt_roles_and_options(tmp_path):
     [
         *({name: 1} for name in NOT_PLAIN),
         {"cache_salt": 5},
+        pytest.param({"cache_salt": "s" * 1025}, id="a long salt"),
+        pytest.param({"documents": ["d" * plain_chats.MAX_OPTIONS_BYTES]}, id="long options"),
         {"tools": 2**70},
         {"messages": []},
         {"messages": ["Hi"]},
@@ -225,3 +228,29 @@ def test_forms_are_forgotten_when_they_fill_their_memory(tmp_path, monkeypatch):
     for number in range(100):
         chats.ids(chat("u", cache_salt=str(number)), tokenizer, False)
     assert chats.ids(chat("u"), tokenizer, False) is None
+
+
+@pytest.mark.parametrize("inside", ["{{ x }}{{ c }}", "{{ (x + c) | trim }}"])
+@pytest.mark.parametrize("first", ["a", "😀"])
+def test_forms_take_no_more_memory_than_is_counted(tmp_path, monkeypatch, inside, first):
+    monkeypatch.setattr(plain_chats, "CAPACITY_BYTES", 1 << 20)
+    tokenizer, chats, most = looping(tmp_path, inside), PlainChats(TokenCache(0)), 0
+    tracemalloc.start()
+    for number in range(60):
+        body = chat("u", chat_template_kwargs={"x": f"{first}{number:10000}"})
+        assert any(chats.ids(body, tokenizer, False) for _ in range(5))
+        most = max(most, tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert 0.8 < most / plain_chats.CAPACITY_BYTES < 1.25
+
+
+def test_printed_strings_are_joined_once_and_not_as_each_comes():
+    def printed():
+        yield from ["a" * 1000] * 1000
+        assert tracemalloc.get_traced_memory()[1] < 100_000
+
+    tracemalloc.start()
+    try:
+        assert specializing._concat(printed()) == "a" * 1_000_000
+    finally:
+        tracemalloc.stop()

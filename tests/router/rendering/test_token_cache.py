@@ -8,6 +8,7 @@ import pytest
 from kvfold.cext.text.token_cache import TokenCache
 from kvfold.replay.pod.vocabulary import write_tokenizer
 from kvfold.router.rendering import split_points
+from kvfold.router.rendering.errors import RenderError
 from kvfold.router.rendering.prompt import render
 from kvfold.router.rendering.tokenizer import Tokenizer
 from tests.router.rendering.tiny_model import encode
@@ -135,6 +136,14 @@ def test_a_piece_is_not_shared_between_salts(tokenizer):
     cache = TokenCache()
     costs = [new_tokens(cache, tokenizer, "secret", salt=s) for s in ("x", "y", None, "x")]
     assert costs[0] == costs[1] == costs[2] > costs[3] == 0
+
+
+@pytest.mark.parametrize("prompt", ["text", [[1], [2]]])
+def test_a_salt_that_would_make_each_segment_or_prompt_slow_is_not_rendered(tokenizer, prompt):
+    assert render({"prompt": prompt, "cache_salt": "s" * 1024}, "completions", tokenizer)
+    with pytest.raises(RenderError, match="cache_salt") as caught:
+        render({"prompt": prompt, "cache_salt": "s" * 1025}, "completions", tokenizer)
+    assert caught.value.reason == "too_large"
 
 
 def test_the_cache_stays_within_its_bytes_and_keeps_what_is_in_use(tokenizer):
