@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import huggingface_hub as hub  # it loads its parts at their first use, which takes a while
 import tokenizers
-from huggingface_hub import constants, hf_hub_download, model_info, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from jinja2 import TemplateSyntaxError
 
 from ...cext.wire.token_ids import pack_ids, pack_tensor
@@ -122,7 +121,7 @@ def _mistral(source: str, vocabulary: str) -> Tokenizer:
     from .mistral import Mistral
 
     file = local_file(source)
-    path = file.with_name(vocabulary) if file else Path(hf_hub_download(source, vocabulary))
+    path = file.with_name(vocabulary) if file else Path(hub.hf_hub_download(source, vocabulary))
     library = Mistral(path)
     frame = _frame(lambda text, special: library.encode(text, special).ids)
     return Tokenizer(library.encode, {}, {}, frame, _whole, "mistral-common", library)
@@ -153,10 +152,10 @@ def _file_names(source: str) -> list[str]:
     """Return the names of all the model's files. With the Hub out of reach, the cached ones."""
     if not (file := local_file(source)):
         try:
-            found = model_info(source, timeout=_LISTING_TIMEOUT_S).siblings or ()
+            found = hub.model_info(source, timeout=_LISTING_TIMEOUT_S).siblings or ()
             return [Path(each.rfilename).name for each in found]
         except Exception:  # if that matters, the download says what is wrong
-            cached = try_to_load_from_cache(source, "tekken.json")
+            cached = hub.try_to_load_from_cache(source, "tekken.json")
             file = Path(cached) if isinstance(cached, str) else _locate(source)
     return [each.name for each in file.parent.glob("*")]
 
@@ -165,10 +164,13 @@ def _locate(source: str) -> Path:
     """Return the tokenizer.json of `source`, with the model's other small files beside it."""
     if file := local_file(source):
         return file
-    file = Path(hf_hub_download(source, "tokenizer.json"))
+    from huggingface_hub import constants
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    file = Path(hub.hf_hub_download(source, "tokenizer.json"))
     for name in _SIDE_FILES:
         try:  # the cache names the folder after the commit, which keeps the files together
-            hf_hub_download(source, name, revision=file.parent.name)
+            hub.hf_hub_download(source, name, revision=file.parent.name)
         except LocalEntryNotFoundError:
             # With the Hub out of reach the cache must do, unless the download was cut short.
             if name == "tokenizer_config.json" and not constants.HF_HUB_OFFLINE:

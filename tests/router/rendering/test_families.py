@@ -58,12 +58,12 @@ def test_a_template_from_the_settings_is_used_for_any_model(tmp_path):
 
 def test_mistrals_mode_is_seen_in_the_hubs_listing_with_nothing_downloaded(monkeypatch):
     listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in MISTRAL])
-    monkeypatch.setattr(module, "model_info", lambda name, timeout: listing)
-    monkeypatch.delattr(module, "hf_hub_download")
+    monkeypatch.setattr(module.hub, "model_info", lambda name, timeout: listing)
+    monkeypatch.setattr(module.hub, "hf_hub_download", None)
     assert Tokenizer.load("acme/tiny").renderer == "mistral-common"
 
 
 def test_with_the_hub_out_of_reach_it_is_seen_in_the_cache(monkeypatch, tmp_path):
     (cached := tmp_path / "tekken.json").touch()
-    monkeypatch.setattr(module, "try_to_load_from_cache", lambda name, file: str(cached))
+    monkeypatch.setattr(module.hub, "try_to_load_from_cache", lambda name, file: str(cached))
     assert Tokenizer.load("acme/tiny").renderer == "mistral-common"

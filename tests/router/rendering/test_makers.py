@@ -235,8 +235,8 @@ def test_of_a_mistral_model_on_the_hub_only_the_vocabulary_is_fetched(tmp_path, 
     write("sentencepiece-v7", tmp_path)
     names = "consolidated.safetensors", "tokenizer.json", "tokenizer.model.v7"
     listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in names])
-    monkeypatch.setattr(loading, "model_info", lambda name, timeout: listing)
-    monkeypatch.setattr(loading, "hf_hub_download", lambda name, file: tmp_path / file)
+    monkeypatch.setattr(loading.hub, "model_info", lambda name, timeout: listing)
+    monkeypatch.setattr(loading.hub, "hf_hub_download", lambda name, file: tmp_path / file)
     case = CASES["completions: text"]
     ids = outcome(Tokenizer.load("acme/tiny"), case["body"], "completions")
     assert ids == case["prompts"]["sentencepiece-v7"]
