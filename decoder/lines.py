@@ -6,10 +6,10 @@ import os
 import sys
 import zlib
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from functools import partial
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +18,17 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-__all__ = ["BLANK", "CutShort", "LogError", "read_lines", "zstd"]
+__all__ = ["BLANK", "CutShort", "Line", "LogError", "read_line_lists", "read_lines", "zstd"]
 
 BLANK = b" \t\r\n\0"  # after a power cut, a file may end in zeros
 READ_BYTES = 1 << 18
 MAX_PIECE_BYTES = 1 << 20  # however well it was packed
-PIECES_AHEAD = 8
+LISTS_AHEAD = 4  # of pieces
 MAX_LINE_BYTES = 256 << 20  # several times the largest batch or request
 _GZIP_MAGIC, _GZIP_FRAMING = b"\x1f\x8b", 16 + zlib.MAX_WBITS
 _ZSTD_SKIPPABLE = b"\x2a\x4d\x18"  # after a first byte; pzstd writes such frames
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+Line = tuple[str, bytes]  # with its place
 
 
 class LogError(ValueError):
@@ -38,23 +39,19 @@ class CutShort(LogError):
     """The log ends too early. What came before is valid."""
 
 
-class _Joined(io.RawIOBase):
-    def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces, self._left = filter(None, pieces), memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        left = self._left or memoryview(next(self._pieces, b""))
-        size = min(len(left), len(buffer))
-        buffer[:size], self._left = left[:size], left[size:]
-        return size
+class _TooLong(Exception):
+    pass
 
 
-def read_lines(path: Path, on_read: Callable[[int], object] = int) -> Iterator[tuple[str, bytes]]:
+def read_lines(path: Path, on_read: Callable[[int], object] = int) -> Iterator[Line]:
     """Yield each non-blank line with its place. `on_read` gets the size of each raw read."""
-    number, is_stdin = 0, str(path) == "-"
+    for lines in read_line_lists(path, on_read):
+        yield from lines
+
+
+def read_line_lists(path: Path, on_read: Callable[[int], object] = int) -> Iterator[list[Line]]:
+    """Like `read_lines`, but yield together the lines that have come together."""
+    count, is_stdin = 0, str(path) == "-"
     name = "stdin" if is_stdin else str(path)
 
     def read() -> bytes:
@@ -69,16 +66,19 @@ def read_lines(path: Path, on_read: Callable[[int], object] = int) -> Iterator[t
             with closing(
                 _ahead(_decompressed(read)) if is_compressed else _decompressed(read)
             ) as pieces:
-                file = io.BufferedReader(_Joined(pieces), READ_BYTES)
-                for number, line in enumerate(_in_utf8(file), start=1):
-                    if len(line) > MAX_LINE_BYTES:
-                        raise LogError(f"{name}, line {number}: it is over {MAX_LINE_BYTES} bytes")
-                    if line := line.removeprefix(codecs.BOM_UTF8).strip(BLANK):
-                        yield f"{name}, line {number}", line
+                for lines in _split(_in_utf8(filter(None, pieces))):
+                    yield [
+                        (f"{name}, line {number}", text)
+                        for number, line in enumerate(lines, count + 1)
+                        if (text := line.removeprefix(codecs.BOM_UTF8).strip(BLANK))
+                    ]
+                    count += len(lines)
+    except _TooLong:
+        raise LogError(f"{name}, line {count + 1}: it is over {MAX_LINE_BYTES} bytes") from None
     except (OSError, EOFError, UnicodeError, zlib.error, zstd.ZstdError) as error:
         kind = CutShort if isinstance(error, EOFError) else LogError
         cause = getattr(error, "strerror", None) or error
-        raise kind(f"{name}{f', after line {number}' if number else ''}: {cause}") from None
+        raise kind(f"{name}{f', after line {count}' if count else ''}: {cause}") from None
 
 
 def _decompressed(read: Callable[[], bytes]) -> Generator[bytes, None, None]:
@@ -109,16 +109,51 @@ def _decompressed(read: Callable[[], bytes]) -> Generator[bytes, None, None]:
 
 def _ahead(pieces: Iterator[bytes]) -> Generator[bytes, None, None]:
     """Yield the pieces, which another thread reads ahead, since decompressing releases the GIL."""
+    lists = _gathered(pieces)
     with ThreadPoolExecutor(1) as pool:
-        coming = deque(pool.submit(next, pieces, None) for _ in range(PIECES_AHEAD))
-        while (piece := coming.popleft().result()) is not None:
-            coming.append(pool.submit(next, pieces, None))
-            yield piece
+        coming = deque(pool.submit(next, lists, None) for _ in range(LISTS_AHEAD))
+        while (some := coming.popleft().result()) is not None:
+            coming.append(pool.submit(next, lists, None))
+            yield from some
 
 
-def _in_utf8(file: Any) -> Iterable[bytes]:
-    """Return the file's lines in UTF-8. Windows PowerShell's `>` writes UTF-16."""
-    if not file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return iter(partial(file.readline, MAX_LINE_BYTES + 1), b"")
-    text = io.TextIOWrapper(file, "utf-16", "replace")
-    return map(str.encode, iter(partial(text.readline, MAX_LINE_BYTES + 1), ""))
+def _gathered(pieces: Iterator[bytes]) -> Iterator[list[bytes]]:
+    """Yield lists of pieces, since a frame is too small to be worth a thread's hand-over."""
+    some, size = [], 0
+    try:
+        for piece in filter(None, pieces):
+            some.append(piece)
+            if (size := size + len(piece)) >= MAX_PIECE_BYTES:
+                yield some
+                some, size = [], 0
+    except Exception:
+        yield some
+        raise
+    yield some
+
+
+def _in_utf8(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """Yield the text in UTF-8. Windows PowerShell's `>` writes UTF-16."""
+    pieces = chain([first := next(pieces, b"")], pieces)
+    if not first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        yield from pieces
+        return
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-16")("replace"), True)
+    yield from (decoder.decode(piece).encode() for piece in pieces)
+    yield decoder.decode(b"", final=True).encode()
+
+
+def _split(pieces: Iterator[bytes]) -> Iterator[list[bytes]]:
+    """Yield the lines that each piece completes, or raise `_TooLong` at one past the limit."""
+    begun = bytearray()
+    for piece in filter(None, pieces):
+        lines = io.BytesIO(piece).readlines()  # several times as fast as `split`
+        rest = b"" if piece.endswith(b"\n") else lines.pop()
+        if lines and begun:
+            lines[0], begun = b"".join([begun, lines[0]]), bytearray()
+        begun += rest
+        if max(map(len, [begun, *lines])) > MAX_LINE_BYTES:
+            yield list(takewhile(lambda line: len(line) <= MAX_LINE_BYTES, lines))
+            raise _TooLong
+        yield lines
+    yield [bytes(begun)]

@@ -1,17 +1,21 @@
 """Reads event logs, as they were written and as people have saved them."""
 
+import base64
 import codecs
 import json
 import logging
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import get_args
 
 import msgspec
 
-from .lines import BLANK, CutShort, LogError, read_lines
-from .records import VERSION, Header, Record
+from ..cext.wire.base64 import decode_base64
+from .lines import BLANK, CutShort, Line, LogError, read_line_lists
+from .records import VERSION, BatchRecord, Header, Record, TierBatchRecord
 
 __all__ = ["LogError", "parse_log", "read_log"]
 
@@ -19,10 +23,15 @@ log = logging.getLogger(__name__)
 
 _DECODER = msgspec.json.Decoder(Record | Header)
 _KINDS = {kind.__struct_config__.tag for kind in (*get_args(Record), Header)}
+_BATCHES, _NO_RECORDS = (BatchRecord, TierBatchRecord), (Header, bytes)
 _UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 _START_OF_A_LOG = re.compile(rb'(?:\xef\xbb\xbf)?\{\s*"(?:kind":\s*"(?:header|pod)"|format":)')
 _BETWEEN = re.compile(b"(?:[%b]|%b)*+" % (BLANK, codecs.BOM_UTF8))
 MAX_CUTS = 100  # in one line; finding each takes a pass over it
+_PAYLOAD = b'"payload":"'
+_PAYLOAD_WITHIN = 1024  # bytes of a line's start
+_MARK = os.urandom(12)  # stands for a payload, and is in no log
+_MARK_IN_BASE64 = base64.b64encode(_MARK)
 _Placed = tuple[str, Record]
 
 
@@ -32,18 +41,42 @@ class _Kind(msgspec.Struct):
 
 def read_log(path: Path, on_read: Callable[[int], object] = int) -> Iterator[_Placed]:
     """Yield each record with its place, for messages. Unknown kinds and fields are skipped."""
-    return parse_log(read_lines(path, on_read))
+    # Decoding many lines and then using them keeps each step's code in the processor's caches.
+    lists = read_line_lists(path, on_read)
+    return _records(chain.from_iterable(list(map(_decoded, lines)) for lines in lists))
 
 
-def parse_log(lines: Iterable[tuple[str, bytes]]) -> Iterator[_Placed]:
+def parse_log(lines: Iterable[Line]) -> Iterator[_Placed]:
+    """Like `read_log`, for lines that have been read."""
+    return _records(map(_decoded, lines))
+
+
+def _decoded(placed: Line) -> tuple[str, Record | Header | bytes]:
+    """Return the line's place and its record, or else the line itself."""
+    place, line = placed
+    try:
+        start = line.find(_PAYLOAD, 0, _PAYLOAD_WITHIN) + len(_PAYLOAD)
+        stop = line.find(b'"', start)
+        if start >= len(_PAYLOAD) and (payload := decode_base64(line, start, stop)):
+            record = _DECODER.decode(line[:start] + _MARK_IN_BASE64 + line[stop:])
+            # Without the mark, that text was some other field's.
+            if isinstance(record, _BATCHES) and record.payload == _MARK:
+                record.payload = payload
+                return place, record
+        return place, _DECODER.decode(line)
+    except _UNREADABLE:
+        return placed
+
+
+def _records(decoded: Iterable[tuple[str, Record | Header | bytes]]) -> Iterator[_Placed]:
     """A log's last line may be cut short, also where another log follows."""
     cut: CutShort | None = None
     try:
-        for place, line in lines:
-            try:
-                parts: Iterable[Record | Header | CutShort] = [_DECODER.decode(line)]
-            except _UNREADABLE:
-                parts = _read_irregular(place, line)
+        for place, found in decoded:
+            if not (cut or isinstance(found, _NO_RECORDS)):
+                yield place, found
+                continue
+            parts = _read_irregular(place, found) if isinstance(found, bytes) else [found]
             for part in parts:
                 if cut and not isinstance(part, Header):
                     raise LogError(cut)

@@ -12,7 +12,6 @@ ROOT = Path(__file__).resolve().parent.parent
 # "indexer" stands for the public names alone, in indexer/__init__.py.
 MAY_IMPORT = {
     "config": "",
-    "decoder": "",
     "cext.base": "",
     "cext.wire": "cext.base",
     "cext.index": "cext.base cext.wire",
@@ -20,6 +19,7 @@ MAY_IMPORT = {
     "cext.cost": "cext.base",
     "cext.text": "cext.base",
     "cext": "cext.base",
+    "decoder": "cext.wire",
     "indexer.core": "config decoder cext.wire cext.index",
     "indexer.events": "config decoder cext.wire indexer.core",
     "indexer.storage": "config decoder indexer.core indexer.events",

@@ -1,11 +1,12 @@
 import codecs
 import gzip
 
+import msgspec
 import pytest
 
 from kvfold.decoder.lines import zstd
 from kvfold.decoder.log import LogError, read_log
-from kvfold.decoder.records import BatchRecord, PodRecord
+from kvfold.decoder.records import BatchRecord, PodRecord, Record
 from tests.wire import batch
 
 HEADER = b'{"kind":"header","format":"kvfold-log","version":1}\n'
@@ -123,3 +124,31 @@ def test_a_last_line_may_be_cut_just_after_a_brace(tmp_path, caplog, last):
     (tmp_path / "log").write_bytes(last)
     assert list(read_log(tmp_path / "log")) == []
     assert "cut short" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        rb'"more":{"payload":"AAAA"},"payload":"AQI="',
+        rb'"a\"payload":"AAAA","payload":"AQI="',
+        rb'"payload":"AAAA","p\u0061yload":"AQI="',
+        rb'"payload":"\u0041QI="',
+        rb'"payload": "AQI="',
+        rb'"payload":""',
+    ],
+)
+def test_a_payload_is_the_one_that_a_json_parser_finds(tmp_path, fields):
+    line = b'{"kind":"batch","pod":"a","seq":0,%b}' % fields
+    assert read(tmp_path, line) == [msgspec.json.decode(line, type=Record)]
+
+
+@pytest.mark.parametrize("size", [1, 3, 7, 60])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_how_a_file_is_cut_into_reads_changes_no_line(tmp_path, monkeypatch, size, encoding):
+    monkeypatch.setattr("kvfold.decoder.lines.READ_BYTES", size)
+    content = CLEAN.replace(b"\n", b"\r\n\n").decode() + "é"
+    (tmp_path / "log").write_bytes(content.encode(encoding))
+    records = read_log(tmp_path / "log")
+    assert [next(records)[1] for _ in RECORDS] == RECORDS
+    with pytest.raises(LogError, match="line 7: "):
+        next(records)

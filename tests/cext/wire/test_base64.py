@@ -1,0 +1,25 @@
+import base64
+import random
+
+import pytest
+
+from kvfold.cext.wire.base64 import decode_base64
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 5, 6, 1000])
+def test_it_undoes_the_standard_encoding(size):
+    text = b"[%b]" % base64.b64encode(data := random.Random(size).randbytes(size))
+    assert decode_base64(text, 1, len(text) - 1) == data
+
+
+@pytest.mark.parametrize("place", range(8))
+def test_any_other_character_is_refused_wherever_it_stands(place):
+    for byte in range(256):
+        text = b"QUJDREVG"[:place] + bytes([byte]) + b"QUJDREVG"[place + 1 :]
+        is_valid = bytes([byte]).isalnum() or byte in (b"+/=" if place == 7 else b"+/")
+        assert decode_base64(text, 0, 8) == (base64.b64decode(text) if is_valid else None)
+
+
+@pytest.mark.parametrize(("start", "stop"), [(0, 0), (0, 3), (-4, 4), (4, 0), (4, 8), (8, 16)])
+def test_a_range_must_be_whole_groups_within_the_text(start, stop):
+    assert decode_base64(b"QUJDQ===QUJD", start, stop) is None
