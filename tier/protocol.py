@@ -140,8 +140,16 @@ class Leased(_Message):
 
     port: int
     pool: Annotated[int, Meta(ge=0)]  # its address in the source's memory
-    pool_bytes: int
+    pool_bytes: Annotated[int, Meta(ge=1)]
     slots: list[Slot]
+
+    def __post_init__(self) -> None:
+        """Check what goes on to the Transfer Engine as addresses."""
+        spans = (span for slot in self.slots for span in slot)
+        if not all(0 <= at <= at + length <= self.pool_bytes for at, length in spans):
+            raise ValueError("a slot lies outside the pool")
+        if self.pool + self.pool_bytes >= 1 << 64:
+            raise ValueError("the pool lies outside any memory")
 
 
 class Checksum(_Message):

@@ -1,6 +1,6 @@
 """For each parser, a function that takes any bytes and asserts, and inputs to start from."""
 
-from tests.fuzz import events, files, http, tier
+from tests.fuzz import disk, events, files, http, pulls, tier
 from tests.samples import DATA
 
 TARGETS = {
@@ -15,6 +15,9 @@ TARGETS = {
     "log": (files.log, files.log_seeds),
     "snapshot": (files.saved, files.snapshot_seeds),
     "tier": (tier.conversation, tier.conversation_seeds),
+    "disk": (disk.folder, disk.folder_seeds),
+    "peer": (pulls.requests, pulls.requests_seeds),
+    "pull": (pulls.replies, pulls.replies_seeds),
 }
 
 

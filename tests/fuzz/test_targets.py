@@ -1,5 +1,6 @@
 import pytest
 
+from tests.fuzz.node import PROMPTS, SIZES
 from tests.fuzz.targets import TARGETS, inputs
 from tests.samples import DATA
 
@@ -19,3 +20,10 @@ def test_every_finding_has_its_target():
 def test_the_writers_seeds_reach_the_cap():
     target, seeds = TARGETS["writer"]
     assert sum(map(bool, map(target, seeds()))) >= len(seeds()) // 4
+
+
+def test_undamaged_files_and_true_messages_get_as_far_as_a_hit():
+    whole = [prompt.chunks for prompt in PROMPTS]
+    assert TARGETS["disk"][0](inputs("disk")[0]) == whole
+    assert TARGETS["pull"][0](inputs("pull")[0]) == whole
+    assert TARGETS["peer"][0](inputs("peer")[0]) == 2 * whole[0] * sum(SIZES)

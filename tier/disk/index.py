@@ -17,7 +17,7 @@ from ..catalog import Chunk, NamespaceCache
 from ..layout import Namespace
 from ..protocol import Content
 from .folder import Name
-from .format import CHECKSUM_BYTES, Header, padded
+from .format import CHECKSUM_BYTES, BadFile, Header, padded
 
 UNKNOWN = Content(b"")
 
@@ -81,6 +81,21 @@ class DiskCache(NamespaceCache):
             self.chunks[hash] = DiskChunk(self, hash)
         return self.chunks[hash]
 
+    def contradicts(self, header: Header) -> bool:
+        """Return whether the file gives a chunk a second parent, or makes it its own ancestor."""
+        hashes = [header.parent, *(record.hash for record in header.chunks)]
+        fills_a_hole = False
+        for parent, record in zip(hashes, header.chunks, strict=False):
+            if chunk := self.chunks.get(record.hash):
+                if chunk.content is UNKNOWN:
+                    fills_a_hole = True
+                elif (chunk.parent.hash if chunk.parent else None) != parent:
+                    return True
+        root: Chunk | None = self.chunks.get(header.parent or b"") if fills_a_hole else None
+        while root and root.parent:
+            root = root.parent
+        return len(set(hashes)) < len(hashes) or bool(root and root.hash in hashes[1:])
+
 
 class Index:
     def __init__(self, announcer: Announcer) -> None:
@@ -118,7 +133,10 @@ class Index:
         return list(itertools.islice(reversed(self.files), count))
 
     def add(self, file: File, header: Header) -> None:
+        """Take the file's chunks, or raise `BadFile` and take none."""
         cache = self._caches.get(file.name.digest) or self.cache_of(header.namespace())
+        if cache.contradicts(header):
+            raise BadFile("its chunks do not follow one another as a prompt's do")
         offset = file.size - sum([padded(cache.sizes[part]) for part in header.parts(cache)])
         checksums = (
             header.checksums[at : at + CHECKSUM_BYTES] for at in itertools.count(0, CHECKSUM_BYTES)

@@ -187,7 +187,7 @@ class Keeper:
         while self.unread and self.unread[0] in found:  # a reset may have taken some
             file = self.unread.popleft()
             if isinstance(header := found[file], Header):
-                self._index.add(file, header)
+                self._add(file, header, now)
             else:
                 self._reject(file, header, now)
         if not self.unread:
@@ -204,7 +204,13 @@ class Keeper:
         if header is None or write.is_reset:
             self._doomed.append(write.file)
         else:
-            self._index.add(write.file, header)
+            self._add(write.file, header, now)
+
+    def _add(self, file: File, header: Header, now: float) -> None:
+        try:
+            self._index.add(file, header)
+        except BadFile as error:
+            self._reject(file, error, now)
 
     def _on_deleted(self, count: int, _: None, now: float) -> None:
         for file in [self._doomed.popleft() for _ in range(count)]:

@@ -117,6 +117,8 @@ class PeerService:
         if (read := self._reads.get(peer)) is None:
             self._send(peer, p.Done(False))
         elif read.checksum is None:
+            if read.is_committed:  # so that each of the two gets an answer
+                self._send(peer, p.Done(False))
             read.is_committed = True
         else:
             self._reads.pop(peer).lease.commit()
