@@ -9,7 +9,8 @@ def without(headers, frozenset names not None, bytes prefix=None):
     cdef bytes name, value
     for name, value in headers:
         if name == b"connection" and lowercase(value) != b"keep-alive":
-            names = names.union(value.lower().replace(b" ", b"").split(b","))
+            named = set(value.lower().replace(b" ", b"").split(b","))
+            names = names.union(named - {b"content-length"})  # which frames the body
     cdef list kept = []
     for header in headers:
         name = header[0]

@@ -16,7 +16,7 @@ import socket
 import ssl
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 import uvicorn
@@ -29,12 +29,14 @@ from ...config import Settings
 from . import tls
 from .buffers import UNCOUNTED_BYTES, WHOLE_BODY
 from .errors import ApiError
+from .listener import BACKLOG
 from .upstream import Headers
 
 try:
+    from uvicorn.protocols.http.flow_control import FlowControl
     from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 except ImportError:  # `_MISSING` then says so, and they are not used
-    HttpToolsProtocol = RequestResponseCycle = object  # type: ignore[assignment, misc]
+    FlowControl = HttpToolsProtocol = RequestResponseCycle = object  # type: ignore[assignment, misc]
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +95,7 @@ def create_server(app: ASGIApp, settings: Settings) -> "PlainServer":
     """Return a server for the application. Its caller handles signals, and runs the lifespan."""
     context = tls.for_clients(settings)
     options: dict[str, Any] = {
+        "backlog": BACKLOG,
         "lifespan": "off",
         "ws": "none",
         "log_config": None,
@@ -173,7 +176,8 @@ class _Server(PlainServer):
             ]
             for cycle in filter(None, cycles):
                 cycle.default_headers = state.default_headers
-            if all(cycle and not cycle.response_complete for cycle in cycles):
+            is_all_known = not self.config.ssl  # a connection is not, until its handshake ends
+            if is_all_known and all(cycle and not cycle.response_complete for cycle in cycles):
                 return
             await asyncio.sleep(LAST_REQUEST_S / 50)
 
@@ -216,6 +220,18 @@ class _Event:
             await waiter
 
 
+class _Flow(FlowControl):
+    """Reads no more while several requests wait their turn, or a client could queue any number."""
+
+    def __init__(self, transport: asyncio.Transport, pipelined: Sized) -> None:
+        super().__init__(transport)
+        self._pipelined = pipelined
+
+    def resume_reading(self) -> None:
+        if len(self._pipelined) <= 1:
+            super().resume_reading()
+
+
 class ClientConnection(HttpToolsProtocol):
     """uvicorn's connection, with limits, and with a cheaper way from bytes to the application."""
 
@@ -234,6 +250,8 @@ class ClientConnection(HttpToolsProtocol):
         }
         self._reader = RequestReader(common, self._on_request, self._on_more)
         self._pipelined: deque[RequestResponseCycle] = deque()
+        self.flow = _Flow(transport, self._pipelined)
+        self._served: RequestResponseCycle | None = None  # `cycle`, unless that is pipelined
         self._is_held = False  # `cycle` has not been started, since its small body is on its way
         self._unsent = b""  # a whole reply
         self._is_idle = False  # nothing has come since the last reply
@@ -245,12 +263,18 @@ class ClientConnection(HttpToolsProtocol):
         super().connection_lost(exc)
         self._reader.close()
         self._block_writer()
+        if self._pipelined and self._served:  # uvicorn tells only the last request
+            self._served.disconnected = True
+            self._served.message_event.set()
         if self._is_held:
             self._start(self.cycle)
         elif self._next and not self._next.done():
             self._next.set_result(None)
         if self.on_leave:
             self.on_leave()
+
+    def eof_received(self) -> None:
+        self._flush()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -275,6 +299,9 @@ class ClientConnection(HttpToolsProtocol):
         try:
             self._reader.feed(data)
         except BadRequest as error:
+            served = self._served
+            if served and served.response_started and not served.response_complete:
+                return self.transport.close()
             return self.send_400_response(str(error))
         if self._reader.framing > MAX_HEAD_BYTES and not self.transport.is_closing():
             if self.cycle is None or self.cycle.response_complete:
@@ -292,7 +319,7 @@ class ClientConnection(HttpToolsProtocol):
         if is_between:
             awaited = "a head", self._is_idle, cycle  # however it trickles
             limit_s = KEEPALIVE_S if self._is_idle else limit_s
-        elif cycle.more_body and not self.flow.read_paused:
+        elif cycle.more_body and not (self.flow.read_paused or self._pipelined):
             awaited = self._reader.uploaded // (MIN_UPLOAD_RATE * limit_s), cycle
         if awaited is None or awaited != self._awaited:
             self._awaited, self._awaited_since = awaited, now
@@ -359,15 +386,16 @@ class ClientConnection(HttpToolsProtocol):
         self.writer = None
         if self.transport.is_closing():
             return
-        if self.flow.read_paused:
-            self.flow.resume_reading()
         if self._pipelined:
             self._start(self._pipelined.popleft())
         else:
             self._is_idle = True
+        if self.flow.read_paused:
+            self.flow.resume_reading()
 
     def _start(self, cycle: RequestResponseCycle) -> None:
         waiting, self._next, self._is_held = self._next, None, False
+        self._served = cycle
         if waiting and not waiting.done():
             waiting.set_result(cycle)
         else:

@@ -13,6 +13,11 @@ def test_a_header_is_dropped_by_its_name_its_prefix_or_by_connection():
     assert without([B, (b"connection", b"close, X-B"), A], frozenset({b"connection"})) == [A]
 
 
+def test_connection_cannot_drop_the_length_that_frames_the_body():
+    length = b"content-length", b"1"
+    assert without([(b"connection", length[0]), length], frozenset({b"connection"})) == [length]
+
+
 def test_a_message_is_written_out():
     assert message(b"GET /", [], b"") == b"GET /\r\n\r\n"
     assert message(b"GET /", [A, B], b"c") == b"GET /\r\na: 1\r\nx-b: \r\n\r\nc"

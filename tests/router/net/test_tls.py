@@ -1,6 +1,8 @@
 """Certificates and keys, towards pods and towards clients."""
 
+import socket
 import ssl
+import time
 
 import httpx
 import pytest
@@ -10,7 +12,7 @@ from aiohttp import web
 from kvfold.config import ConfigError, Settings
 from tests.proxying import complete, refusal, routed
 from tests.scripted import ScriptedPod
-from tests.servers import Client, run_kvfold
+from tests.servers import Client, gateway_process, run_kvfold
 from tests.workers import serving
 
 
@@ -47,6 +49,23 @@ def test_kvfold_serves_https(authority, enter, a, tmp_path, one_file):
         assert (url[:8], routed(complete(gateway))) == ("https://", ("a", 0))
     with Client(url.replace("https", "http")) as plain, pytest.raises(httpx.TransportError):
         complete(plain)
+
+
+def test_a_stop_lets_a_handshake_finish(authority, a, tmp_path):
+    pem, trust = tmp_path / "cert.pem", ssl.create_default_context()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    authority.configure_trust(trust)
+    flags = "--pod", a.url, "--tls-cert", pem
+    with gateway_process(tmp_path / "log", *flags, verify=trust) as (gateway, process):
+        gateway.close()
+        plain = socket.create_connection(("127.0.0.1", gateway.base_url.port), 15)
+        options = {"server_hostname": "127.0.0.1", "do_handshake_on_connect": False}
+        with trust.wrap_socket(plain, **options) as client:
+            time.sleep(0.2)  # for it to be accepted
+            process.terminate()
+            time.sleep(0.6)
+            client.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+            assert client.recv(4096).startswith(b"HTTP/1.1 200")
 
 
 @pytest.mark.parametrize(

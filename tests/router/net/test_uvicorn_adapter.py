@@ -6,6 +6,7 @@ import re
 import shutil
 import socket
 import ssl
+import struct
 import time
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from kvfold.config import Settings
 from kvfold.router.app.app import create_app
 from kvfold.router.app.server import serving
 from kvfold.router.net import uvicorn_adapter
+from kvfold.router.net.listener import BACKLOG, listen
 from tests.proxying import (
     COMPLETION,
     complete,
@@ -137,15 +139,17 @@ def test_an_idle_connection_outlasts_the_limit_on_stalls_and_is_then_closed(
     assert time.monotonic() - started >= 2.5
 
 
-@pytest.mark.parametrize("event", ["shutdown", "bad request"])
+@pytest.mark.parametrize("event", ["shutdown", "bad request", "half-close"])
 def test_a_reply_that_waits_for_its_write_is_not_lost(start_gateway, a, monkeypatch, event):
     write_soon = uvicorn_adapter.ClientConnection.write_soon
 
     def interrupted(connection, reply):
-        then = (
-            connection.shutdown if event == "shutdown" else partial(connection.data_received, b"\0")
-        )
-        connection.loop.call_soon(then)
+        then = {
+            "shutdown": connection.shutdown,
+            "bad request": partial(connection.data_received, b"\0"),
+            "half-close": lambda: connection.eof_received() or connection.transport.close(),
+        }
+        connection.loop.call_soon(then[event])
         write_soon(connection, reply)
 
     gateway = start_gateway(a.config)
@@ -153,6 +157,14 @@ def test_a_reply_that_waits_for_its_write_is_not_lost(start_gateway, a, monkeypa
         monkeypatch.setattr(uvicorn_adapter.ClientConnection, "write_soon", interrupted)
         client.sendall(SCORE_HEAD + b'{"tokens":[1]}')
         assert client.makefile("rb").read().startswith(b"HTTP/1.1 200")
+
+
+def test_the_port_keeps_its_backlog(enter):
+    settings = Settings(port=0)
+    enter(serving(settings, listener=(listener := listen(settings))))
+    info = listener.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 32)
+    (backlog,) = struct.unpack_from("I", info, 28)  # a listener's `tcpi_sacked`
+    assert backlog == min(BACKLOG, int(Path("/proc/sys/net/core/somaxconn").read_text()))
 
 
 def test_a_connections_requests_share_a_task_but_no_context_variable(enter, stack):
