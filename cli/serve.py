@@ -5,6 +5,7 @@ import logging
 import signal
 import socket
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -115,9 +116,14 @@ async def _serve(load: Callable[[], Settings]) -> Callable[[], None] | None:
     listener = inherited_listener(settings) or listen(settings)
     kept: socket.socket | None = None
     collect_less_garbage()
-    async with serving(
-        settings, app, listener, (count, start_worker) if count > 1 else None
-    ) as url:
+    async with AsyncExitStack() as stack:
+        workers = (count, start_worker) if count > 1 else None
+        try:
+            url = await stack.enter_async_context(serving(settings, app, listener, workers))
+        except ConfigError:
+            if stop.is_set():  # the signal may also have ended a worker as it started
+                return None
+            raise
         log.info("listening on %s", url)
         show_dashboard_link(url, settings, app.state.guard.admin_key)
         if not (settings.pods or settings.k8s_selector or settings.events_listen):

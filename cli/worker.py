@@ -1,6 +1,7 @@
 """A worker process of `kvfold serve`: starting one, and its own program."""
 
 import asyncio
+import ctypes
 import logging
 import os
 import signal
@@ -10,6 +11,8 @@ import sys
 from ..config import ConfigError
 from . import logs
 from .process import BAD_INPUT, RESTART_SIGNAL, collect_less_garbage
+
+PR_SET_PDEATHSIG = 1  # of prctl(2)
 
 
 async def start_worker(end: socket.socket, listener: socket.socket) -> asyncio.subprocess.Process:
@@ -37,6 +40,8 @@ async def _work(end: socket.socket, listener: socket.socket) -> None:
 def _main() -> None:
     for number in (signal.SIGINT, signal.SIGHUP, RESTART_SIGNAL):  # as from a terminal, or pkill
         signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":  # a worker that hangs would not see its link close
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     import uvloop
 
     logs.set_format("text")

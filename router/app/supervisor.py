@@ -124,7 +124,7 @@ class Supervisor:
                 problem = str(error)
             if problem and not self._started.done():
                 self._started.set_exception(ConfigError(f"a worker cannot start: {problem}"))
-                return
+                self._is_stopping = True
             if problem and not self._is_stopping:
                 log.error("a worker cannot start: %s", problem)
                 await asyncio.sleep(RETRY_S)

@@ -75,8 +75,9 @@ class HttpRelay(Transport):
         return Head(200, failure) if failure else _SOUND
 
     async def deliver(self, reader: ResponseReader, headers: Headers) -> None:
-        pod, send, start, self._reader = self._pod, self._send, self._start, reader
+        pod, send, self._reader = self._pod, self._send, reader
         assert pod
+        start = self._start + pod.take()  # more may have come while a worker asked about a retry
         if self._allocation and self._allocation.size and self._drop_body():
             self._allocation.complete(0)
         edit, is_whole = self._request.reply_edit(reader.status), pod.is_whole

@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .link import Link
 
+PIECE_BYTES = 256 << 10  # of a reply, such as a snapshot; requests wait behind each piece
 _OF_HTTP = "type asgi http_version method scheme path raw_path query_string headers client server"
 
 
@@ -40,8 +41,12 @@ def serve_routes(link: Link, app: ASGIApp, before: Callable[[str], Awaitable[Non
     """Have `app` answer what that worker passes on. `before` gets each request's path."""
 
     async def send(number: int, message: Message) -> None:
-        if "body" in message:  # which may be a memoryview
-            message = {**message, "body": bytes(message["body"])}
+        if "body" in message:
+            body = memoryview(message["body"])
+            while len(body) > PIECE_BYTES:
+                piece, body = bytes(body[:PIECE_BYTES]), body[PIECE_BYTES:]
+                await link.call("send", number, {**message, "body": piece, "more_body": True})
+            message = {**message, "body": bytes(body)}
         await link.call("send", number, message)
 
     async def route(number: int, scope: Scope) -> None:

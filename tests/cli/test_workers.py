@@ -23,7 +23,7 @@ from tests.proxying import (
     routed,
     send_and_stay,
 )
-from tests.servers import Client, gateway_process, run_kvfold, wait_until
+from tests.servers import KVFOLD, Client, gateway_process, run_kvfold, wait_until
 from tests.wire import prompt
 
 
@@ -155,6 +155,29 @@ def test_no_worker_outlives_the_main_process(start, a):
         wait_until(lambda: {state_of(pid) for pid in two.pids} == {"Z"})
     with pytest.raises(httpx.ConnectError):
         two.other.get("/health")
+
+
+def test_not_even_a_worker_that_hangs_outlives_the_main_process(start, a):
+    two = start(pods=[a.config])
+    os.kill(hung := two.pids[0], signal.SIGSTOP)
+    try:
+        two.main.kill()
+        wait_until(lambda: state_of(hung) == "Z")
+    finally:
+        if state_of(hung) == "T":
+            os.kill(hung, signal.SIGKILL)
+
+
+def test_a_stop_that_reaches_workers_as_they_start_is_no_failure():
+    command = [*KVFOLD, "serve", "--port", "0", "--workers", "2"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as main:
+        children = Path(f"/proc/{main.pid}/task/{main.pid}/children")
+        try:
+            wait_until(lambda: len(children.read_text().split()) == 2, 60)
+        finally:
+            os.killpg(main.pid, signal.SIGTERM)
+        assert "cannot start" not in main.communicate(timeout=60)[1]
+        assert main.returncode == 0
 
 
 @pytest.mark.parametrize("goes_to_all", [False, True])

@@ -1,16 +1,20 @@
 """A main process within the test's own, so that its constants and its calls can be reached."""
 
+import asyncio
 import os
 import signal
 import sys
 import time
 
 import pytest
+from aiohttp import web
 
 from kvfold.cli.worker import start_worker
 from kvfold.config import ConfigError, Settings
+from kvfold.indexer.service.indexer import Indexer
 from kvfold.router.app import server, supervisor
 from kvfold.router.routing.router import Router
+from kvfold.router.workers.link import Link
 from kvfold.router.workers.router import OUTPUT_S
 from tests import workers
 from tests.proxying import complete, events, routed
@@ -34,6 +38,46 @@ def test_the_main_process_hears_of_a_stream_by_the_clock_and_not_by_the_chunk(
     assert complete(gateway, stream=True).text.count("data:") == 501
     gateway.decisions(1)
     assert 2 <= sum(heard) <= len(heard) <= 3 + (time.monotonic() - began) / OUTPUT_S
+
+
+def test_a_refusals_body_is_kept_if_it_comes_while_the_main_process_is_asked(
+    stack, enter, a, monkeypatch
+):
+    was_asked, retry = asyncio.Event(), Router.retry
+
+    async def refuse(request):
+        reply = web.StreamResponse(status=400, headers={"content-length": "8"})
+        await reply.prepare(request)
+        await reply.write(b"too ")
+        await was_asked.wait()
+        await reply.write(b"long")
+        return reply
+
+    async def retry_slowly(*arguments, **options):
+        was_asked.set()
+        await asyncio.sleep(0.1)
+        return await retry(*arguments, **options)
+
+    monkeypatch.setattr(Router, "retry", retry_slowly)
+    gateway = stack.enter_context(Client(enter(workers.serving(settings_for(a), workers=2)), "k"))
+    wait_until(lambda: gateway.get("/ready").is_success)
+    a.reply = refuse
+    reply = complete(gateway)
+    assert (reply.status_code, reply.text) == (400, "too long")
+
+
+def test_a_large_reply_crosses_the_link_in_pieces(stack, enter, a, monkeypatch):
+    column, sizes, data_received = os.urandom(8 << 20), [], Link.data_received
+
+    def measured(link, data):
+        data_received(link, data)
+        sizes.append(len(link._partial))
+
+    monkeypatch.setattr(Link, "data_received", measured)
+    monkeypatch.setattr(Indexer, "snapshot", lambda _: iter([b"a", memoryview(column), b"", b"z"]))
+    gateway = stack.enter_context(Client(enter(workers.serving(settings_for(a), workers=2)), "k"))
+    assert gateway.get("/kv/v1/snapshot").content == b"a" + column + b"z"
+    assert max(sizes) < 1 << 20
 
 
 def test_a_worker_that_hangs_is_replaced(stack, enter, a, monkeypatch):
