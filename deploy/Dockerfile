@@ -14,7 +14,8 @@ RUN [ -z "$PULL" ] || { apt-get update \
     && apt-get install -y --no-install-recommends libibverbs1 ibverbs-providers libnuma1 libcurl4 \
     && rm -r /var/lib/apt/lists; }
 COPY --from=build /opt/kvfold /opt/kvfold
-ENV PATH=/opt/kvfold/bin:$PATH HF_HOME=/tmp/huggingface KVFOLD_HOST=0.0.0.0
+# The user has no home of its own, and the admin key is kept under one.
+ENV PATH=/opt/kvfold/bin:$PATH HOME=/tmp HF_HOME=/tmp/huggingface KVFOLD_HOST=0.0.0.0
 USER 65532:65532
 EXPOSE 8080
 ENTRYPOINT ["kvfold"]
