@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from itertools import chain, takewhile
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-__all__ = ["BLANK", "CutShort", "Line", "LogError", "read_line_lists", "read_lines", "zstd"]
+__all__ = ["BLANK", "CutShort", "LogError", "read_lines", "zstd"]
 
 BLANK = b" \t\r\n\0"  # after a power cut, a file may end in zeros
 READ_BYTES = 1 << 18
@@ -28,7 +28,6 @@ MAX_LINE_BYTES = 256 << 20  # several times the largest batch or request
 _GZIP_MAGIC, _GZIP_FRAMING = b"\x1f\x8b", 16 + zlib.MAX_WBITS
 _ZSTD_SKIPPABLE = b"\x2a\x4d\x18"  # after a first byte; pzstd writes such frames
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
-Line = tuple[str, bytes]  # with its place
 
 
 class LogError(ValueError):
@@ -39,19 +38,9 @@ class CutShort(LogError):
     """The log ends too early. What came before is valid."""
 
 
-class _TooLong(Exception):
-    pass
-
-
-def read_lines(path: Path, on_read: Callable[[int], object] = int) -> Iterator[Line]:
+def read_lines(path: Path, on_read: Callable[[int], object] = int) -> Iterator[tuple[str, bytes]]:
     """Yield each non-blank line with its place. `on_read` gets the size of each raw read."""
-    for lines in read_line_lists(path, on_read):
-        yield from lines
-
-
-def read_line_lists(path: Path, on_read: Callable[[int], object] = int) -> Iterator[list[Line]]:
-    """Like `read_lines`, but yield together the lines that have come together."""
-    count, is_stdin = 0, str(path) == "-"
+    number, is_stdin = 0, str(path) == "-"
     name = "stdin" if is_stdin else str(path)
 
     def read() -> bytes:
@@ -66,19 +55,16 @@ def read_line_lists(path: Path, on_read: Callable[[int], object] = int) -> Itera
             with closing(
                 _ahead(_decompressed(read)) if is_compressed else _decompressed(read)
             ) as pieces:
-                for lines in _split(_in_utf8(filter(None, pieces))):
-                    yield [
-                        (f"{name}, line {number}", text)
-                        for number, line in enumerate(lines, count + 1)
-                        if (text := line.removeprefix(codecs.BOM_UTF8).strip(BLANK))
-                    ]
-                    count += len(lines)
-    except _TooLong:
-        raise LogError(f"{name}, line {count + 1}: it is over {MAX_LINE_BYTES} bytes") from None
+                lines = chain.from_iterable(_split(_in_utf8(filter(None, pieces))))
+                for number, line in enumerate(lines, start=1):
+                    if len(line) > MAX_LINE_BYTES:
+                        raise LogError(f"{name}, line {number}: it is over {MAX_LINE_BYTES} bytes")
+                    if line := line.removeprefix(codecs.BOM_UTF8).strip(BLANK):
+                        yield f"{name}, line {number}", line
     except (OSError, EOFError, UnicodeError, zlib.error, zstd.ZstdError) as error:
         kind = CutShort if isinstance(error, EOFError) else LogError
         cause = getattr(error, "strerror", None) or error
-        raise kind(f"{name}{f', after line {count}' if count else ''}: {cause}") from None
+        raise kind(f"{name}{f', after line {number}' if number else ''}: {cause}") from None
 
 
 def _decompressed(read: Callable[[], bytes]) -> Generator[bytes, None, None]:
@@ -144,7 +130,7 @@ def _in_utf8(pieces: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _split(pieces: Iterator[bytes]) -> Iterator[list[bytes]]:
-    """Yield the lines that each piece completes, or raise `_TooLong` at one past the limit."""
+    """Yield the lines that each piece completes. One that is past the limit is the last."""
     begun = bytearray()
     for piece in filter(None, pieces):
         lines = io.BytesIO(piece).readlines()  # several times as fast as `split`
@@ -152,8 +138,7 @@ def _split(pieces: Iterator[bytes]) -> Iterator[list[bytes]]:
         if lines and begun:
             lines[0], begun = b"".join([begun, lines[0]]), bytearray()
         begun += rest
-        if max(map(len, [begun, *lines])) > MAX_LINE_BYTES:
-            yield list(takewhile(lambda line: len(line) <= MAX_LINE_BYTES, lines))
-            raise _TooLong
         yield lines
+        if len(begun) > MAX_LINE_BYTES:
+            break
     yield [bytes(begun)]

@@ -7,23 +7,22 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
 from pathlib import Path
 from typing import get_args
 
 import msgspec
 
 from ..cext.wire.base64 import decode_base64
-from .lines import BLANK, CutShort, Line, LogError, read_line_lists
+from .lines import BLANK, CutShort, LogError, read_lines
 from .records import VERSION, BatchRecord, Header, Record, TierBatchRecord
 
 __all__ = ["LogError", "parse_log", "read_log"]
 
 log = logging.getLogger(__name__)
 
-_DECODER = msgspec.json.Decoder(Record | Header)
+_DECODER: msgspec.json.Decoder[Record | Header] = msgspec.json.Decoder(Record | Header)
 _KINDS = {kind.__struct_config__.tag for kind in (*get_args(Record), Header)}
-_BATCHES, _NO_RECORDS = (BatchRecord, TierBatchRecord), (Header, bytes)
+_BATCHES = BatchRecord, TierBatchRecord
 _UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 _START_OF_A_LOG = re.compile(rb'(?:\xef\xbb\xbf)?\{\s*"(?:kind":\s*"(?:header|pod)"|format":)')
 _BETWEEN = re.compile(b"(?:[%b]|%b)*+" % (BLANK, codecs.BOM_UTF8))
@@ -41,42 +40,18 @@ class _Kind(msgspec.Struct):
 
 def read_log(path: Path, on_read: Callable[[int], object] = int) -> Iterator[_Placed]:
     """Yield each record with its place, for messages. Unknown kinds and fields are skipped."""
-    # Decoding many lines and then using them keeps each step's code in the processor's caches.
-    lists = read_line_lists(path, on_read)
-    return _records(chain.from_iterable(list(map(_decoded, lines)) for lines in lists))
+    return parse_log(read_lines(path, on_read))
 
 
-def parse_log(lines: Iterable[Line]) -> Iterator[_Placed]:
-    """Like `read_log`, for lines that have been read."""
-    return _records(map(_decoded, lines))
-
-
-def _decoded(placed: Line) -> tuple[str, Record | Header | bytes]:
-    """Return the line's place and its record, or else the line itself."""
-    place, line = placed
-    try:
-        start = line.find(_PAYLOAD, 0, _PAYLOAD_WITHIN) + len(_PAYLOAD)
-        stop = line.find(b'"', start)
-        if start >= len(_PAYLOAD) and (payload := decode_base64(line, start, stop)):
-            record = _DECODER.decode(line[:start] + _MARK_IN_BASE64 + line[stop:])
-            # Without the mark, that text was some other field's.
-            if isinstance(record, _BATCHES) and record.payload == _MARK:
-                record.payload = payload
-                return place, record
-        return place, _DECODER.decode(line)
-    except _UNREADABLE:
-        return placed
-
-
-def _records(decoded: Iterable[tuple[str, Record | Header | bytes]]) -> Iterator[_Placed]:
+def parse_log(lines: Iterable[tuple[str, bytes]]) -> Iterator[_Placed]:
     """A log's last line may be cut short, also where another log follows."""
     cut: CutShort | None = None
     try:
-        for place, found in decoded:
-            if not (cut or isinstance(found, _NO_RECORDS)):
-                yield place, found
-                continue
-            parts = _read_irregular(place, found) if isinstance(found, bytes) else [found]
+        for place, line in lines:
+            try:
+                parts: Iterable[Record | Header | CutShort] = [_decode(line)]
+            except _UNREADABLE:
+                parts = _read_irregular(place, line)
             for part in parts:
                 if cut and not isinstance(part, Header):
                     raise LogError(cut)
@@ -91,6 +66,19 @@ def _records(decoded: Iterable[tuple[str, Record | Header | bytes]]) -> Iterator
     except CutShort as error:
         cut = error
     _warn_if_cut(cut)
+
+
+def _decode(line: bytes) -> Record | Header:
+    """A payload is most of its line, so it is taken out and decoded by faster code."""
+    start = line.find(_PAYLOAD, 0, _PAYLOAD_WITHIN) + len(_PAYLOAD)
+    stop = line.find(b'"', start)
+    if start >= len(_PAYLOAD) and (payload := decode_base64(line, start, stop)):
+        record = _DECODER.decode(line[:start] + _MARK_IN_BASE64 + line[stop:])
+        # Without the mark, that text was some other field's.
+        if isinstance(record, _BATCHES) and record.payload == _MARK:
+            record.payload = payload
+            return record
+    return _DECODER.decode(line)
 
 
 def _warn_if_cut(cut: CutShort | None) -> CutShort | None:
