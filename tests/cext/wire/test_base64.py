@@ -1,4 +1,5 @@
 import base64
+import itertools
 import random
 
 import pytest
@@ -6,18 +7,18 @@ import pytest
 from kvfold.cext.wire.base64 import decode_base64
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 4, 5, 6, 1000])
-def test_it_undoes_the_standard_encoding(size):
-    text = b"[%b]" % base64.b64encode(data := random.Random(size).randbytes(size))
-    assert decode_base64(text, 1, len(text) - 1) == data
+def test_it_undoes_the_standard_encoding():
+    for size in [*range(1, 100), 10_000]:
+        text = b"[%b]" % base64.b64encode(data := random.Random(size).randbytes(size))
+        assert decode_base64(text, 1, len(text) - 1) == data
 
 
-@pytest.mark.parametrize("place", range(8))
-def test_any_other_character_is_refused_wherever_it_stands(place):
-    for byte in range(256):
-        text = b"QUJDREVG"[:place] + bytes([byte]) + b"QUJDREVG"[place + 1 :]
-        is_valid = bytes([byte]).isalnum() or byte in (b"+/=" if place == 7 else b"+/")
-        assert decode_base64(text, 0, 8) == (base64.b64decode(text) if is_valid else None)
+def test_any_other_character_is_refused_wherever_it_stands():
+    good = b"QUJD" * 20
+    for place, byte in itertools.product(range(len(good)), range(256)):
+        text = good[:place] + bytes([byte]) + good[place + 1 :]
+        is_valid = bytes([byte]).isalnum() or byte in (b"+/=" if place == len(good) - 1 else b"+/")
+        assert decode_base64(text, 0, len(text)) == (base64.b64decode(text) if is_valid else None)
 
 
 @pytest.mark.parametrize(("start", "stop"), [(0, 0), (0, 3), (-4, 4), (4, 0), (4, 8), (8, 16)])
