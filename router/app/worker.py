@@ -1,6 +1,7 @@
 """One worker: it takes connections, and carries their requests with the main process's help."""
 
 import asyncio
+import logging
 import socket
 import time
 from collections.abc import Callable
@@ -24,6 +25,8 @@ from ..workers.routes import RemoteRoutes
 from .app import create_worker_app
 from .http import serving_http
 from .request_parts import Shared, add_request_parts
+
+log = logging.getLogger(__name__)
 
 TOKENIZER_S = 10.0  # for which a replacement leaves connections to the others while it loads
 
@@ -81,7 +84,14 @@ async def _serve(
             if (newest := await link.call("join")) != settings:
                 await parts.reloader.apply(newest)
 
-        link.handlers |= {"reload": parts.reloader.apply, "report": lambda: _report(parts)}
+        async def reload(new: Settings) -> None:
+            try:
+                await parts.reloader.apply(new)
+            except ConfigError as error:  # a file has changed since the main process read it
+                log.error("a worker cannot reload, and makes way for a new one: %s", error)
+                drain.set()
+
+        link.handlers |= {"reload": reload, "report": lambda: _report(parts)}
         async with serving_http(settings, app, listener, join):
             await drain.wait()
 

@@ -5,8 +5,10 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 
 import pytest
+import trustme
 from aiohttp import web
 
 from kvfold.cli.worker import start_worker
@@ -78,6 +80,22 @@ def test_a_large_reply_crosses_the_link_in_pieces(stack, enter, a, monkeypatch):
     gateway = stack.enter_context(Client(enter(workers.serving(settings_for(a), workers=2)), "k"))
     assert gateway.get("/kv/v1/snapshot").content == b"a" + column + b"z"
     assert max(sizes) < 1 << 20
+
+
+def test_a_worker_that_cannot_follow_a_reload_does_not_go_on_with_the_old_key(
+    stack, enter, portal, a, tmp_path, caplog
+):
+    trustme.CA().cert_pem.write_to_path(pem := tmp_path / "ca.pem")
+    whole, old = pem.read_text(), Settings(pods=[a.config], port=0, admin_key="k", pod_ca=pem)
+    app = workers.app_for(old, 2)
+    url = enter(server.serving(old, app, workers=(1, workers.start_thread)))
+    app.state.reloader.steps.append(lambda _: partial(pem.write_text, "half written"))
+    portal.call(app.state.reloader.reload, old.model_copy(update={"admin_key": "new"}))
+    wait_until(lambda: "no PEM certificate" in caplog.text)
+    pem.write_text(whole)
+    gateway = stack.enter_context(Client(url, "new", headers={"connection": "close"}))
+    wait_until(lambda: gateway.get("/kv/v1/status").json()["workers"]["replaced"])
+    assert gateway.score([1])["pods"]
 
 
 def test_a_worker_that_hangs_is_replaced(stack, enter, a, monkeypatch):
