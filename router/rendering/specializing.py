@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 from jinja2 import Undefined, nodes
 from jinja2.visitor import NodeTransformer
 
-from .template import ChatTemplate, Sandbox, strftime_now, with_deadline
+from .template import ChatTemplate, Sandbox, run_timed, strftime_now
 
 MAX_USES = 32  # steps and prints of one text, which bounds the time that rendering takes
 MAX_PIECES = 1024
@@ -99,8 +99,8 @@ class Specializer:
             expected = self._template.render(variables, on_loop)
             for number, (owner, key) in enumerate(places):
                 owner[key] = _Symbol(run, (number,))
-            variables = with_deadline({"strftime_now": run.now, **variables}, on_loop)
-            specialized = run.finish(self._compiled.render(variables))
+            variables = {"strftime_now": run.now, **variables}
+            specialized = run.finish(run_timed(self._compiled, variables, on_loop))
         except (_Unsupported, Exception):
             return None
         return specialized if specialized.render(samples) == expected else None

@@ -31,7 +31,7 @@ class ChatTemplate:
         self.knows_developer = any(f"{quote}developer{quote}" in source for quote in "'\"")
 
     def render(self, variables: Mapping[str, Any], on_loop: bool = False) -> str:
-        return self._compiled.render(with_deadline(variables, on_loop))
+        return run_timed(self._compiled, variables, on_loop)
 
     @cached_property
     def wants_system_first(self) -> bool:
@@ -46,9 +46,15 @@ class ChatTemplate:
         return False
 
 
-def with_deadline(variables: Mapping[str, Any], on_loop: bool) -> dict[str, Any]:
+def run_timed(template: Template, variables: Mapping[str, Any], on_loop: bool) -> str:
+    """Return the output of a template from `compile_timed`."""
     deadline = time.monotonic() + (MAX_RUN_ON_LOOP_S if on_loop else MAX_RUN_S)
-    return {**variables, _DEADLINE: deadline}
+    context = template.new_context({**variables, _DEADLINE: deadline})
+    try:
+        return template.environment.concat(template.root_render_func(context))
+    finally:  # macros are in a cycle with it, which would keep hundreds of chats in memory
+        context.parent.clear()
+        context.vars.clear()
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -60,7 +66,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return made
 
     def compile_timed(self, tree: nodes.Template) -> Template:
-        """Return a template whose variables must come from `with_deadline`. It changes `tree`."""
+        """Return a template that only `run_timed` can run. It changes `tree`."""
         for loop in list(tree.find_all(nodes.For)):
             loop.iter = nodes.Filter(loop.iter, "in_time", [], [], None, None, lineno=loop.lineno)
         tree.set_environment(self)

@@ -1,4 +1,6 @@
+import gc
 import json
+import weakref
 from datetime import date
 
 import pytest
@@ -84,3 +86,19 @@ def test_indenting_a_deep_value_is_stopped_too() -> None:
     with pytest.raises(TimeoutError):
         template.render({"tools": [deep]}, on_loop=True)
     assert template.render({"tools": [deep]}) == json.dumps(deep, indent=4)
+
+
+def test_a_chat_is_freed_without_the_garbage_collector():
+    class Messages(list):
+        pass
+
+    source = "{% macro f() %}{{ messages[0] }}{% endmacro %}{% set all = messages %}{{ f() }}"
+    template, variables = ChatTemplate(source), {"messages": Messages(["Hi"])}
+    kept = weakref.ref(variables["messages"])
+    gc.disable()
+    try:
+        assert template.render(variables) == "Hi"
+        del variables
+        assert kept() is None
+    finally:
+        gc.enable()
