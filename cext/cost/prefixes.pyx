@@ -116,6 +116,8 @@ cdef class Prefixes:
 
     cdef uint64_t key(self, size_t length) except 0:
         """For exactly that length; only the keys of `LENGTHS` are kept, and counted."""
+        if not self.length:  # an empty array's data is a null pointer
+            return self._root
         self._make_keys()
         length = min(length, <size_t>self.length)
         cdef size_t i = min(_steps_within(length), self._key_count) - 1
