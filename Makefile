@@ -100,9 +100,9 @@ test-cluster: build .cluster/.installed
 test-install: build
 	$(BIN)/pytest tests/install -o addopts= $(ARGS)
 
-# Everything is about five times as slow there.
+# Everything is about five times as slow there. The default capture would lose a sanitizer's report.
 test-sanitized: build
-	tests/fuzz/sanitized -m pytest $(WORKERS) --timeout=600 $(ARGS)
+	tests/fuzz/sanitized -m pytest $(WORKERS) --capture=sys --timeout=600 $(ARGS)
 
 fuzz: build
 	tests/fuzz/sanitized -m tests.fuzz $(ARGS)
