@@ -12,6 +12,7 @@ cdef extern from "<string.h>":
 
 cdef enum:
     KEPT_BYTES = 512  # on either side of the last marker; a usage object is shorter
+    MAX_MARKER = 15  # bytes; one may start that far before a chunk
     MAX_DEPTH = 3  # of a usage object
     MAX_DIGITS = 10  # of a count
     LAST_CHUNKS = 4  # only a usage and [DONE] follow the error that ends a stream
@@ -73,7 +74,7 @@ cdef class UsageScanner:
         if marker >= 0:
             self._around = seen[max(0, marker - KEPT_BYTES):marker + KEPT_BYTES]
             self._wanted = max(0, marker + KEPT_BYTES - len(seen))
-        self._tail = seen[max(0, len(seen) - KEPT_BYTES):]
+        self._tail = seen[max(0, len(seen) - KEPT_BYTES - MAX_MARKER):]
         self._is_between_events = (
             not self._wanted and seen.endswith(b"}\n\n") and _find(seen, b"data:", 0) >= 0
         )

@@ -45,6 +45,11 @@ def test_the_counts_are_those_that_regular_expressions_find(parts):
     check(b'{"usage":{%b}}' % b"".join(parts))
 
 
+def test_a_marker_that_is_cut_reaches_as_far_back_as_a_whole_one():
+    for spaces in range(490, 510):
+        check(b'"usage":{%b"prompt_tokens":1}' % (b" " * spaces))
+
+
 def test_any_of_several_parts_is_found():
     assert has_any(b"a\0bc", (b"x", b"bc"))
     assert not has_any(b"a\0bc", (b"ab", b"bcd"))
