@@ -54,8 +54,8 @@ lint: build
 	PATH="$(BIN):$$PATH" cython-lint $(CYTHON) $(TEST_CYTHON)
 	$(BIN)/mypy
 
-# The tests mostly wait on sockets and timers, so there are more workers than a small machine has cores.
-WORKERS := -n 4 --dist worksteal
+# Many tests wait on sockets and timers, so there are more workers than a small machine has cores.
+WORKERS := -n 5 --dist worksteal
 
 test: lint
 	$(BIN)/pytest $(WORKERS) $(ARGS)

@@ -17,7 +17,7 @@ from .doctor import doctor
 from .drain import drain, uncordon
 from .inspect import inspect
 from .pod_flags import pod_flags
-from .process import BAD_INPUT, drop_unknown_propagators
+from .process import BAD_INPUT, collect_less_garbage, drop_unknown_propagators
 from .record import record
 from .replay import replay
 from .report import report
@@ -52,6 +52,7 @@ def _kvfold(
 
 
 def main() -> None:
+    collect_less_garbage()
     logs.set_format("text")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -67,6 +68,7 @@ def main() -> None:
     except OSError as error:  # such as a full disk under stdout
         status = _refuse(str(error))
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit flushes again
+    collect_less_garbage()  # or the exit would take a tenth of a short command
     sys.exit(status)
 
 

@@ -29,7 +29,11 @@ def allow_many_files() -> None:
 
 
 def collect_less_garbage() -> None:
-    """Call it after the imports, or a full collection would stall requests to walk every module."""
+    """Spare the collector all that exists so far, such as modules, and have it run less often.
+
+    Call it before the imports, which it makes quicker, and after them, or a full collection would
+    stall requests to walk every module.
+    """
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS)
 

@@ -42,6 +42,7 @@ def _main() -> None:
         signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":  # a worker that hangs would not see its link close
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    collect_less_garbage()
     import uvloop
 
     logs.set_format("text")

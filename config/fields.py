@@ -73,7 +73,7 @@ File = Annotated[Path, AfterValidator(lambda path: Path(_check_home(str(path))).
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -24,6 +25,14 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection():
+    gc.set_threshold(20_000)  # as in the `kvfold` command
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk every module and every test
 
 
 @pytest.fixture(autouse=True, scope="session")
