@@ -15,22 +15,25 @@ from .process import BAD_INPUT, RESTART_SIGNAL, collect_less_garbage
 PR_SET_PDEATHSIG = 1  # of prctl(2)
 
 
-async def start_worker(end: socket.socket, listener: socket.socket) -> asyncio.subprocess.Process:
-    sockets = end.fileno(), listener.fileno()
-    command = sys.executable, "-P", "-m", __name__, *map(str, sockets)
+async def start_worker(
+    end: socket.socket, listener: socket.socket, counts_file: int
+) -> asyncio.subprocess.Process:
+    files = end.fileno(), listener.fileno(), counts_file
+    command = sys.executable, "-P", "-m", __name__, *map(str, files)
     return await asyncio.create_subprocess_exec(
-        *command, stdin=asyncio.subprocess.DEVNULL, pass_fds=sockets
+        *command, stdin=asyncio.subprocess.DEVNULL, pass_fds=files
     )
 
 
-async def _work(end: socket.socket, listener: socket.socket) -> None:
+async def _work(end: int, listener: int, counts_file: int) -> None:
     from ..router.app.worker import run_worker
 
     drain, status = asyncio.Event(), 0
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, drain.set)
     collect_less_garbage()
+    sockets = socket.socket(fileno=end), socket.socket(fileno=listener)
     try:
-        await run_worker(end, listener, drain, lambda new: logs.set_format(new.log_format))
+        await run_worker(*sockets, counts_file, drain, lambda new: logs.set_format(new.log_format))
     except ConfigError as error:
         logging.getLogger("kvfold").error("%s", error)
         status = BAD_INPUT
@@ -47,7 +50,7 @@ def _main() -> None:
 
     logs.set_format("text")
     logging.getLogger("kvfold").setLevel(logging.INFO)
-    uvloop.run(_work(*(socket.socket(fileno=int(each)) for each in sys.argv[1:])))
+    uvloop.run(_work(*map(int, sys.argv[1:])))
 
 
 if __name__ == "__main__":

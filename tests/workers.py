@@ -20,14 +20,15 @@ WORKERS = int(servers.WORKERS)
 class WorkerThread:
     pid = 0
 
-    def __init__(self, end, listener):
+    def __init__(self, end, listener, counts_file):
         thread = ThreadPoolExecutor(1)
-        self._ended = asyncio.wrap_future(thread.submit(self._run, end.dup(), listener.dup()))
+        running = thread.submit(self._run, end.dup(), listener.dup(), counts_file)
+        self._ended = asyncio.wrap_future(running)
         thread.shutdown(wait=False)
 
-    def _run(self, end, listener):
+    def _run(self, end, listener, counts_file):
         with end, listener:
-            uvloop.run(run_worker(end, listener, asyncio.Event()))
+            uvloop.run(run_worker(end, listener, counts_file, asyncio.Event()))
 
     def kill(self):
         pass
@@ -37,8 +38,8 @@ class WorkerThread:
         return 0
 
 
-async def start_thread(end, listener):
-    return WorkerThread(end, listener)
+async def start_thread(*files):
+    return WorkerThread(*files)
 
 
 def app_for(settings, workers=WORKERS):

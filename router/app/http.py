@@ -10,6 +10,7 @@ from fastapi import FastAPI
 
 from ...config import Settings
 from ..net import tls
+from ..net.acceptor import ConnectionCounts
 from ..net.uvicorn_adapter import create_server
 
 START_POLL_S = 0.001
@@ -21,12 +22,13 @@ async def serving_http(
     app: FastAPI,
     listener: socket.socket,
     before: Callable[[], Awaitable[None]] | None = None,
+    counts: ConnectionCounts | None = None,
 ) -> AsyncIterator[None]:
     """Serve for the length of the block, and then drain. The application's parts must be running.
 
     `before` runs once a reload would reach the server, and before that takes a connection.
     """
-    server = create_server(app, settings)
+    server = create_server(app, settings, counts)
     app.state.reloader.steps.append(
         lambda new: partial(server.configure, new, tls.for_clients(new))
     )

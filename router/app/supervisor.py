@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from fastapi import FastAPI
 
 from ...config import ConfigError, Settings
+from ..net.acceptor import ConnectionCounts
 from ..net.uvicorn_adapter import AFTER_DRAIN_S
 from ..rendering.renderer import RenderingStatus
 from ..routing.messages import Abort
@@ -48,8 +49,9 @@ class Process(Protocol):
     async def wait(self) -> int: ...
 
 
-# Gets the worker's end of the link, and the listener. It must duplicate what it keeps of them.
-StartWorker = Callable[[socket.socket, socket.socket], Awaitable[Process]]
+# Gets the worker's end of the link, the listener, and the file of `ConnectionCounts`. It must
+# duplicate what it keeps of the two sockets.
+StartWorker = Callable[[socket.socket, socket.socket, int], Awaitable[Process]]
 
 
 class _Worker:
@@ -80,6 +82,7 @@ class Supervisor:
         self._serials = itertools.cycle(RANGES)
         self._fleet = FleetService(parts.fleet, parts.owners)
         self._started = asyncio.get_running_loop().create_future()
+        self._may_accept = asyncio.Event()
         self._is_stopping, self._replaced = False, 0
         self._ended = counts_of(parts.renderer.status())
         self._ended_cpu_s = self._caught_up_at = 0.0
@@ -92,13 +95,16 @@ class Supervisor:
     @contextlib.asynccontextmanager
     async def running(self, listener: socket.socket) -> AsyncIterator[None]:
         """Have workers serve for the length of the block, and then drain. Closes `listener`."""
-        keeping = [asyncio.create_task(self._keep_one(listener)) for _ in range(self._count)]
+        self._counts_file = ConnectionCounts.create_file(self._count)
+        keeping = [asyncio.create_task(self._keep_one(listener, n)) for n in range(self._count)]
         checking = asyncio.create_task(self._kill_those_that_hang())
         try:
             await self._started
+            self._may_accept.set()
             yield
         finally:
             self._is_stopping = True
+            self._may_accept.set()
             checking.cancel()
             listener.close()
             for worker in self._workers:
@@ -107,6 +113,7 @@ class Supervisor:
             for worker in self._workers:
                 worker.kill()
             await asyncio.wait(keeping)
+            self._counts_file.close()
 
     def status(self) -> RenderingStatus:
         own = self._parts.renderer.status()
@@ -116,10 +123,10 @@ class Supervisor:
         reasons = (self._parts.renderer.not_ready(), *(each.not_ready for each in self._reports()))
         return next(filter(None, reasons), None)
 
-    async def _keep_one(self, listener: socket.socket) -> None:
+    async def _keep_one(self, listener: socket.socket, place: int) -> None:
         while not self._is_stopping:
             try:
-                problem = await self._run_one(listener)
+                problem = await self._run_one(listener, place)
             except OSError as error:
                 problem = str(error)
             if problem and not self._started.done():
@@ -129,11 +136,13 @@ class Supervisor:
                 log.error("a worker cannot start: %s", problem)
                 await asyncio.sleep(RETRY_S)
 
-    async def _run_one(self, listener: socket.socket) -> str | None:
+    async def _run_one(self, listener: socket.socket, place: int) -> str | None:
         """Return when it has ended: with the reason, if it has never served."""
+        counts_file, parts = self._counts_file.fileno(), self._parts
+        counts = ConnectionCounts(counts_file, place)
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            process, link, parts = await self._start(theirs, listener), Link(), self._parts
+            process, link = await self._start(theirs, listener, counts_file), Link()
             end = ours.dup()
         taken = {each.serial for each in self._workers}
         serial = next(each for each in self._serials if each not in taken)
@@ -143,14 +152,15 @@ class Supervisor:
         serve_routes(link, self._app, self._before_route)
         link.handlers["count"] = partial(count_batch, parts.counts)
         link.handlers["version"] = lambda: _VERSION
-        link.handlers["start"] = lambda: self._start_of(worker)
-        link.handlers["join"] = lambda: self._join(worker)
+        link.handlers["start"] = lambda: self._start_of(worker, place)
+        link.handlers["join"] = lambda: self._join(worker, counts)
         await link.open(end)
         self._workers.append(worker)
         if self._is_stopping:
             worker.kill()
         await link.closed.wait()
         self._workers.remove(worker)
+        counts.withdraw()
         lost = worker.router.close()
         quotas.close()
         if worker.report:
@@ -169,15 +179,18 @@ class Supervisor:
             log.log(logging.ERROR if status else logging.INFO, said, process.pid, how, lost)
         return None
 
-    def _start_of(self, worker: _Worker) -> Start:
-        numbers = self._count, worker.serial * NUMBERS + 1
+    def _start_of(self, worker: _Worker, place: int) -> Start:
+        numbers = self._count, worker.serial * NUMBERS + 1, place
         return Start(self._settings, self._parts.guard.admin_key, *numbers, self._started.done())
 
-    def _join(self, worker: _Worker) -> Settings:
+    async def _join(self, worker: _Worker, counts: ConnectionCounts) -> Settings:
+        """All begin together, or the first would take every connection that a restart has held."""
         worker.has_joined, worker.unanswered = True, 0
+        counts.show(0)
         if sum(each.has_joined for each in self._workers) == self._count:
             with contextlib.suppress(asyncio.InvalidStateError):
                 self._started.set_result(None)
+        await self._may_accept.wait()
         return self._settings
 
     def _abort(self, abort: Abort) -> None:

@@ -13,6 +13,7 @@ from starlette.datastructures import State
 
 from ...config import ConfigError, Settings
 from ..net import tls
+from ..net.acceptor import ConnectionCounts
 from ..net.upstream import ConnectionPool
 from ..rendering.renderer import Renderer
 from ..workers.counts import RemoteCounts
@@ -38,12 +39,14 @@ class Start(NamedTuple):
     admin_key: str
     workers: int
     first_number: int  # of its requests
+    place: int  # in the file of `ConnectionCounts`
     is_replacement: bool
 
 
 async def run_worker(
     end: socket.socket,
     listener: socket.socket,
+    counts_file: int,
     drain: asyncio.Event,
     on_settings: Callable[[Settings], None] = lambda _: None,
 ) -> None:
@@ -51,7 +54,7 @@ async def run_worker(
     link = Link()
     link.handlers["drain"] = drain.set
     await link.open(end)
-    serving = asyncio.create_task(_serve(link, listener, drain, on_settings))
+    serving = asyncio.create_task(_serve(link, listener, counts_file, drain, on_settings))
     orphaned = asyncio.create_task(link.closed.wait())
     try:
         await asyncio.wait([serving, orphaned], return_when=asyncio.FIRST_COMPLETED)
@@ -65,6 +68,7 @@ async def run_worker(
 async def _serve(
     link: Link,
     listener: socket.socket,
+    counts_file: int,
     drain: asyncio.Event,
     on_settings: Callable[[Settings], None],
 ) -> None:
@@ -92,7 +96,8 @@ async def _serve(
                 drain.set()
 
         link.handlers |= {"reload": reload, "report": lambda: _report(parts)}
-        async with serving_http(settings, app, listener, join):
+        counts = ConnectionCounts(counts_file, start.place)
+        async with serving_http(settings, app, listener, join, counts):
             await drain.wait()
 
 

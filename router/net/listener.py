@@ -17,7 +17,8 @@ def listen(settings: Settings) -> socket.socket:
 
 
 def set_options(listener: socket.socket, settings: Settings) -> None:
-    """Connections inherit these."""
+    """Connections inherit all but the first."""
+    listener.setblocking(False)  # or each `dup` would make it block, in the workers too
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Only the kernel sees a client stop reading, since its buffers take minutes of a stream.
     if hasattr(socket, "TCP_USER_TIMEOUT"):

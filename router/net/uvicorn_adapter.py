@@ -17,6 +17,7 @@ import ssl
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sized
+from functools import partial
 from typing import Any
 
 import uvicorn
@@ -27,6 +28,7 @@ from ...cext.net.replies import ChunkWriter, framed
 from ...cext.net.requests import BadRequest, RequestReader
 from ...config import Settings
 from . import tls
+from .acceptor import Acceptor, ConnectionCounts
 from .buffers import UNCOUNTED_BYTES, WHOLE_BODY
 from .errors import ApiError
 from .listener import BACKLOG
@@ -49,7 +51,7 @@ KEEPALIVE_S = 75  # longer than clients and load balancers keep an idle connecti
 _CONNECTION = "kvfold_connection"  # the key in a request's scope
 _INTERNALS = {
     "uvicorn.config:Config": "load ssl",
-    "uvicorn.server:Server": "on_tick server_state servers shutdown",
+    "uvicorn.server:Server": "on_tick server_state servers shutdown startup",
     "uvicorn.server:ServerState": "connections default_headers tasks",
     "uvicorn.protocols.http.flow_control:FlowControl": (
         "pause_reading read_paused resume_reading write_paused"
@@ -91,8 +93,13 @@ _MISSING = list(_missing_internals())
 _DIRECT_CYCLE = None if _MISSING else RequestResponseCycle  # the type that may be written to
 
 
-def create_server(app: ASGIApp, settings: Settings) -> "PlainServer":
-    """Return a server for the application. Its caller handles signals, and runs the lifespan."""
+def create_server(
+    app: ASGIApp, settings: Settings, counts: ConnectionCounts | None = None
+) -> "PlainServer":
+    """Return a server for the application. Its caller handles signals, and runs the lifespan.
+
+    With `counts`, it shares its listener with other workers.
+    """
     context = tls.for_clients(settings)
     options: dict[str, Any] = {
         "backlog": BACKLOG,
@@ -109,7 +116,8 @@ def create_server(app: ASGIApp, settings: Settings) -> "PlainServer":
         log.warning(
             "uvicorn %s lacks %s, so kvfold serves plain ASGI: requests cost more CPU, slow "
             "uploads are not cut after `client_timeout_s`, headers have no size limit, a request "
-            "that offers an upgrade may lose its body, and a stop may outlast `drain_s`; "
+            "that offers an upgrade may lose its body, workers share connections unevenly, "
+            "and a stop may outlast `drain_s`; "
             "install an earlier uvicorn or a later kvfold",
             uvicorn.__version__,
             ", ".join(_MISSING),
@@ -119,7 +127,7 @@ def create_server(app: ASGIApp, settings: Settings) -> "PlainServer":
     config = uvicorn.Config(app, http=ClientConnection, **options)
     config.load()
     config.ssl = context
-    return _Server(config, settings)
+    return _Server(config, settings, counts)
 
 
 class PlainServer(uvicorn.Server):
@@ -137,9 +145,22 @@ class PlainServer(uvicorn.Server):
 class _Server(PlainServer):
     """Also drops stalled clients, and cuts the connections that outlast `drain_s`."""
 
-    def __init__(self, config: uvicorn.Config, settings: Settings) -> None:
+    def __init__(
+        self, config: uvicorn.Config, settings: Settings, counts: ConnectionCounts | None
+    ) -> None:
         super().__init__(config)
         self._drain_s, self._client_timeout_s = settings.drain_s, settings.client_timeout_s
+        self._counts = counts
+        self._acceptor: Acceptor | None = None
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        if not (self._counts and sockets):
+            return await super().startup(sockets)
+        await super().startup([])
+        config, state = self.config, self.server_state
+        protocol = partial(ClientConnection, config=config, server_state=state, app_state={})
+        self._acceptor = Acceptor(sockets[0], self._counts, state.connections, protocol, config.ssl)
+        return self.servers.append(self._acceptor)  # type: ignore[arg-type]
 
     def configure(self, settings: Settings, context: ssl.SSLContext | None) -> None:
         super().configure(settings, context)
@@ -147,6 +168,8 @@ class _Server(PlainServer):
 
     async def on_tick(self, counter: int) -> bool:
         """Check the clients' deadlines each second. uvicorn calls this ten times a second."""
+        if self._acceptor:
+            self._acceptor.show_count()
         if counter % 10 == 0:
             now = time.monotonic()
             for connection in list(self.server_state.connections):
@@ -176,7 +199,8 @@ class _Server(PlainServer):
             ]
             for cycle in filter(None, cycles):
                 cycle.default_headers = state.default_headers
-            is_all_known = not self.config.ssl  # a connection is not, until its handshake ends
+            # A connection is not known until its handshake ends.
+            is_all_known = not (self._acceptor.opening if self._acceptor else self.config.ssl)
             if is_all_known and all(cycle and not cycle.response_complete for cycle in cycles):
                 return
             await asyncio.sleep(LAST_REQUEST_S / 50)

@@ -3,8 +3,11 @@
 import contextlib
 import json
 import os
+import re
 import signal
+import socket
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import httpx
@@ -97,6 +100,23 @@ def test_workers_share_one_index_one_load_and_one_set_of_counts(start, a, b):
     assert two.one.metric("worker_cpu_seconds_total") > 0
 
 
+@pytest.mark.parametrize("is_burst", [False, True])
+def test_connections_are_spread_over_the_workers(start, stack, a, is_burst):
+    two = start(pods=[a.config])
+    address = "127.0.0.1", httpx.URL(two.gateway.url).port
+    ask = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 2\r\n\r\n{}"
+
+    def connect():
+        client = stack.enter_context(socket.create_connection(address, timeout=30))
+        client.sendall(ask)
+        return client
+
+    clients = [connect() for _ in range(40)] if is_burst else (connect() for _ in range(40))
+    ids = [re.search(rb"x-kvfold-request-id: (\w+)-", each.recv(4096))[1] for each in clients]
+    assert len(by_worker := Counter(ids)) == 2
+    assert min(by_worker.values()) >= 14
+
+
 def test_a_limit_holds_over_all_workers_and_a_reload_reaches_each(start, a):
     team = {"keys": [key_hash(b"first-key")], "max_in_flight": 1}
     two = start(pods=[a.config], tenants={"team": team})
@@ -130,7 +150,7 @@ def test_a_worker_that_dies_is_replaced_and_all_that_it_had_is_freed(start, stac
         for first in range(4):
             body = {"model": "m", "prompt": prompt(2000, first), "stream": True}
             send_and_stay(stack, two.gateway, body, headers=b"authorization: Bearer the-key\r\n")
-        wait_until(lambda: a.running)
+        wait_until(lambda: a.running and held(two.one) == 3)
     wait_until(lambda: (in_flight(two.other), held(two.other)) == (1, 3))
 
     os.kill(two.pids[0], signal.SIGKILL)

@@ -1,0 +1,124 @@
+"""Spreads one listener's connections evenly over the workers.
+
+Left to the kernel, a burst of connections goes to whichever worker wakes first, and stays there.
+So each worker shows the others how many it has, and one that is above the mean lets them go first.
+"""
+
+import asyncio
+import contextlib
+import mmap
+import os
+import select
+import socket
+import ssl
+import time
+from collections.abc import Callable, Sized
+from tempfile import TemporaryFile
+from typing import IO
+
+BATCH = 256  # connections at a time, so that a flood of them stalls no stream
+SLACK = 1.1  # times the mean, or the workers would take a large burst in lockstep
+PAUSE_S = 0.001
+PATIENCE_S = 0.05  # after which a worker takes the connections that the others have left waiting
+RETRY_S = 0.1  # after it has run out of files or memory
+
+
+class ConnectionCounts:
+    """One worker's place in a file that all of them map. Zero there means that it takes none."""
+
+    def __init__(self, descriptor: int, place: int) -> None:
+        self._counts, self._place = memoryview(mmap.mmap(descriptor, 0)).cast("q"), place
+
+    @staticmethod
+    def create_file(workers: int) -> IO[bytes]:
+        has_memfd = hasattr(os, "memfd_create")  # which needs no writable folder
+        file = os.fdopen(os.memfd_create("kvfold"), "r+b") if has_memfd else TemporaryFile()  # noqa: SIM115
+        file.truncate(8 * workers)
+        return file
+
+    def show(self, connections: int) -> None:
+        self._counts[self._place] = connections + 1
+
+    def withdraw(self) -> None:
+        self._counts[self._place] = 0
+
+    def is_above_mean(self, connections: int) -> bool:
+        counts = [each - 1 for each in self._counts if each]
+        return connections * len(counts) > SLACK * sum(counts)
+
+
+class Acceptor:
+    """Takes the place of an `asyncio.Server`. Call `show_count` often, as connections close."""
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        counts: ConnectionCounts,
+        connections: Sized,
+        protocol: Callable[[], asyncio.Protocol],
+        context: ssl.SSLContext | None,
+    ) -> None:
+        """`protocol` keeps its open instances in `connections`."""
+        self._listener, self._counts, self._connections = listener, counts, connections
+        self._protocol, self._context = protocol, context
+        self._loop = asyncio.get_running_loop()
+        self.opening: set[asyncio.Task[None]] = set()  # as in a TLS handshake
+        self._pause: asyncio.TimerHandle | None = None
+        self._waiting_since = 0.0  # the listener has not been seen empty since then
+        self._poll = select.poll()
+        self._poll.register(listener, select.POLLIN)
+        listener.setblocking(False)
+        self._loop.add_reader(listener.fileno(), self._on_readable)
+        self.show_count()
+
+    def show_count(self) -> int:
+        count = len(self._connections) + len(self.opening)
+        if self._listener.fileno() >= 0:
+            self._counts.show(count)
+        return count
+
+    def close(self) -> None:
+        if self._listener.fileno() >= 0:
+            self._counts.withdraw()
+            self._loop.remove_reader(self._listener.fileno())
+            self._listener.close()
+        if self._pause:
+            self._pause.cancel()
+
+    async def wait_closed(self) -> None:
+        for task in self.opening:
+            task.cancel()
+
+    def _on_readable(self) -> None:
+        self._waiting_since = time.monotonic()
+        if pause_s := self._accept_all():
+            self._loop.remove_reader(self._listener.fileno())
+            self._pause = self._loop.call_later(pause_s, self._after_pause)
+
+    def _after_pause(self) -> None:
+        if pause_s := self._accept_all():
+            self._pause = self._loop.call_later(pause_s, self._after_pause)
+        else:
+            self._loop.add_reader(self._listener.fileno(), self._on_readable)
+
+    def _accept_all(self) -> float | None:
+        """Return the pause before the next try, if connections are left waiting."""
+        is_overdue = time.monotonic() > self._waiting_since + PATIENCE_S
+        for _ in range(BATCH):
+            if self._counts.is_above_mean(self.show_count()) and not is_overdue:
+                return PAUSE_S if self._poll.poll(0) else None
+            try:
+                client, _address = self._listener.accept()
+            except BlockingIOError:
+                return None
+            except ConnectionError:
+                continue
+            except OSError:
+                return RETRY_S
+            self.opening.add(task := self._loop.create_task(self._open(client)))
+            task.add_done_callback(self.opening.discard)
+        return PAUSE_S
+
+    async def _open(self, client: socket.socket) -> None:
+        with contextlib.suppress(OSError):  # a failed handshake
+            await self._loop.connect_accepted_socket(self._protocol, client, ssl=self._context)
