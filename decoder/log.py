@@ -49,9 +49,14 @@ def parse_log(lines: Iterable[tuple[str, bytes]]) -> Iterator[_Placed]:
     try:
         for place, line in lines:
             try:
-                parts: Iterable[Record | Header | CutShort] = [_decode(line)]
+                record = _decode(line)
             except _UNREADABLE:
-                parts = _read_irregular(place, line)
+                parts: Iterable[Record | Header | CutShort] = _read_irregular(place, line)
+            else:
+                if not (cut or isinstance(record, Header)):
+                    yield place, record
+                    continue
+                parts = [record]
             for part in parts:
                 if cut and not isinstance(part, Header):
                     raise LogError(cut)

@@ -62,7 +62,8 @@ class Rank:
             sequencer.on_restart(now)  # another log, though its bytes may be the same
         self.was_redeclared = False
         sequencer.on_live_run(record.seq, [payload], now)
-        self.take_stores()
+        if self._keeps_stores:
+            self.take_stores()
         if before is None or sequencer.gaps + sequencer.restarts != losses:
             lifetimes.forget()
         if sequencer.last_seq != before:
@@ -153,7 +154,7 @@ class Publishers:
             sequencer.on_malformed(f"{place}: its rank cannot be read", now)
             return None
         dp_rank = min(pod.ranks, default=0) if dp_rank is None else dp_rank
-        (rank := self._rank(record.pod, dp_rank)).apply(record, now)
+        (rank := pod.ranks.get(dp_rank) or self._rank(record.pod, dp_rank)).apply(record, now)
         if pod.has_stand_in and dp_rank and 0 in pod.ranks:
             self._drop(record.pod, 0)
             if not self.seen[record.pod][0].totals.batches:
