@@ -158,7 +158,8 @@ class _Server(PlainServer):
             return await super().startup(sockets)
         await super().startup([])
         config, state = self.config, self.server_state
-        protocol = partial(ClientConnection, config=config, server_state=state, app_state={})
+        connection: Callable[..., asyncio.Protocol] = config.http_protocol_class
+        protocol = partial(connection, config=config, server_state=state, app_state={})
         self._acceptor = Acceptor(sockets[0], self._counts, state.connections, protocol, config.ssl)
         return self.servers.append(self._acceptor)  # type: ignore[arg-type]
 
