@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
-from .gateway import LARGE, LOADS, PODS, SMALL, Bench
+from .gateway import LARGE, LOADS, PODS, SMALL, Bench, Load
 from .measure import Row
 
 MAIN_MUST = 0.25  # for the first load
 ALL_MUST = 1.25
+# For the sizing guide: what a stream costs the main process, apart from its length.
+SHORT_STREAM = Load("streamed 2 KB chat of 4 chunks", SMALL, 3000, 16, chunks=4)
 
 
 def rows(rounds: int) -> Iterator[Row]:
@@ -26,3 +28,8 @@ def rows(rounds: int) -> Iterator[Row]:
                 label + "main process against SMG", main, smg, MAIN_MUST if is_first else None
             )
             yield Row(label + "with two workers against one", two, one, ALL_MUST)
+        del routers["SMG"]
+        spent = bench.costs_by_process(routers, SHORT_STREAM, rounds)
+        main = [each[0] * SHORT_STREAM.chunks for each in spent["two"]]
+        one = [each[0] * SHORT_STREAM.chunks for each in spent["one"]]
+        yield Row(f"CPU per {SHORT_STREAM.label}, us: main process against a single one", main, one)
