@@ -12,7 +12,7 @@ import select
 import socket
 import ssl
 import time
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Collection
 from tempfile import TemporaryFile
 from typing import IO
 
@@ -54,7 +54,7 @@ class Acceptor:
         self,
         listener: socket.socket,
         counts: ConnectionCounts,
-        connections: Sized,
+        connections: Collection[object],
         protocol: Callable[[], asyncio.Protocol],
         context: ssl.SSLContext | None,
     ) -> None:
@@ -62,7 +62,7 @@ class Acceptor:
         self._listener, self._counts, self._connections = listener, counts, connections
         self._protocol, self._context = protocol, context
         self._loop = asyncio.get_running_loop()
-        self.opening: set[asyncio.Task[None]] = set()  # as in a TLS handshake
+        self.opening: dict[asyncio.Protocol, asyncio.Task[None]] = {}  # as in a TLS handshake
         self._pause: asyncio.TimerHandle | None = None
         self._waiting_since = 0.0  # the listener has not been seen empty since then
         self._poll = select.poll()
@@ -72,7 +72,9 @@ class Acceptor:
         self.show_count()
 
     def show_count(self) -> int:
-        count = len(self._connections) + len(self.opening)
+        # A connection is open a moment before its task ends.
+        in_both = sum(map(self._connections.__contains__, self.opening))
+        count = len(self._connections) + len(self.opening) - in_both
         if self._listener.fileno() >= 0:
             self._counts.show(count)
         return count
@@ -86,7 +88,7 @@ class Acceptor:
             self._pause.cancel()
 
     async def wait_closed(self) -> None:
-        for task in self.opening:
+        for task in self.opening.values():
             task.cancel()
 
     def _on_readable(self) -> None:
@@ -104,8 +106,9 @@ class Acceptor:
     def _accept_all(self) -> float | None:
         """Return the pause before the next try, if connections are left waiting."""
         is_overdue = time.monotonic() > self._waiting_since + PATIENCE_S
+        count = self.show_count()
         for _ in range(BATCH):
-            if self._counts.is_above_mean(self.show_count()) and not is_overdue:
+            if self._counts.is_above_mean(count) and not is_overdue:
                 return PAUSE_S if self._poll.poll(0) else None
             try:
                 client, _address = self._listener.accept()
@@ -115,10 +118,16 @@ class Acceptor:
                 continue
             except OSError:
                 return RETRY_S
-            self.opening.add(task := self._loop.create_task(self._open(client)))
-            task.add_done_callback(self.opening.discard)
+            connection = self._protocol()
+            self.opening[connection] = self._loop.create_task(self._open(connection, client))
+            self._counts.show(count := count + 1)
         return PAUSE_S
 
-    async def _open(self, client: socket.socket) -> None:
-        with contextlib.suppress(OSError):  # a failed handshake
-            await self._loop.connect_accepted_socket(self._protocol, client, ssl=self._context)
+    async def _open(self, connection: asyncio.Protocol, client: socket.socket) -> None:
+        try:
+            with contextlib.suppress(OSError):  # a failed handshake
+                await self._loop.connect_accepted_socket(
+                    lambda: connection, client, ssl=self._context
+                )
+        finally:
+            del self.opening[connection]

@@ -18,7 +18,8 @@ class Worker(set):
 
         class Connection(asyncio.Protocol):
             def connection_made(self, transport):
-                worker.add(transport)
+                self.transport = transport
+                worker.add(self)
 
         self.acceptor = Acceptor(listener, counts, self, Connection, None)
 
@@ -37,7 +38,7 @@ class Port(contextlib.ExitStack):
         worker = Worker(listener or self.listener.dup(), self.counts(len(self.workers)))
         self.workers.append(worker)
         self.callback(worker.acceptor.close)
-        self.callback(lambda: [each.abort() for each in worker])
+        self.callback(lambda: [each.transport.abort() for each in worker])
         return worker
 
     async def connect(self, count):
@@ -72,7 +73,19 @@ def test_no_worker_gets_much_more_than_its_share(at_once):
             port.add_worker()
         return [await port.connect(at_once) for _ in range(200 // at_once)][-1]
 
-    assert max(run(scenario)) <= 60
+    assert max(run(scenario)) <= 55
+
+
+def test_a_connection_counts_once_at_every_step_of_its_opening():
+    async def scenario(port):
+        worker, counts = port.add_worker(), set()
+        connecting = asyncio.create_task(port.connect(1))
+        while not connecting.done():
+            await asyncio.sleep(0)
+            counts.add(worker.acceptor.show_count())
+        return max(counts)
+
+    assert run(scenario) == 1
 
 
 @pytest.mark.usefixtures("endless_patience")
