@@ -6,6 +6,7 @@ import itertools
 import json
 import random
 import socket
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -45,9 +46,14 @@ def _request(tokens: int) -> bytes:
     return HEAD % len(body) + body
 
 
-def _arrivals(stream: socket.socket) -> list[float]:
-    """The times of its chunks, until it is shut down."""
-    return [time.monotonic() for _ in iter(partial(stream.recv, 65536), b"")]
+def _arrivals(stream: socket.socket, done: threading.Event) -> list[float]:
+    """The times of its chunks. Shutting it down would have the kernel reset it at the next one."""
+    times = []
+    while not done.is_set():
+        if not stream.recv(65536):
+            raise WrongAnswer("a stream beside the burst was cut")
+        times.append(time.monotonic())
+    return times
 
 
 def _held(gateway: Client) -> int:
@@ -71,7 +77,8 @@ def _burst(portal: BlockingPortal, folder: Path, *, is_queued: bool) -> tuple[fl
         blocker.sendall(_request(BLOCKING_TOKENS))
         wait_until(lambda: pod.running == 2)
 
-        arrivals = stack.enter_context(ThreadPoolExecutor(1)).submit(_arrivals, stream)
+        done = threading.Event()
+        arrivals = stack.enter_context(ThreadPoolExecutor(1)).submit(_arrivals, stream, done)
         try:
             time.sleep(0.1)
             before = cpu_seconds(process.pid)
@@ -84,7 +91,7 @@ def _burst(portal: BlockingPortal, folder: Path, *, is_queued: bool) -> tuple[fl
             time.sleep(0.2)  # for the first dispatch after it
             cpu_s = cpu_seconds(process.pid) - before
         finally:
-            stream.shutdown(socket.SHUT_RDWR)
+            done.set()
         return 1e3 * cpu_s, 1e3 * max(b - a for a, b in itertools.pairwise(arrivals.result()))
 
 
