@@ -62,7 +62,7 @@ def _gateway(folder: Path, stack: contextlib.ExitStack) -> Iterator[Case]:
     wait_until(lambda: gateway.get("/ready").is_success)
     _cap(process.pid)
     yield from _requests(gateway)
-    yield from _batches(gateway, publisher)
+    yield from _batches(gateway, publisher, folder / "stderr")
     if gateway.hits([*tokens(1), 7]) != {"a": 16}:
         raise WrongAnswer("the gateway has not kept its one block")
 
@@ -92,21 +92,32 @@ def _requests(gateway: Client) -> Iterator[Case]:
     yield "to render 20,001 messages", score({"messages": many}), "20000 messages"
 
 
-def _batches(gateway: Client, publisher: ScriptedPublisher) -> Iterator[Case]:
+def _batches(gateway: Client, publisher: ScriptedPublisher, log: Path) -> Iterator[Case]:
     def counted(counter: str, payload: bytes) -> str:
         before = gateway.pod("a")[counter]
         after = gateway.caught_up("a", publisher.publish(payload))[counter]
         return f"{after - before} more"
 
-    gateway.caught_up("a", publisher.publish(batch(stored([1], tokens(1)))))
-    for label, event in {
-        "a batch of 128 MiB": {"type": "Other", "x": bytes(4 * MAX_PAYLOAD_BYTES)},
-        "an array that claims 4 billion items": None,
+    def takes_a_block() -> bool:
+        seq = publisher.publish(batch(stored([1], tokens(1))))
+        time.sleep(0.05)
+        return bool(gateway.pod("a")["last_seq"] == seq)
+
+    def logged(payload: bytes) -> str:
+        """ZMQ refuses it by cutting the connection, so the time is until events flow again."""
+        publisher.publish(payload)
+        wait_until(takes_a_block)
+        return log.read_text()
+
+    wait_until(takes_a_block)
+    payload = batch({"type": "Other", "x": bytes(4 * MAX_PAYLOAD_BYTES)})
+    yield "a batch of 128 MiB", partial(logged, payload), "too large"
+    for label, payload in {
+        "an array that claims 4 billion items": b"\x92\x01\xdd\xff\xff\xff\xff",
+        "10 million events": msgpack.packb([1.0, [["x"]] * 10 * MAX_EVENTS]),
     }.items():
-        payload = batch(event) if event else b"\x92\x01\xdd\xff\xff\xff\xff"
         yield label, partial(counted, "malformed_batches", payload), "1 more"
-    payload = msgpack.packb([1.0, [["x"]] * 10 * MAX_EVENTS])
-    yield "10 million events", partial(counted, "malformed_batches", payload), "1 more"
+    wait_until(takes_a_block)  # again, since a malformed batch may have been its removal
     for label, event in {
         "a 65th group": stored([2], tokens(1), **group(64)),
         "a block of 65,537 tokens": stored([2], [1] * 65_537, block_size=65_537),
