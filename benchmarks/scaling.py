@@ -1,6 +1,7 @@
 """The CPU time of ten times the usual input, against that of the usual."""
 
 import asyncio
+import gc
 import json
 import logging
 import time
@@ -42,6 +43,7 @@ Work = Callable[[], object]
 
 def rows(rounds: int) -> Iterator[Row]:
     logging.disable()
+    gc.freeze()  # as the commands do, or one collection of the imports outweighs a measurement
     with TemporaryDirectory() as name, asyncio.Runner() as runner:
         folder = Path(name)
         chat = partial(_chat, runner, Tokenizer.load(str(write_tokenizer(folder))))
