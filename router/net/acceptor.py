@@ -19,7 +19,7 @@ from typing import IO
 BATCH = 256  # connections at a time, so that a flood of them stalls no stream
 SLACK = 1.1  # times the mean, or the workers would take a large burst in lockstep
 PAUSE_S = 0.001
-PATIENCE_S = 0.05  # after which a worker takes the connections that the others have left waiting
+PATIENCE_S = 0.05  # for the worker with the fewest to take one, after which the others go ahead
 RETRY_S = 0.1  # after it has run out of files or memory
 
 
@@ -46,6 +46,9 @@ class ConnectionCounts:
         counts = [each - 1 for each in self._counts if each]
         return connections * len(counts) > SLACK * sum(counts)
 
+    def fewest(self) -> int:
+        return min((each - 1 for each in self._counts if each), default=0)
+
 
 class Acceptor:
     """Takes the place of an `asyncio.Server`. Call `show_count` often, as connections close."""
@@ -64,7 +67,8 @@ class Acceptor:
         self._loop = asyncio.get_running_loop()
         self.opening: dict[asyncio.Protocol, asyncio.Task[None]] = {}  # as in a TLS handshake
         self._pause: asyncio.TimerHandle | None = None
-        self._waiting_since = 0.0  # the listener has not been seen empty since then
+        self._waiting_since = 0.0  # since then, connections have waited and `_fewest` has not grown
+        self._fewest = 0
         self._poll = select.poll()
         self._poll.register(listener, select.POLLIN)
         listener.setblocking(False)
@@ -105,8 +109,11 @@ class Acceptor:
 
     def _accept_all(self) -> float | None:
         """Return the pause before the next try, if connections are left waiting."""
-        is_overdue = time.monotonic() > self._waiting_since + PATIENCE_S
-        count = self.show_count()
+        count, now = self.show_count(), time.monotonic()
+        before, self._fewest = self._fewest, self._counts.fewest()
+        if self._fewest > before:
+            self._waiting_since = now
+        is_overdue = now > self._waiting_since + PATIENCE_S
         for _ in range(BATCH):
             if self._counts.is_above_mean(count) and not is_overdue:
                 return PAUSE_S if self._poll.poll(0) else None

@@ -31,13 +31,14 @@ from tests.wire import prompt
 
 
 class TwoWorkers:
-    def __init__(self, stack, folder, **settings):
+    def __init__(self, stack, folder, pins_clients=True, **settings):
         self._stack, self.log, self.file = stack, folder / "log", folder / "settings.yaml"
         self.file.write_text(json.dumps(settings))
         serving = gateway_process(self.log, "--config", self.file, "--workers", "2")
         self.gateway, self.main = stack.enter_context(serving)
         self.pids = self.status()["pids"]
-        self.one, self.other = map(self.client_of, self.pids)
+        if pins_clients:
+            self.one, self.other = map(self.client_of, self.pids)
 
     def status(self):
         with Client(self.gateway.url, self.gateway.admin_key) as client:
@@ -101,8 +102,12 @@ def test_workers_share_one_index_one_load_and_one_set_of_counts(start, a, b):
 
 
 @pytest.mark.parametrize("is_burst", [False, True])
-def test_connections_are_spread_over_the_workers(start, stack, a, is_burst):
-    two = start(pods=[a.config])
+def test_connections_are_spread_over_the_workers(start, stack, a, is_burst, tmp_path, monkeypatch):
+    # On a busy machine, a worker may be late enough to be passed over as one that hangs.
+    patient = "from kvfold.router.net import acceptor; acceptor.PATIENCE_S = 3600"
+    (tmp_path / "sitecustomize.py").write_text(patient)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    two = start(pins_clients=False, pods=[a.config])
     address = "127.0.0.1", httpx.URL(two.gateway.url).port
     ask = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 2\r\n\r\n{}"
 
@@ -114,7 +119,7 @@ def test_connections_are_spread_over_the_workers(start, stack, a, is_burst):
     clients = [connect() for _ in range(40)] if is_burst else (connect() for _ in range(40))
     ids = [re.search(rb"x-kvfold-request-id: (\w+)-", each.recv(4096))[1] for each in clients]
     assert len(by_worker := Counter(ids)) == 2
-    assert min(by_worker.values()) >= 14
+    assert min(by_worker.values()) >= 16
 
 
 def test_a_limit_holds_over_all_workers_and_a_reload_reaches_each(start, a):

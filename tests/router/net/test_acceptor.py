@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import errno
 import socket
+from types import SimpleNamespace
 
 import pytest
 import uvloop
@@ -109,6 +110,28 @@ def test_a_worker_that_hangs_keeps_no_connection_waiting():
         return await port.connect(300)
 
     assert run(scenario) == [300]
+
+
+def test_a_slow_worker_is_waited_for_as_long_as_it_takes_connections(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(acceptor, "time", clock)
+
+    async def scenario(port):
+        quick, slow = port.add_worker(), port.counts(1)
+        slow.show(0)
+        for _ in range(100):
+            port.enter_context(socket.create_connection(port.listener.getsockname()))
+        for taken in range(1, 11):
+            clock.now += 0.6 * acceptor.PATIENCE_S
+            slow.show(taken)
+            await asyncio.sleep(3 * acceptor.PAUSE_S)
+        assert quick.acceptor.show_count() <= 13
+        async with asyncio.timeout(20):  # now the slow one hangs
+            while len(quick) < 100:
+                clock.now += 0.6 * acceptor.PATIENCE_S
+                await asyncio.sleep(acceptor.PAUSE_S)
+
+    run(scenario)
 
 
 def test_accepting_goes_on_once_there_are_files_again():
