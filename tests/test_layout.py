@@ -27,6 +27,7 @@ MAY_IMPORT = {
     "indexer": "cext.index indexer.core",
     "router": "",
     "router.net": "config cext.net cext.wire",
+    "router.net.uvicorn_adapter": "config cext.net router.net",
     "router.engines": "decoder config cext.net router.net",
     "router.scheduling": "decoder config cext.cost indexer",
     "router.rendering": "config cext.wire cext.text indexer router.net router.engines",
@@ -41,7 +42,8 @@ MAY_IMPORT = {
     ),
     "router.proxy": (
         "config decoder cext.net indexer router.net router.engines router.rendering "
-        "router.telemetry router.fleet router.auth router.tenants router.routing"
+        "router.telemetry router.fleet router.auth router.tenants router.routing "
+        "router.net.uvicorn_adapter"
     ),
     "router.workers": (
         "indexer router.net router.engines router.scheduling router.rendering router.telemetry "
@@ -50,7 +52,7 @@ MAY_IMPORT = {
     "router.api": (
         "config indexer indexer.events indexer.storage indexer.service router.net router.engines "
         "router.rendering router.telemetry router.fleet router.discovery router.auth "
-        "router.tenants router.routing router.proxy router.workers"
+        "router.tenants router.routing router.proxy router.workers router.net.uvicorn_adapter"
     ),
     "router.api.envoy": (
         "config router.net router.engines router.fleet router.auth router.routing router.proxy "
@@ -59,7 +61,8 @@ MAY_IMPORT = {
     "router.app": (
         "config decoder indexer.core indexer.events indexer.storage indexer.service router.net "
         "router.rendering router.telemetry router.fleet router.discovery router.auth "
-        "router.tenants router.routing router.proxy router.workers router.api router.api.envoy"
+        "router.tenants router.routing router.proxy router.workers router.api router.api.envoy "
+        "router.net.uvicorn_adapter"
     ),
     "doctor": (
         "config decoder indexer indexer.core indexer.events router.net router.engines "

@@ -14,7 +14,7 @@ from ..auth.guard import Guard
 from ..fleet.fleet import Fleet
 from ..net.bodies import Body, read_body
 from ..net.errors import ApiError
-from ..net.uvicorn_adapter import send_in_one_write
+from ..net.uvicorn_adapter.replies import send_in_one_write
 
 _Model = TypeVar("_Model", bound=BaseModel)
 

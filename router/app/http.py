@@ -11,7 +11,7 @@ from fastapi import FastAPI
 from ...config import Settings
 from ..net import tls
 from ..net.acceptor import ConnectionCounts
-from ..net.uvicorn_adapter import create_server
+from ..net.uvicorn_adapter.server import create_server
 
 START_POLL_S = 0.001
 

@@ -15,7 +15,7 @@ from fastapi import FastAPI
 
 from ...config import ConfigError, Settings
 from ..net.acceptor import ConnectionCounts
-from ..net.uvicorn_adapter import AFTER_DRAIN_S
+from ..net.uvicorn_adapter.server import AFTER_DRAIN_S
 from ..rendering.renderer import RenderingStatus
 from ..routing.messages import Abort
 from ..workers.counts import count_batch, show_decisions

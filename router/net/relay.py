@@ -1,14 +1,13 @@
-"""Passes a request to a pod and its reply back: exact bytes, unbuffered, with back-pressure."""
+"""Passes a request on to a pod, and chooses the headers that go each way."""
 
 from collections.abc import Callable
 from functools import lru_cache
 from urllib.parse import quote
 
-from starlette.types import Scope, Send
+from starlette.types import Scope
 
 from ...cext.net.headers import without
 from .upstream import Connection, Headers
-from .uvicorn_adapter import chunk_writer
 
 RANK_HEADER = b"x-data-parallel-rank"
 KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key")
@@ -49,26 +48,6 @@ def send_request(pod: Connection, scope: Scope, headers: Headers, body: bytes) -
 
 def headers_for_client(pod: Connection, *, is_edited: bool) -> Headers:
     return without(pod.headers, _NOT_IF_EDITED if is_edited else _NOT_TO_THE_CLIENT)
-
-
-async def relay_rest(
-    pod: Connection, send: Send, on_chunk: Callable[[bytes], None], edit: Edit | None
-) -> None:
-    """Send the rest of a reply whose start the client has. Raises `upstream.HttpError`.
-
-    `on_chunk` sees each chunk before `edit` and the client do.
-    """
-    is_whole = False
-    while not is_whole:
-        if not pod.has_data():
-            await pod.wait_for_data(chunk_writer(send, on_chunk, edit))
-        chunk, is_whole = pod.take(), pod.is_whole
-        if chunk:
-            on_chunk(chunk)
-        if edit:
-            chunk = edit(chunk, is_whole)
-        if chunk or is_whole:
-            await send({"type": "http.response.body", "body": chunk, "more_body": not is_whole})
 
 
 @lru_cache(maxsize=2048)

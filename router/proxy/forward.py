@@ -16,7 +16,7 @@ from ..net.upstream import (
     NoReply,
     Unreachable,
 )
-from ..net.uvicorn_adapter import UnlessClientLeaves, send_in_one_write
+from ..net.uvicorn_adapter.replies import UnlessClientLeaves, relay_rest, send_in_one_write
 from ..routing.messages import Route
 from .response_reader import ResponseReader
 from .transport import Head, ProxiedRequest, Transport
@@ -91,7 +91,7 @@ class HttpRelay(Transport):
             await send({"type": "http.response.start", "status": pod.status, "headers": headers})
             await send({"type": "http.response.body", "body": start, "more_body": not is_whole})
         if not is_whole:
-            await relay.relay_rest(pod, send, reader.on_chunk, edit)
+            await relay_rest(pod, send, reader.on_chunk, edit)
         reader.usage.end()
 
     def abort(self, failure: Failure, *, is_optional: bool) -> None:

@@ -8,7 +8,8 @@ import pytest
 from kvfold.config import Settings
 from kvfold.router.app.app import create_app
 from kvfold.router.app.server import serving
-from kvfold.router.net import relay, uvicorn_adapter
+from kvfold.router.net.uvicorn_adapter import replies
+from kvfold.router.net.uvicorn_adapter import server as uvicorn_server
 from kvfold.router.routing import router
 from tests.proxying import (
     COMPLETION,
@@ -39,7 +40,7 @@ def test_a_fault_in_relaying_has_the_usual_shape_or_breaks_the_reply(
     start_gateway, a, route, monkeypatch
 ):
     pause_streams(a)
-    monkeypatch.setattr(relay, "chunk_writer", None)
+    monkeypatch.setattr(replies, "chunk_writer", None)
     gateway = start_gateway(a.config)
     with pytest.raises(httpx.RemoteProtocolError):
         gateway.post(route, json=COMPLETION)
@@ -85,7 +86,7 @@ def test_a_middleware_that_was_added_may_change_a_body(enter, stack, a):
 def test_under_another_server_a_client_that_leaves_is_still_noticed(
     start_gateway, stack, a, monkeypatch
 ):
-    monkeypatch.setattr(uvicorn_adapter, "ClientConnection", "h11")
+    monkeypatch.setattr(uvicorn_server, "ClientConnection", "h11")
     a.reply = never_answer
     gateway = start_gateway(a.config)
     with send_and_stay(stack, gateway, COMPLETION):

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from kvfold.router.net.uvicorn_adapter import ClientConnection
+from kvfold.router.net.uvicorn_adapter.connection import ClientConnection
 from tests.proxying import COMPLETION, in_flight, never_answer, pause_streams
 from tests.servers import wait_until
 

@@ -19,8 +19,8 @@ from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 from kvfold.config import Settings
 from kvfold.router.app.app import create_app
 from kvfold.router.app.server import serving
-from kvfold.router.net import uvicorn_adapter
 from kvfold.router.net.listener import BACKLOG, listen
+from kvfold.router.net.uvicorn_adapter import connection, internals, server
 from tests.proxying import (
     COMPLETION,
     complete,
@@ -61,13 +61,13 @@ def asgi_calls(monkeypatch):
 
 
 def test_the_pinned_release_has_all_the_internals():
-    assert uvicorn_adapter._MISSING == []
+    assert internals.MISSING == []
 
 
-def test_no_other_module_imports_uvicorn():
+def test_no_other_package_imports_uvicorn():
     files = [file for marker in ROOT.glob("*/py.typed") for file in marker.parent.rglob("*.py")]
     imports = re.compile(r"^\s*(from|import) uvicorn\b", re.MULTILINE)
-    assert [f.name for f in files if imports.search(f.read_text())] == ["uvicorn_adapter.py"]
+    assert {f.parent.name for f in files if imports.search(f.read_text())} == {"uvicorn_adapter"}
 
 
 def test_a_whole_reply_is_written_without_asgi(start_gateway, a, asgi_calls):
@@ -113,7 +113,7 @@ def connect(gateway):
 def test_a_small_body_that_follows_its_head_is_not_waited_for_by_a_task(
     start_gateway, a, asgi_calls, monkeypatch
 ):
-    monkeypatch.setattr(uvicorn_adapter.ClientConnection, "check_deadline", lambda *_: None)
+    monkeypatch.setattr(connection.ClientConnection, "check_deadline", lambda *_: None)
     with connect(start_gateway(a.config)) as client:
         for piece in SCORE_HEAD, b'{"tokens"', b":[1]}":
             time.sleep(0.02)
@@ -131,7 +131,7 @@ def test_a_head_is_refused_though_its_small_body_never_comes(gateway):
 def test_an_idle_connection_outlasts_the_limit_on_stalls_and_is_then_closed(
     start_gateway, a, monkeypatch
 ):
-    monkeypatch.setattr(uvicorn_adapter, "KEEPALIVE_S", 2.5)
+    monkeypatch.setattr(connection, "KEEPALIVE_S", 2.5)
     with connect(start_gateway(a.config, client_timeout_s=0.5)) as client:
         started = time.monotonic()
         client.sendall(b"GET /health HTTP/1.1\r\n\r\n")
@@ -141,7 +141,7 @@ def test_an_idle_connection_outlasts_the_limit_on_stalls_and_is_then_closed(
 
 @pytest.mark.parametrize("event", ["shutdown", "bad request", "half-close"])
 def test_a_reply_that_waits_for_its_write_is_not_lost(start_gateway, a, monkeypatch, event):
-    write_soon = uvicorn_adapter.ClientConnection.write_soon
+    write_soon = connection.ClientConnection.write_soon
 
     def interrupted(connection, reply):
         then = {
@@ -154,7 +154,7 @@ def test_a_reply_that_waits_for_its_write_is_not_lost(start_gateway, a, monkeypa
 
     gateway = start_gateway(a.config)
     with connect(gateway), connect(gateway) as client:
-        monkeypatch.setattr(uvicorn_adapter.ClientConnection, "write_soon", interrupted)
+        monkeypatch.setattr(connection.ClientConnection, "write_soon", interrupted)
         client.sendall(SCORE_HEAD + b'{"tokens":[1]}')
         assert client.makefile("rb").read().startswith(b"HTTP/1.1 200")
 
@@ -210,7 +210,7 @@ def test_on_a_release_that_differs_it_warns_once_and_serves(
 
 
 def test_plain_asgi_still_serves_https(start_gateway, a, tmp_path, monkeypatch):
-    monkeypatch.setattr(uvicorn_adapter, "_MISSING", ["something"])
+    monkeypatch.setattr(server, "MISSING", ["something"])
     authority, trust, pem = trustme.CA(), ssl.create_default_context(), tmp_path / "cert.pem"
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
     authority.configure_trust(trust)

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from kvfold.replay.pod.vocabulary import write_tokenizer
 from kvfold.router.fleet import prober
-from kvfold.router.net.uvicorn_adapter import MAX_HEAD_BYTES
+from kvfold.router.net.uvicorn_adapter.connection import MAX_HEAD_BYTES
 from kvfold.router.rendering import renderer
 from kvfold.router.rendering.prompt import render
 from kvfold.router.rendering.tokenizer import Tokenizer
