@@ -89,7 +89,8 @@ class PlainChats:
             self._specialized, self._misses, self._bytes = {}, {}, 0
         count = self._misses[form] = self._misses.get(form, 0) + 1
         if count == 1:
-            self._bytes += ENTRY_BYTES + getsizeof(salt) + len(roles) + len(options)
+            allocated = len(options) * 3 // 2  # msgspec keeps the spare room of its buffer
+            self._bytes += ENTRY_BYTES + getsizeof(salt) + len(roles) + allocated
         is_due = count.bit_count() == 1 or (not on_loop and (count - 1).bit_count() == 1)
         if count < 4 or not is_due:
             return None

@@ -1,5 +1,6 @@
 """Specialized templates against Jinja. KVFOLD_TEST_TEMPLATES may name a folder with more."""
 
+import gc
 import os
 import random
 import re
@@ -239,9 +240,10 @@ def test_forms_take_no_more_memory_than_is_counted(tmp_path, monkeypatch, inside
     for number in range(60):
         body = chat("u", chat_template_kwargs={"x": f"{first}{number:10000}"})
         assert any(chats.ids(body, tokenizer, False) for _ in range(5))
+        gc.collect()
         most = max(most, tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert 0.8 < most / plain_chats.CAPACITY_BYTES < 1.25
+    assert 0.8 < most / plain_chats.CAPACITY_BYTES < 1.2
 
 
 def test_printed_strings_are_joined_once_and_not_as_each_comes():
