@@ -44,6 +44,16 @@ def keep_to_loopback():
         fcntl.ioctl(any_socket, SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", UP))
 
 
+def patch_processes(folder, monkeypatch, constants):
+    """Sets these constants, named from `kvfold.router` on, in the processes that a test starts."""
+    lines = [
+        f"import kvfold.router.{name.rpartition('.')[0]}; kvfold.router.{name} = {value!r}\n"
+        for name, value in constants.items()
+    ]
+    (folder / "sitecustomize.py").write_text("".join(lines))
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
+
 def run_kvfold(*arguments, **options):
     command = [*KVFOLD, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=100, **options)

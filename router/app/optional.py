@@ -9,7 +9,7 @@ from starlette.datastructures import State
 
 from ...config import ConfigError, Settings
 from ...indexer.events.subscriber import Subscriber
-from ..fleet.fleet import await_first_probes
+from ..fleet.fleet import FIRST_POD_WAIT_S, await_first_probes
 from ..fleet.response_owners import ResponseOwners
 from ..fleet.roster import Roster
 
@@ -36,6 +36,9 @@ async def start(
         discovery = Discovery(settings, fleet)
         reporter.optional["kubernetes"] = discovery.status
         await stack.enter_async_context(_running(discovery.run))
+        with contextlib.suppress(TimeoutError):  # or a restart's requests would find no pod
+            await asyncio.wait_for(discovery.has_tried.wait(), FIRST_POD_WAIT_S)
+        await await_first_probes(fleet.pods.values())
     if settings.events_listen and subscriber:
         from ..discovery.inbound import InboundPods
 

@@ -20,7 +20,7 @@ from ..api.decisions import LiveTraffic
 from ..api.models import ModelList
 from ..api.status import StatusReporter
 from ..auth.admin_key import admin_key_for
-from ..fleet.fleet import Fleet, await_first_probes
+from ..fleet.fleet import Fleet, await_first_healthy, await_first_probes
 from ..fleet.prober import Prober
 from ..fleet.response_owners import ResponseOwners
 from ..net.upstream import ConnectionPool
@@ -88,6 +88,7 @@ async def running_parts(
 
         await await_first_probes([fleet.add(pod) for pod in settings.pods])
         await optional.start(settings, state, subscriber, owners, stack)
+        await await_first_healthy(fleet.pods.values())
         yield
 
 

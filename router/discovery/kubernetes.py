@@ -68,6 +68,7 @@ class Discovery:
         self._selector = settings.k8s_selector or ""
         self._members = Members(fleet, settings.k8s_port)
         self._lists = 0
+        self.has_tried = asyncio.Event()  # the first list has come, or has failed
         self._problem: str | None = "the pods are yet to be listed"
 
     def status(self) -> KubernetesStatus:
@@ -80,6 +81,7 @@ class Discovery:
             while True:
                 try:
                     version = await self._list(http)
+                    self.has_tried.set()
                     with suppress(TimeoutError):
                         await self._watch(http, version)
                     pause_s = FIRST_PAUSE_S
@@ -91,6 +93,7 @@ class Discovery:
                     msgspec.DecodeError,
                 ) as error:
                     self._report(f"{self._url}: {str(error) or 'no answer in time'}")
+                    self.has_tried.set()
                     pause_s = min(2 * pause_s, MAX_PAUSE_S)
                 await asyncio.sleep(pause_s * random.uniform(0.5, 1))
 

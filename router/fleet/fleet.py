@@ -25,6 +25,7 @@ from .prober import Prober
 log = logging.getLogger(__name__)
 
 FIRST_PROBE_WAIT_S = 1.0
+FIRST_POD_WAIT_S = 5.0  # at the start, while no pod could take a request
 
 
 class ModelPods(NamedTuple):
@@ -261,6 +262,15 @@ async def await_first_probes(pods: Iterable[Pod]) -> None:
         async with asyncio.timeout(FIRST_PROBE_WAIT_S):
             for pod in list(pods):
                 await pod.probed.wait()
+
+
+async def await_first_healthy(pods: Collection[Pod]) -> None:
+    """Wait for one of the pods that have yet to answer, or a restart's requests would all fail."""
+    give_up_at = time.monotonic() + FIRST_POD_WAIT_S
+    while time.monotonic() < give_up_at and not all(pod.probed.is_set() for pod in pods):
+        if any(pod.config.url and pod.healthy for pod in pods):
+            return
+        await asyncio.sleep(0.02)
 
 
 def _peer_group(pod: Pod) -> tuple[object, ...]:

@@ -1,5 +1,6 @@
 """A restart that keeps the port open: on SIGUSR2, or with a socket that systemd holds."""
 
+import asyncio
 import json
 import signal
 import socket
@@ -9,9 +10,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from aiohttp import web
 
-from tests.proxying import COMPLETION, complete, pause_streams, routed
-from tests.servers import KVFOLD, Client, gateway_process, wait_until
+from kvfold.config import Settings
+from kvfold.router.engines import client as engine_client
+from kvfold.router.fleet import fleet
+from tests.proxying import COMPLETION, complete, never_answer, pause_streams, routed
+from tests.servers import KVFOLD, Client, gateway_process, patch_processes, wait_until
+from tests.workers import serving
 
 # What systemd does: the socket becomes descriptor 3, and the variables name the process.
 ACTIVATE = (
@@ -22,7 +28,8 @@ ACTIVATE = (
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-def test_no_request_fails_during_a_restart(tmp_path, a, workers):
+def test_no_request_fails_during_a_restart(tmp_path, monkeypatch, a, workers):
+    patch_processes(tmp_path, monkeypatch, {"net.uvicorn_adapter.server.LAST_REQUEST_S": 20})
     log, file, stop = tmp_path / "log", tmp_path / "settings.yaml", threading.Event()
     settings = {"pods": [a.config], "state_dir": str(tmp_path / "state")}
     file.write_text(json.dumps(settings))
@@ -33,6 +40,7 @@ def test_no_request_fails_during_a_restart(tmp_path, a, workers):
 
     flags = "--config", file, f"--workers={workers}"
     with gateway_process(log, *flags) as (gateway, process), ThreadPoolExecutor() as pool:
+        gateway.get("/health", headers={"connection": "close"})  # or the stop would wait for it
         asking = [pool.submit(keep_asking, each) for each in ({}, {"connection": "close"})]
         try:
             wait_until(lambda: len(a.requests) > 10)
@@ -46,6 +54,28 @@ def test_no_request_fails_during_a_restart(tmp_path, a, workers):
         assert sum(len(each.result()) for each in asking) == len(a.requests)
         assert process.poll() is None
         assert sum(a.cache(gateway, 4)["blocks"].values()) <= 1
+
+
+def test_a_start_waits_for_its_only_pod_to_answer(stack, enter, a, monkeypatch):
+    async def late(request):
+        await asyncio.sleep(0.5)
+        return web.Response()
+
+    monkeypatch.setattr(fleet, "FIRST_PROBE_WAIT_S", 0)
+    a.pages["/health"] = late
+    gateway = stack.enter_context(Client(enter(serving(Settings(pods=[a.config], port=0)))))
+    assert routed(complete(gateway)) == ("a", 0)
+
+
+def test_a_start_does_not_wait_for_a_pod_that_hangs_beside_a_sound_one(
+    stack, enter, a, b, monkeypatch
+):
+    monkeypatch.setattr(fleet, "FIRST_PROBE_WAIT_S", 0)
+    monkeypatch.setattr(fleet, "FIRST_POD_WAIT_S", 3600)
+    monkeypatch.setattr(engine_client, "TIMEOUT_S", 3600)
+    b.pages["/health"] = never_answer
+    url = enter(serving(Settings(pods=[a.config, b.config], port=0)))
+    assert routed(complete(stack.enter_context(Client(url)))) == ("a", 0)
 
 
 def test_bad_settings_prevent_a_restart_and_a_stop_overrules_one(tmp_path, a):

@@ -56,6 +56,16 @@ def test_a_fresh_listing_removes_what_the_watch_missed(start_gateway, a, b, faul
     assert [gateway.post("/v1/completions", json=x).status_code for x in asked] == [503, 404]
 
 
+def test_the_first_request_finds_the_pods_that_a_slow_api_server_lists(start_gateway, a, b):
+    async def pods(request):
+        await asyncio.sleep(300 if "watch" in request.query else 0.3)
+        return web.json_response({"metadata": {"resourceVersion": "7"}, "items": [described(a)]})
+
+    b.pages["/api/v1/namespaces/n/pods"] = pods
+    gateway = start_gateway(k8s_selector="app=vllm", k8s_namespace="n", k8s_api_url=b.url)
+    assert gateway.complete([1]) == ("a", 0)
+
+
 def test_a_new_gateway_takes_its_peers_index_and_scatters_nothing(
     run_gateway, start_pod, b, tmp_path
 ):
