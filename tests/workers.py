@@ -9,12 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import uvloop
 
-from kvfold.router.app import server
+from kvfold.router.app import server, supervisor
 from kvfold.router.app.app import create_app
 from kvfold.router.app.worker import run_worker
 from tests import servers
 
 WORKERS = int(servers.WORKERS)
+supervisor.ANSWER_S = 30  # however busy the machine is
 
 
 class WorkerThread:

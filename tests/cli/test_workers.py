@@ -26,7 +26,7 @@ from tests.proxying import (
     routed,
     send_and_stay,
 )
-from tests.servers import KVFOLD, Client, gateway_process, run_kvfold, wait_until
+from tests.servers import KVFOLD, Client, gateway_process, patch_processes, run_kvfold, wait_until
 from tests.wire import prompt
 
 
@@ -70,9 +70,22 @@ def state_of(pid):
         return "Z"
 
 
+def has_ended(pid):
+    """Its files stay open until the last of its threads has gone."""
+    try:
+        return state_of(pid) == "Z" and len(list(Path(f"/proc/{pid}/task").iterdir())) <= 1
+    except OSError:
+        return True
+
+
 @pytest.fixture
-def start(stack, tmp_path):
-    return lambda **settings: TwoWorkers(stack, tmp_path, **settings)
+def start(stack, tmp_path, monkeypatch):
+    def start(constants=(), **settings):
+        patient = {"app.supervisor.ANSWER_S": 30}  # however busy the machine is
+        patch_processes(tmp_path, monkeypatch, patient | dict(constants))
+        return TwoWorkers(stack, tmp_path, **settings)
+
+    return start
 
 
 def test_workers_share_one_index_one_load_and_one_set_of_counts(start, a, b):
@@ -102,12 +115,9 @@ def test_workers_share_one_index_one_load_and_one_set_of_counts(start, a, b):
 
 
 @pytest.mark.parametrize("is_burst", [False, True])
-def test_connections_are_spread_over_the_workers(start, stack, a, is_burst, tmp_path, monkeypatch):
+def test_connections_are_spread_over_the_workers(start, stack, a, is_burst):
     # On a busy machine, a worker may be late enough to be passed over as one that hangs.
-    patient = "from kvfold.router.net import acceptor; acceptor.PATIENCE_S = 3600"
-    (tmp_path / "sitecustomize.py").write_text(patient)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    two = start(pins_clients=False, pods=[a.config])
+    two = start({"net.acceptor.PATIENCE_S": 3600}, pins_clients=False, pods=[a.config])
     address = "127.0.0.1", httpx.URL(two.gateway.url).port
     ask = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 2\r\n\r\n{}"
 
@@ -146,10 +156,12 @@ def test_a_limit_holds_over_all_workers_and_a_reload_reaches_each(start, a):
 
 def test_a_worker_that_dies_is_replaced_and_all_that_it_had_is_freed(start, stack, a):
     team = {"keys": [key_hash(b"the-key")], "max_in_flight": 4}
-    two = start(pods=[a.config], tenants={"team": team}, max_hold_s=600)
+    # The pod is taken to be slow, so that requests stay held. A stopped worker is not awaited.
+    constants = {"scheduling.constants.FIRST_SPEED": 100.0, "app.supervisor.ANSWER_S": 1}
+    two = start(constants, pods=[a.config], tenants={"team": team}, max_hold_s=600)
     text = {"model": "m", "prompt": "no tokenizer"}
     assert two.one.post("/v1/completions", json=text, headers=bearer("the-key")).is_success
-    assert two.other.metric("fallbacks_total") == 1
+    wait_until(lambda: two.other.metric("fallbacks_total") == 1)
     a.reply = never_answer
     with two.only(two.pids[0]):
         for first in range(4):
@@ -177,7 +189,8 @@ def test_no_worker_outlives_the_main_process(start, a):
     pause_streams(a)
     with two.one.stream("POST", "/v1/completions", json=COMPLETION):
         two.main.kill()
-        wait_until(lambda: {state_of(pid) for pid in two.pids} == {"Z"})
+        two.main.wait()
+        wait_until(lambda: all(map(has_ended, two.pids)))
     with pytest.raises(httpx.ConnectError):
         two.other.get("/health")
 

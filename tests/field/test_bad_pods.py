@@ -597,7 +597,8 @@ def test_a_gateway_that_is_out_of_descriptors_blames_no_pod(tmp_path, stack, a, 
 
     a.reply = b.reply = a.pages["/health"] = b.pages["/health"] = once
     flags = [f"--pod={pod.url}" for pod in (a, b)]
-    gateway, process = stack.enter_context(gateway_process(tmp_path / "log", *flags))
+    kept = httpx.Limits(keepalive_expiry=None)  # it could not accept another connection
+    gateway, process = stack.enter_context(gateway_process(tmp_path / "log", *flags, limits=kept))
     assert complete(gateway).status_code == 200
     assert gateway.metric("pod_healthy") == 2  # and all that this imports is loaded
     limits = resource.prlimit(process.pid, resource.RLIMIT_NOFILE)

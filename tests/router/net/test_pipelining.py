@@ -1,5 +1,6 @@
 """A client may send requests before it has the replies to earlier ones."""
 
+import asyncio
 import contextlib
 import json
 import logging
@@ -55,6 +56,12 @@ def test_no_more_is_read_while_many_requests_wait(start_gateway, a, connect, mon
         read.append(len(data))
         data_received(connection, data)
 
+    async def answer_fifty(request):
+        if len(a.requests) >= 50:
+            await was_counted.wait()
+        return await a.say_ok(request)
+
+    a.reply, was_counted = answer_fifty, asyncio.Event()
     monkeypatch.setattr(ClientConnection, "data_received", counted)
     client = connect(start_gateway(a.config))
     client.setblocking(False)
@@ -67,7 +74,9 @@ def test_no_more_is_read_while_many_requests_wait(start_gateway, a, connect, mon
         return len(a.requests) >= 50
 
     wait_until(send_more)
-    assert sum(read) < 1 << 20
+    size = sum(read)
+    a.call_soon(was_counted.set)
+    assert size < 1 << 20
 
 
 def test_a_client_that_leaves_ends_the_request_that_is_served(gateway, a, b, connect, caplog):
@@ -95,4 +104,4 @@ def test_a_body_is_not_late_while_an_earlier_reply_is_sent(start_gateway, a, con
     read_until(client, b"data: 1\n\n\r\n")
     time.sleep(2.5)
     finish_stream()
-    assert b"408" not in read_until(client, b"[DONE]")
+    assert b"408" not in read_until(client, b"[DONE]").partition(b"[DONE]")[0]

@@ -12,7 +12,7 @@ from aiohttp import web
 from kvfold.config import ConfigError, Settings
 from tests.proxying import complete, refusal, routed
 from tests.scripted import ScriptedPod
-from tests.servers import Client, gateway_process, run_kvfold
+from tests.servers import Client, gateway_process, patch_processes, run_kvfold
 from tests.workers import serving
 
 
@@ -51,7 +51,8 @@ def test_kvfold_serves_https(authority, enter, a, tmp_path, one_file):
         complete(plain)
 
 
-def test_a_stop_lets_a_handshake_finish(authority, a, tmp_path):
+def test_a_stop_lets_a_handshake_finish(authority, a, tmp_path, monkeypatch):
+    patch_processes(tmp_path, monkeypatch, {"net.uvicorn_adapter.server.LAST_REQUEST_S": 20})
     pem, trust = tmp_path / "cert.pem", ssl.create_default_context()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
     authority.configure_trust(trust)
@@ -61,7 +62,8 @@ def test_a_stop_lets_a_handshake_finish(authority, a, tmp_path):
         plain = socket.create_connection(("127.0.0.1", gateway.base_url.port), 15)
         options = {"server_hostname": "127.0.0.1", "do_handshake_on_connect": False}
         with trust.wrap_socket(plain, **options) as client:
-            time.sleep(0.2)  # for it to be accepted
+            with Client(gateway.url, verify=trust) as later:  # which is accepted after it
+                assert later.get("/health").is_success
             process.terminate()
             time.sleep(0.6)
             client.sendall(b"GET /health HTTP/1.1\r\n\r\n")

@@ -55,6 +55,8 @@ def asgi_calls(monkeypatch):
         record(cycle, "receive")
         return await receive(cycle)
 
+    # It would start a request whose body is a moment behind its head.
+    monkeypatch.setattr(connection.ClientConnection, "check_deadline", lambda *_: None)
     monkeypatch.setattr(RequestResponseCycle, "send", recorded_send)
     monkeypatch.setattr(RequestResponseCycle, "receive", recorded_receive)
     return calls
@@ -111,9 +113,8 @@ def connect(gateway):
 
 
 def test_a_small_body_that_follows_its_head_is_not_waited_for_by_a_task(
-    start_gateway, a, asgi_calls, monkeypatch
+    start_gateway, a, asgi_calls
 ):
-    monkeypatch.setattr(connection.ClientConnection, "check_deadline", lambda *_: None)
     with connect(start_gateway(a.config)) as client:
         for piece in SCORE_HEAD, b'{"tokens"', b":[1]}":
             time.sleep(0.02)

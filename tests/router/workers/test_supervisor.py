@@ -19,7 +19,7 @@ from kvfold.router.routing.router import Router
 from kvfold.router.workers.link import Link
 from kvfold.router.workers.router import OUTPUT_S
 from tests import workers
-from tests.proxying import complete, events, routed
+from tests.proxying import complete, routed, start_stream
 from tests.servers import Client, wait_until
 
 
@@ -36,8 +36,19 @@ def test_the_main_process_hears_of_a_stream_by_the_clock_and_not_by_the_chunk(
     )
     gateway = stack.enter_context(Client(enter(workers.serving(settings_for(a), workers=2)), "k"))
     wait_until(lambda: gateway.get("/ready").is_success)
-    a.reply, began = events(*[b"data: 1\n\n", 0.001] * 500, b"data: [DONE]\n\n"), time.monotonic()
-    assert complete(gateway, stream=True).text.count("data:") == 501
+
+    async def stream_until_heard(request):
+        reply = await start_stream(request)
+        for sent in range(15_000):
+            if sent >= 500 and any(heard):
+                break
+            await reply.write(b"data: 1\n\n")
+            await asyncio.sleep(0.001)
+        await reply.write(b"data: 1\n\ndata: [DONE]\n\n")
+        return reply
+
+    a.reply, began = stream_until_heard, time.monotonic()
+    assert complete(gateway, stream=True).text.count("data:") > 500
     gateway.decisions(1)
     assert 2 <= sum(heard) <= len(heard) <= 3 + (time.monotonic() - began) / OUTPUT_S
 
@@ -88,11 +99,15 @@ def test_a_worker_that_cannot_follow_a_reload_does_not_go_on_with_the_old_key(
     trustme.CA().cert_pem.write_to_path(pem := tmp_path / "ca.pem")
     whole, old = pem.read_text(), Settings(pods=[a.config], port=0, admin_key="k", pod_ca=pem)
     app = workers.app_for(old, 2)
-    url = enter(server.serving(old, app, workers=(1, workers.start_thread)))
+
+    async def start_with_the_whole_file(*files):
+        pem.write_text(whole)
+        return await workers.start_thread(*files)
+
+    url = enter(server.serving(old, app, workers=(1, start_with_the_whole_file)))
     app.state.reloader.steps.append(lambda _: partial(pem.write_text, "half written"))
     portal.call(app.state.reloader.reload, old.model_copy(update={"admin_key": "new"}))
     wait_until(lambda: "no PEM certificate" in caplog.text)
-    pem.write_text(whole)
     gateway = stack.enter_context(Client(url, "new", headers={"connection": "close"}))
     wait_until(lambda: gateway.get("/kv/v1/status").json()["workers"]["replaced"])
     assert gateway.score([1])["pods"]
@@ -101,11 +116,17 @@ def test_a_worker_that_cannot_follow_a_reload_does_not_go_on_with_the_old_key(
 def test_a_worker_that_hangs_is_replaced(stack, enter, a, monkeypatch):
     monkeypatch.setattr(supervisor, "CHECK_S", 0.05)
     monkeypatch.setattr(supervisor, "MAX_STARTING", 2000)
-    monkeypatch.setattr(supervisor, "MAX_UNANSWERED", 20)
-    url = enter(server.serving(settings_for(a), workers=(1, start_worker)))
+    monkeypatch.setattr(supervisor, "ANSWER_S", 0.2)
+
+    async def start_with_patience(*files):  # a sound worker is not killed on a busy machine
+        monkeypatch.setattr(supervisor, "MAX_UNANSWERED", 10_000)
+        return await start_worker(*files)
+
+    url = enter(server.serving(settings_for(a), workers=(1, start_with_patience)))
     gateway = stack.enter_context(Client(url, "k", headers={"connection": "close"}))
     (pid,) = gateway.get("/kv/v1/status").json()["workers"]["pids"]
     os.kill(pid, signal.SIGSTOP)
+    monkeypatch.setattr(supervisor, "MAX_UNANSWERED", 20)
     status = gateway.get("/kv/v1/status", timeout=100).json()["workers"]  # it waits in the port
     assert (status["replaced"], pid in status["pids"]) == (1, False)
     assert routed(complete(gateway)) == ("a", 0)
