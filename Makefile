@@ -55,7 +55,7 @@ lint: build
 	$(BIN)/mypy
 
 # Many tests wait on sockets and timers, so there are more workers than a small machine has cores.
-WORKERS := -n 5 --dist worksteal
+WORKERS := -n 7 --dist worksteal
 
 test: lint
 	$(BIN)/pytest $(WORKERS) $(ARGS)
